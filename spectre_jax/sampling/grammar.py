@@ -7,6 +7,7 @@ import numpy as np
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.tree import ROOT, TokenTree
+from spectre_jax.sampling.schema_refs import resolve_references
 
 # Unbounded white space would let a model pad for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x09\x0A\x0D]{1,32}"}
@@ -30,7 +31,9 @@ class Grammars:
             raise InputError(f"json_schema doesn't work with this model's tokenizer: {self._tokenizer}")
         if not stop_ids:
             raise InputError("json_schema needs a token to end with, so it can't go with ignore_eos")
-        document = json.dumps(json.loads(schema) | {"x-guidance": _JSON_OPTIONS})
+        parsed = json.loads(schema) | {"x-guidance": dict(_JSON_OPTIONS)}
+        resolve_references(parsed)
+        document = json.dumps(parsed)
         # Models are trained to leave a blank line after their thinking.
         gap = "" if after is None else r"/\n{1,2}/?"
         matcher = llguidance.LLMatcher(

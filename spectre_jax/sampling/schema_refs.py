@@ -1,0 +1,183 @@
+"""Limits how deep a JSON schema goes through `$ref`.
+
+llguidance follows references by recursion with no limit, and a stack overflow there ends the process. So they are
+resolved here, and each is rewritten as one plain pointer from the root: llguidance then follows exactly the references
+that were measured, however they were spelt.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote, unquote, urljoin
+
+from spectre_jax.core.errors import InputError
+from spectre_jax.sampling.longest_path import longest_path_bound
+
+MAX_DEPTH = 256  # levels of subschemas. llguidance takes up to 8 kB of stack for each, and a thread may have only 2 MB.
+MAX_NESTING = 128  # levels of JSON, as in llguidance's parser
+MAX_URI_LENGTH = 2048  # characters
+
+_DEFINITIONS = {"$defs", "definitions"}  # These apply only through a reference.
+_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "dependencies", *_DEFINITIONS}
+_IN_PLACE = {
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "contentSchema"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+}
+_METASCHEMAS = ("http://json-schema.org/", "https://json-schema.org/")  # llguidance has its own copies.
+
+
+@dataclasses.dataclass(eq=False)
+class _Node:
+    """A value in the document."""
+
+    value: Any
+    parent: "_Node | None" = None
+    key: str = ""
+    nesting: int = 0
+    children: dict[str, "_Node"] = dataclasses.field(default_factory=dict)
+    base: str | None = None  # the URI that its reference is relative to; None unless it is a schema
+    target: "_Node | None" = None
+
+    def subschemas(self, *, definitions: bool) -> Iterator["_Node"]:
+        if not isinstance(self.value, dict):
+            return
+        for key, child in self.children.items():
+            if key in _DEFINITIONS and not definitions:
+                continue
+            if key in _BY_NAME or (key in _IN_PLACE and isinstance(child.value, list)):
+                yield from child.children.values()
+            elif key in _IN_PLACE:
+                yield child
+
+    def text(self, key: str) -> str | None:
+        value = self.value.get(key) if isinstance(self.value, dict) else None
+        return value if isinstance(value, str) else None
+
+
+def resolve_references(schema: dict[str, Any]) -> None:
+    """Rewrites the references in place and removes the ids. Raises `InputError` if the schema is too deep."""
+    nodes = _all_nodes(schema)
+    try:
+        used = _Resolver(nodes[0]).link()
+        depth = _depth([node for node in nodes if node in used])
+        pointers = {target: _pointer(target) for target in {node.target for node in used} if target}
+    except ValueError as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"json_schema has an $id or a $ref that is not a URI: {error}") from error
+    if depth > MAX_DEPTH:
+        raise InputError(f"json_schema is up to {depth} levels deep through $ref, and the limit is {MAX_DEPTH}")
+    for node in nodes:
+        if node.base is None:
+            continue
+        for key in ("$id", "id") if node in used else ("$id", "id", "$ref"):
+            if node.text(key) is not None:
+                del node.value[key]
+        if node.target:
+            node.value["$ref"] = pointers[node.target]
+
+
+def _all_nodes(schema: dict[str, Any]) -> list[_Node]:
+    """Parents come before their children."""
+    nodes = [_Node(schema)]
+    for node in nodes:  # The list grows as it is read.
+        if node.nesting > MAX_NESTING:
+            raise InputError(f"json_schema is nested more than {MAX_NESTING} levels deep")
+        if isinstance(node.value, dict | list):
+            items = node.value.items() if isinstance(node.value, dict) else enumerate(node.value)
+            node.children = {str(key): _Node(value, node, str(key), node.nesting + 1) for key, value in items}
+            nodes.extend(node.children.values())
+    return nodes
+
+
+class _Resolver:
+    def __init__(self, root: _Node) -> None:
+        self._root = root
+        self._id_key = "id" if "draft-04" in (root.text("$schema") or "") else "$id"
+        self._named = {("/", ""): root}  # by URI and anchor
+        self._register(root, "/")
+
+    def link(self) -> set[_Node]:
+        """Sets the target of each reference that the root leads to. Returns the schemas that it leads to."""
+        used: set[_Node] = set()
+        pending = [self._root]
+        while pending:
+            node = pending.pop()
+            if node in used:
+                continue
+            used.add(node)
+            pending.extend(node.subschemas(definitions=False))
+            node.target = self._find(node)
+            if node.target:
+                pending.append(node.target)
+        return used
+
+    def _register(self, top: _Node, outer_base: str) -> None:
+        """Marks `top` and its subschemas as schemas, and notes their ids and anchors."""
+        pending = [(top, outer_base)]
+        while pending:
+            node, base = pending.pop()
+            if node.base is not None:
+                continue
+            node.base, old_style_anchor = _split(base, node.text(self._id_key) or node.text("$id") or "")
+            if node.base != base:
+                self._named.setdefault((node.base, ""), node)
+            for anchor in (old_style_anchor, node.text("$anchor")):
+                if anchor:
+                    self._named.setdefault((node.base, anchor), node)
+            pending.extend((child, node.base) for child in node.subschemas(definitions=True))
+
+    def _find(self, node: _Node) -> _Node | None:
+        reference = node.text("$ref")
+        if reference is None:
+            return None
+        uri, fragment = _split(node.base or "/", reference)
+        if (uri, "") not in self._named and uri.startswith(_METASCHEMAS):
+            node.value["$ref"] = f"{uri}#{quote(fragment, safe='/$')}"
+            return None
+        anchor, *steps = fragment.split("/")
+        target = self._named.get((uri, anchor))
+        for step in steps:
+            if target:
+                uri = target.base or uri
+                target = target.children.get(step.replace("~1", "/").replace("~0", "~"))
+        if target is None:
+            raise InputError(f"json_schema has a $ref to nothing in the schema: {reference}")
+        self._register(target, uri)  # A pointer may lead outside the keywords, as OpenAPI's #/components does.
+        return target
+
+
+def _split(base: str, reference: str) -> tuple[str, str]:
+    """The absolute URI and the decoded fragment."""
+    path, _, fragment = reference.partition("#")
+    return _limited(urljoin(base, path) if path else base), unquote(fragment)
+
+
+def _pointer(node: _Node) -> str:
+    pointer = ""
+    while node.parent:
+        step = _limited(node.key).replace("~", "~0").replace("/", "~1")
+        pointer = _limited(f"/{quote(step, safe='$')}{pointer}")
+        node = node.parent
+    return f"#{pointer}"
+
+
+def _limited(uri: str) -> str:
+    if len(uri) > MAX_URI_LENGTH:
+        raise InputError(f"json_schema has an $id, or a path to a $ref's target, of over {MAX_URI_LENGTH} characters")
+    return uri
+
+
+def _depth(schemas: list[_Node]) -> int:
+    """A bound on llguidance's recursion, which enters each target once. `schemas` has parents before children."""
+    heights: dict[_Node, int] = {}
+    targets: dict[_Node, set[_Node]] = {}  # of the references in and below a schema
+    for node in reversed(schemas):
+        heights[node] = 1
+        targets[node] = {node.target} if node.target else set()
+        for child in node.subschemas(definitions=False):
+            heights[node] = max(heights[node], heights[child] + 1)
+            targets[node] |= targets[child]
+    graph = {node.target: targets[node.target] for node in schemas if node.target}
+    return heights[schemas[0]] + longest_path_bound(graph, heights)
