@@ -19,6 +19,13 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
     ):
         default = getattr(HttpOptions, name)
         add(f"--{name.replace('_', '-')}", type=int, default=default, metavar="N", help=f"{meaning} ({default})")
+    add(
+        "--client-timeout",
+        type=float,
+        default=HttpOptions.client_timeout,
+        metavar="SECONDS",
+        help=f"that an upload may stall, or a stream go unread ({HttpOptions.client_timeout:g})",
+    )
 
     add = parser.add_argument_group("accepted for SGLang's command lines; all three are always on").add_argument
     add("--reasoning-parser", choices=("qwen3", "qwen3-thinking", "deepseek-r1"))

@@ -1,5 +1,6 @@
 """JSON bodies, in and out, and what the request bodies of all the routes have in common."""
 
+import asyncio
 import dataclasses
 import json
 from collections.abc import Mapping
@@ -28,15 +29,22 @@ class JsonResponse(JSONResponse):
         return json.dumps(content).encode()
 
 
-async def read_body(http: Request, limit: int) -> bytes:
+async def read_body(http: Request, options: HttpOptions) -> bytes:
+    limit = options.max_body_bytes
     too_large = f"the body is larger than the limit of {limit} bytes"
     if int(http.headers.get("content-length", 0)) > limit:
         raise HttpError(413, too_large)
     body = bytearray()
-    async for chunk in http.stream():  # A chunked body doesn't say how long it is.
-        body += chunk
-        if len(body) > limit:
-            raise HttpError(413, too_large)
+    try:
+        async with asyncio.timeout(options.client_timeout) as stall:
+            async for chunk in http.stream():  # A chunked body doesn't say how long it is.
+                body += chunk
+                if len(body) > limit:
+                    raise HttpError(413, too_large)
+                stall.reschedule(asyncio.get_running_loop().time() + options.client_timeout)
+    except TimeoutError:
+        stalled = f"no more of the body came for {options.client_timeout:g} seconds"
+        raise HttpError(408, stalled, {"Connection": "close"}) from None
     return bytes(body)
 
 

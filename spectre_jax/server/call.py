@@ -25,13 +25,14 @@ class Call:
         self._submission: Submission | None = None
         self._last_token_at: dict[int, float] = {}
         self._failed = False
+        self.uploaded = False
 
     @property
     def load(self) -> int:
-        """The places that it takes in the batch and the queue: one, until its body has been read."""
+        """The places that it takes in the batch and the queue: none during the upload, and one until it is parsed."""
         if self._submission:
             return self._submission.unfinished
-        return len(self._exchange.jobs) if self._exchange else 1
+        return len(self._exchange.jobs) if self._exchange else int(self.uploaded)
 
     async def submit(self, deployment: Deployment, exchange: Exchange) -> list[Generation]:
         self._exchange = exchange

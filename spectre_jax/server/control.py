@@ -150,7 +150,7 @@ async def flush_cache(http: Request) -> Response:
 @router.post("/abort_request")
 async def abort_request(http: Request) -> Response:
     service = _service(http)
-    body = _AbortBody.parse(await read_body(http, service.options.max_body_bytes))
+    body = _AbortBody.parse(await read_body(http, service.options))
     if not body.rid and not body.abort_all:
         raise InputError("give rid, or set abort_all")
     for call in service.calls:

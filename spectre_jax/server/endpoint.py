@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from fastapi import Request
 from fastapi.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.server.bodies import JsonResponse, read_body
@@ -27,7 +27,9 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
         with service.admit() as call:
-            body = await read_body(Request(scope, receive), service.options.max_body_bytes)
+            body = await read_body(Request(scope, receive), service.options)
+            service.check_room(call, 1)
+            call.uploaded = True
             try:
                 exchange = await asyncio.to_thread(self._api, body, service)
             except RecursionError:
@@ -37,9 +39,21 @@ class Endpoint:
             watcher = asyncio.create_task(_abort_on_disconnect(call, receive))
             try:
                 response = await _respond(call, exchange, generations)
-                await response(scope, receive, send)
+                await response(scope, receive, _with_timeout(send, service.options.client_timeout))
+            except* TimeoutError:  # Starlette may wrap it in a group.
+                pass  # Leaving the call aborts the request, and uvicorn closes an unfinished answer's connection.
             finally:
                 watcher.cancel()
+
+
+def _with_timeout(send: Send, seconds: float) -> Send:
+    """`send` waits only while the connection's buffers are full, so a slow engine never counts as a stall."""
+
+    async def timed(message: Message) -> None:
+        async with asyncio.timeout(seconds):
+            await send(message)
+
+    return timed
 
 
 async def _abort_on_disconnect(call: Call, receive: Receive) -> None:

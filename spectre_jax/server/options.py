@@ -1,6 +1,7 @@
 """The HTTP server's settings and limits. docs/http.md describes each."""
 
 import dataclasses
+import math
 
 from spectre_jax.core.errors import InputError, check_int
 
@@ -17,6 +18,7 @@ class HttpOptions:
     max_choices: int = 128
     max_schema_bytes: int = 64 * 2**10
     max_queued_requests: int = 1024
+    client_timeout: float = 60.0  # seconds that an upload or an answer may stall
 
     def __post_init__(self) -> None:
         # An unset shell variable gives an empty key, which must not quietly mean "no key".
@@ -25,6 +27,8 @@ class HttpOptions:
         for name in ("max_body_bytes", "max_choices", "max_schema_bytes"):
             check_int(name, getattr(self, name), 1)
         check_int("max_queued_requests", self.max_queued_requests, 0)
+        if not 0 < self.client_timeout < math.inf:
+            raise InputError(f"client_timeout must be a positive number of seconds, not {self.client_timeout}")
 
     def public(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}

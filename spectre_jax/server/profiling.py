@@ -73,7 +73,7 @@ def make_router(service: Service) -> APIRouter:
     @router.api_route("/start_profile", methods=["GET", "POST"])
     async def start_profile(http: Request) -> Response:
         service.ready()
-        body = _StartBody.parse(await read_body(http, service.options.max_body_bytes) or b"{}")
+        body = _StartBody.parse(await read_body(http, service.options) or b"{}")
         async with lock:
             return PlainTextResponse(f"Profiling to {await asyncio.to_thread(profiler.start, body)}\n")
 

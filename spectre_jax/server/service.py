@@ -41,12 +41,12 @@ class Service:
 
     @contextlib.contextmanager
     def admit(self) -> Iterator[Call]:
-        """Holds a place from before the body is read, so that a full server refuses at no cost."""
+        """Tracks a call from before its body is read, so that a drain waits for it. It takes no place until then."""
         call = Call(self.metrics)
         self.calls.add(call)  # Before the checks, so that a drain either sees it or refuses it.
         try:
             self.ready()
-            self.check_room(call, 1)
+            self.check_room(call, 1)  # A full server refuses without reading the body.
             yield call
         finally:
             self.calls.remove(call)
