@@ -1,0 +1,85 @@
+"""All that was released is still there. Additions are allowed."""
+
+import pytest
+
+from spectre_jax import SamplingParams
+from tests.released import seeds, servers, surface
+
+
+def losses(recorded, today, path=""):
+    if isinstance(recorded, dict) and isinstance(today, dict):
+        found = [f"{path}/{key} is gone" for key in recorded if key not in today]
+        for key in recorded.keys() & today.keys():
+            found += losses(recorded[key], today[key], f"{path}/{key}")
+        return found
+    if isinstance(recorded, list) and isinstance(today, list):
+        return [f"{path} has lost {item}" for item in recorded if item not in today]
+    return [] if recorded == today else [f"{path} was {recorded!r}, and is {today!r}"]
+
+
+@pytest.fixture(scope="module")
+def target(chat_model, drafter):
+    with servers.serve_target(servers.ROOT, chat_model, drafter, f"--served-model-name={surface.MODEL_NAME}") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def llm(target_model):
+    """On two devices. The record was made on one, which `target` covers."""
+    with seeds.load(target_model, devices=2) as llm:
+        yield llm
+
+
+def test_removals_and_changes_count_as_losses_but_additions_do_not():
+    recorded = {"flag": {"default": 1, "choices": ["a"]}}
+    assert not losses(recorded, {"flag": {"default": 1, "choices": ["b", "a"]}, "new": {}})
+    assert len(losses(recorded, {"flag": {"default": 2, "choices": ["b"]}})) == 2
+    assert losses(recorded, {}) == ["/flag is gone"]
+
+
+def test_commands_keep_their_flags(record):
+    assert losses(record["commands"], surface.commands()) == []
+
+
+def test_commands_require_no_new_flag(record):
+    today = surface.commands()
+    for command, recorded in record["commands"].items():
+        required = {name for name, flag in today[command].items() if flag["required"]}
+        assert required <= recorded.keys(), command
+
+
+def test_python_api_keeps_its_names_and_signatures(record):
+    assert losses(record["python"], surface.python_api()) == []
+
+
+def test_protocol_keeps_its_fields_and_methods(record):
+    assert losses(record["protocol"], surface.protocol()) == []
+
+
+def test_routes_keep_their_statuses_and_fields(record, target, drafter):
+    assert losses(record["routes"], surface.routes(target, drafter)) == []
+
+
+def test_metrics_keep_their_types_and_labels(record, target, drafter):
+    assert losses(record["metrics"], surface.metrics(target, drafter)) == []
+
+
+@pytest.mark.parametrize("case", seeds.CASES)
+def test_seeds_keep_their_tokens_with_a_drafter(record, target, case):
+    assert seeds.tokens_from_server(target, case) == record["tokens"][case]
+
+
+def test_several_choices_keep_their_tokens(record, target):
+    assert seeds.tokens_of_choices(target) == record["tokens"]["n=3"]
+
+
+@pytest.mark.parametrize("case", seeds.CASES)
+def test_seeds_keep_their_tokens_on_two_devices(record, llm, case):
+    assert seeds.tokens_from_llm(llm, case) == record["tokens"][case]
+
+
+def test_logprobs_keep_their_value_and_pairs(llm):
+    (completion,) = llm.generate(seeds.PROMPT, SamplingParams(temperature=0, max_new_tokens=1, logprobs=2))
+    (logprob,) = completion.logprobs
+    (token, value), _ = logprob.top
+    assert (token, value) == (completion.output_ids[0], pytest.approx(logprob.value))
