@@ -14,7 +14,7 @@ NEWEST_JAX = $(OFFLINE) .venv-newest/bin/pytest --numprocesses=2 --dist=loadfile
 .PHONY: demo test test-gpu-compiler test-tpu-compiler test-newest lint proto
 
 demo: .venv-demo/installed
-	.venv-demo/bin/python -m spectre_jax.bench.speedup --show --num-prompts 3
+	.venv-demo/bin/python -m benchmarks.speedup --show --num-prompts 3
 
 test: .venv/installed
 	.venv/bin/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS)

@@ -13,8 +13,8 @@ from launch.exits import on_lost_host
 from spectre_jax.bench.datasets import Example, read_dataset
 from spectre_jax.core.errors import InputError
 from spectre_jax.engine.startup import Deployment
-from spectre_jax.server.frontend import Generation, check_length, stream
-from spectre_jax.server.meter import Meter
+from spectre_jax.frontend.generation import Generation, check_length, stream
+from spectre_jax.frontend.meter import Meter
 from spectre_jax.weights.tokenizer import Tokenizer
 
 

@@ -15,11 +15,11 @@ from spectre_jax.bench.tables import as_text
 from spectre_jax.core.errors import InputError, check_int, check_number
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.tree import MAX_NODES
-from spectre_jax.scheduling.tuner import Pins
 from spectre_jax.simulation import costs
 from spectre_jax.simulation.pod import Layout
 from spectre_jax.simulation.prediction import predict
 from spectre_jax.simulation.trace import Trace
+from spectre_jax.speculation.policy.tuner import Pins
 
 _ROOFLINE_FLAGS = ("model", "draft_model", "draft_hardware", "efficiency", "step_overhead_ms")
 _MOST_ASSUMED_ANSWERS = 1024

@@ -13,9 +13,9 @@ from launch.serve import open_http_port, start_http
 from spectre_jax.bench.contenders import Contenders
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.scheduling.speculator import RoundStats
 from spectre_jax.server.options import HttpOptions
 from spectre_jax.server.service import Service
+from spectre_jax.speculation.speculator import RoundStats
 
 _EXIT_SECONDS = 10
 

@@ -12,8 +12,8 @@ from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import Completion
 from spectre_jax.engine.startup import Deployment
-from spectre_jax.server.chat import encode_chat
-from spectre_jax.server.frontend import stream
+from spectre_jax.frontend.chat import encode_chat
+from spectre_jax.frontend.generation import stream
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Conversation = Sequence[Mapping[str, Any]]

@@ -6,18 +6,17 @@ import dataclasses
 import os
 from typing import Any
 
-from spectre_jax.bench.script import two_cores
+from spectre_jax.core.batch import Limits
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.messages import DraftReply
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.plan import Limits
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.engine.drafter_process import DrafterProcess
 from spectre_jax.engine.startup import Deployment
-from spectre_jax.scheduling.policy import ModePolicy
-from spectre_jax.scheduling.speculator import RoundStats, Speculator
-from spectre_jax.scheduling.threshold import Mode
-from spectre_jax.scheduling.tuner import Pins
+from spectre_jax.speculation.policy.mode_policy import ModePolicy
+from spectre_jax.speculation.policy.threshold import Mode
+from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.speculator import RoundStats, Speculator
 from spectre_jax.transport.client import GrpcLink
 from spectre_jax.weights.checkpoint import open_checkpoint
 
@@ -42,6 +41,14 @@ class _ScramblingLink(GrpcLink):
             }
             return dataclasses.replace(reply, drafts=drafts), arrived_at
         return None
+
+
+def two_cores() -> tuple[list[int], list[int]]:
+    """For `os.sched_setaffinity`. A child inherits our core, and so do the threads that JAX has yet to start."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if len(cores) < 2:
+        raise InputError("giving each model a core needs Linux and two cores")
+    return cores[:1], cores[1:2]
 
 
 def pins_for(name: str, given: Pins, limits: Limits) -> Pins:

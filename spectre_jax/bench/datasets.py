@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.server.chat import encode_chat, encode_question
+from spectre_jax.frontend.chat import encode_chat, encode_question
 from spectre_jax.weights.checkpoint import read_text
 from spectre_jax.weights.tokenizer import Tokenizer
 

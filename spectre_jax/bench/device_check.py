@@ -16,7 +16,7 @@ from spectre_jax.core.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.layers import Placement
 from spectre_jax.runtime import setup
-from spectre_jax.runtime.kernel_choice import Contest, contests, describe, fastest, try_kernel
+from spectre_jax.runtime.autotuning import Contest, contests, describe, fastest, try_kernel
 from spectre_jax.runtime.kernel_trials import AttentionSizes, Trial
 
 BANDWIDTH_GOAL = 0.86  # Ragged Paged Attention's published share, in decode

@@ -7,19 +7,19 @@ import time
 import jax
 import jax.numpy as jnp
 
+from spectre_jax.core.batch import Segment
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.plan import Segment
 from spectre_jax.core.request import Sampler
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.layers import Placement
 from spectre_jax.runtime import setup
-from spectre_jax.runtime.executor import Executor
 from spectre_jax.runtime.kernel_trials import normal
-from spectre_jax.runtime.runner import Runner
+from spectre_jax.runtime.model_runner import Runner
+from spectre_jax.runtime.model_worker import Executor
 
 TREE = TokenTree(tuple(range(1, 8)), (-1, -1, 0, 0, 1, 2, 5))  # With its root, 8 nodes.
 _GREEDY = Sampler(SamplingParams(temperature=0), 0)

@@ -1,1 +1,1 @@
-"""Internal. Plain data that every layer shares: configs, requests, token trees, step plans."""
+"""Plain data that every layer shares: configs, requests, token trees and batches. It imports no other package."""

@@ -1,1 +1,1 @@
-"""Internal. The step loop, in its two roles: serving requests, and drafting for a target."""
+"""The step loop, the thread that runs it, and start-up."""

@@ -4,17 +4,17 @@ import collections
 from collections.abc import Callable, Collection
 from typing import Any
 
+from spectre_jax.core.batch import Segment
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.plan import Segment
 from spectre_jax.core.request import Request, Update
-from spectre_jax.engine.drafter import Drafter
 from spectre_jax.engine.status import Status
-from spectre_jax.kv.pool import PagePool
-from spectre_jax.runtime.runner import Runner
-from spectre_jax.scheduling.batcher import Batcher
-from spectre_jax.scheduling.history import REMEMBERED, Pass
-from spectre_jax.scheduling.speculator import RoundStats, Speculator
-from spectre_jax.scheduling.threshold import Mode
+from spectre_jax.runtime.model_runner import Runner
+from spectre_jax.scheduler.page_pool import PagePool
+from spectre_jax.scheduler.scheduler import Batcher
+from spectre_jax.speculation.history import REMEMBERED, Pass
+from spectre_jax.speculation.policy.threshold import Mode
+from spectre_jax.speculation.speculator import RoundStats, Speculator
+from spectre_jax.speculation.worker.drafter import Drafter
 
 _DEFAULTS = EngineOptions()
 

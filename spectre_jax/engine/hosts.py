@@ -14,8 +14,8 @@ from spectre_jax.core.errors import SpectreError, first_line, split_address
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine.devices import start_jax
 from spectre_jax.runtime import setup
-from spectre_jax.runtime.blueprint import read_blueprint
-from spectre_jax.runtime.executor import Executor
+from spectre_jax.runtime.model_worker import Executor
+from spectre_jax.runtime.worker_config import read_blueprint
 from spectre_jax.transport.follower import Leader
 from spectre_jax.transport.leader import Followers
 from spectre_jax.transport.ports import host_port, listen

@@ -18,15 +18,15 @@ from spectre_jax.engine.loop import EngineLoop
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh, make_mesh
 from spectre_jax.runtime import setup
-from spectre_jax.runtime.blueprint import write_blueprint
-from spectre_jax.runtime.executor import Executor
-from spectre_jax.runtime.kernel_choice import choose_kernels, describe
-from spectre_jax.runtime.runner import Runner
+from spectre_jax.runtime.autotuning import choose_kernels, describe
+from spectre_jax.runtime.model_runner import Runner
+from spectre_jax.runtime.model_worker import Executor
+from spectre_jax.runtime.worker_config import write_blueprint
 from spectre_jax.sampling.grammar import Grammars
-from spectre_jax.scheduling.compression import Compression
-from spectre_jax.scheduling.policy import ModePolicy
-from spectre_jax.scheduling.speculator import Speculator
-from spectre_jax.scheduling.tuner import Pins
+from spectre_jax.speculation.policy.mode_policy import ModePolicy
+from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.remote.compression import Compression
+from spectre_jax.speculation.speculator import Speculator
 from spectre_jax.transport.client import GrpcLink
 from spectre_jax.transport.leader import Followers
 from spectre_jax.transport.security import client_credentials, server_credentials

@@ -2,18 +2,9 @@
 
 import dataclasses
 
-from spectre_jax.scheduling.session import DrafterStatus
-from spectre_jax.scheduling.threshold import Mode
-
-
-@dataclasses.dataclass(frozen=True)
-class LendingStatus:
-    """This engine as a drafter."""
-
-    targets: int
-    requests: int  # whose state it holds
-    steps: int  # so far
-    refused: int  # orders, so far
+from spectre_jax.speculation.policy.threshold import Mode
+from spectre_jax.speculation.remote.session import DrafterStatus
+from spectre_jax.speculation.worker.drafter import LendingStatus
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,1 +1,1 @@
-"""Internal. One config-driven decoder for every supported family."""
+"""One config-driven decoder for every supported family."""

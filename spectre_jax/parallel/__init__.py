@@ -1,1 +1,1 @@
-"""Internal. The device mesh and the sharding rules."""
+"""The device mesh and the sharding rules."""

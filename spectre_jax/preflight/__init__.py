@@ -1,1 +1,1 @@
-"""Internal. Will a model fit, and compile, on hardware that is not here?"""
+"""Whether a model will fit, and compile, on hardware that is not here."""

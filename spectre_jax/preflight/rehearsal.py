@@ -5,17 +5,17 @@ from typing import Any
 
 import jax
 
+from spectre_jax.core.batch import Limits
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.plan import Limits
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh, mesh_of
 from spectre_jax.preflight.hardware import DEVICE_COUNTS, HARDWARE, Hardware
 from spectre_jax.preflight.topology import absent_devices
 from spectre_jax.runtime import setup
+from spectre_jax.runtime.autotuning import contests
 from spectre_jax.runtime.compiler import lowerings_for
-from spectre_jax.runtime.kernel_choice import contests
 
 _TPU_MEMORY_SHARE = 0.97  # The runtime keeps the rest.
 

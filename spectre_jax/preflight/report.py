@@ -7,8 +7,8 @@ from typing import Self
 from spectre_jax.preflight.hlo import instructions
 from spectre_jax.preflight.rehearsal import Rehearsal, usable_bytes
 from spectre_jax.preflight.roofline import Roofline, roofline
+from spectre_jax.runtime.autotuning import describe
 from spectre_jax.runtime.compiler import cache_shape
-from spectre_jax.runtime.kernel_choice import describe
 from spectre_jax.runtime.setup import bytes_per_device
 
 _ROOFLINE_CONTEXT = 1024

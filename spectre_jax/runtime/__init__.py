@@ -1,1 +1,1 @@
-"""Internal. Compiled steps: buckets, packing, warm-up."""
+"""The model runner: compiled programs, their inputs, buckets and kernel autotuning."""

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from spectre_jax.core.plan import Limits
+from spectre_jax.core.batch import Limits
 from spectre_jax.models.decoder import CACHE_AXES, Decoder
 from spectre_jax.parallel.mesh import sharding
 from spectre_jax.runtime import packing
 from spectre_jax.runtime.programs import Programs
-from spectre_jax.sampling.edits import apply_edits, pack_edits
 from spectre_jax.sampling.masks import apply_masks, pack_masks
+from spectre_jax.sampling.penalties import apply_edits, pack_edits
 
 Key = tuple[str, int]  # a program's name and bucket
 

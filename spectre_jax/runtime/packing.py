@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from kernels_pallas.tree_attention.batch import RaggedBatch
-from spectre_jax.core.plan import Limits, Move, Segment, Shoot
+from spectre_jax.core.batch import Limits, Move, Segment, Shoot
 from spectre_jax.core.request import Sampler
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import depths_and_masks

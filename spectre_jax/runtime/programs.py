@@ -15,8 +15,8 @@ from jax import Array, lax
 
 from kernels_pallas.tree_attention.api import move_kv
 from kernels_pallas.tree_attention.batch import RaggedBatch
+from spectre_jax.core.batch import Limits
 from spectre_jax.core.messages import MAX_DRAFT_STEPS
-from spectre_jax.core.plan import Limits
 from spectre_jax.core.tree import MAX_FAN
 from spectre_jax.models.decoder import CACHE_AXES, Decoder, Nodes
 from spectre_jax.models.layers import Placement

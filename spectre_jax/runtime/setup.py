@@ -15,9 +15,9 @@ from jax.sharding import AbstractMesh, Mesh
 
 from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.tree_attention.api import Backend
+from spectre_jax.core.batch import Limits
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.plan import Limits
 from spectre_jax.core.tree import MAX_GROWN
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.layers import Placement
@@ -62,7 +62,7 @@ def enable_compile_cache() -> None:
 
 
 def place(options: EngineOptions, mesh: Mesh | AbstractMesh, platform: str | None = None) -> Placement:
-    """With the portable back ends, which `kernel_choice` may replace. An abstract mesh needs its `platform`."""
+    """With the portable back ends, which `autotuning` may replace. An abstract mesh needs its `platform`."""
     platform = platform or mesh.devices.flat[0].platform
     dtype = jnp.dtype(_DEFAULTS[platform].dtype if options.dtype == "auto" else options.dtype)
     # A CPU has no kernel for 8-bit weights, and widening them at every step takes several times as long as the step.

@@ -1,1 +1,1 @@
-"""Internal. Shared-noise sampling and tree acceptance."""
+"""Shared-noise sampling, penalties, grammars and tree acceptance."""

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from spectre_jax.core.plan import Segment
+from spectre_jax.core.batch import Segment
 
 _MASKS_PER_CALL = 32  # A whole batch's would be megabytes, for what is often one request.
 

@@ -1,1 +1,1 @@
-"""Internal. Text in, text out: chat templates, streaming and HTTP."""
+"""HTTP only: routes, request bodies, event streams and metrics."""

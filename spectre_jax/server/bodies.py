@@ -12,8 +12,8 @@ from fastapi.responses import JSONResponse
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import MAX_TOP_LOGPROBS, SamplingParams
+from spectre_jax.frontend.generation import Prompt
 from spectre_jax.server.errors import HttpError
-from spectre_jax.server.frontend import Prompt
 from spectre_jax.server.options import MAX_LISTED_TOKENS, MAX_STOP_LENGTH, MAX_STOP_STRINGS, HttpOptions
 
 _T = TypeVar("_T")

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.request import Update
 from spectre_jax.engine.startup import Deployment
+from spectre_jax.frontend.generation import Generation, Submission
 from spectre_jax.server.exchange import Exchange
-from spectre_jax.server.frontend import Generation, Submission
 from spectre_jax.server.metrics import Metrics
 
 _News = tuple[int, Update | None] | SpectreError  # a job's update, or None to abort it; or the whole call's failure

@@ -12,10 +12,10 @@ from fastapi.responses import PlainTextResponse, Response
 
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.params import SamplingParams
+from spectre_jax.frontend.generation import Submission
 from spectre_jax.server.bodies import Body, JsonResponse, read_body
 from spectre_jax.server.errors import HttpError
 from spectre_jax.server.exchange import Json
-from spectre_jax.server.frontend import Submission
 from spectre_jax.server.service import Service
 
 PROBE_SECONDS = 20  # that /health_generate waits for a token

@@ -9,11 +9,11 @@ from fastapi.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.frontend.generation import Generation
 from spectre_jax.server.bodies import JsonResponse, read_body
 from spectre_jax.server.call import Call
 from spectre_jax.server.errors import error_body
 from spectre_jax.server.exchange import Exchange
-from spectre_jax.server.frontend import Generation
 from spectre_jax.server.service import Service
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.server.frontend import Generation
+from spectre_jax.frontend.generation import Generation
 
 Json = dict[str, Any]
 

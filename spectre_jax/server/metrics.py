@@ -7,9 +7,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Summa
 from prometheus_client.registry import Collector
 
 from spectre_jax.engine.status import Status
-from spectre_jax.scheduling.breaker import State
-from spectre_jax.scheduling.threshold import Mode
-from spectre_jax.server.frontend import Generation
+from spectre_jax.frontend.generation import Generation
+from spectre_jax.speculation.policy.threshold import Mode
+from spectre_jax.speculation.remote.breaker import State
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 4, 7)]
 

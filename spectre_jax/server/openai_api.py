@@ -11,9 +11,9 @@ import pydantic
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import Logprob
+from spectre_jax.frontend.generation import Generation
 from spectre_jax.server.bodies import Body, RequestId, SamplingBody
 from spectre_jax.server.exchange import Exchange, Json
-from spectre_jax.server.frontend import Generation
 from spectre_jax.server.service import Service
 
 Scored = list[tuple[int, Logprob]]  # tokens with their logprobs

@@ -7,12 +7,12 @@ from typing import ClassVar, Literal
 import pydantic
 
 from spectre_jax.core.errors import InputError
+from spectre_jax.frontend.chat import render_chat
+from spectre_jax.frontend.chat_parser import CALL, END_THINK, THINK, ChatFormat, ChatParser, Thinking, ToolCall
+from spectre_jax.frontend.generation import Generation, encode_prompt
 from spectre_jax.server.bodies import UNLIMITED, Many, TopCount, check_choices
-from spectre_jax.server.chat import render_chat
 from spectre_jax.server.chat_messages import Message, Tool, calls_schema
-from spectre_jax.server.chat_parser import CALL, END_THINK, THINK, ChatFormat, ChatParser, Thinking, ToolCall
 from spectre_jax.server.exchange import Json
-from spectre_jax.server.frontend import Generation, encode_prompt
 from spectre_jax.server.openai_api import Choice, OpenAIBody, OpenAIExchange, Scored, token_text
 from spectre_jax.server.service import Service
 from spectre_jax.weights.tokenizer import Tokenizer

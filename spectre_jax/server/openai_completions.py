@@ -4,9 +4,9 @@ import codecs
 from typing import Any
 
 from spectre_jax.core.errors import InputError
+from spectre_jax.frontend.generation import encode_prompt
 from spectre_jax.server.bodies import TopCount, check_choices, split_batch
 from spectre_jax.server.exchange import Json
-from spectre_jax.server.frontend import encode_prompt
 from spectre_jax.server.openai_api import Choice, OpenAIBody, OpenAIExchange, Scored, token_text
 from spectre_jax.server.service import Service
 from spectre_jax.weights.tokenizer import Tokenizer

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import pydantic
 
 from spectre_jax.core.errors import InputError
+from spectre_jax.frontend.generation import Generation, encode_prompt
 from spectre_jax.server.bodies import (
     UNLIMITED,
     Body,
@@ -18,7 +19,6 @@ from spectre_jax.server.bodies import (
     split_batch,
 )
 from spectre_jax.server.exchange import Exchange, Json
-from spectre_jax.server.frontend import Generation, encode_prompt
 from spectre_jax.server.service import Service
 
 

@@ -1,1 +1,1 @@
-"""The real engine and scheduler on a simulated clock, with the models replaced by a trace. Internal."""
+"""The real engine on a simulated clock, with the models replaced by a trace."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from spectre_jax.bench.step_table import StepTable
+from spectre_jax.core.batch import Limits
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.plan import Limits
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.preflight.hardware import parse_hardware

@@ -16,14 +16,14 @@ from spectre_jax.core.request import Request, Sampler, Update
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import MAX_FAN
 from spectre_jax.engine.engine import Engine
-from spectre_jax.runtime.runner import Runner
-from spectre_jax.scheduling.policy import ModePolicy
-from spectre_jax.scheduling.speculator import Speculator
-from spectre_jax.scheduling.tuner import Pins
+from spectre_jax.runtime.model_runner import Runner
 from spectre_jax.simulation.costs import Cost, Step
 from spectre_jax.simulation.replay import Replay
 from spectre_jax.simulation.trace import Trace
 from spectre_jax.simulation.world import Mailbox, World
+from spectre_jax.speculation.policy.mode_policy import ModePolicy
+from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.speculator import Speculator
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

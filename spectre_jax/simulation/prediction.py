@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from spectre_jax.bench.contenders import pins_for
 from spectre_jax.bench.method import WARMUP_TOKENS, Method
 from spectre_jax.bench.results import Run, figures
-from spectre_jax.scheduling.tuner import Pins
 from spectre_jax.simulation.pod import Layout, Pod
 from spectre_jax.simulation.trace import Trace
+from spectre_jax.speculation.policy.tuner import Pins
 
 
 def predict(

@@ -6,16 +6,16 @@ import gc
 from collections.abc import Sequence
 
 from spectre_jax.bench.datasets import Example
+from spectre_jax.core.batch import Bud, Guesses, Segment, Shoot
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.plan import Bud, Guesses, Segment, Shoot
 from spectre_jax.core.request import Sampler
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.engine.engine import Engine
 from spectre_jax.engine.startup import Deployment, open_drafter
-from spectre_jax.server.frontend import check_length, stream
+from spectre_jax.frontend.generation import check_length, stream
 from spectre_jax.simulation.trace import Answer, Trace
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from spectre_jax.core.plan import Guesses, Move, Outcome, Segment, Shoot
+from spectre_jax.core.batch import Guesses, Move, Outcome, Segment, Shoot
 from spectre_jax.core.request import Sampler
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.simulation.costs import Cost, Step

@@ -1,1 +1,1 @@
-"""Internal. The gRPC link between a target and a drafter."""
+"""The gRPC links between a target and a drafter, and between the hosts of one model."""

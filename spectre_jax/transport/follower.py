@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 import grpc
 import numpy as np
 
+from spectre_jax.core.batch import Call
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.core.plan import Call
 from spectre_jax.transport import hosts_pb2 as pb
 from spectre_jax.transport import wire
 from spectre_jax.transport.leader import JOIN_SECONDS, METHOD, SERVICE

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
+from spectre_jax.core.batch import Call
 from spectre_jax.core.errors import InputError, SpectreError
-from spectre_jax.core.plan import Call
 from spectre_jax.transport import hosts_pb2 as pb
 from spectre_jax.transport import wire
 from spectre_jax.transport.ports import host_port

@@ -1,1 +1,1 @@
-"""Internal. Finding a checkpoint, and loading its config, tokenizer and tensors."""
+"""Finding a checkpoint, and loading its config, tokenizer and tensors."""

@@ -19,8 +19,8 @@ from spectre_jax.parallel.mesh import mesh_of, sharding
 from spectre_jax.preflight import hlo
 from spectre_jax.preflight.hardware import HARDWARE
 from spectre_jax.preflight.topology import absent_devices
+from spectre_jax.runtime.autotuning import contests
 from spectre_jax.runtime.compiler import lowerings_for
-from spectre_jax.runtime.kernel_choice import contests
 from spectre_jax.runtime.setup import choose_limits, place
 from tests.support.configs import QWEN3_32B, write_config
 

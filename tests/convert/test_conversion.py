@@ -16,7 +16,7 @@ import torch
 
 from convert import parts, verify
 from spectre_jax import SamplingParams, SpectreError
-from spectre_jax.server.chat import encode_question
+from spectre_jax.frontend.chat import encode_question
 from spectre_jax.weights import converted, stored
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer

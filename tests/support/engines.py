@@ -7,9 +7,9 @@ import time
 
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine.startup import Deployment
-from spectre_jax.scheduling.speculator import RoundStats
-from spectre_jax.scheduling.threshold import Mode
-from spectre_jax.server.frontend import stream
+from spectre_jax.frontend.generation import stream
+from spectre_jax.speculation.policy.threshold import Mode
+from spectre_jax.speculation.speculator import RoundStats
 
 SMALL = dict(max_running_requests=4, chunked_prefill_size=16, speculative_num_draft_tokens=4)
 SMALL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]

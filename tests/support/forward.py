@@ -5,7 +5,7 @@ import numpy as np
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.models.scoring import prompt_logits
 from spectre_jax.parallel.mesh import make_mesh
-from spectre_jax.runtime.kernel_choice import choose_kernels
+from spectre_jax.runtime.autotuning import choose_kernels
 from spectre_jax.runtime.setup import place
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.loader import load_decoder

@@ -5,17 +5,17 @@ import heapq
 import itertools
 import random
 
+from spectre_jax.core.batch import Limits, Outcome
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.plan import Limits, Outcome
 from spectre_jax.core.request import Request, Sampler
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.engine.engine import Engine
-from spectre_jax.scheduling.compression import Compression
-from spectre_jax.scheduling.policy import ModePolicy
-from spectre_jax.scheduling.speculator import Speculator
-from spectre_jax.scheduling.threshold import Mode
-from spectre_jax.scheduling.tuner import Pins
+from spectre_jax.speculation.policy.mode_policy import ModePolicy
+from spectre_jax.speculation.policy.threshold import Mode
+from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.remote.compression import Compression
+from spectre_jax.speculation.speculator import Speculator
 
 VOCAB = 1000
 PAPER = Pins(draft_tokens=4, fan=1, width=0, looks_up=False)

@@ -15,8 +15,8 @@ import scipy.stats
 from spectre_jax import SamplingParams, SpectreError
 from spectre_jax.core.options import MODES
 from spectre_jax.core.tree import TokenTree
-from spectre_jax.scheduling.compression import Compression
-from spectre_jax.server.frontend import Submission, stream
+from spectre_jax.frontend.generation import Submission, stream
+from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.transport import wire
 from tests.support.checkpoints import reference_greedy, reference_logits, write_checkpoint
 from tests.support.engines import answers, assert_every_page_free, complete, deploy, eventually, pair, prompt, set_mode
@@ -208,7 +208,7 @@ def test_tree_from_the_drafter_is_verified_whole(perfect, plain, monkeypatch):
     decode = wire.decode_reply
     monkeypatch.setattr(wire, "decode_reply", behind_a_decoy)
     # A draft made ahead starts past its decoy and gives four tokens. Measured times decide whether there is one.
-    monkeypatch.setattr("spectre_jax.scheduling.threshold.Conditions.drafting_hides", False)
+    monkeypatch.setattr("spectre_jax.speculation.policy.threshold.Conditions.drafting_hides", False)
     monkeypatch.setattr(perfect.policy, "pins", dataclasses.replace(perfect.policy.pins, fan=2))
     assert answers(perfect, MIXED) == answers(plain, MIXED)
     assert complete(perfect, [(prompt(9), GREEDY)])[0].spec_verify_ct == 10  # three tokens a pass

@@ -5,9 +5,9 @@ import dataclasses
 
 import pytest
 
-from spectre_jax.scheduling.threshold import Mode
-from spectre_jax.scheduling.tuner import Pins
-from spectre_jax.server.frontend import stream
+from spectre_jax.frontend.generation import stream
+from spectre_jax.speculation.policy.threshold import Mode
+from spectre_jax.speculation.policy.tuner import Pins
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import TUNED, answers, assert_every_page_free, complete, deploy, pair, prompt, set_mode
 from tests.support.jobs import GREEDY, MIXED

@@ -10,8 +10,8 @@ from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh
+from spectre_jax.runtime.autotuning import contests
 from spectre_jax.runtime.compiler import lowerings_for
-from spectre_jax.runtime.kernel_choice import contests
 from spectre_jax.runtime.setup import choose_limits, place
 from tests.support.configs import QWEN3_32B, QWEN3_235B
 

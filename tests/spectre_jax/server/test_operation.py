@@ -15,9 +15,9 @@ from launch.serve import open_http_port
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.request import Request, Update
 from spectre_jax.engine.loop import EngineLoop
+from spectre_jax.frontend.generation import Generation
 from spectre_jax.server import control
 from spectre_jax.server.call import Call
-from spectre_jax.server.frontend import Generation
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import assert_every_page_free, eventually, prompt
 from tests.support.http import events, serving

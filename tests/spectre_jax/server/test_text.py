@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spectre_jax import SpectreError
-from spectre_jax.server.chat import encode_chat
-from spectre_jax.server.text_stream import TextStream
+from spectre_jax.frontend.chat import encode_chat
+from spectre_jax.frontend.text_stream import TextStream
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 from tests.support.checkpoints import TEMPLATE

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from spectre_jax import SpectreError
-from spectre_jax.core.plan import Call
+from spectre_jax.core.batch import Call
 from spectre_jax.transport.follower import Leader
 from spectre_jax.transport.leader import Followers
 from tests.support.processes import free_port_pair

@@ -1,0 +1,1 @@
+"""The experiments behind docs/performance.md. They run from a checkout, and are not in the wheel."""

@@ -1,0 +1,1 @@
+"""Text in and text out: chat templates, tokenising, text streams, and the parsers of tool calls and thinking."""

@@ -1,0 +1,195 @@
+"""Checks prompts, hands them to the engine, and turns its updates into completions.
+
+Detokenising and stop strings run on the caller's thread, off the engine's.
+"""
+
+import dataclasses
+import functools
+import itertools
+import queue
+import secrets
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Literal
+
+from spectre_jax.core.errors import InputError, check_int
+from spectre_jax.core.params import SamplingParams
+from spectre_jax.core.request import Completion, FinishReason, Logprob, Request, Sampler, Update
+from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.engine.startup import Deployment
+from spectre_jax.frontend.text_stream import TextStream
+
+Prompt = str | Sequence[int]
+_CUT_SLACK = 64  # more tokens than cutting a text in mid-word can add
+
+
+def check_length(prompt: Sequence[int], context_length: int) -> None:
+    if not prompt:
+        raise InputError("the prompt is empty")
+    if len(prompt) >= context_length:
+        raise InputError(f"the prompt has {len(prompt)} tokens, and leaves no room in a context of {context_length}")
+
+
+def encode_prompt(deployment: Deployment, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+    """The checked token ids of a prompt that fits."""
+    tokenizer, limits = deployment.tokenizer, deployment.limits
+    if not isinstance(prompt, str | Sequence):
+        raise InputError(f"a prompt is a string or a list of token ids, not {type(prompt).__name__}")
+    # Megabytes take seconds to tokenise, and the start of such a text is enough to refuse it.
+    cut = 6 * limits.context_length
+    while isinstance(prompt, str) and cut < len(prompt):
+        if len(tokenizer.encode(prompt[:cut])) > limits.context_length + _CUT_SLACK:
+            raise InputError(f"the prompt has more tokens than the context of {limits.context_length} holds")
+        cut *= 2
+    tokens = tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if isinstance(prompt, str) else prompt
+    check_length(tokens, limits.context_length)
+    _check_ids(tokens, limits.vocab_size)
+    return [int(token) for token in tokens]
+
+
+def _check_ids(tokens: Iterable[int], vocab_size: int) -> None:
+    for token in tokens:
+        if type(token) is not int or not 0 <= token < vocab_size:  # The full check is slow for a long prompt.
+            check_int("a token id", token, 0, vocab_size - 1)
+
+
+@dataclasses.dataclass
+class Generation:
+    """One request, as its caller sees it."""
+
+    index: int  # among the prompts submitted together
+    request: Request
+    stream: TextStream
+    output_ids: list[int] = dataclasses.field(default_factory=list)
+    logprobs: list[Logprob] = dataclasses.field(default_factory=list)  # one for each id, if they were asked for
+    finish_reason: FinishReason | Literal["abort"] | None = None
+    drafted: int = 0  # draft tokens verified
+    accepted: list[int] = dataclasses.field(default_factory=list)  # draft tokens, in each pass after prefill
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.request.sampler.prompt_len
+
+    @property
+    def passes(self) -> int:
+        return len(self.accepted)
+
+    @property
+    def matched(self) -> str | int | None:
+        """The stop string or token that ended it."""
+        return (self.stream.stopped_by or self.output_ids[-1]) if self.finish_reason == "stop" else None
+
+    def absorb(self, update: Update) -> None:
+        if update.error:
+            raise update.error
+        if self.output_ids:
+            self.drafted += update.drafted
+            self.accepted.append(update.accepted)
+        self.finish_reason = update.finish_reason
+        for token in update.tokens:
+            self.output_ids.append(token)
+            if token in self.request.sampler.stop_ids or self.stream.push(token):
+                self.finish_reason = "stop"
+                break
+        self.logprobs += update.logprobs
+        del self.logprobs[len(self.output_ids) :]  # A stop string may end an accepted run early.
+        if self.finish_reason:
+            self.stream.finish()
+
+    def completion(self) -> Completion:
+        assert self.finish_reason in ("stop", "length")
+        return Completion(
+            text=self.stream.text,
+            output_ids=self.output_ids,
+            finish_reason=self.finish_reason,
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.request.cached_tokens,
+            spec_verify_ct=self.passes,
+            logprobs=None if self.request.sampler.params.logprobs is None else self.logprobs,
+        )
+
+
+class Submission:
+    """Prompts submitted together. The caller passes each delivered update to `absorb`, and closes at the end."""
+
+    _request_ids = itertools.count(1)
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        jobs: Iterable[tuple[Prompt, SamplingParams]],
+        deliver: Callable[[int, Update], None],
+        grammar_after: int | None = None,
+    ) -> None:
+        """Submits all of them or, if one is refused, none. `deliver` is called on the engine's thread.
+
+        With `grammar_after`, a JSON schema holds only once that token has been generated.
+        """
+        self._deployment = deployment
+        self._grammar_after = grammar_after
+        self.generations: list[Generation] = []
+        for index, (prompt, params) in enumerate(jobs):
+            request = self._request(prompt, params, functools.partial(deliver, index))
+            text = TextStream(deployment.tokenizer.decode, params.stop, request.sequence.tokens)
+            self.generations.append(Generation(index, request, text))
+        self.unfinished = len(self.generations)
+        requests = [generation.request for generation in self.generations]
+        for request in requests:
+            if not request.remaining:
+                request.emit(Update([], "length"))
+        deployment.loop.submit([request for request in requests if request.remaining])
+
+    def absorb(self, index: int, update: Update) -> Generation | None:
+        """The generation that has advanced, or None if a stop string or an abort had ended it already."""
+        generation = self.generations[index]
+        if generation.finish_reason:
+            return None
+        generation.absorb(update)
+        if generation.finish_reason:
+            self.unfinished -= 1
+            if not update.finish_reason:
+                self._deployment.loop.abort(generation.request)
+        return generation
+
+    def abort(self, index: int) -> Generation | None:
+        """Ends a generation with what it has. None if it had ended already."""
+        generation = self.generations[index]
+        if generation.finish_reason:
+            return None
+        generation.finish_reason = "abort"
+        generation.stream.finish()
+        self.unfinished -= 1
+        self._deployment.loop.abort(generation.request)
+        return generation
+
+    def close(self) -> None:
+        for index in range(len(self.generations)):
+            self.abort(index)
+
+    def _request(self, prompt: Prompt, params: SamplingParams, emit: Callable[[Update], None]) -> Request:
+        deployment, limits = self._deployment, self._deployment.limits
+        tokens = encode_prompt(deployment, prompt)
+        _check_ids((*params.stop_token_ids, *params.logit_bias), limits.vocab_size)
+        stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else deployment.checkpoint.eos_ids)
+        seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
+        grammar = None
+        if isinstance(params.json_schema, str):
+            grammar = deployment.grammars.compile(params.json_schema, stop_ids=stop_ids, after=self._grammar_after)
+        return Request(
+            id=next(self._request_ids),
+            sequence=PagedSequence(tokens),
+            sampler=Sampler(params, seed, len(tokens), stop_ids, grammar=grammar),
+            max_len=min(len(tokens) + int(params.max_new_tokens), limits.context_length),
+            emit=emit,
+        )
+
+
+def stream(deployment: Deployment, jobs: Iterable[tuple[Prompt, SamplingParams]]) -> Generator[Generation, None, None]:
+    """Yields a generation each time it advances. Leaving early aborts the rest."""
+    updates: queue.SimpleQueue[tuple[int, Update]] = queue.SimpleQueue()
+    submission = Submission(deployment, jobs, lambda *item: updates.put(item))
+    try:
+        while submission.unfinished:
+            if generation := submission.absorb(*updates.get()):
+                yield generation
+    finally:
+        submission.close()

@@ -1,1 +1,0 @@
-"""Internal. Bookkeeping for the paged KV cache. The tensors live in `runtime`."""

@@ -1,0 +1,1 @@
+"""Admission, preemption, KV pages and the prefix cache. It uses no JAX, network or clock."""

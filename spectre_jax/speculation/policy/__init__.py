@@ -1,0 +1,1 @@
+"""SPECTRE's threshold, the tuner and their estimates. It uses no JAX, network or clock."""

@@ -1,0 +1,155 @@
+"""How much to draft and to verify, as pure functions of what has been measured. docs/design.md explains the model."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+from spectre_jax.core.batch import Limits
+from spectre_jax.core.messages import Growth
+from spectre_jax.core.options import EngineOptions
+from spectre_jax.core.tree import MAX_NODES
+from spectre_jax.speculation.policy.threshold import Conditions, Mode, better_mode
+
+_MARGIN = 1.03  # by which a change must win, so that noise causes none
+_SIZES = (2, 3, 4, 6, 8)
+_WIDTHS = (2, 4, 8)
+_SPARE_TIME = 0.05  # of a pass, by which the drafter is asked to finish before it
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pins:
+    """What the user has fixed. None is left to the tuner."""
+
+    mode: Mode | None = None
+    draft_tokens: int | None = None
+    depth: int | None = None
+    fan: int | None = None  # 1 verifies chains
+    width: int | None = None
+    looks_up: bool = True
+
+    @classmethod
+    def of(cls, options: EngineOptions) -> Self:
+        branches, chains = options.speculative_branches, options.verifies_chains
+        return cls(
+            mode=None if options.mode == "hybrid" else Mode(options.mode),
+            draft_tokens=options.draft_tokens,
+            depth=options.speculative_num_steps,
+            fan=1 if chains else options.speculative_eagle_topk,
+            width=None if branches is None else 0 if chains and not branches else branches + 1,
+            looks_up=branches != 0 or options.speculative_algorithm == "NGRAM",
+        )
+
+
+class Shape(NamedTuple):
+    draft_tokens: int  # γ: the positions verified for a request
+    width: int  # the nodes that the drafter continues in a step. 0 orders the paper's chains.
+
+
+@dataclasses.dataclass(frozen=True)
+class Measures:
+    batch: int
+    chances: Sequence[float]  # as `Acceptance` has them
+    reach: float  # as `Reach` has it
+    target_step: Callable[[int], float]  # by rows
+    draft_step: Callable[[int], float]  # by width
+    round_trip: float
+
+
+def spare_rows(batch: int, limits: Limits) -> int:
+    """The draft nodes that a step has room for. Each free seat keeps a row, for a prefill that may end there."""
+    return limits.verified_rows - max(limits.max_running, batch)
+
+
+def shapes(batch: int, limits: Limits, pins: Pins) -> list[Shape]:
+    """Those worth comparing, simplest first: small sizes, and the ones that fill a bucket."""
+    most = min(MAX_NODES, spare_rows(batch, limits) // batch + 1)
+    if pins.fan == 1 and pins.depth:
+        most = min(most, pins.depth + 1)
+    fitting = {size for size in (*_SIZES, *(bucket // batch for bucket in limits.buckets)) if 2 <= size <= most}
+    sizes = [pins.draft_tokens] if pins.draft_tokens else sorted(fitting) or [2]
+    widths = (int((pins.fan or 1) > 1), *_WIDTHS) if pins.width is None else (pins.width,)
+    return [Shape(size, width) for size in sizes for width in widths]
+
+
+def conditions(shape: Shape, known: Measures, pins: Pins) -> Conditions:
+    """With a width of 0, these are the paper's."""
+    size, width = shape
+    length = 1 + sum(known.chances[: size - 1])
+    waited_steps, ahead_steps = size - 1, size
+    if width and pins.depth:
+        waited_steps, ahead_steps = pins.depth, pins.depth + 1
+    elif width:  # A tree stops where it gets unlikely, and is kept from round to round.
+        waited_steps = min(waited_steps, math.ceil(length) + known.batch.bit_length())
+        ahead_steps = min(ahead_steps, math.ceil(length) + 2)
+    odds = known.reach * math.log2(width or 1)
+    return Conditions(
+        batch=known.batch,
+        draft_tokens=size,
+        accept_length=length,
+        first_hit=known.chances[0],
+        full_hit=known.chances[size - 2],
+        target_step=known.target_step,
+        draft_step=known.draft_step(_waited_width(shape)),
+        round_trip=known.round_trip,
+        width=width,
+        waited_steps=waited_steps,
+        ahead_steps=ahead_steps,
+        ahead_step=known.draft_step(width),
+        rescued=odds / (1 + odds),
+    )
+
+
+def tune(known: Measures, limits: Limits, pins: Pins, current: Shape | None) -> Conditions:
+    """The conditions of the fastest shape. The `current` one stays unless another is clearly faster."""
+
+    def merit(now: Conditions) -> float:
+        speed_up = now.speed_up(pins.mode) if pins.mode else better_mode(now)[1]
+        return speed_up * _MARGIN if (now.draft_tokens, now.width) == current else speed_up
+
+    return max((conditions(shape, known, pins) for shape in shapes(known.batch, limits, pins)), key=merit)
+
+
+def growth_ahead(now: Conditions, pass_seconds: float) -> Growth | None:
+    """As much as the drafter can do while the target's pass runs."""
+    seconds = max(0.0, (1 - _SPARE_TIME) * pass_seconds - now.round_trip)
+    return Growth(now.width, now.ahead_steps or 1, seconds) if now.width else None
+
+
+def growth_waited(now: Conditions, pins: Pins) -> Growth | None:
+    """The target is idle, so a step must promise more tokens than the target would commit in its time.
+
+    Twice as many, since its node displaces another, and could be grown for nothing during the verify.
+    """
+    floor = min(0.5, 2 * now.draft_step * now.accept_length / max(now.verify_step, 1e-9))
+    width = _waited_width(Shape(now.draft_tokens, now.width))
+    return Growth(width, pins.depth or 2, floor=floor) if width else None
+
+
+def worth_verifying(
+    offers: Sequence[tuple[int, Sequence[float]]], rows: int, tokens: float, room: int, seconds: Callable[[int], float]
+) -> list[int]:
+    """How many nodes to verify of each kind of free draft, for the most tokens a second.
+
+    An offer is a number of requests and their nodes' chances. The pass has `rows` so far, which promise `tokens`,
+    and `room` for more.
+    """
+    nodes = sorted((-chance, kind) for kind, (count, chances) in enumerate(offers) if count for chance in chances)
+    depths, best_depths = [0] * len(offers), [0] * len(offers)
+    first_seconds, most = max(seconds(rows), 1e-9), rows + room
+    best = tokens / first_seconds
+    for minus_chance, kind in nodes:
+        count = offers[kind][0]
+        rows, tokens = rows + count, tokens - minus_chance * count
+        if rows > most:
+            break
+        depths[kind] += 1
+        rate = tokens / max(seconds(rows), first_seconds) / _MARGIN
+        if rate > best:
+            best, best_depths = rate, list(depths)
+    return best_depths
+
+
+def _waited_width(shape: Shape) -> int:
+    """Each node brings its siblings for nothing, so a small tree needs only its likeliest path run."""
+    return min(shape.width, -(-shape.draft_tokens // 8))

@@ -1,0 +1,78 @@
+"""A target's drafters as one: which of them has a request, and how long a round must allow for them."""
+
+import collections
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from spectre_jax.core.messages import DraftJob, Growth
+from spectre_jax.core.request import Request
+from spectre_jax.speculation.remote.compression import Compression
+from spectre_jax.speculation.remote.request_state import Mirror
+from spectre_jax.speculation.remote.session import Session
+
+
+class Wish(NamedTuple):
+    request: Request
+    committed: int  # its leading tokens to send
+    guessed: list[int]  # what to assume after those
+    steps: int
+
+
+class Drafters:
+    def __init__(self, sessions: list[Session], compression: Compression) -> None:
+        self.sessions = sessions
+        self.compression = compression
+
+    @property
+    def respond(self) -> bool:
+        return any(session.responds for session in self.sessions)
+
+    @property
+    def can_order(self) -> bool:
+        return any(session.can_order for session in self.sessions)
+
+    def step_seconds(self, batch: int, width: int) -> float:
+        """A round waits for the slowest drafter."""
+        sessions = self._in_use()
+        return max(session.step_seconds(-(-batch // len(sessions)), width) for session in sessions)
+
+    def round_trip(self) -> float:
+        return max(session.round_trips.estimate() for session in self._in_use())
+
+    def order(self, wishes: Iterable[Wish], growth: Growth | None, *, probe: bool = False) -> None:
+        orders = collections.defaultdict[Session, list[DraftJob]](list)
+        for request, committed, guessed, steps in wishes:
+            session = self._session(request) or self._assign(request)
+            if session and session.can_order:
+                steps = min(steps, request.remaining - len(guessed) - 1)
+                orders[session].append(session.job(request, committed, guessed, steps, self.compression))
+                session.mirrors[request.id].probed = probe
+        for session, jobs in orders.items():
+            session.order(jobs, growth)
+
+    def release(self, request: Request) -> None:
+        if session := self._session(request):
+            session.release([request.id])
+
+    def mirror(self, request: Request) -> Mirror | None:
+        session = self._session(request)
+        return session.mirrors[request.id] if session else None
+
+    def mirrors(self) -> list[Mirror]:
+        return [mirror for session in self.sessions for mirror in session.mirrors.values()]
+
+    def _in_use(self) -> list[Session]:
+        return [session for session in self.sessions if session.responds] or self.sessions
+
+    def _assign(self, request: Request) -> Session | None:
+        """A request goes to the least loaded drafter, and stays until that one's breaker opens."""
+        session = min((each for each in self.sessions if each.responds), key=lambda each: each.load, default=None)
+        if session:
+            session.mirrors[request.id] = Mirror(request)
+        return session
+
+    def _session(self, request: Request) -> Session | None:
+        for session in self.sessions:
+            if request.id in session.mirrors:
+                return session
+        return None

@@ -1,0 +1,63 @@
+"""The target's record of what a drafter knows and has predicted."""
+
+import dataclasses
+
+from spectre_jax.core.messages import DraftJob
+from spectre_jax.core.request import Request
+from spectre_jax.core.sequence import common_prefix
+from spectre_jax.core.tree import NO_DRAFT, TokenTree
+from spectre_jax.speculation.remote.compression import Cut
+
+
+@dataclasses.dataclass
+class Mirror:
+    """One request as the drafter has it: the context last sent, and the prediction that came back for it.
+
+    Positions are the target's. Only `job` knows that the drafter may get fewer tokens.
+    """
+
+    request: Request
+    cut: Cut = dataclasses.field(default_factory=Cut)
+    sent_at: float = 0.0
+    context: list[int] = dataclasses.field(default_factory=list)
+    settled: int = 0  # leading tokens of `context` that were committed when it was sent
+    prediction: TokenTree = NO_DRAFT
+    probed: bool = False  # whether the prediction is a probe's, and has yet to be scored
+
+    def job(self, committed: int, guessed: list[int], steps: int) -> DraftJob:
+        """Asks for `steps` tokens to follow the request's first `committed` tokens and then `guessed`."""
+        tokens = self.request.sequence.tokens
+        keep = min(committed, common_prefix(self.context, tokens, self.settled))
+        self.context[keep:] = tokens[keep:committed] + guessed
+        self.settled, self.prediction, self.probed = committed, NO_DRAFT, False
+        sampler = None if keep else dataclasses.replace(self.request.sampler, skipped=self.cut.skipped)
+        new = self.cut.select(tokens, keep, committed) + guessed
+        return DraftJob(self.request.id, self.cut.kept(keep), new, steps, sampler)
+
+    def draft(self, *, nodes: int, depth: int, fan: int, vocab_size: int) -> TokenTree:
+        """What the prediction says about the tokens still to come. Empty if the request has rolled back.
+
+        This one rule covers hits, misses, late replies and preemption: a prediction holds for as long as the
+        committed tokens run through its context and on into it.
+        """
+        tokens, end = self.request.sequence.tokens, len(self.context)
+        if tokens[self.settled : end] != self.context[self.settled :]:
+            return NO_DRAFT
+        return self.prediction.pruned(nodes=nodes, depth=depth, fan=fan, vocab_size=vocab_size, after=tokens[end:])
+
+    def first_guess_held(self) -> bool | None:
+        """Whether the prediction foresaw the one token committed since its context. None in any other case."""
+        tokens = self.request.sequence.tokens
+        if not self.prediction or common_prefix(self.context, tokens, self.settled) != len(self.context):
+            return None
+        return tokens[-1] == self.prediction.tokens[0] if len(tokens) == len(self.context) + 1 else None
+
+    def score_probe(self, depth: int) -> int | None:
+        """How many of a probe's first `depth` tokens a verify would have accepted. Known once, else None."""
+        if not (self.probed and self.prediction):
+            return None
+        decoded = self.request.sequence.tokens[len(self.context) :][:depth]
+        if len(decoded) < depth:
+            return None
+        self.probed = False
+        return common_prefix(self.prediction.spine(), decoded)

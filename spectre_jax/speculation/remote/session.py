@@ -1,0 +1,251 @@
+"""A target's dealings with one drafter: what it has been told, what it owes, and whether to rely on it."""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+from spectre_jax.core.batch import Limits
+from spectre_jax.core.messages import IDLE_SECONDS, DraftJob, DraftOrder, DraftReply, Growth
+from spectre_jax.core.params import SamplingParams
+from spectre_jax.core.request import Request, Sampler
+from spectre_jax.core.tree import NO_DRAFT
+from spectre_jax.speculation.history import REMEMBERED, Errand
+from spectre_jax.speculation.policy.estimates import Timings
+from spectre_jax.speculation.policy.mode_policy import ModePolicy
+from spectre_jax.speculation.remote.breaker import Breaker, State
+from spectre_jax.speculation.remote.compression import Compression
+from spectre_jax.speculation.remote.request_state import Mirror
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE = 3.0  # A reply is late after this many times its expected duration plus a target step...
+_JITTER_SECONDS = 0.05  # ...plus this much for the two hosts' schedulers.
+_LONGEST_EXPECTED = 4  # target steps for each drafted token
+_FIRST_REST_STEPS, _SHORTEST_REST_SECONDS = 4, 0.1  # for a breaker that has opened
+_TRIAL_ID = 2**64 - 1
+_TRIAL_SAMPLER = Sampler(SamplingParams(temperature=0), 0)
+
+
+class DraftLink(Protocol):
+    @property
+    def address(self) -> str: ...
+
+    @property
+    def connection(self) -> int | None:
+        """A number that changes when the link reconnects, or None while it is down."""
+
+    @property
+    def context_length(self) -> int:
+        """The drafter's."""
+
+    def send(self, order: DraftOrder) -> None:
+        """Never blocks, and never raises."""
+
+    def receive(self, timeout: float) -> tuple[DraftReply, float] | None:
+        """The next reply and its time of arrival. None after `timeout` seconds, or if the link goes down."""
+
+
+@dataclasses.dataclass
+class Tally:
+    replies: int = 0
+    reply_seconds: float = 0.0  # from order to reply, summed
+    drafting_seconds: float = 0.0  # as the drafter reports them
+    reading_seconds: float = 0.0
+    late: int = 0
+    refused: int = 0
+
+
+@dataclasses.dataclass(kw_only=True)
+class DrafterStatus(Tally):
+    address: str
+    connected: bool
+    breaker: State
+    requests: int
+
+
+@dataclasses.dataclass
+class _Pending:
+    order: DraftOrder
+    sent_at: float
+    late: bool = False  # Nobody waits for it any more.
+    failures: int = 0  # that it has cost the breaker
+
+
+class Session:
+    """At most one order is unanswered at a time. So a drafter that stalls costs one deadline, and no more."""
+
+    def __init__(self, link: DraftLink, policy: ModePolicy, limits: Limits, clock: Callable[[], float]) -> None:
+        self.mirrors: dict[int, Mirror] = {}  # of the requests that stick to this drafter
+        self.breaker = Breaker()
+        self.tally = Tally()
+        self.errands = collections.deque[Errand](maxlen=REMEMBERED)
+        self.draft_steps = Timings(lambda batch: (batch - 1).bit_length())
+        self.tree_steps = Timings(lambda rows: (rows - 1).bit_length())
+        self.round_trips = Timings()
+        self._link = link
+        self._policy = policy
+        self._limits = limits
+        self._clock = clock
+        self._connection = link.connection
+        self._pending: _Pending | None = None
+        self._round_id = 0
+        self._other_load = 0
+        if self._connection is None:
+            self.breaker.open(clock())
+
+    @property
+    def usable(self) -> bool:
+        return self.breaker.state is State.CLOSED
+
+    @property
+    def responds(self) -> bool:
+        return self.usable and not (self._pending and self._pending.late)
+
+    @property
+    def can_order(self) -> bool:
+        return self.usable and self._pending is None
+
+    @property
+    def owes_reply(self) -> bool:
+        return self._pending is not None
+
+    @property
+    def load(self) -> int:
+        """The requests that the drafter works on: ours, other targets' and its own users'."""
+        return len(self.mirrors) + self._other_load
+
+    def step_seconds(self, jobs: int, width: int) -> float:
+        """T_D. Until a kind of step has been timed, it is taken to cost what the other kind does."""
+        if width:
+            return self.tree_steps.estimate(jobs * width) or self.draft_steps.estimate(jobs)
+        return self.draft_steps.estimate(jobs) or self.tree_steps.estimate(jobs)
+
+    def status(self) -> DrafterStatus:
+        return DrafterStatus(
+            **dataclasses.asdict(self.tally),
+            address=self._link.address,
+            connected=self._link.connection is not None,
+            breaker=self.breaker.state,
+            requests=len(self.mirrors),
+        )
+
+    def job(self, request: Request, committed: int, guessed: list[int], steps: int, rule: Compression) -> DraftJob:
+        """As `Mirror.job`, but starts afresh if the drafter has forgotten the request, or has no room for it."""
+        mirror, length, now = self.mirrors[request.id], len(request.sequence.tokens), self._clock()
+        room = max(3, self._link.context_length - 2 * self._limits.draft_tokens)
+        if not mirror.context or mirror.cut.kept(length) > room or now > mirror.sent_at + IDLE_SECONDS:
+            mirror = self.mirrors[request.id] = Mirror(request, rule.cut(request.sampler.prompt_len, length, room))
+        mirror.sent_at = now
+        return mirror.job(committed, guessed, steps)
+
+    def order(self, jobs: list[DraftJob], growth: Growth | None = None) -> None:
+        self._round_id += 1
+        self._pending = _Pending(DraftOrder(self._round_id, jobs, [], growth), self._clock())
+        self._link.send(self._pending.order)
+
+    def release(self, request_ids: list[int]) -> None:
+        """Tells the drafter to forget requests."""
+        for request_id in request_ids:
+            self.mirrors.pop(request_id, None)
+        if request_ids:
+            self._link.send(DraftOrder(0, [], request_ids))
+
+    def collect(self, *, wait: bool) -> None:
+        """Takes in the reply to the pending order, if it has come or, with `wait`, comes by its deadline."""
+        before = self.breaker.state
+        self._receive(wait and self.responds)
+        if self._link.connection != self._connection:
+            self._connection = self._link.connection
+            self.breaker.open(self._clock())
+
+        if self.breaker.state is State.OPEN:  # Its requests are free to move, and come back whole.
+            self._pending = None
+            self.release(list(self.mirrors))
+            rest = max(_FIRST_REST_STEPS * self._policy.last_step, _SHORTEST_REST_SECONDS)
+            if self._connection is not None and self.breaker.start_trial(self._clock(), rest):
+                self.order([DraftJob(_TRIAL_ID, 0, [0], self._limits.draft_tokens, _TRIAL_SAMPLER)])
+        if (before is State.CLOSED) != self.usable:
+            logger.info("the drafter at %s is %s", self._link.address, "in use" if self.usable else "left to rest")
+
+    def _receive(self, wait: bool) -> None:
+        while (pending := self._pending) and self._link.connection == self._connection:
+            timeout = pending.sent_at + self._deadline(pending) - self._clock() if wait else 0.0
+            received = self._link.receive(max(0.0, timeout))
+            if received is None:
+                if wait:
+                    pending.late = True
+                    self.tally.late += 1
+                # Silence is one failure for each allowance that passes.
+                if self._clock() > pending.sent_at + (pending.failures + 1) * self._allowance(pending):
+                    pending.failures += 1
+                    self.breaker.fail(self._clock())
+                return
+            if received[0].round_id == pending.order.round_id:
+                self._pending = None
+                self._absorb(pending, *received)
+
+    def _deadline(self, pending: _Pending) -> float:
+        """How long a round may wait for the reply, from when the order was sent."""
+        jobs, growth, last_step = pending.order.jobs, pending.order.growth, self._policy.last_step
+        # Until it is measured, assume that the drafter is no slower than the target.
+        step = self.step_seconds(len(jobs), growth.width if growth else 0) or last_step
+        drafting = max(job.steps for job in jobs) * step
+        if growth:
+            drafting = min(drafting, max(growth.seconds, growth.least_steps * step))
+        expected = drafting + self.round_trips.estimate()
+        # One stall must not teach us to sit out the next.
+        expected = min(expected, _LONGEST_EXPECTED * self._limits.draft_tokens * last_step)
+        return _PATIENCE * (expected + last_step) + _JITTER_SECONDS
+
+    def _allowance(self, pending: _Pending) -> float:
+        """How long the reply may take without blame. Reading prompts is not worth a wait, but is no fault."""
+        chunk = self._limits.prefill_chunk
+        unread = sum(len(job.tokens) for job in pending.order.jobs if len(job.tokens) > self._limits.draft_tokens)
+        return self._deadline(pending) + -(-unread // chunk) * self._policy.target_steps.estimate(chunk)
+
+    def _absorb(self, pending: _Pending, reply: DraftReply, arrived_at: float) -> None:
+        elapsed, self._other_load = arrived_at - pending.sent_at, reply.load
+        self.tally.replies += 1
+        self.tally.reply_seconds += elapsed
+        if reply.refused:
+            self.tally.refused += 1
+            self.breaker.open(self._clock())
+            return
+
+        asked = useless = 0
+        for job in pending.order.jobs:
+            mirror, draft = self.mirrors.get(job.request_id), reply.drafts.get(job.request_id, NO_DRAFT)
+            if mirror and job.request_id in reply.lost:
+                self.mirrors[job.request_id] = Mirror(mirror.request)
+            elif job.steps and (mirror or job.request_id == _TRIAL_ID):
+                asked += 1
+                useless += not (draft.tokens and 0 <= draft.tokens[0] < self._limits.vocab_size)
+                if mirror:
+                    mirror.prediction = draft
+                else:
+                    self.release([_TRIAL_ID])
+        self._policy.acceptance.record([(1, ())] * useless)
+
+        timely = elapsed <= self._allowance(pending)
+        if timely and not 0 < asked == useless:
+            self.breaker.succeed()
+        elif timely or not pending.failures:
+            self.breaker.fail(self._clock())
+        self._learn_times(pending, reply, elapsed)
+
+    def _learn_times(self, pending: _Pending, reply: DraftReply, elapsed: float) -> None:
+        drafting, reading = reply.drafting_seconds, reply.reading_seconds
+        if not (drafting >= 0 and reading >= 0 and drafting + reading <= elapsed * 1.01):
+            drafting = reading = 0.0  # They can't be true, so all of the time counts as the link's.
+        self.tally.drafting_seconds += drafting
+        self.tally.reading_seconds += reading
+        order = pending.order
+        jobs, width = sum(job.steps > 0 for job in order.jobs) or 1, order.growth.width if order.growth else 0
+        sent = sum(len(job.tokens) for job in order.jobs)
+        self.errands.append(Errand(pending.sent_at, elapsed, jobs, width, reply.steps, drafting, reading, sent))
+        if reply.steps and drafting:
+            (self.tree_steps if width else self.draft_steps).record(drafting / reply.steps, jobs * (width or 1))
+        # Queueing at the drafter belongs to the round trip. The one-off cost of reading a prompt does not.
+        self.round_trips.record(max(0.0, elapsed - drafting - reading))

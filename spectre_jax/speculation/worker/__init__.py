@@ -1,0 +1,1 @@
+"""The drafter's side: it takes targets' orders, holds their requests and grows draft trees."""

@@ -1,0 +1,135 @@
+"""A drafter's tree of guesses for one request. It grows best first, and lives on from round to round.
+
+Draft trees and branches are one thing here. While the target verifies the top of the tree, the drafter goes on
+growing it wherever a path is likeliest. What hangs below the tokens that the target then commits is the next draft.
+"""
+
+import dataclasses
+import heapq
+import operator
+
+from spectre_jax.core.batch import Bud, Guesses
+from spectre_jax.core.tree import MAX_GROWN, MAX_SENT, ROOT, TokenTree
+
+_WORTH_A_ROW = 0.005  # the chance below which a side branch is not continued
+_WORTH_KEEPING = 0.001
+_CAN_WAIT = 0.8  # discounts a leaf for each level, since a deep one may get its turn in the next round
+_BY_CHANCE = operator.attrgetter("chance")
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Node:
+    token: int
+    odds: float = 1.0  # the chance of its token, after its parent's
+    chance: float = 1.0  # of the whole path from the root
+    depth: int = 0
+    ancestors: int = 0  # a bit for the slot of each
+    slot: int | None = None  # of its KV, once the model has run it
+    children: list["_Node"] = dataclasses.field(default_factory=list)  # likeliest first
+
+
+@dataclasses.dataclass
+class Advance:
+    """What became of a tree when tokens were committed."""
+
+    slots: list[int]  # those whose KV is still of use, in the order in which they must now lie
+    computed: int  # how many of them now belong to the context
+    surprise: float  # the first guesses that held, less the number that their chances promised
+
+
+class GrowingTree:
+    """The root is the context's last token. Slots are counted from the root's, in the order in which nodes ran."""
+
+    def __init__(self, last_token: int) -> None:
+        self._root = _Node(last_token)
+        self._grown = 0
+        self._leaves = [self._root]  # the nodes that the model has not run
+        self._chosen: list[_Node] = []
+
+    @property
+    def grown(self) -> int:
+        """The slots in use."""
+        return self._grown
+
+    def choose(self, width: int, depth: int, floor: float = 0.0) -> list[Bud]:
+        """Up to `width` leaves to continue, for a tree of at most `depth`. None, if no leaf's chance reaches `floor`.
+
+        The likeliest path's tip goes first whatever its chance, as in a chain. The rest are the likeliest leaves.
+        """
+        tip = self._spine()[-1]
+        sides = (n for n in self._leaves if n.chance >= _WORTH_A_ROW and n.depth < depth and n is not tip)
+        chosen = [tip] * (tip.depth < depth) + heapq.nlargest(width, sides, lambda n: n.chance * _CAN_WAIT**n.depth)
+        self._chosen = chosen[: min(width, MAX_GROWN - self._grown)]
+        if all(node.chance < floor for node in self._chosen):
+            self._chosen = []
+        return [
+            Bud(node.token, node.depth, slot, node.ancestors | 1 << slot)
+            for slot, node in enumerate(self._chosen, self._grown)
+        ]
+
+    def attach(self, guesses: list[Guesses]) -> None:
+        """Takes what the model expects after each of the buds last chosen."""
+        for node, options in zip(self._chosen, guesses, strict=True):
+            node.slot, self._grown = self._grown, self._grown + 1
+            for token, guess in options:
+                odds = min(guess, node.children[-1].odds if node.children else 1.0) if guess >= 0 else 0.0  # NaN too
+                wanted = not node.children or node.chance * odds >= _WORTH_KEEPING
+                if wanted and all(child.token != token for child in node.children):
+                    node.children.append(_Node(token, odds))
+            self._leaves.remove(node)
+            self._leaves += _measure_children(node)
+
+    def advance(self, tokens: list[int]) -> Advance:
+        """Makes the last of `tokens` the root, and keeps what hangs below it."""
+        node, slots, surprise = self._root, [], 0.0
+        for token in tokens:
+            if node.slot is None:
+                node = _Node(tokens[-1])
+                break
+            slots.append(node.slot)
+            surprise += (token == node.children[0].token) - node.children[0].odds
+            node = next((child for child in node.children if child.token == token), None) or _Node(token)
+        return Advance(slots + self._replant(node), len(slots), surprise)
+
+    def draft(self) -> TokenTree:
+        """The nodes by falling chance, which puts parents first. The likeliest path is never left out."""
+        nodes, parents = [self._root], {}
+        for node in nodes:
+            nodes += node.children
+            parents.update(dict.fromkeys(node.children, node))
+        ranked = sorted(nodes[1:], key=_BY_CHANCE, reverse=True)
+        if len(ranked) > MAX_SENT:
+            spine = set(self._spine())
+            room = MAX_SENT - len(spine)
+            ranked[room:] = [node for node in ranked[room:] if node in spine]
+        numbers = {node: number for number, node in enumerate((self._root, *ranked), ROOT)}
+        return TokenTree(tuple(node.token for node in ranked), tuple(numbers[parents[node]] for node in ranked))
+
+    def _spine(self) -> list[_Node]:
+        nodes = [self._root]
+        while nodes[-1].children:
+            nodes.append(nodes[-1].children[0])
+        return nodes
+
+    def _replant(self, root: _Node) -> list[int]:
+        """Renumbers the slots under a new root, and returns the old ones."""
+        nodes = [root]
+        for node in nodes:
+            nodes += node.children
+        run = sorted((node for node in nodes if node.slot is not None), key=lambda node: node.slot or 0)
+        old_slots = [node.slot or 0 for node in run]
+        root.chance, root.depth, root.ancestors = 1.0, 0, 0
+        for slot, node in enumerate(run):
+            node.slot = slot
+            _measure_children(node)
+        self._root, self._grown = root, len(run)
+        self._leaves = [node for node in nodes if node.slot is None]
+        self._chosen = []
+        return old_slots
+
+
+def _measure_children(parent: _Node) -> list[_Node]:
+    ancestors = parent.ancestors | 1 << (parent.slot or 0)
+    for child in parent.children:
+        child.chance, child.depth, child.ancestors = parent.chance * child.odds, parent.depth + 1, ancestors
+    return parent.children

@@ -1,0 +1,93 @@
+"""The drafter's tree, against a made-up model whose every path can be listed."""
+
+import itertools
+import math
+import random
+
+import pytest
+
+from spectre_jax.core.tree import MAX_GROWN, MAX_SENT
+from spectre_jax.speculation.worker.draft_tree import GrowingTree
+
+
+def guesses(path):
+    rng = random.Random(str(path))
+    weights = sorted((rng.random() ** 2 for _ in range(3)), reverse=True)
+    return [
+        (token, 0.95 * weight / sum(weights)) for token, weight in zip(rng.sample(range(9), 3), weights, strict=True)
+    ]
+
+
+def chance(context, path):
+    return math.prod(dict(guesses(context + path[:at]))[token] for at, token in enumerate(path))
+
+
+def paths(tree):
+    return [tuple(tree.tokens[node] for node in path) for path in tree.paths()]
+
+
+class Model:
+    """It knows a node's path only from the slots in its mask, as attention does."""
+
+    def __init__(self):
+        self.context, self.slots, self.tree = (0,), [], GrowingTree(0)
+
+    def grow(self, steps, width, depth=30, floor=0.0):
+        for _ in range(steps):
+            buds = self.tree.choose(width, depth, floor)
+            assert [bud.slot for bud in buds] == list(range(len(self.slots), len(self.slots) + len(buds)))
+            self.slots += [bud.token for bud in buds]
+            seen = [tuple(token for slot, token in enumerate(self.slots) if bud.mask >> slot & 1) for bud in buds]
+            assert [len(path) - 1 for path in seen] == [bud.depth for bud in buds]
+            self.tree.attach([guesses(self.context[:-1] + path) for path in seen])
+        return self.tree.draft()
+
+    def commit(self, tokens):
+        advance = self.tree.advance(list(tokens))
+        kept = [self.slots[slot] for slot in advance.slots]
+        assert tuple(kept[: advance.computed]) == (self.context[-1], *tokens)[: advance.computed]
+        self.context, self.slots = self.context + tokens, kept[advance.computed :]
+
+
+def test_first_nodes_of_a_draft_are_the_likeliest_of_all_paths():
+    every = [()]
+    for path in every:
+        every += [(*path, token) for token, _ in guesses((0, *path))] if len(path) < 6 else []
+    best = sorted(every[1:], key=lambda path: -chance((0,), path))
+    assert paths(Model().grow(8, width=8, depth=6))[:15] == best[:15]
+
+
+def test_width_of_one_runs_the_greedy_chain():
+    chain = (0,)
+    for _ in range(6):
+        chain += (guesses(chain)[0][0],)
+    assert Model().grow(6, width=1).spine() == list(chain[1:])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_what_hangs_below_the_committed_tokens_is_kept_and_grown_further(seed):
+    model, rng = Model(), random.Random(seed)
+    for _ in range(30):
+        before = paths(model.grow(rng.randint(1, 5), width=rng.choice([1, 4, 8])))
+        chances = [chance(model.context, path) for path in before]
+        assert all(earlier >= later - 1e-12 for earlier, later in itertools.pairwise(chances))
+        taken = rng.choice(before[:12]) + rng.choice([(), (), (99,), (99, 3)])
+        model.commit(taken)
+        below = {path[len(taken) :] for path in before if path[: len(taken)] == taken and path != taken}
+        assert set(paths(model.tree.draft())) == below
+
+
+def test_growth_stops_at_its_depth_its_floor_and_its_room():
+    assert max(map(len, paths(Model().grow(20, width=4, depth=3)))) == 3
+    spine = tuple(Model().grow(20, width=1, floor=0.1).spine())
+    assert chance((0,), spine) < 0.1 <= chance((0,), spine[:-1])
+    model = Model()
+    assert len(model.grow(200, width=16, depth=200)) <= MAX_SENT
+    assert model.tree.grown == MAX_GROWN
+
+
+def test_scores_that_are_not_numbers_still_make_a_tree():
+    tree = GrowingTree(0)
+    for _ in range(3):
+        tree.attach([[(5, math.nan), (5, math.nan), (6, math.inf)] for _ in tree.choose(1, 9)])
+    assert tree.draft().spine() == [5, 5, 5]
