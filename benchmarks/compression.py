@@ -21,7 +21,7 @@ from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
 from spectre_jax.speculation.remote.compression import Compression
-from spectre_jax.speculation.remote.request_state import Mirror
+from spectre_jax.speculation.remote.request_state import DraftRequestState
 
 _TARGETS = itertools.count()  # A new one for each replay, so that none finds its prompt cached.
 
@@ -36,14 +36,16 @@ def answer(model: str, prompts: list[str], max_new_tokens: int) -> list[Request]
 
 def replay(drafter: Deployment, answered: Request, rule: Compression, steps: int) -> dict[str, float]:
     """One request's totals."""
-    tokens, prompt_len, target = answered.sequence.tokens, answered.sampler.prompt_len, next(_TARGETS)
-    request = Request(0, PagedSequence(tokens), answered.sampler, len(tokens), answered.emit)
-    mirror = Mirror(request, rule.cut(prompt_len, len(tokens), drafter.limits.context_length - 2 * steps))
+    tokens, prompt_len, target = answered.sequence.tokens, answered.sampling.prompt_len, next(_TARGETS)
+    request = Request(0, PagedSequence(tokens), answered.sampling, len(tokens), answered.emit)
+    state = DraftRequestState(
+        request, rule.cut(prompt_len, len(tokens), drafter.scheduler_config.context_length - 2 * steps)
+    )
     replies: queue.SimpleQueue[DraftReply] = queue.SimpleQueue()
-    totals = collections.defaultdict[str, float](float, kept=mirror.cut.kept(prompt_len))
+    totals = collections.defaultdict[str, float](float, kept=state.cut.kept(prompt_len))
     committed = prompt_len + 1
     while committed < len(tokens):
-        drafter.loop.draft(target, DraftOrder(committed, [mirror.job(committed, [], steps)], []), replies.put)
+        drafter.loop.draft(target, DraftOrder(committed, [state.job(committed, [], steps)], []), replies.put)
         reply = replies.get()
         gained = min(common_prefix(reply.drafts[0].spine(), tokens[committed:]) + 1, len(tokens) - committed)
         committed += gained

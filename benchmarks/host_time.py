@@ -17,7 +17,7 @@ from spectre_jax import SamplingParams
 from spectre_jax.bench.contenders import Contenders
 from spectre_jax.core.messages import DraftJob, DraftOrder
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.request import Sampler
+from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.frontend.generation import stream
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.speculator import RoundStats
@@ -30,14 +30,14 @@ PASS_SECONDS = {1: 0.03, 128: 0.4}  # long enough for a drafter on one CPU core 
 class Stopwatch:
     def __init__(self, engine):
         self.gaps, self.batch, self._ended, self._blocked = [], 1, None, 0.0
-        executor = engine.runner.executor
-        call, result = executor.call, executor.result
+        worker = engine.runner.worker
+        call, result = worker.call, worker.result
 
         def now():
             return time.perf_counter() - self._blocked
 
         def timed_call(what):
-            if what.program == "forward" and self._ended and len(engine.batcher.running) == self.batch:
+            if what.program == "forward" and self._ended and len(engine.scheduler.running) == self.batch:
                 self.gaps.append(now() - self._ended)
             call(what)
 
@@ -47,7 +47,7 @@ class Stopwatch:
             self._ended = now()
             return tokens
 
-        executor.call, executor.result = timed_call, timed_result
+        worker.call, worker.result = timed_call, timed_result
 
     def discount(self, link):
         receive = functools.partial(type(link).receive, link)
@@ -71,7 +71,7 @@ def spread(seconds):
 
 def idle_trips(link):
     """Orders for no step, through the drafter's engine: what the link adds to a round that waits."""
-    job, trips = DraftJob(2**40, 0, [1], 0, Sampler(SamplingParams(), 0)), []
+    job, trips = DraftJob(2**40, 0, [1], 0, SamplingMetadata(SamplingParams(), 0)), []
     for number in range(2**40, 2**40 + 300):
         time.sleep(0.005)
         start = time.perf_counter()

@@ -139,7 +139,7 @@ def _report_speed(scores: dict[str, _Score]) -> None:
 
 def _report_memory(deployment: Deployment) -> None:
     weights = sum(weight.nbytes for weight in jax.tree.leaves(deployment.model))
-    cache = cache_shape(deployment.model, deployment.limits)
+    cache = cache_shape(deployment.model, deployment.scheduler_config)
     pool = cache.size * cache.dtype.itemsize * deployment.model.config.num_layers
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(

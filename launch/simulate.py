@@ -19,7 +19,7 @@ from spectre_jax.simulation import costs
 from spectre_jax.simulation.pod import Layout
 from spectre_jax.simulation.prediction import predict
 from spectre_jax.simulation.trace import Trace
-from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.policy.tuner import Overrides
 
 _ROOFLINE_FLAGS = ("model", "draft_model", "draft_hardware", "efficiency", "step_overhead_ms")
 _MOST_ASSUMED_ANSWERS = 1024
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     }
     with contextlib.ExitStack() as stack:
         files, modes = ReportFiles(args, stack), list(dict.fromkeys(["plain", *(args.modes or SWEEP_MODES)]))
-        runs = list(predict(layout, trace, method, modes, batches, Pins.of(options)))
+        runs = list(predict(layout, trace, method, modes, batches, Overrides.of(options)))
         report = Report(format=1, kind="simulated", about=about, method=method, settings=settings, runs=runs)
         report.add_speed_ups()
         if sweep and (sweep.method, sweep.settings, 1) == (method, settings, args.targets):

@@ -58,10 +58,10 @@ def _serve(pipe: Connection, model: str, options: EngineOptions, pin: bool) -> N
             service, listener = Service(HttpOptions()), open_http_port("127.0.0.1", 0)
             service.deployment = target = contenders.target
             start_http(service, listener)
-            device, limits = target.model.placement, target.limits
+            device, config = target.model.placement, target.scheduler_config
             hardware = f"{device.mesh.size} {device.platform} device(s), {device.dtype}"
             sizes = {
-                name: getattr(limits, name) for name in ("max_running", "prefill_chunk", "draft_tokens", "buckets")
+                name: getattr(config, name) for name in ("max_running", "prefill_chunk", "draft_tokens", "buckets")
             }
             pipe.send((f"http://127.0.0.1:{listener.getsockname()[1]}", hardware, sizes))
             while True:

@@ -6,7 +6,7 @@ import dataclasses
 import os
 from typing import Any
 
-from spectre_jax.core.batch import Limits
+from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.messages import DraftReply
 from spectre_jax.core.options import EngineOptions
@@ -15,7 +15,7 @@ from spectre_jax.engine.drafter_process import DrafterProcess
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
-from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.speculator import RoundStats, Speculator
 from spectre_jax.transport.client import GrpcLink
 from spectre_jax.weights.checkpoint import open_checkpoint
@@ -51,11 +51,11 @@ def two_cores() -> tuple[list[int], list[int]]:
     return cores[:1], cores[1:2]
 
 
-def pins_for(name: str, given: Pins, limits: Limits) -> Pins:
+def overrides_for(name: str, given: Overrides, config: SchedulerConfig) -> Overrides:
     if name not in ("paper", "ordinary", "parallel"):
         return given
     mode = None if name == "paper" else Mode(name)
-    return Pins(mode=mode, draft_tokens=limits.draft_tokens, fan=1, width=0, looks_up=False)
+    return Overrides(mode=mode, draft_tokens=config.draft_tokens, fan=1, width=0, looks_up=False)
 
 
 class Contenders:
@@ -91,7 +91,9 @@ class Contenders:
 
     def _speculator(self, name: str) -> Speculator:
         target = self.target
-        policy = ModePolicy(pins_for(name, target.policy.pins, target.limits), target.limits)
+        policy = ModePolicy(
+            overrides_for(name, target.policy.overrides, target.scheduler_config), target.scheduler_config
+        )
         policy.target_steps = copy.deepcopy(target.policy.target_steps)
         kind = _ScramblingLink if name == "useless" else GrpcLink
         return target.make_speculator([] if name == "ngram" else target.connect_drafters(self._stack, kind), policy)

@@ -16,7 +16,7 @@ from spectre_jax.core.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.layers import Placement
 from spectre_jax.runtime import setup
-from spectre_jax.runtime.autotuning import Contest, contests, describe, fastest, try_kernel
+from spectre_jax.runtime.autotuning import AutotuneJob, autotune_jobs, describe, fastest, try_kernel
 from spectre_jax.runtime.kernel_trials import AttentionSizes, Trial
 
 BANDWIDTH_GOAL = 0.86  # Ragged Paged Attention's published share, in decode
@@ -58,8 +58,8 @@ def check_device(placement: Placement, workload: Workload, say: Callable[[str], 
     if on_cpu:
         say("This is no TPU or GPU: the kernels are interpreted and not timed, and the goals don't apply.")
     kernels = EngineOptions(attention_backend="pallas", moe_runner_backend="pallas")
-    attention = contests(workload.dense, kernels, placement)["attention"]
-    experts = contests(workload.sparse, kernels, placement)["matmul"]
+    attention = autotune_jobs(workload.dense, kernels, placement)["attention"]
+    experts = autotune_jobs(workload.sparse, kernels, placement)["matmul"]
 
     passed, matmuls_passed = _check_kernels(attention, say), _check_kernels(experts, say)
     assert isinstance(attention.sizes, AttentionSizes)
@@ -69,13 +69,13 @@ def check_device(placement: Placement, workload: Workload, say: Callable[[str], 
     return len(passed) + len(matmuls_passed) == len(attention.candidates) + len(experts.candidates)
 
 
-def _check_kernels(contest: Contest, say: Callable[[str], None]) -> dict[Any, list[float]]:
-    interpreted, passed = bool(contest.candidates[0].interpret), {}
-    trials = contest.sizes.trials(small=interpreted)
-    say(f"\n{contest.op.capitalize()}, against the reference")
-    for kernel in contest.candidates:
+def _check_kernels(job: AutotuneJob, say: Callable[[str], None]) -> dict[Any, list[float]]:
+    interpreted, passed = bool(job.candidates[0].interpret), {}
+    trials = job.sizes.trials(small=interpreted)
+    say(f"\n{job.op.capitalize()}, against the reference")
+    for kernel in job.candidates:
         say(f"  {describe(kernel)}")  # First, in case it takes the process down.
-        times = try_kernel(contest.op, kernel, trials)
+        times = try_kernel(job.op, kernel, trials)
         say("    agrees" if times else "    FAILED")
         if times:
             passed[kernel] = times

@@ -7,22 +7,22 @@ import time
 import jax
 import jax.numpy as jnp
 
-from spectre_jax.core.batch import Segment
+from spectre_jax.core.batch import ScheduledRequest
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Sampler
+from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.layers import Placement
 from spectre_jax.runtime import setup
 from spectre_jax.runtime.kernel_trials import normal
-from spectre_jax.runtime.model_runner import Runner
-from spectre_jax.runtime.model_worker import Executor
+from spectre_jax.runtime.model_runner import ModelRunner
+from spectre_jax.runtime.model_worker import ModelWorker
 
 TREE = TokenTree(tuple(range(1, 8)), (-1, -1, 0, 0, 1, 2, 5))  # With its root, 8 nodes.
-_GREEDY = Sampler(SamplingParams(temperature=0), 0)
+_GREEDY = SamplingMetadata(SamplingParams(temperature=0), 0)
 _REPEATS = 15
 
 
@@ -46,9 +46,11 @@ def step_seconds(model: Decoder, batches: tuple[int, ...], context: int) -> dict
         max_total_tokens=max(batches) * pages * page_size,
         context_length=context + nodes,
     )
-    limits = setup.choose_limits(model, options)
-    needed = {limits.bucket(batch * size) for batch in batches for size in (1, nodes)}
-    runner = Runner(Executor(model, dataclasses.replace(limits, buckets=tuple(sorted(needed))), progress=True))
+    scheduler_config = setup.choose_scheduler_config(model, options)
+    needed = {scheduler_config.bucket(batch * size) for batch in batches for size in (1, nodes)}
+    runner = ModelRunner(
+        ModelWorker(model, dataclasses.replace(scheduler_config, buckets=tuple(sorted(needed))), progress=True)
+    )
     sequences = [
         PagedSequence([index] * context, context - 1, list(range(index * pages, (index + 1) * pages)))
         for index in range(max(batches))
@@ -56,7 +58,7 @@ def step_seconds(model: Decoder, batches: tuple[int, ...], context: int) -> dict
 
     def timed(batch: int, draft: TokenTree) -> float:
         start = time.perf_counter()
-        runner.run([Segment(sequence, 1, _GREEDY, draft) for sequence in sequences[:batch]])
+        runner.run([ScheduledRequest(sequence, 1, _GREEDY, draft) for sequence in sequences[:batch]])
         return time.perf_counter() - start
 
     medians = {}

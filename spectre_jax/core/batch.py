@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.core.request import Logprob, Sampler
+from spectre_jax.core.request import Logprob, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import MAX_GROWN, MAX_NODES, NO_DRAFT, TokenTree
 
 
 @dataclasses.dataclass(slots=True)
-class Segment:
+class ScheduledRequest:
     """One sequence's part of a step: its next `count` tokens, and a tree hanging from the last of them.
 
     A prefill chunk has many tokens and no tree, a decode has one token, a verify has one token and a tree.
@@ -21,7 +21,7 @@ class Segment:
 
     sequence: PagedSequence
     count: int
-    sampler: Sampler | None = None  # None where the tokens stop short of the sequence's end
+    sampling: SamplingMetadata | None = None  # None where the tokens stop short of the sequence's end
     draft: TokenTree = NO_DRAFT
 
     @property
@@ -35,15 +35,15 @@ class Segment:
 
 
 @dataclasses.dataclass(slots=True)
-class Outcome:
-    """A segment's result: its accepted draft tokens and then the target's own. Empty if it has no sampler."""
+class RunnerOutput:
+    """A segment's result: its accepted draft tokens and then the target's own. Empty if it has no sampling."""
 
     tokens: list[int]
     logprobs: list[Logprob] = dataclasses.field(default_factory=list)
     error: SpectreError | None = None
 
 
-class Bud(NamedTuple):
+class DraftNode(NamedTuple):
     """A node of a drafter's tree, to be run through the model. The tree's root is its sequence's last token."""
 
     token: int
@@ -52,13 +52,13 @@ class Bud(NamedTuple):
     mask: int  # a bit for its own slot, and for each of its ancestors'
 
 
-class Shoot(NamedTuple):
+class Expansion(NamedTuple):
     """One sequence's part of a step that grows trees."""
 
     sequence: PagedSequence
-    sampler: Sampler
+    sampling: SamplingMetadata
     sharpness: float  # multiplies the scores, before a softmax makes chances of them
-    buds: list[Bud]
+    nodes: list[DraftNode]
 
 
 Guesses = list[tuple[int, float]]  # tokens that may follow a node, with their chances, likeliest first
@@ -74,7 +74,7 @@ class Call(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     """The sizes that an engine was compiled for."""
 
     vocab_size: int

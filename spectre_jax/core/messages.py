@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from spectre_jax.core.request import Sampler
+from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.tree import TokenTree
 
 MAX_DRAFT_STEPS = 64
@@ -17,7 +17,7 @@ class DraftJob:
     keep: int
     tokens: list[int]
     steps: int
-    sampler: Sampler | None  # sent when `keep` is 0
+    sampling: SamplingMetadata | None  # sent when `keep` is 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Grammar(Protocol):
 
 
 @dataclasses.dataclass(slots=True)
-class Update:
+class EngineOutput:
     """What one pass of the target committed for a request."""
 
     tokens: list[int]
@@ -43,7 +43,7 @@ class Update:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sampler:
+class SamplingMetadata:
     """All that the choice of a sequence's next token depends on, besides the tokens before it."""
 
     params: SamplingParams
@@ -58,33 +58,33 @@ class Sampler:
 class Request:
     id: int
     sequence: PagedSequence
-    sampler: Sampler
+    sampling: SamplingMetadata
     max_len: int  # of prompt and output together
-    emit: Callable[[Update], None]  # called on the engine's thread, so it must not block
+    emit: Callable[[EngineOutput], None]  # called on the engine's thread, so it must not block
     cached_tokens: int = 0
 
     @property
     def has_output(self) -> bool:
-        return len(self.sequence.tokens) > self.sampler.prompt_len
+        return len(self.sequence.tokens) > self.sampling.prompt_len
 
     @property
     def decoding(self) -> bool:
-        return self.sampler.prompt_len <= self.sequence.computed == len(self.sequence.tokens) - 1
+        return self.sampling.prompt_len <= self.sequence.computed == len(self.sequence.tokens) - 1
 
     @property
     def remaining(self) -> int:
         return self.max_len - len(self.sequence.tokens)
 
-    def commit(self, tokens: list[int]) -> Update:
+    def commit(self, tokens: list[int]) -> EngineOutput:
         """Appends tokens one at a time, so that a stop inside an accepted run acts as in plain decoding."""
         held = self.sequence.tokens
         for count, token in enumerate(tokens, start=1):
             held.append(token)
-            if token in self.sampler.stop_ids:
-                return Update(tokens[:count], "stop")
+            if token in self.sampling.stop_ids:
+                return EngineOutput(tokens[:count], "stop")
             if len(held) == self.max_len:
-                return Update(tokens[:count], "length")
-        return Update(tokens)
+                return EngineOutput(tokens[:count], "length")
+        return EngineOutput(tokens)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

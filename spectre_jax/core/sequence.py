@@ -12,7 +12,7 @@ class PagedSequence:
     tenant: bytes = b""  # Only sequences of one tenant share pages.
 
     @property
-    def backlog(self) -> int:
+    def num_uncomputed(self) -> int:
         """Tokens that the model has yet to see. It is 1 while decoding."""
         return len(self.tokens) - self.computed
 

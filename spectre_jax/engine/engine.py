@@ -4,13 +4,13 @@ import collections
 from collections.abc import Callable, Collection
 from typing import Any
 
-from spectre_jax.core.batch import Segment
+from spectre_jax.core.batch import ScheduledRequest
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.request import Request, Update
+from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.engine.status import Status
-from spectre_jax.runtime.model_runner import Runner
+from spectre_jax.runtime.model_runner import ModelRunner
 from spectre_jax.scheduler.page_pool import PagePool
-from spectre_jax.scheduler.scheduler import Batcher
+from spectre_jax.scheduler.scheduler import Scheduler
 from spectre_jax.speculation.history import REMEMBERED, Pass
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.speculator import RoundStats, Speculator
@@ -24,23 +24,25 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         speculator: Speculator | None,
         clock: Callable[[], float],
         options: EngineOptions = _DEFAULTS,
     ) -> None:
         self.runner = runner
         self.speculator = speculator
-        self.pool = PagePool(runner.limits.num_pages, runner.limits.page_size)
-        load_limit = runner.limits.max_running if options.draft_load_limit is None else options.draft_load_limit
+        self.pool = PagePool(runner.scheduler_config.num_pages, runner.scheduler_config.page_size)
+        load_limit = (
+            runner.scheduler_config.max_running if options.draft_load_limit is None else options.draft_load_limit
+        )
         self.drafter = Drafter(runner, self.pool, clock, lambda: self._own_load, load_limit)
-        self.batcher = Batcher(self.pool, runner.limits, reclaim=self.drafter.shadows.evict)
+        self.scheduler = Scheduler(self.pool, runner.scheduler_config, reclaim=self.drafter.requests.evict)
         self.stats = RoundStats() if speculator is None else speculator.stats
         self.priority_steps = options.draft_priority_steps
         self._clock = clock
         self._passes = collections.deque[Pass](maxlen=REMEMBERED)
         self._owed_steps = 0  # of drafting, that this model's own users have sat through
-        self._unsent: list[tuple[Request, Update]] = []
+        self._unsent: list[tuple[Request, EngineOutput]] = []
 
     @property
     def busy(self) -> bool:
@@ -48,13 +50,13 @@ class Engine:
 
     def status(self) -> Status:
         """Any thread may ask. Its figures may be a step apart."""
-        page_size, speculator, stats = self.runner.limits.page_size, self.speculator, self.stats
+        page_size, speculator, stats = self.runner.scheduler_config.page_size, self.speculator, self.stats
         return Status(
-            running=len(self.batcher.running),
-            waiting=len(self.batcher.waiting),
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
             kv_tokens_used=(self.pool.num_pages - self.pool.free_pages) * page_size,
             kv_tokens=self.pool.num_pages * page_size,
-            preemptions=self.batcher.preemptions,
+            preemptions=self.scheduler.preemptions,
             rounds={mode: stats.rounds[mode] for mode in Mode},
             mode=speculator.mode if speculator else Mode.PLAIN,
             threshold=stats.threshold,
@@ -74,16 +76,16 @@ class Engine:
         return {
             "now": self._clock(),
             "passes": [each._asdict() for each in self._passes.copy() if each.start >= since],
-            "errands": [each._asdict() for one in sessions for each in one.errands.copy() if each.start >= since],
+            "errands": [each._asdict() for one in sessions for each in one.rpc_records.copy() if each.start >= since],
         }
 
     def add(self, request: Request) -> None:
-        self.batcher.add(request)
+        self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
         """Frees all that a request holds, on both sides. It may have finished already."""
         self._send_updates()
-        self.batcher.remove(request)
+        self.scheduler.remove(request)
         if self.speculator:
             self.speculator.release(request)
 
@@ -95,7 +97,7 @@ class Engine:
 
     def step(self) -> None:
         """Speculative priority: draft work goes first, and our own users get a round for each K steps of it."""
-        self.drafter.shadows.expire(self._clock())
+        self.drafter.requests.expire(self._clock())
         if not self._own_load:
             self._owed_steps = 0
             if self.drafter.busy:
@@ -109,12 +111,12 @@ class Engine:
 
     @property
     def _own_load(self) -> int:
-        return len(self.batcher.running) + len(self.batcher.waiting)
+        return len(self.scheduler.running) + len(self.scheduler.waiting)
 
     def _round(self) -> None:
         speculator = self.speculator
-        decoding = [request for request in self.batcher.running if request.decoding]
-        plan = self.batcher.plan(speculator.begin_round(decoding, self._send_updates) if speculator else {})
+        decoding = [request for request in self.scheduler.running if request.decoding]
+        plan = self.scheduler.plan(speculator.begin_round(decoding, self._send_updates) if speculator else {})
         if decoding and not speculator:
             self.stats.rounds[Mode.PLAIN] += 1
 
@@ -130,7 +132,7 @@ class Engine:
             speculator.end_round(plan, outcomes, self._passes[-1])
 
         for (request, segment), outcome in zip(plan.items(), outcomes, strict=True):
-            update = self.batcher.commit(request, segment, outcome)
+            update = self.scheduler.commit(request, segment, outcome)
             if update.finish_reason or update.error:
                 if speculator:
                     speculator.release(request)
@@ -138,8 +140,8 @@ class Engine:
             elif update.tokens:
                 self._unsent.append((request, update))
 
-    def _remember(self, segments: Collection[Segment], start: float, seconds: float) -> None:
-        rows = self.runner.limits.bucket(sum([segment.nodes for segment in segments]))
+    def _remember(self, segments: Collection[ScheduledRequest], start: float, seconds: float) -> None:
+        rows = self.runner.scheduler_config.bucket(sum([segment.nodes for segment in segments]))
         prefill = any(segment.count > 1 for segment in segments)
         mode = self.speculator.mode if self.speculator else Mode.PLAIN
         self._passes.append(Pass(start, seconds, rows, prefill, mode, self.stats.rollback, self.stats.threshold))

@@ -14,8 +14,8 @@ from spectre_jax.core.errors import SpectreError, first_line, split_address
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine.devices import start_jax
 from spectre_jax.runtime import setup
-from spectre_jax.runtime.model_worker import Executor
-from spectre_jax.runtime.worker_config import read_blueprint
+from spectre_jax.runtime.model_worker import ModelWorker
+from spectre_jax.runtime.worker_config import read_worker_config
 from spectre_jax.transport.follower import Leader
 from spectre_jax.transport.leader import Followers
 from spectre_jax.transport.ports import host_port, listen
@@ -64,14 +64,14 @@ def follow(
         with setup.explaining_out_of_memory():
             join_jax(options)
             start_jax({})
-            placement, limits = read_blueprint(leader.blueprint())
-            executor = Executor(load_decoder(checkpoint, placement, progress=True), limits, progress=True)
+            placement, scheduler_config = read_worker_config(leader.worker_config())
+            worker = ModelWorker(load_decoder(checkpoint, placement, progress=True), scheduler_config, progress=True)
             on_ready()
             logger.info("following the leader, with %d device(s)", placement.mesh.size // options.nnodes)
             for call in leader.calls():
-                executor.call(call)
+                worker.call(call)
                 if call.program in ("verify", "draft", "guess"):
-                    executor.wait()  # A device's error shows only to one who waits.
+                    worker.wait()  # A device's error shows only to one who waits.
     except Exception as error:
         if not isinstance(error, SpectreError):
             logger.exception("this host failed")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.messages import DraftOrder, DraftReply
-from spectre_jax.core.request import Request, Update
+from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.engine.engine import Engine
 from spectre_jax.engine.status import Status
 
@@ -96,7 +96,7 @@ class EngineLoop:
             self.error = error
             self._inbox.put(lambda: None)  # Wakes an idle loop.
         for request in list(self._requests):
-            request.emit(Update([], error=error))  # One that has finished already takes no notice.
+            request.emit(EngineOutput([], error=error))  # One that has finished already takes no notice.
         for flushed in list(self._flushes):
             self._answer(flushed, False)
 

@@ -19,12 +19,12 @@ from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh, make_mesh
 from spectre_jax.runtime import setup
 from spectre_jax.runtime.autotuning import choose_kernels, describe
-from spectre_jax.runtime.model_runner import Runner
-from spectre_jax.runtime.model_worker import Executor
-from spectre_jax.runtime.worker_config import write_blueprint
+from spectre_jax.runtime.model_runner import ModelRunner
+from spectre_jax.runtime.model_worker import ModelWorker
+from spectre_jax.runtime.worker_config import write_worker_config
 from spectre_jax.sampling.grammar import Grammars
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
-from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.speculation.speculator import Speculator
 from spectre_jax.transport.client import GrpcLink
@@ -80,8 +80,8 @@ class Deployment:
                 drafter = open_drafter(options.draft_model, self.checkpoint.name, self.tokenizer)
             division = _start_jax(options, drafter)
             placement = setup.place(options, make_mesh(options.tp_size))
-            self.limits = setup.choose_limits(Decoder(config, placement), options, drafts=drafts)
-            precheck(self.tokenizer, self.limits.context_length)
+            self.scheduler_config = setup.choose_scheduler_config(Decoder(config, placement), options, drafts=drafts)
+            precheck(self.tokenizer, self.scheduler_config.context_length)
 
             self.drafter_process: DrafterProcess | None = None
             links = self.connect_drafters(stack) if options.speculates else []
@@ -90,18 +90,18 @@ class Deployment:
                 self.drafter_process = DrafterProcess(drafter, options, division.drafter)
                 stack.callback(self.drafter_process.close)
             if followers:
-                followers.send_blueprint(write_blueprint(placement, self.limits))
+                followers.send_worker_config(write_worker_config(placement, self.scheduler_config))
 
             self.model = load_decoder(self.checkpoint, placement, progress=progress)
-            executor = Executor(self.model, self.limits, progress=progress)
-            runner = Runner(executor, followers.announce) if followers else Runner(executor)
+            worker = ModelWorker(self.model, self.scheduler_config, progress=progress)
+            runner = ModelRunner(worker, followers.announce) if followers else ModelRunner(worker)
             if self.drafter_process:
                 logger.info("waiting for the drafter to warm up")
                 links = self.connect_drafters(stack)
             if followers:
                 followers.wait_until_ready()
 
-            self.policy = ModePolicy(Pins.of(options), self.limits)
+            self.policy = ModePolicy(Overrides.of(options), self.scheduler_config)
             speculator = self.make_speculator(links, self.policy) if options.speculates else None
             # Timed last, when a drafter of ours no longer competes for cores.
             for bucket, seconds in runner.warm_up().items():
@@ -113,7 +113,7 @@ class Deployment:
 
             self.draft_port, self._draft_server = None, None
             if draft_address:
-                terms = (self.tokenizer.fingerprint, self.limits.context_length)
+                terms = (self.tokenizer.fingerprint, self.scheduler_config.context_length)
                 self._draft_server = DraftServer(self.loop, *terms, *draft_address, token=self._token, tls=tls)
                 stack.callback(self._draft_server.close)
                 self.draft_port = self._draft_server.port
@@ -121,7 +121,7 @@ class Deployment:
         logger.info(
             "%s is ready on %d %s device(s): %s, attention by %s, a context of %d tokens, KV for %d",
             *(model, placement.mesh.size, placement.platform, placement.dtype, describe(placement.attention)),
-            *(self.limits.context_length, self.limits.num_pages * self.limits.page_size),
+            *(self.scheduler_config.context_length, self.scheduler_config.num_pages * self.scheduler_config.page_size),
         )
 
     def connect_drafters(self, stack: contextlib.ExitStack, kind: type[GrpcLink] = GrpcLink) -> list[GrpcLink]:
@@ -137,7 +137,7 @@ class Deployment:
 
     def make_speculator(self, links: list[GrpcLink], policy: ModePolicy) -> Speculator:
         compression = Compression(self.options.draft_prompt_share, self.options.draft_prompt_cap)
-        return Speculator(links, policy, self.limits, time.monotonic, compression)
+        return Speculator(links, policy, self.scheduler_config, time.monotonic, compression)
 
     def stop_drafting(self) -> None:
         """Closes the draft port, so that its targets move on."""

@@ -1,4 +1,4 @@
-"""Checks prompts, hands them to the engine, and turns its updates into completions.
+"""Checks prompts, hands them to the engine, and turns its outputs into completions.
 
 Detokenising and stop strings run on the caller's thread, off the engine's.
 """
@@ -13,7 +13,7 @@ from typing import Literal
 
 from spectre_jax.core.errors import InputError, check_int
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Completion, FinishReason, Logprob, Request, Sampler, Update
+from spectre_jax.core.request import Completion, EngineOutput, FinishReason, Logprob, Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.text_stream import TextStream
@@ -31,18 +31,18 @@ def check_length(prompt: Sequence[int], context_length: int) -> None:
 
 def encode_prompt(deployment: Deployment, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
     """The checked token ids of a prompt that fits."""
-    tokenizer, limits = deployment.tokenizer, deployment.limits
+    tokenizer, config = deployment.tokenizer, deployment.scheduler_config
     if not isinstance(prompt, str | Sequence):
         raise InputError(f"a prompt is a string or a list of token ids, not {type(prompt).__name__}")
     # Megabytes take seconds to tokenise, and the start of such a text is enough to refuse it.
-    cut = 6 * limits.context_length
+    cut = 6 * config.context_length
     while isinstance(prompt, str) and cut < len(prompt):
-        if len(tokenizer.encode(prompt[:cut])) > limits.context_length + _CUT_SLACK:
-            raise InputError(f"the prompt has more tokens than the context of {limits.context_length} holds")
+        if len(tokenizer.encode(prompt[:cut])) > config.context_length + _CUT_SLACK:
+            raise InputError(f"the prompt has more tokens than the context of {config.context_length} holds")
         cut *= 2
     tokens = tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if isinstance(prompt, str) else prompt
-    check_length(tokens, limits.context_length)
-    _check_ids(tokens, limits.vocab_size)
+    check_length(tokens, config.context_length)
+    _check_ids(tokens, config.vocab_size)
     return [int(token) for token in tokens]
 
 
@@ -67,7 +67,7 @@ class Generation:
 
     @property
     def prompt_tokens(self) -> int:
-        return self.request.sampler.prompt_len
+        return self.request.sampling.prompt_len
 
     @property
     def passes(self) -> int:
@@ -78,19 +78,19 @@ class Generation:
         """The stop string or token that ended it."""
         return (self.stream.stopped_by or self.output_ids[-1]) if self.finish_reason == "stop" else None
 
-    def absorb(self, update: Update) -> None:
-        if update.error:
-            raise update.error
+    def absorb(self, output: EngineOutput) -> None:
+        if output.error:
+            raise output.error
         if self.output_ids:
-            self.drafted += update.drafted
-            self.accepted.append(update.accepted)
-        self.finish_reason = update.finish_reason
-        for token in update.tokens:
+            self.drafted += output.drafted
+            self.accepted.append(output.accepted)
+        self.finish_reason = output.finish_reason
+        for token in output.tokens:
             self.output_ids.append(token)
-            if token in self.request.sampler.stop_ids or self.stream.push(token):
+            if token in self.request.sampling.stop_ids or self.stream.push(token):
                 self.finish_reason = "stop"
                 break
-        self.logprobs += update.logprobs
+        self.logprobs += output.logprobs
         del self.logprobs[len(self.output_ids) :]  # A stop string may end an accepted run early.
         if self.finish_reason:
             self.stream.finish()
@@ -104,12 +104,12 @@ class Generation:
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self.request.cached_tokens,
             spec_verify_ct=self.passes,
-            logprobs=None if self.request.sampler.params.logprobs is None else self.logprobs,
+            logprobs=None if self.request.sampling.params.logprobs is None else self.logprobs,
         )
 
 
 class Submission:
-    """Prompts submitted together. The caller passes each delivered update to `absorb`, and closes at the end."""
+    """Prompts submitted together. The caller passes each delivered output to `absorb`, and closes at the end."""
 
     _request_ids = itertools.count(1)
 
@@ -117,7 +117,7 @@ class Submission:
         self,
         deployment: Deployment,
         jobs: Iterable[tuple[Prompt, SamplingParams]],
-        deliver: Callable[[int, Update], None],
+        deliver: Callable[[int, EngineOutput], None],
         grammar_after: int | None = None,
     ) -> None:
         """Submits all of them or, if one is refused, none. `deliver` is called on the engine's thread.
@@ -135,18 +135,18 @@ class Submission:
         requests = [generation.request for generation in self.generations]
         for request in requests:
             if not request.remaining:
-                request.emit(Update([], "length"))
+                request.emit(EngineOutput([], "length"))
         deployment.loop.submit([request for request in requests if request.remaining])
 
-    def absorb(self, index: int, update: Update) -> Generation | None:
+    def absorb(self, index: int, output: EngineOutput) -> Generation | None:
         """The generation that has advanced, or None if a stop string or an abort had ended it already."""
         generation = self.generations[index]
         if generation.finish_reason:
             return None
-        generation.absorb(update)
+        generation.absorb(output)
         if generation.finish_reason:
             self.unfinished -= 1
-            if not update.finish_reason:
+            if not output.finish_reason:
                 self._deployment.loop.abort(generation.request)
         return generation
 
@@ -165,10 +165,10 @@ class Submission:
         for index in range(len(self.generations)):
             self.abort(index)
 
-    def _request(self, prompt: Prompt, params: SamplingParams, emit: Callable[[Update], None]) -> Request:
-        deployment, limits = self._deployment, self._deployment.limits
+    def _request(self, prompt: Prompt, params: SamplingParams, emit: Callable[[EngineOutput], None]) -> Request:
+        deployment, config = self._deployment, self._deployment.scheduler_config
         tokens = encode_prompt(deployment, prompt)
-        _check_ids((*params.stop_token_ids, *params.logit_bias), limits.vocab_size)
+        _check_ids((*params.stop_token_ids, *params.logit_bias), config.vocab_size)
         stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else deployment.checkpoint.eos_ids)
         seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
         grammar = None
@@ -177,19 +177,19 @@ class Submission:
         return Request(
             id=next(self._request_ids),
             sequence=PagedSequence(tokens),
-            sampler=Sampler(params, seed, len(tokens), stop_ids, grammar=grammar),
-            max_len=min(len(tokens) + int(params.max_new_tokens), limits.context_length),
+            sampling=SamplingMetadata(params, seed, len(tokens), stop_ids, grammar=grammar),
+            max_len=min(len(tokens) + int(params.max_new_tokens), config.context_length),
             emit=emit,
         )
 
 
 def stream(deployment: Deployment, jobs: Iterable[tuple[Prompt, SamplingParams]]) -> Generator[Generation, None, None]:
     """Yields a generation each time it advances. Leaving early aborts the rest."""
-    updates: queue.SimpleQueue[tuple[int, Update]] = queue.SimpleQueue()
-    submission = Submission(deployment, jobs, lambda *item: updates.put(item))
+    outputs: queue.SimpleQueue[tuple[int, EngineOutput]] = queue.SimpleQueue()
+    submission = Submission(deployment, jobs, lambda *item: outputs.put(item))
     try:
         while submission.unfinished:
-            if generation := submission.absorb(*updates.get()):
+            if generation := submission.absorb(*outputs.get()):
                 yield generation
     finally:
         submission.close()

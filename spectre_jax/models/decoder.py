@@ -24,7 +24,7 @@ class Nodes(NamedTuple):
 
     tokens: Array  # [T]
     positions: Array  # [T]
-    addresses: Array  # [T], where each node's KV goes; past the cache's end for padding
+    slot_mapping: Array  # [T], where each node's KV goes; past the cache's end for padding
     batch: RaggedBatch
 
 
@@ -32,7 +32,7 @@ class _Shared(NamedTuple):
     """What every layer needs, computed once a step."""
 
     angles: tuple[Array, Array]
-    addresses: Array
+    slot_mapping: Array
     tiles: Tiles
     live: Array  # [T], false for padding
 
@@ -60,7 +60,7 @@ class Attention(nnx.Module):
         kv = jnp.concatenate([rotate(keys, shared.angles), values], axis=-1)[:, :, 0]
 
         def attend(queries: Array, kv: Array, cache: Array, shared: _Shared) -> tuple[Array, Array]:
-            cache = write_kv(cache, shared.addresses, kv)
+            cache = write_kv(cache, shared.slot_mapping, kv)
             return tree_attention(queries, cache, shared.tiles, self.placement.attention), cache
 
         by_head, cache_spec = spec(None, "heads", None), spec(*CACHE_AXES)
@@ -141,7 +141,7 @@ class Decoder(nnx.Module):
         )
         angles = rope_angles(nodes.positions, config.rope)
         live = jnp.arange(len(nodes.tokens)) < nodes.batch.node_counts.sum()
-        shared = _Shared(angles, nodes.addresses, make_tiles(nodes.batch, tile_size), live)
+        shared = _Shared(angles, nodes.slot_mapping, make_tiles(nodes.batch, tile_size), live)
         x = self.embedding.weight[...].at[nodes.tokens].get(mode="clip")
         written = []
         for block, cache in zip(self.blocks, caches, strict=True):

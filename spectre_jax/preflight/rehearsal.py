@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from spectre_jax.core.batch import Limits
+from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
@@ -14,7 +14,7 @@ from spectre_jax.parallel.mesh import abstract_mesh, mesh_of
 from spectre_jax.preflight.hardware import DEVICE_COUNTS, HARDWARE, Hardware
 from spectre_jax.preflight.topology import absent_devices
 from spectre_jax.runtime import setup
-from spectre_jax.runtime.autotuning import contests
+from spectre_jax.runtime.autotuning import autotune_jobs
 from spectre_jax.runtime.compiler import lowerings_for
 
 _TPU_MEMORY_SHARE = 0.97  # The runtime keeps the rest.
@@ -24,7 +24,7 @@ _TPU_MEMORY_SHARE = 0.97  # The runtime keeps the rest.
 class Rehearsal:
     hardware: Hardware
     model: Decoder  # with abstract weights
-    limits: Limits
+    scheduler_config: SchedulerConfig
     programs: dict[str, Any]  # the compiled "prefill" and "verify" passes, then "logits" and "sampling"
 
 
@@ -37,16 +37,16 @@ def rehearse(config: ModelConfig, options: EngineOptions, hardware: Hardware, co
     """Raises SpectreError if the model doesn't fit, which takes no compiler to find out, or doesn't compile."""
     options = dataclasses.replace(options, drafter="any:1")  # A target's steps, which verify drafts.
     try:
-        limits = _limits(config, options, hardware, count)
+        scheduler_config = _config(config, options, hardware, count)
     except setup.DoesNotFit as error:
         raise SpectreError(f"{error}. {_what_would_fit(config, options)}") from error
 
     placement = setup.place(options, mesh_of(absent_devices(hardware, count)), hardware.platform)
-    kernels = {field: contest.candidates[0] for field, contest in contests(config, options, placement).items()}
+    kernels = {field: job.candidates[0] for field, job in autotune_jobs(config, options, placement).items()}
     model = Decoder(config, dataclasses.replace(placement, **kernels))
-    rows, lowerings = limits.verified_rows, lowerings_for(model, limits)
+    rows, lowerings = scheduler_config.verified_rows, lowerings_for(model, scheduler_config)
     keys = {
-        "prefill": ("forward", limits.step_nodes),
+        "prefill": ("forward", scheduler_config.step_nodes),
         "verify": ("forward", rows),
         "logits": ("logits", rows),
         "sampling": ("verify", rows),
@@ -55,14 +55,14 @@ def rehearse(config: ModelConfig, options: EngineOptions, hardware: Hardware, co
         with setup.explaining_out_of_memory():
             # One at a time, as in serving: libtpu has crashed when two threads compiled at once.
             compiled = {key: lowerings[key]().compile() for key in dict.fromkeys(keys.values())}
-            return Rehearsal(hardware, model, limits, {name: compiled[key] for name, key in keys.items()})
+            return Rehearsal(hardware, model, scheduler_config, {name: compiled[key] for name, key in keys.items()})
     except jax.errors.JaxRuntimeError as error:
         raise SpectreError(f"the steps don't compile for {hardware.name}: {first_line(error)}") from error
 
 
-def _limits(config: ModelConfig, options: EngineOptions, hardware: Hardware, count: int) -> Limits:
+def _config(config: ModelConfig, options: EngineOptions, hardware: Hardware, count: int) -> SchedulerConfig:
     model = Decoder(config, setup.place(options, abstract_mesh(count), hardware.platform))
-    return setup.choose_limits(model, options, usable_bytes(hardware))
+    return setup.choose_scheduler_config(model, options, usable_bytes(hardware))
 
 
 def _what_would_fit(config: ModelConfig, options: EngineOptions) -> str:
@@ -71,7 +71,7 @@ def _what_would_fit(config: ModelConfig, options: EngineOptions) -> str:
 
     def fits(hardware: Hardware, count: int) -> bool:
         try:
-            return bool(_limits(config, whole, hardware, count))
+            return bool(_config(config, whole, hardware, count))
         except setup.DoesNotFit:
             return False
 

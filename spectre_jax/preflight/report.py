@@ -35,7 +35,7 @@ class Report:
 
     @classmethod
     def of(cls, rehearsal: Rehearsal) -> Self:
-        model, limits, programs = rehearsal.model, rehearsal.limits, rehearsal.programs
+        model, config, programs = rehearsal.model, rehearsal.scheduler_config, rehearsal.programs
         placement, layers = model.placement, model.config.num_layers
         kernels = {"attention": describe(placement.attention)}
         if model.config.mixture or model.config.quantization:
@@ -43,13 +43,13 @@ class Report:
         memories = [program.memory_analysis() for program in programs.values()]
         # The logits stay alive beside whatever a step needs for itself.
         logits = programs["logits"].memory_analysis().output_size_in_bytes
-        tokens, context = limits.num_pages * limits.page_size, min(_ROOFLINE_CONTEXT, limits.context_length)
-        batch, gamma = min(limits.max_running, tokens // context), limits.draft_tokens
+        tokens, context = config.num_pages * config.page_size, min(_ROOFLINE_CONTEXT, config.context_length)
+        batch, gamma = min(config.max_running, tokens // context), config.draft_tokens
         steps = {  # sequences, nodes, and sampled nodes
             "decode, 1 request": (1, 1, 1),
             f"verify of {gamma} nodes, 1 request": (1, gamma, gamma),
             f"verify of {gamma} nodes, {batch} requests": (batch, batch * gamma, batch * gamma),
-            f"prefill of {limits.prefill_chunk} tokens": (1, limits.prefill_chunk, 1),
+            f"prefill of {config.prefill_chunk} tokens": (1, config.prefill_chunk, 1),
         }
         return cls(
             devices=placement.mesh.size,
@@ -57,11 +57,11 @@ class Report:
             weight_dtype=model.blocks[0].attention.qkv.weight.get_value().dtype.name,
             kernels=kernels,
             weight_bytes=bytes_per_device(model),
-            kv_bytes=layers * bytes_per_device(cache_shape(model, limits)),
+            kv_bytes=layers * bytes_per_device(cache_shape(model, config)),
             step_bytes=logits + max(memory.temp_size_in_bytes for memory in memories),
             usable_bytes=int(usable_bytes(rehearsal.hardware)),
             kv_tokens=tokens,
-            context_length=limits.context_length,
+            context_length=config.context_length,
             collectives_per_layer={
                 step: _collectives_per_layer(programs[step].as_text(), layers) for step in ("prefill", "verify")
             },

@@ -30,7 +30,7 @@ Kernel = TypeVar("Kernel", Backend, MatmulBackend)
 
 
 @dataclasses.dataclass(frozen=True)
-class Contest:
+class AutotuneJob:
     """The kernels that could serve one op."""
 
     op: str
@@ -44,9 +44,9 @@ def describe(kernel: Backend | MatmulBackend) -> str:
     return kernel.name + (f" in blocks of {block}" if block else "") + (" (interpreted)" if kernel.interpret else "")
 
 
-def contests(config: ModelConfig, options: EngineOptions, placement: Placement) -> dict[str, Contest]:
+def autotune_jobs(config: ModelConfig, options: EngineOptions, placement: Placement) -> dict[str, AutotuneJob]:
     """By the field of `Placement` that each one fills. An op that runs on XLA has none."""
-    platform, shards, found = placement.platform, placement.mesh.size, dict[str, Contest]()
+    platform, shards, found = placement.platform, placement.mesh.size, dict[str, AutotuneJob]()
     split = Split.of(config, shards)
 
     def wants_kernel(choice: str) -> bool:
@@ -55,7 +55,7 @@ def contests(config: ModelConfig, options: EngineOptions, placement: Placement) 
     def enter(field: str, op: str, flag: str, sizes: Any, candidates: Sequence[Kernel]) -> None:
         if platform == "cpu":  # An interpreter's speed says nothing, so there is nothing to choose between.
             candidates = [dataclasses.replace(candidates[0], interpret=True)]
-        found[field] = Contest(op, flag, sizes, list(candidates))
+        found[field] = AutotuneJob(op, flag, sizes, list(candidates))
 
     if wants_kernel(options.attention_backend):
         names = _attention_kernels(options.attention_backend, placement)
@@ -98,29 +98,29 @@ def _attention_kernels(choice: str, placement: Placement) -> list[tree_attention
 
 
 def choose_kernels(config: ModelConfig, options: EngineOptions, placement: Placement) -> Placement:
-    chosen = {field: winner(contest) for field, contest in contests(config, options, placement).items()}
+    chosen = {field: autotune(job) for field, job in autotune_jobs(config, options, placement).items()}
     return dataclasses.replace(placement, **chosen)
 
 
-def winner(contest: Contest) -> Any:
+def autotune(job: AutotuneJob) -> Any:
     """The fastest candidate that agrees with the reference, on this host's first device."""
-    kind, record = jax.local_devices()[0].device_kind, _record_path(contest)
-    if remembered := [kernel for kernel in contest.candidates if describe(kernel) == _read(record)]:
-        logger.info("%s: %s, as checked before on %s", contest.op, describe(remembered[0]), kind)
+    kind, record = jax.local_devices()[0].device_kind, _record_path(job)
+    if remembered := [kernel for kernel in job.candidates if describe(kernel) == _read(record)]:
+        logger.info("%s: %s, as checked before on %s", job.op, describe(remembered[0]), kind)
         return remembered[0]
 
-    trials = contest.sizes.trials(small=bool(contest.candidates[0].interpret))
-    times = {kernel: seconds for kernel in contest.candidates if (seconds := try_kernel(contest.op, kernel, trials))}
+    trials = job.sizes.trials(small=bool(job.candidates[0].interpret))
+    times = {kernel: seconds for kernel in job.candidates if (seconds := try_kernel(job.op, kernel, trials))}
     if not times:
-        advice = f"{contest.flag} xla needs none"
-        if isinstance(contest.sizes, MatmulSizes) and "float8" in str(contest.sizes.weight_dtype):
+        advice = f"{job.flag} xla needs none"
+        if isinstance(job.sizes, MatmulSizes) and "float8" in str(job.sizes.weight_dtype):
             advice += ", and --quantization int8 needs no FP8"
-        if contest.candidates[0].name == "hopper":  # After an illegal address, nothing runs in that process.
-            advice += f", and {contest.flag} triton may pass on its own"
-        raise SpectreError(f"no {contest.op} kernel passed its check on {kind}; {advice}")
+        if job.candidates[0].name == "hopper":  # After an illegal address, nothing runs in that process.
+            advice += f", and {job.flag} triton may pass on its own"
+        raise SpectreError(f"no {job.op} kernel passed its check on {kind}; {advice}")
     best = fastest(times)
-    logger.info("%s: %s, the fastest of %d that passed on %s", contest.op, describe(best), len(times), kind)
-    if len(times) == len(contest.candidates):  # Otherwise the next start must report the failure again.
+    logger.info("%s: %s, the fastest of %d that passed on %s", job.op, describe(best), len(times), kind)
+    if len(times) == len(job.candidates):  # Otherwise the next start must report the failure again.
         _write(record, describe(best))
     return best
 
@@ -145,10 +145,10 @@ def try_kernel(op: str, kernel: Any, trials: list[Trial]) -> list[float] | None:
     return None
 
 
-def _record_path(contest: Contest) -> Path:
+def _record_path(job: AutotuneJob) -> Path:
     """Another device, driver, JAX, kernel source or shape needs another check."""
     device = jax.local_devices()[0]
-    digest = hashlib.sha256(repr((contest, jax.__version__, device.client.platform_version)).encode())
+    digest = hashlib.sha256(repr((job, jax.__version__, device.client.platform_version)).encode())
     digest.update(str(_read(Path("/proc/driver/nvidia/version"))).encode())  # JAX gives only its own CUDA's.
     for source in sorted(Path(kernels_pallas.__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())

@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from spectre_jax.core.batch import Call, Limits
+from spectre_jax.core.batch import Call, SchedulerConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.runtime.compiler import cache_shape, compile_programs
 
 
-class Executor:
+class ModelWorker:
     """Owns the weights, the KV tensors and the compiled programs."""
 
-    def __init__(self, model: Decoder, limits: Limits, *, progress: bool = False) -> None:
-        self.limits = limits
-        self.programs = compile_programs(model, limits, progress=progress)
+    def __init__(self, model: Decoder, config: SchedulerConfig, *, progress: bool = False) -> None:
+        self.scheduler_config = config
+        self.programs = compile_programs(model, config, progress=progress)
         self._weights = jax.tree.leaves(model)
-        like = cache_shape(model, limits)
+        like = cache_shape(model, config)
         self._caches = [jnp.zeros(like.shape, like.dtype, device=like.sharding) for _ in model.blocks]
         self._hidden: Any = None
         self._logits: Any = None

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from kernels_pallas.tree_attention.api import move_kv
 from kernels_pallas.tree_attention.batch import RaggedBatch
-from spectre_jax.core.batch import Limits
+from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.messages import MAX_DRAFT_STEPS
 from spectre_jax.core.tree import MAX_FAN
 from spectre_jax.models.decoder import CACHE_AXES, Decoder, Nodes
@@ -35,11 +35,11 @@ class Programs:
 
     structure: Any  # the decoder's treedef
     placement: Placement
-    limits: Limits
+    scheduler_config: SchedulerConfig
 
     def forward(self, nodes: int, weights: Arrays, caches: Arrays, buffer: Array) -> tuple[Array, Arrays]:
         """Returns the hidden states of the nodes to sample from, in a shape that all buckets share."""
-        parts = packing.forward_layout(nodes, self.limits).split(buffer)
+        parts = packing.forward_layout(nodes, self.scheduler_config).split(buffer)
         hidden, caches = self._model(weights)(packing.unpack_nodes(parts), caches)
         return hidden[parts["sampled_nodes"]], caches
 
@@ -74,17 +74,19 @@ class Programs:
 
     def draft(self, rows: int, weights: Arrays, caches: Arrays, buffer: Array) -> tuple[Array, Arrays]:
         """All the steps of chains in one loop, returning `[MAX_DRAFT_STEPS, R]`. Longest jobs come first."""
-        parts = packing.draft_layout(rows, self.limits).split(buffer)
-        model, page_size = self._model(weights), self.limits.page_size
+        parts = packing.draft_layout(rows, self.scheduler_config).split(buffer)
+        model, page_size = self._model(weights), self.scheduler_config.page_size
         settings, page_table = packing.unpack_settings(parts["settings"]), parts["page_table"]
 
         def step(index: Array, state: tuple[Array, Array, Arrays]) -> tuple[Array, Array, Arrays]:
             tokens, drafted, caches = state
             positions, live = parts["positions"] + index, index < parts["steps"]
             pages = page_table[jnp.arange(rows), positions // page_size]
-            addresses = jnp.where(live, pages * page_size + positions % page_size, packing.nowhere(self.limits))
+            slot_mapping = jnp.where(
+                live, pages * page_size + positions % page_size, packing.nowhere(self.scheduler_config)
+            )
             batch = RaggedBatch(live.astype(jnp.int32), page_table, positions + 1, jnp.zeros_like(positions))
-            hidden, caches = model(Nodes(tokens, positions, addresses, batch), caches, decode_only=True)
+            hidden, caches = model(Nodes(tokens, positions, slot_mapping, batch), caches, decode_only=True)
             tokens = self._by_vocab(sample, model.logits(hidden), positions + 1 + parts["skipped"], settings)
             return tokens, drafted.at[index].set(tokens), caches
 

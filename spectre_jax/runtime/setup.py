@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.tree_attention.api import Backend
-from spectre_jax.core.batch import Limits
+from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.tree import MAX_GROWN
@@ -84,9 +84,9 @@ def bytes_per_device(arrays: Any) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 
 
-def choose_limits(
+def choose_scheduler_config(
     model: Decoder, options: EngineOptions, device_bytes: float | None = None, *, drafts: bool = False
-) -> Limits:
+) -> SchedulerConfig:
     """`device_bytes` is what JAX may use of each device, for hardware that isn't here to be asked."""
     config, placement, shards = model.config, model.placement, model.placement.mesh.size
     defaults = _DEFAULTS[placement.platform]
@@ -125,7 +125,7 @@ def choose_limits(
     if capacity < context:
         logger.warning("the KV pool holds %d tokens, so that is the context length, not %d", capacity, context)
     buckets = _buckets(max(prefill_chunk, max_running * draft_tokens), placement)
-    return Limits(
+    return SchedulerConfig(
         config.vocab_size,
         min(context, capacity),
         page_size,

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from spectre_jax.core.batch import Segment
+from spectre_jax.core.batch import ScheduledRequest
 
 _MASKS_PER_CALL = 32  # A whole batch's would be megabytes, for what is often one request.
 
@@ -27,13 +27,13 @@ def apply_masks(logits: Array, buffer: Array) -> Array:
     return rows.set(jnp.where(allowed, rows.get(mode="clip"), -jnp.inf), mode="drop")
 
 
-def masks_for(segments: list[Segment], rows: int, vocab_size: int) -> Iterator[np.ndarray]:
+def masks_for(segments: list[ScheduledRequest], rows: int, vocab_size: int) -> Iterator[np.ndarray]:
     """The masks for a step's sampled rows, in chunks of one shape. Most steps have none."""
     masks, root = [], 0
     for segment in segments:
-        if sampler := segment.sampler:
-            if sampler.grammar:
-                by_node = sampler.grammar.masks(segment.sequence.tokens[sampler.prompt_len :], segment.draft)
+        if sampling := segment.sampling:
+            if sampling.grammar:
+                by_node = sampling.grammar.masks(segment.sequence.tokens[sampling.prompt_len :], segment.draft)
                 masks += [(root + 1 + node, mask) for node, mask in by_node.items()]
             root += 1 + len(segment.draft)
     for start in range(0, len(masks), _MASKS_PER_CALL):

@@ -1,4 +1,4 @@
-"""Limits how deep a JSON schema goes through `$ref`.
+"""SchedulerConfig how deep a JSON schema goes through `$ref`.
 
 llguidance follows references by recursion with no limit, and a stack overflow there ends the process. So they are
 resolved here, and each is rewritten as one plain pointer from the root: llguidance then follows exactly the references

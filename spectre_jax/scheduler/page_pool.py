@@ -18,7 +18,7 @@ class PagePool:
     def __init__(self, num_pages: int, page_size: int) -> None:
         self.num_pages = num_pages
         self._page_size = page_size
-        self._holders = [0] * num_pages
+        self._ref_counts = [0] * num_pages
         self._blank = list(reversed(range(num_pages)))
         self._cached: collections.OrderedDict[int, None] = collections.OrderedDict()  # longest unused first
         self._page_of: dict[bytes, int] = {}
@@ -31,13 +31,13 @@ class PagePool:
     def reuse_prefix(self, sequence: PagedSequence) -> None:
         """Starts a sequence that holds no page on the published pages that match it."""
         # The last token is left to compute, since the next one is sampled from its logits.
-        while sequence.backlog > self._page_size:
+        while sequence.num_uncomputed > self._page_size:
             digest = self._next_digest(sequence)
             page = self._page_of.get(digest)
             if page is None:
                 return
             self._cached.pop(page, None)
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
             sequence.pages.append(page)
             sequence.digests.append(digest)
             sequence.computed += self._page_size
@@ -51,7 +51,7 @@ class PagePool:
             return False
         for _ in range(missing):
             page = self._blank.pop() if self._blank else self._evict()
-            self._holders[page] = 1
+            self._ref_counts[page] = 1
             sequence.pages.append(page)
         return True
 
@@ -77,8 +77,8 @@ class PagePool:
         # Last page first, so that a cached prefix is evicted from its end.
         while (len(sequence.pages) - 1) * self._page_size >= length:
             page = sequence.pages.pop()
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
             if page in self._digest_of:
                 self._cached[page] = None

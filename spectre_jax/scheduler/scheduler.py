@@ -3,19 +3,19 @@
 import collections
 from collections.abc import Callable, Mapping
 
-from spectre_jax.core.batch import Limits, Outcome, Segment
-from spectre_jax.core.request import Request, Update
+from spectre_jax.core.batch import RunnerOutput, ScheduledRequest, SchedulerConfig
+from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.core.tree import NO_DRAFT, TokenTree
 from spectre_jax.scheduler.page_pool import PagePool
 
 
-class Batcher:
+class Scheduler:
     """First come, first served. Decodes go first, drafts next, and prefill chunks fill what is left."""
 
-    def __init__(self, pool: PagePool, limits: Limits, reclaim: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, pool: PagePool, config: SchedulerConfig, reclaim: Callable[[], bool] = lambda: False) -> None:
         """`reclaim` frees pages that something less urgent holds, and says whether there were any."""
         self._pool = pool
-        self._limits = limits
+        self._config = config
         self._reclaim = reclaim
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Request] = []  # oldest first
@@ -32,7 +32,7 @@ class Batcher:
             self.waiting.remove(request)
         self._pool.release(request.sequence)
 
-    def plan(self, drafts: Mapping[Request, TokenTree]) -> dict[Request, Segment]:
+    def plan(self, drafts: Mapping[Request, TokenTree]) -> dict[Request, ScheduledRequest]:
         """Chooses the next step's work and reserves its pages."""
         self._make_room_to_decode()
         plan = {}
@@ -41,22 +41,22 @@ class Batcher:
                 draft = drafts.get(request, NO_DRAFT)
                 if draft.tokens and not self._reserve(request, len(draft.tokens)):
                     draft = NO_DRAFT  # A guess is not worth a preemption.
-                plan[request] = Segment(request.sequence, 1, request.sampler, draft)
+                plan[request] = ScheduledRequest(request.sequence, 1, request.sampling, draft)
 
-        spare_nodes = self._limits.step_nodes - sum(segment.nodes for segment in plan.values())
-        budget = min(self._limits.prefill_chunk, spare_nodes)
+        spare_nodes = self._config.step_nodes - sum(segment.nodes for segment in plan.values())
+        budget = min(self._config.prefill_chunk, spare_nodes)
         prefilling = (request for request in list(self.running) if not request.decoding)
         while budget and (chosen := next(prefilling, None) or self._admit()):
-            count = min(budget, chosen.sequence.backlog)
-            reaches_end = count == chosen.sequence.backlog
-            plan[chosen] = Segment(chosen.sequence, count, chosen.sampler if reaches_end else None)
+            count = min(budget, chosen.sequence.num_uncomputed)
+            reaches_end = count == chosen.sequence.num_uncomputed
+            plan[chosen] = ScheduledRequest(chosen.sequence, count, chosen.sampling if reaches_end else None)
             budget -= count
         return plan
 
-    def commit(self, request: Request, segment: Segment, outcome: Outcome) -> Update:
+    def commit(self, request: Request, segment: ScheduledRequest, outcome: RunnerOutput) -> EngineOutput:
         if outcome.error:
             self.remove(request)
-            return Update([], error=outcome.error)
+            return EngineOutput([], error=outcome.error)
         sequence, update = request.sequence, request.commit(outcome.tokens)
         sequence.computed = len(sequence.tokens) - 1 if outcome.tokens else segment.end
         self._pool.roll_back(sequence, len(sequence.tokens))
@@ -80,7 +80,7 @@ class Batcher:
 
     def _admit(self) -> Request | None:
         """Starts the first waiting request if its whole prompt fits, so that no prefill stalls half done."""
-        if not self.waiting or len(self.running) == self._limits.max_running:
+        if not self.waiting or len(self.running) == self._config.max_running:
             return None
         request = self.waiting[0]
         self._pool.reuse_prefix(request.sequence)

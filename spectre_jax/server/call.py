@@ -5,13 +5,15 @@ import time
 from collections.abc import AsyncIterator
 
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.core.request import Update
+from spectre_jax.core.request import EngineOutput
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.generation import Generation, Submission
 from spectre_jax.server.exchange import Exchange
 from spectre_jax.server.metrics import Metrics
 
-_News = tuple[int, Update | None] | SpectreError  # a job's update, or None to abort it; or the whole call's failure
+_News = (
+    tuple[int, EngineOutput | None] | SpectreError
+)  # a job's output, or None to abort it; or the whole call's failure
 _BEHIND = 32  # updates in the queue, for each unfinished job
 
 
@@ -81,9 +83,9 @@ class Call:
     def _absorb(self, submission: Submission, news: _News) -> Generation | None:
         if isinstance(news, SpectreError):
             raise news
-        index, update = news
+        index, output = news
         before, now = len(submission.generations[index].output_ids), time.monotonic()
-        generation = submission.absorb(index, update) if update else submission.abort(index)
+        generation = submission.absorb(index, output) if output else submission.abort(index)
         if generation and (fresh := len(generation.output_ids) - before):
             self._metrics.tokens(generation, fresh, now - self._last_token_at.get(index, self._arrival))
             self._last_token_at[index] = now

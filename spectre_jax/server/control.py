@@ -82,7 +82,7 @@ def _model_card(service: Service) -> Json:
         "created": service.started,
         "owned_by": "spectre-jax",
         "root": deployment.checkpoint.name,
-        "max_model_len": deployment.limits.context_length,
+        "max_model_len": deployment.scheduler_config.context_length,
     }
 
 
@@ -106,7 +106,7 @@ async def model_info(http: Request) -> Response:
 async def server_info(http: Request) -> Response:
     service = _service(http)
     deployment = service.loaded()
-    limits, status = deployment.limits, deployment.loop.status()
+    config, status = deployment.scheduler_config, deployment.loop.status()
     state = dataclasses.asdict(status)
     if deployment.options.speculates and service.metrics.accept_length:
         state["avg_spec_accept_length"] = service.metrics.accept_length
@@ -118,13 +118,13 @@ async def server_info(http: Request) -> Response:
             "tokenizer_path": deployment.checkpoint.name,
             "served_model_name": service.model_name,
             # As chosen at start-up, where the options leave them open.
-            "context_length": limits.context_length,
-            "max_req_input_len": limits.context_length - 1,
-            "max_running_requests": limits.max_running,
+            "context_length": config.context_length,
+            "max_req_input_len": config.context_length - 1,
+            "max_running_requests": config.max_running,
             "max_total_num_tokens": status.kv_tokens,
-            "chunked_prefill_size": limits.prefill_chunk,
-            "page_size": limits.page_size,
-            "speculative_num_draft_tokens": limits.draft_tokens,
+            "chunked_prefill_size": config.prefill_chunk,
+            "page_size": config.page_size,
+            "speculative_num_draft_tokens": config.draft_tokens,
             "internal_states": [state],
             "version": importlib.metadata.version("spectre-jax"),
         }

@@ -87,7 +87,7 @@ class Choice(abc.ABC):
         text, start = generation.stream.text[self._characters :], self._tokens
         self._characters, self._tokens = len(generation.stream.text), len(generation.output_ids)
         scored = None
-        if generation.request.sampler.params.logprobs is not None:
+        if generation.request.sampling.params.logprobs is not None:
             scored = list(zip(generation.output_ids[start:], generation.logprobs[start:], strict=True))
         piece = self._piece(text, scored, generation.finish_reason)
         return piece and {"index": generation.index, **piece, "matched_stop": generation.matched}

@@ -53,7 +53,7 @@ class Service:
             call.close()
 
     def check_room(self, call: Call, jobs: int) -> None:
-        places = self.loaded().limits.max_running + self.options.max_queued_requests
+        places = self.loaded().scheduler_config.max_running + self.options.max_queued_requests
         if jobs > places:  # Trying again would never help.
             raise InputError(f"the request has {jobs} choices, and the batch and the queue hold {places}")
         if jobs + sum(other.load for other in self.calls if other is not call) > places:

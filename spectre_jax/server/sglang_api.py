@@ -127,7 +127,7 @@ class Generate(Exchange):
             "completion_tokens": len(generation.output_ids),
             "cached_tokens": generation.request.cached_tokens,
         }
-        if (top := generation.request.sampler.params.logprobs) is not None:
+        if (top := generation.request.sampling.params.logprobs) is not None:
             scored = zip(generation.output_ids, generation.logprobs, strict=True)
             meta["input_token_logprobs"] = []
             meta["output_token_logprobs"] = [self._entry(token, logprob.value) for token, logprob in scored]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spectre_jax.bench.step_table import StepTable
-from spectre_jax.core.batch import Limits
+from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh
@@ -30,7 +30,7 @@ class Step(NamedTuple):
 class Cost:
     """One model on its hardware."""
 
-    limits: Limits
+    scheduler_config: SchedulerConfig
     seconds: Callable[[Step], float]
 
 
@@ -40,7 +40,9 @@ def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost]:
     draft_tokens, context = options.draft_tokens or table.draft_tokens, options.context_length or 1 << 20
     while buckets[-1] < max(table.prefill_chunk, running * draft_tokens):
         buckets.append(2 * buckets[-1])
-    limits = Limits(0, context, 16, 1 << 16, running, table.prefill_chunk, draft_tokens, tuple(buckets))
+    scheduler_config = SchedulerConfig(
+        0, context, 16, 1 << 16, running, table.prefill_chunk, draft_tokens, tuple(buckets)
+    )
 
     def target(step: Step) -> float:
         return _look_up((step.kind == "prefill" and table.prefill) or table.decode, step.rows)
@@ -51,7 +53,7 @@ def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost]:
             return max(table.read_token * step.rows, _look_up(table.chain or table.tree, 1))
         return _look_up(table.tree, step.rows) if step.kind == "tree" and table.tree else chain
 
-    return Cost(limits, target), Cost(dataclasses.replace(limits, drafts=True), drafter)
+    return Cost(scheduler_config, target), Cost(dataclasses.replace(scheduler_config, drafts=True), drafter)
 
 
 def _look_up(seconds: Mapping[int, float], rows: int) -> float:
@@ -66,11 +68,11 @@ def from_roofline(
     """A step takes `overhead` seconds, plus its roofline divided by `efficiency`."""
     device, count = parse_hardware(hardware)
     decoder = Decoder(read_config(model, options), setup.place(options, abstract_mesh(count), device.platform))
-    limits = setup.choose_limits(decoder, options, usable_bytes(device), drafts=drafts)
+    scheduler_config = setup.choose_scheduler_config(decoder, options, usable_bytes(device), drafts=drafts)
     workload = Workload(decoder, device)
 
     def seconds(step: Step) -> float:
         bounds = workload.seconds(sequences=step.sequences, nodes=step.rows, sampled=step.sampled, context=step.context)
         return overhead + max(bounds.values()) / efficiency
 
-    return Cost(limits, seconds)
+    return Cost(scheduler_config, seconds)

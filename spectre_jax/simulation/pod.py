@@ -12,17 +12,17 @@ from spectre_jax.bench.results import Sample
 from spectre_jax.core.messages import DraftOrder, DraftReply
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Request, Sampler, Update
+from spectre_jax.core.request import EngineOutput, Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import MAX_FAN
 from spectre_jax.engine.engine import Engine
-from spectre_jax.runtime.model_runner import Runner
+from spectre_jax.runtime.model_runner import ModelRunner
 from spectre_jax.simulation.costs import Cost, Step
 from spectre_jax.simulation.replay import Replay
 from spectre_jax.simulation.trace import Trace
 from spectre_jax.simulation.world import Mailbox, World
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
-from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.speculator import Speculator
 
 
@@ -41,7 +41,7 @@ class _Server:
 
     def __init__(self, world: World, replay: Replay, speculator: Speculator | None) -> None:
         self.replay = replay
-        self.engine = Engine(cast(Runner, replay), speculator, world.clock, EngineOptions())
+        self.engine = Engine(cast(ModelRunner, replay), speculator, world.clock, EngineOptions())
         self.inbox = Mailbox[Callable[[], None]](world)
         world.spawn(self._serve)
 
@@ -57,7 +57,7 @@ class _Link:
     connection: int | None = 1
 
     def __init__(self, world: World, drafter: _Server, target: int, round_trip: float) -> None:
-        self.context_length = drafter.replay.limits.context_length
+        self.context_length = drafter.replay.scheduler_config.context_length
         self._world, self._drafter, self._target, self._one_way = world, drafter, target, round_trip / 2
         self._replies = Mailbox[tuple[DraftReply, float]](world)
 
@@ -73,14 +73,14 @@ class _Link:
 
 
 class Pod:
-    def __init__(self, layout: Layout, trace: Trace, pins: Pins | None, new_tokens: int) -> None:
-        """Without `pins`, the targets decode plainly."""
+    def __init__(self, layout: Layout, trace: Trace, overrides: Overrides | None, new_tokens: int) -> None:
+        """Without `overrides`, the targets decode plainly."""
         self.world = World()
         self.background: list[Sample] = []
         self._trace, self._new_tokens, self._unused_token = trace, new_tokens, trace.vocab_size
         self._ids = itertools.count()
         self._drafters = [_Server(self.world, self._replay(layout.drafter), None) for _ in range(layout.drafters)]
-        self._targets = [self._target(layout, number, pins) for number in range(layout.targets)]
+        self._targets = [self._target(layout, number, overrides) for number in range(layout.targets)]
         for number, drafter in enumerate(self._drafters if layout.background_rate else ()):
             self.world.spawn(functools.partial(self._visit, drafter, layout.background_rate, random.Random(number)))
 
@@ -110,17 +110,17 @@ class Pod:
         return samples
 
     def _replay(self, cost: Cost) -> Replay:
-        limits = dataclasses.replace(cost.limits, vocab_size=self._unused_token + MAX_FAN)
-        return Replay(self._trace, self._unused_token, Cost(limits, cost.seconds), self.world)
+        config = dataclasses.replace(cost.scheduler_config, vocab_size=self._unused_token + MAX_FAN)
+        return Replay(self._trace, self._unused_token, Cost(config, cost.seconds), self.world)
 
-    def _target(self, layout: Layout, number: int, pins: Pins | None) -> _Server:
+    def _target(self, layout: Layout, number: int, overrides: Overrides | None) -> _Server:
         replay, speculator = self._replay(layout.target), None
-        if pins:
-            policy = ModePolicy(pins, replay.limits)
-            for rows in replay.limits.buckets:  # As a warm-up times them: with no context.
+        if overrides:
+            policy = ModePolicy(overrides, replay.scheduler_config)
+            for rows in replay.scheduler_config.buckets:  # As a warm-up times them: with no context.
                 policy.target_steps.seed(layout.target.seconds(Step("decode", rows, rows, 0, 0)), rows)
             link = _Link(self.world, self._drafters[number % len(self._drafters)], number, layout.round_trip)
-            speculator = Speculator([link], policy, replay.limits, self.world.clock)
+            speculator = Speculator([link], policy, replay.scheduler_config, self.world.clock)
         return _Server(self.world, replay, speculator)
 
     def _visit(self, drafter: _Server, rate: float, draw: random.Random) -> None:
@@ -133,12 +133,12 @@ class Pod:
         prompt, sample = list(self._trace.answers[answer].prompt), Sample(start=self.world.now)
         prompt[0] = (prompt[0] + lap) % self._unused_token  # Or a short trace would find its prompts cached.
 
-        def emit(update: Update) -> None:
+        def emit(output: EngineOutput) -> None:
             sample.passes = 0 if sample.passes is None else sample.passes + 1
-            sample.advance(self.world.now, sample.tokens + len(update.tokens))
-            if update.finish_reason:
+            sample.advance(self.world.now, sample.tokens + len(output.tokens))
+            if output.finish_reason:
                 done(sample)
 
-        sampler = Sampler(SamplingParams(), index, len(prompt))
-        request = Request(next(self._ids), PagedSequence(prompt), sampler, len(prompt) + new_tokens, emit)
+        sampling = SamplingMetadata(SamplingParams(), index, len(prompt))
+        request = Request(next(self._ids), PagedSequence(prompt), sampling, len(prompt) + new_tokens, emit)
         server.inbox.put(functools.partial(server.engine.add, request))

@@ -3,21 +3,21 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from spectre_jax.bench.contenders import pins_for
+from spectre_jax.bench.contenders import overrides_for
 from spectre_jax.bench.method import WARMUP_TOKENS, Method
 from spectre_jax.bench.results import Run, figures
 from spectre_jax.simulation.pod import Layout, Pod
 from spectre_jax.simulation.trace import Trace
-from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.policy.tuner import Overrides
 
 
 def predict(
-    layout: Layout, trace: Trace, method: Method, modes: Sequence[str], batches: list[int], pins: Pins
+    layout: Layout, trace: Trace, method: Method, modes: Sequence[str], batches: list[int], overrides: Overrides
 ) -> Iterator[Run]:
     """Throughput is each target's."""
     for batch, turns in method.turns(batches).items():
         for mode in modes:
-            chosen = None if mode == "plain" else pins_for(mode, pins, layout.target.limits)
+            chosen = None if mode == "plain" else overrides_for(mode, overrides, layout.target.scheduler_config)
             pod = Pod(layout, trace, chosen, method.max_new_tokens)
             with contextlib.closing(pod.world):
                 yield _run(pod, layout, method, turns, Run(mode=mode, batch=batch))

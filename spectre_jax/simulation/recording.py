@@ -6,11 +6,11 @@ import gc
 from collections.abc import Sequence
 
 from spectre_jax.bench.datasets import Example
-from spectre_jax.core.batch import Bud, Guesses, Segment, Shoot
+from spectre_jax.core.batch import DraftNode, Expansion, Guesses, ScheduledRequest
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Sampler
+from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.engine.engine import Engine
@@ -49,26 +49,26 @@ def record(
     )
     with contextlib.closing(Deployment(options.draft_model, own, draft_address=("127.0.0.1", 0))) as drafter:
         answers = [
-            _guess_along(drafter.loop.engine, prompt, outputs[seed], Sampler(each, seed, len(prompt)))
+            _guess_along(drafter.loop.engine, prompt, outputs[seed], SamplingMetadata(each, seed, len(prompt)))
             for seed, (prompt, each) in enumerate(jobs)
         ]
     source = f"{model} drafted by {options.draft_model}, at temperature {params.temperature:g}"
     return Trace(format=1, source=source, answers=answers)
 
 
-def _guess_along(idle: Engine, prompt: list[int], output: list[int], sampler: Sampler) -> Answer:
+def _guess_along(idle: Engine, prompt: list[int], output: list[int], sampling: SamplingMetadata) -> Answer:
     """The answer goes through the drafter as trees without branches."""
-    runner, limits = idle.runner, idle.runner.limits
-    tokens = [min(token, limits.vocab_size - 1) for token in prompt + output]
+    runner, config = idle.runner, idle.runner.scheduler_config
+    tokens = [min(token, config.vocab_size - 1) for token in prompt + output]
     sequence, guesses = PagedSequence(tokens), list[Guesses]()
     idle.pool.reserve(sequence, len(tokens))
-    while unread := min(limits.prefill_chunk, len(prompt) - 1 - sequence.computed):
-        runner.run([Segment(sequence, unread)])
+    while unread := min(config.prefill_chunk, len(prompt) - 1 - sequence.computed):
+        runner.run([ScheduledRequest(sequence, unread)])
         sequence.computed += unread
-    while path := tokens[sequence.computed : -1][: min(limits.scored_rows, MAX_NODES)]:
+    while path := tokens[sequence.computed : -1][: min(config.scored_rows, MAX_NODES)]:
         sequence.tokens = tokens[: sequence.computed + 1]
-        buds = [Bud(token, depth, depth, (2 << depth) - 1) for depth, token in enumerate(path)]
-        guesses += runner.grow([Shoot(sequence, sampler, 1.0, buds)])
+        nodes = [DraftNode(token, depth, depth, (2 << depth) - 1) for depth, token in enumerate(path)]
+        guesses += runner.grow([Expansion(sequence, sampling, 1.0, nodes)])
         sequence.computed += len(path)
     idle.pool.roll_back(sequence, 0)
     rounded = [[(token, round(chance, 6)) for token, chance in each] for each in guesses]

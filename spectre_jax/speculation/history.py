@@ -17,7 +17,7 @@ class Pass(NamedTuple):
     threshold: float | None  # r*
 
 
-class Errand(NamedTuple):
+class RpcRecord(NamedTuple):
     """An order to a drafter, and what the reply said of it."""
 
     start: float

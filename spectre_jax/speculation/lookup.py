@@ -42,7 +42,7 @@ class Lookup:
             request = requests[self._turn % len(requests)]
             tokens = request.sequence.tokens
             end = len(tokens) - _SCORED_DEPTH
-            if end > request.sampler.prompt_len and (found := self.find(request, _SCORED_DEPTH)):
+            if end > request.sampling.prompt_len and (found := self.find(request, _SCORED_DEPTH)):
                 kind, distance = found
                 guessed = continuation(tokens[end - distance : end], distance, _SCORED_DEPTH)
                 self.kinds[kind].record([(_SCORED_DEPTH, range(common_prefix(guessed, tokens[end:])))])

@@ -6,16 +6,16 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from spectre_jax.core.batch import Limits, Outcome, Segment
+from spectre_jax.core.batch import RunnerOutput, ScheduledRequest, SchedulerConfig
 from spectre_jax.core.request import Request
 from spectre_jax.core.tree import MAX_NODES, NO_DRAFT, TokenTree
 from spectre_jax.speculation.history import Pass
 from spectre_jax.speculation.lookup import Lookup, continuation
 from spectre_jax.speculation.policy import tuner
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
-from spectre_jax.speculation.policy.threshold import Conditions, Mode
+from spectre_jax.speculation.policy.threshold import CostModel, Mode
 from spectre_jax.speculation.remote.compression import Compression
-from spectre_jax.speculation.remote.drafters import Drafters, Wish
+from spectre_jax.speculation.remote.drafters import Drafters, DraftSpec
 from spectre_jax.speculation.remote.session import DraftLink, Session
 
 _WHOLE_PROMPTS = Compression()
@@ -43,20 +43,20 @@ class Speculator:
         self,
         links: Sequence[DraftLink],
         policy: ModePolicy,
-        limits: Limits,
+        config: SchedulerConfig,
         clock: Callable[[], float],
         compression: Compression = _WHOLE_PROMPTS,
     ) -> None:
         self.stats = RoundStats()
-        self.sessions = [Session(link, policy, limits, clock) for link in links]
+        self.sessions = [Session(link, policy, config, clock) for link in links]
         self.drafters = Drafters(self.sessions, compression)
         self.policy = policy
         self.mode = Mode.PLAIN
-        self._limits = limits
+        self._config = config
         self._clock = clock
         self._lookup = Lookup()
-        self._now: Conditions | None = None  # None in a plain round
-        self._tuned: tuple[tuner.Pins, Conditions] | None = None  # during the last pass, for this round
+        self._costs: CostModel | None = None  # None in a plain round
+        self._tuned: tuple[tuner.Overrides, CostModel] | None = None  # during the last pass, for this round
         self._drafts_ahead = False
         self._drafts: dict[Request, TokenTree] = {}  # the drafters', by request that wanted one
         self._verified: list[tuple[TokenTree, list[int]]] = []  # to learn from
@@ -65,23 +65,23 @@ class Speculator:
     def begin_round(self, decoding: list[Request], before_waiting: Callable[[], None]) -> dict[Request, TokenTree]:
         """Picks the round's mode, waits as it says, and returns the drafts to verify."""
         self._collect(wait=False)
-        now = self._conditions(max(1, len(decoding))) if self.drafters.respond else None
-        self.mode = self.policy.choose(now) if now else Mode.PLAIN
+        costs = self._cost_model(max(1, len(decoding))) if self.drafters.respond else None
+        self.mode = self.policy.choose(costs) if costs else Mode.PLAIN
         if decoding:
             self.stats.rounds[self.mode] += 1
         wanting = [request for request in decoding if request.remaining >= 2]  # a draft token, and the target's own
-        if now and self.mode is not Mode.PLAIN:
-            self._drafts = self._gather(wanting, now, before_waiting)
-            self._drafts_ahead = self._overlaps(now) or not decoding
-            self._now, self.stats.shape = now, (now.draft_tokens, now.width)
+        if costs and self.mode is not Mode.PLAIN:
+            self._drafts = self._gather(wanting, costs, before_waiting)
+            self._drafts_ahead = self._overlaps(costs) or not decoding
+            self._costs, self.stats.shape = costs, (costs.draft_tokens, costs.width)
         else:
             self._drafts_ahead = self.drafters.can_order and bool(decoding) and self.policy.probe_due()
-            self._now, self._drafts, self.stats.shape = None, {}, (1, 0)
+            self._costs, self._drafts, self.stats.shape = None, {}, (1, 0)
         return self._drafts | self._free_drafts(wanting, len(decoding))
 
-    def meanwhile(self, plan: Mapping[Request, Segment]) -> None:
+    def meanwhile(self, plan: Mapping[Request, ScheduledRequest]) -> None:
         """Sets the drafters to work past the end of this pass, learns from the last, and tunes the next."""
-        if not self._now:
+        if not self._costs:
             self._score_probes()
         if self._drafts_ahead:
             self._draft_ahead(plan)
@@ -94,9 +94,9 @@ class Speculator:
         if self._looks_up:
             self._lookup.learn(list(plan))
         if self.drafters.respond:
-            self._tuned = (policy.pins, self._tune(sum(1 for segment in plan.values() if segment.sampler) or 1))
+            self._tuned = (policy.overrides, self._tune(sum(1 for segment in plan.values() if segment.sampling) or 1))
 
-    def end_round(self, plan: Mapping[Request, Segment], outcomes: list[Outcome], timed: Pass) -> None:
+    def end_round(self, plan: Mapping[Request, ScheduledRequest], outcomes: list[RunnerOutput], timed: Pass) -> None:
         self.policy.last_step = timed.seconds
         if not timed.prefill:  # A prefill chunk has another cost per node.
             self.policy.target_steps.record(timed.seconds, timed.rows)
@@ -115,85 +115,85 @@ class Speculator:
 
     @property
     def _looks_up(self) -> bool:
-        return self.policy.pins.looks_up and self.policy.pins.mode is not Mode.PLAIN
+        return self.policy.overrides.looks_up and self.policy.overrides.mode is not Mode.PLAIN
 
-    def _conditions(self, batch: int) -> Conditions:
-        pins, now = self._tuned or (None, None)
-        if not (now and now.batch == batch and pins is self.policy.pins):
-            now = self._tune(batch)
-        self._tuned, self.stats.rollback, self.stats.threshold = None, now.rollback_ratio, now.threshold
-        return now
+    def _cost_model(self, batch: int) -> CostModel:
+        overrides, costs = self._tuned or (None, None)
+        if not (costs and costs.batch == batch and overrides is self.policy.overrides):
+            costs = self._tune(batch)
+        self._tuned, self.stats.rollback, self.stats.threshold = None, costs.rollback_ratio, costs.threshold
+        return costs
 
-    def _tune(self, batch: int) -> Conditions:
+    def _tune(self, batch: int) -> CostModel:
         draft_step = functools.cache(functools.partial(self.drafters.step_seconds, batch))
         return self.policy.tune(batch, draft_step, self.drafters.round_trip())
 
-    def _overlaps(self, now: Conditions) -> bool:
+    def _overlaps(self, costs: CostModel) -> bool:
         """An ordinary round would wait for the drafter twice if drafting ahead outlasted the verify."""
-        return self.mode is Mode.PARALLEL or now.drafting_hides
+        return self.mode is Mode.PARALLEL or costs.drafting_hides
 
     def _gather(
-        self, wanting: list[Request], now: Conditions, before_waiting: Callable[[], None]
+        self, wanting: list[Request], costs: CostModel, before_waiting: Callable[[], None]
     ) -> dict[Request, TokenTree]:
         """The drafts that are ready and, in an ordinary round, fresh ones for the requests that rolled back."""
         if wanting and any(session.owes_reply for session in self.sessions):
             before_waiting()
             self._collect(wait=True)
-        drafts = {request: self._draft(request, now.draft_tokens - 1) for request in wanting}
+        drafts = {request: self._draft(request, costs.draft_tokens - 1) for request in wanting}
         rolled_back = [request for request, draft in drafts.items() if not draft.tokens]
         self.stats.wanted_drafts += len(wanting)
         self.stats.rolled_back += len(rolled_back)
-        if self._drafts_ahead and self._now:
-            self._score_drafting_ahead(self._now, rolled_back)
+        if self._drafts_ahead and self._costs:
+            self._score_drafting_ahead(self._costs, rolled_back)
         if self.mode is Mode.ORDINARY and rolled_back:
-            pins = self.policy.pins
-            steps = min(pins.depth or MAX_NODES, now.draft_tokens - 1)
-            wishes = (Wish(request, len(request.sequence.tokens), [], steps) for request in rolled_back)
-            self.drafters.order(wishes, tuner.growth_waited(now, pins))
+            overrides = self.policy.overrides
+            steps = min(overrides.depth or MAX_NODES, costs.draft_tokens - 1)
+            specs = (DraftSpec(request, len(request.sequence.tokens), [], steps) for request in rolled_back)
+            self.drafters.order(specs, tuner.growth_waited(costs, overrides))
             before_waiting()
             self._collect(wait=True)
             for request in rolled_back:
-                drafts[request] = self._draft(request, now.draft_tokens - 1)
+                drafts[request] = self._draft(request, costs.draft_tokens - 1)
         return drafts
 
     def _draft(self, request: Request, nodes: int) -> TokenTree:
         """A drafter is not trusted: what is too large, or outside the vocabulary, is dropped."""
-        mirror, pins = self.drafters.mirror(request), self.policy.pins
-        if not mirror:
+        state, overrides = self.drafters.state(request), self.policy.overrides
+        if not state:
             return NO_DRAFT
-        depth = min(request.remaining - 1, pins.depth or MAX_NODES)
-        return mirror.draft(nodes=nodes, depth=depth, fan=pins.fan or MAX_NODES, vocab_size=self._limits.vocab_size)
+        depth = min(request.remaining - 1, overrides.depth or MAX_NODES)
+        return state.draft(nodes=nodes, depth=depth, fan=overrides.fan or MAX_NODES, vocab_size=self._config.vocab_size)
 
-    def _score_drafting_ahead(self, last: Conditions, rolled_back: list[Request]) -> None:
+    def _score_drafting_ahead(self, last: CostModel, rolled_back: list[Request]) -> None:
         # A drafter that is always wrong gets no draft verified, and shows only here.
-        mirrors = [self.drafters.mirror(request) for request, draft in self._drafts.items() if not draft.tokens]
-        self._first_guesses = [held for each in mirrors if each and (held := each.first_guess_held()) is not None]
-        if last.width > 1 and (drafted := len(self._drafts) - len(mirrors)):
+        states = [self.drafters.state(request) for request, draft in self._drafts.items() if not draft.tokens]
+        self._first_guesses = [held for each in states if each and (held := each.first_guess_held()) is not None]
+        if last.width > 1 and (drafted := len(self._drafts) - len(states)):
             missed = sum(1 for request in rolled_back if self._drafts.get(request))
             self.policy.reach.record(drafted * last.chain_miss, missed, math.log2(last.width))
 
     def _free_drafts(self, wanting: list[Request], batch: int) -> dict[Request, TokenTree]:
         """For requests that have none: a probe's draft or a looked-up one, as far as it is worth its rows."""
-        policy, now, drafted = self.policy, self._now, sum(map(len, self._drafts.values()))
+        policy, costs, drafted = self.policy, self._costs, sum(map(len, self._drafts.values()))
         kinds = [*self._lookup.kinds, policy.acceptance]
         found: list[list[tuple[Request, int]]] = [[] for _ in kinds]
-        looks_up, has_probes = self._looks_up, not now and bool(self.sessions)
+        looks_up, has_probes = self._looks_up, not costs and bool(self.sessions)
         for request in wanting:
             if self._drafts.get(request):
                 continue
-            if has_probes and (mirror := self.drafters.mirror(request)) and mirror.probed and self._draft(request, 1):
+            if has_probes and (state := self.drafters.state(request)) and state.probed and self._draft(request, 1):
                 found[-1].append((request, 0))
             elif looks_up and (match := self._lookup.find(request)):
                 found[match[0]].append((request, match[1]))
         if not any(found):
             return {}
 
-        most = min((policy.pins.draft_tokens or MAX_NODES) - 1, policy.pins.depth or MAX_NODES)
+        most = min((policy.overrides.draft_tokens or MAX_NODES) - 1, policy.overrides.depth or MAX_NODES)
         depths = [most] * len(kinds)
-        if self.sessions or not policy.pins.draft_tokens:
+        if self.sessions or not policy.overrides.draft_tokens:
             offers = [(len(requests), kind.chances[:most]) for requests, kind in zip(found, kinds, strict=True)]
-            tokens = batch + (drafted * (now.accept_length - 1) / (now.draft_tokens - 1) if now else 0)
-            room = tuner.spare_rows(batch, self._limits) - drafted
+            tokens = batch + (drafted * (costs.accept_length - 1) / (costs.draft_tokens - 1) if costs else 0)
+            room = tuner.spare_rows(batch, self._config) - drafted
             depths = tuner.worth_verifying(offers, batch + drafted, tokens, room, policy.target_steps.estimate)
         drafts = {
             request: TokenTree.chain(continuation(request.sequence.tokens, distance, min(depth, request.remaining - 1)))
@@ -204,20 +204,20 @@ class Speculator:
         self.stats.looked_up += len(drafts)
         return drafts | {request: self._draft(request, depths[-1]) for request, _ in found[-1]}
 
-    def _draft_ahead(self, plan: Mapping[Request, Segment]) -> None:
+    def _draft_ahead(self, plan: Mapping[Request, ScheduledRequest]) -> None:
         """A chain goes on from the end of the draft, as if all of it will hold. A tree grows below all of it."""
-        now, growth, wishes = self._now, None, []
-        size = now.draft_tokens if now else self._limits.draft_tokens
-        if now:
+        costs, growth, specs = self._costs, None, []
+        size = costs.draft_tokens if costs else self._config.draft_tokens
+        if costs:
             rows = sum(segment.nodes for segment in plan.values())
-            growth = tuner.growth_ahead(now, self.policy.target_steps.estimate(rows))
-        depth = min(self.policy.pins.depth or size, size - 1)
+            growth = tuner.growth_ahead(costs, self.policy.target_steps.estimate(rows))
+        depth = min(self.policy.overrides.depth or size, size - 1)
         for request, segment in plan.items():
-            guessed = segment.draft.spine() if now and not growth else []
+            guessed = segment.draft.spine() if costs and not growth else []
             steps = min(len(segment.draft), depth) + 1 + depth if growth else size
             if request.remaining >= len(guessed) + 3:
-                wishes.append(Wish(request, segment.end, guessed, steps if segment.sampler else 0))
-        self.drafters.order(wishes, growth, probe=not now)
+                specs.append(DraftSpec(request, segment.end, guessed, steps if segment.sampling else 0))
+        self.drafters.order(specs, growth, probe=not costs)
 
     def _collect(self, *, wait: bool) -> None:
         start = self._clock()
@@ -227,6 +227,6 @@ class Speculator:
 
     def _score_probes(self) -> None:
         """Nobody waits for a probe. Its guesses are compared with what plain decoding goes on to commit."""
-        depth = self._limits.draft_tokens - 1
-        scores = (mirror.score_probe(depth) for mirror in self.drafters.mirrors())
+        depth = self._config.draft_tokens - 1
+        scores = (state.score_probe(depth) for state in self.drafters.states())
         self.policy.acceptance.record([(depth, range(score)) for score in scores if score is not None])

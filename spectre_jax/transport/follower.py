@@ -45,8 +45,8 @@ class Leader:
         self._receive()
         threading.Thread(target=self._listen, args=(on_failure,), name="spectre-leader", daemon=True).start()
 
-    def blueprint(self) -> str:
-        return self._inbox.get().blueprint
+    def worker_config(self) -> str:
+        return self._inbox.get().worker_config
 
     def calls(self) -> Iterator[Call]:
         """Says that this host is ready, and yields the leader's calls until it stops the job."""

@@ -32,18 +32,18 @@ class Join(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class LeaderMessage(_message.Message):
-    __slots__ = ("all_joined", "blueprint", "call", "stop", "failure")
+    __slots__ = ("all_joined", "worker_config", "call", "stop", "failure")
     ALL_JOINED_FIELD_NUMBER: _ClassVar[int]
-    BLUEPRINT_FIELD_NUMBER: _ClassVar[int]
+    WORKER_CONFIG_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     all_joined: bool
-    blueprint: str
+    worker_config: str
     call: Call
     stop: bool
     failure: str
-    def __init__(self, all_joined: _Optional[bool] = ..., blueprint: _Optional[str] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., stop: _Optional[bool] = ..., failure: _Optional[str] = ...) -> None: ...
+    def __init__(self, all_joined: _Optional[bool] = ..., worker_config: _Optional[str] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., stop: _Optional[bool] = ..., failure: _Optional[str] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("program", "bucket", "buffer")

@@ -54,8 +54,8 @@ class Followers:
             raise SpectreError(f"no host of rank {missing} joined within {seconds:.0f} s")
         self._broadcast(pb.LeaderMessage(all_joined=True))
 
-    def send_blueprint(self, blueprint: str) -> None:
-        self._broadcast(pb.LeaderMessage(blueprint=blueprint))
+    def send_worker_config(self, worker_config: str) -> None:
+        self._broadcast(pb.LeaderMessage(worker_config=worker_config))
 
     def wait_until_ready(self) -> None:
         """A collective may time out on a host that is still loading, so none starts before this returns."""

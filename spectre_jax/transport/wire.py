@@ -6,7 +6,7 @@ import math
 from spectre_jax.core.errors import check_int
 from spectre_jax.core.messages import MAX_WIDTH, DraftJob, DraftOrder, DraftReply, Growth
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Sampler
+from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.tree import MAX_SENT, TokenTree
 from spectre_jax.transport import drafter_pb2 as pb
 
@@ -30,7 +30,7 @@ CLIENT_OPTIONS = [*_CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("gr
 
 def encode_order(order: DraftOrder) -> pb.Order:
     jobs = [
-        pb.Job(request_id=j.request_id, keep=j.keep, tokens=j.tokens, steps=j.steps, sampling=_sampling(j.sampler))
+        pb.Job(request_id=j.request_id, keep=j.keep, tokens=j.tokens, steps=j.steps, sampling=_sampling(j.sampling))
         for j in order.jobs
     ]
     growth = pb.Growth(**vars(order.growth)) if order.growth else None
@@ -85,22 +85,22 @@ def _growth(growth: pb.Growth) -> Growth:
     return Growth(min(max(growth.width, 1), MAX_WIDTH), growth.least_steps, seconds, growth.floor)
 
 
-def _sampling(sampler: Sampler | None) -> pb.Sampling | None:
-    if sampler is None:
+def _sampling(sampling: SamplingMetadata | None) -> pb.Sampling | None:
+    if sampling is None:
         return None
-    p = sampler.params
+    p = sampling.params
     return pb.Sampling(
-        seed=sampler.seed,
+        seed=sampling.seed,
         temperature=p.temperature,
         top_k=max(p.top_k, 0),
         top_p=p.top_p,
         min_p=p.min_p,
-        skipped=sampler.skipped,
+        skipped=sampling.skipped,
     )
 
 
-def _sampler(sampling: pb.Sampling) -> Sampler:
+def _sampler(sampling: pb.Sampling) -> SamplingMetadata:
     top_p = sampling.top_p if sampling.HasField("top_p") else 1.0
     params = SamplingParams(temperature=sampling.temperature, top_k=sampling.top_k, top_p=top_p, min_p=sampling.min_p)
     check_int("skipped", sampling.skipped, 0, 2**30)
-    return Sampler(params, sampling.seed, skipped=sampling.skipped)
+    return SamplingMetadata(params, sampling.seed, skipped=sampling.skipped)

@@ -19,9 +19,9 @@ from spectre_jax.parallel.mesh import mesh_of, sharding
 from spectre_jax.preflight import hlo
 from spectre_jax.preflight.hardware import HARDWARE
 from spectre_jax.preflight.topology import absent_devices
-from spectre_jax.runtime.autotuning import contests
+from spectre_jax.runtime.autotuning import autotune_jobs
 from spectre_jax.runtime.compiler import lowerings_for
-from spectre_jax.runtime.setup import choose_limits, place
+from spectre_jax.runtime.setup import choose_scheduler_config, place
 from tests.support.configs import QWEN3_32B, write_config
 
 
@@ -59,11 +59,11 @@ def test_every_candidate_kernel_and_rival_compiles_on_its_trials(kind, monkeypat
         with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):  # Tells Pallas what the device is.
             return jax.jit(function).lower(*there).compile().as_text()
 
-    attention = contests(workload.dense, EngineOptions(), placement)["attention"]
-    for contest in (attention, contests(workload.sparse, EngineOptions(), placement)["matmul"]):
-        assert len(contest.candidates) > 1
-        for trial in contest.sizes.trials(small=False):
-            for kernel in contest.candidates:
+    attention = autotune_jobs(workload.dense, EngineOptions(), placement)["attention"]
+    for job in (attention, autotune_jobs(workload.sparse, EngineOptions(), placement)["matmul"]):
+        assert len(job.candidates) > 1
+        for trial in job.sizes.trials(small=False):
+            for kernel in job.candidates:
                 assert f"_{kernel.name}" in compiled(functools.partial(trial.op, kernel), *trial.args)
 
     # JAX's TPU kernel asks the chip which block sizes suit it.
@@ -79,9 +79,9 @@ def test_programs_that_preflight_leaves_out_compile_too(kind):
     options = EngineOptions(drafter="any:1", max_running_requests=2, chunked_prefill_size=8, max_total_tokens=40960)
     config = ModelConfig.from_json(QWEN3_32B | {"num_hidden_layers": 1})
     placement = place(options, mesh_of(absent_devices(HARDWARE[kind], 8)))
-    kernels = {field: contest.candidates[0] for field, contest in contests(config, options, placement).items()}
+    kernels = {field: job.candidates[0] for field, job in autotune_jobs(config, options, placement).items()}
     model = Decoder(config, dataclasses.replace(placement, **kernels))
-    lowerings = lowerings_for(model, choose_limits(model, options, 16e9, drafts=True))
+    lowerings = lowerings_for(model, choose_scheduler_config(model, options, 16e9, drafts=True))
     for name in ("edit", "mask", "logprobs", "draft", "guess", "compact"):
         lower = lowerings[min(key for key in lowerings if key[0] == name)]
         gathered = [each for each in hlo.instructions(lower().compile().as_text()) if "all-gather" in each.op]

@@ -64,8 +64,8 @@ def test_nothing_is_offloaded_to_a_sparse_core(compiled):
 
 
 def test_kv_cache_is_updated_in_place(compiled):
-    limits = compiled.rehearsal.limits
-    elements = limits.num_pages * limits.page_size * 2 * 128  # of one KV head, which is a device's share
+    config = compiled.rehearsal.scheduler_config
+    elements = config.num_pages * config.page_size * 2 * 128  # of one KV head, which is a device's share
     for name in ("prefill", "verify"):
         assert compiled.rehearsal.programs[name].memory_analysis().alias_size_in_bytes == compiled.layers * elements * 2
         makers = [each.op for each in compiled.programs[name] if elements in each.sizes]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from spectre_jax.server.chat import encode_question
 
+from spectre_jax.frontend.chat import encode_question
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 from tests.support import forward

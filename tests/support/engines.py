@@ -35,7 +35,9 @@ def pair(target_model, draft_model, drafter_options=None, **options):
 
 def set_mode(target, mode):
     """Returns fresh statistics for what follows."""
-    target.policy.pins = dataclasses.replace(target.policy.pins, mode=None if mode == "hybrid" else Mode(mode))
+    target.policy.overrides = dataclasses.replace(
+        target.policy.overrides, mode=None if mode == "hybrid" else Mode(mode)
+    )
     stats = target.loop.engine.speculator.stats = RoundStats()
     return stats
 

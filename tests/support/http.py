@@ -10,7 +10,7 @@ import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from spectre_jax.core.request import Update
+from spectre_jax.core.request import EngineOutput
 from spectre_jax.server.app import create_app
 from spectre_jax.server.options import HttpOptions
 from spectre_jax.server.service import Service
@@ -103,8 +103,8 @@ def script(deployment, monkeypatch, *pieces, finish="stop"):
         taken.extend(requests)
         for request in requests:
             for piece in pieces:
-                request.emit(Update(deployment.tokenizer.encode(piece) if isinstance(piece, str) else piece))
-            request.emit(Update([*deployment.checkpoint.eos_ids] if finish == "stop" else [], finish))
+                request.emit(EngineOutput(deployment.tokenizer.encode(piece) if isinstance(piece, str) else piece))
+            request.emit(EngineOutput([*deployment.checkpoint.eos_ids] if finish == "stop" else [], finish))
 
     monkeypatch.setattr(deployment.loop, "submit", submit)
     return taken

@@ -5,20 +5,20 @@ import heapq
 import itertools
 import random
 
-from spectre_jax.core.batch import Limits, Outcome
+from spectre_jax.core.batch import RunnerOutput, SchedulerConfig
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Request, Sampler
+from spectre_jax.core.request import Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.engine.engine import Engine
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
-from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.speculation.speculator import Speculator
 
 VOCAB = 1000
-PAPER = Pins(draft_tokens=4, fan=1, width=0, looks_up=False)
+PAPER = Overrides(draft_tokens=4, fan=1, width=0, looks_up=False)
 
 
 def next_token(seed, position, previous):
@@ -26,9 +26,9 @@ def next_token(seed, position, previous):
 
 
 def plain_decoding(request):
-    tokens = request.sequence.tokens[: request.sampler.prompt_len]
+    tokens = request.sequence.tokens[: request.sampling.prompt_len]
     while len(tokens) < request.max_len:
-        tokens.append(next_token(request.sampler.seed, len(tokens), tokens[-1]))
+        tokens.append(next_token(request.sampling.seed, len(tokens), tokens[-1]))
     return tokens
 
 
@@ -42,78 +42,84 @@ class Clock:
 class FakeRunner:
     """Keeps tokens where the KV would be. With `audit`, each read checks that a sequence's pages hold its tokens."""
 
-    def __init__(self, limits, clock, seconds, acceptance=1.0, audit=False):
-        self.limits, self.clock, self.seconds, self.acceptance, self.audit = limits, clock, seconds, acceptance, audit
+    def __init__(self, config, clock, seconds, acceptance=1.0, audit=False):
+        self.scheduler_config, self.clock, self.seconds, self.acceptance, self.audit = (
+            config,
+            clock,
+            seconds,
+            acceptance,
+            audit,
+        )
         self.memory, self.calls, self.coin = {}, [], random.Random(0)
 
     def run(self, segments, meanwhile=lambda: None):
         nodes = sum(segment.nodes for segment in segments)
-        assert 0 < nodes <= self.limits.step_nodes
-        assert len(segments) <= self.limits.max_running
-        assert sum(1 + len(each.draft) for each in segments if each.sampler) <= self.limits.verified_rows
+        assert 0 < nodes <= self.scheduler_config.step_nodes
+        assert len(segments) <= self.scheduler_config.max_running
+        assert sum(1 + len(each.draft) for each in segments if each.sampling) <= self.scheduler_config.verified_rows
         meanwhile()
         self._spend(self.seconds(nodes), segments)
         results = []
         for segment in segments:
             sequence, result, tree = segment.sequence, [], segment.draft
-            assert len(sequence.pages) * self.limits.page_size >= segment.end + len(tree)
-            while segment.sampler:
+            assert len(sequence.pages) * self.scheduler_config.page_size >= segment.end + len(tree)
+            while segment.sampling:
                 previous = result[-1] if result else sequence.tokens[-1]
-                result.append(next_token(segment.sampler.seed, segment.end + len(result), previous))
+                result.append(next_token(segment.sampling.seed, segment.end + len(result), previous))
                 if (-1, result[-1]) not in zip(tree.parents, tree.tokens, strict=True):
                     break
                 tree = tree.pruned(nodes=len(tree), depth=len(tree), vocab_size=VOCAB, after=result[-1:])
             self._write(sequence, sequence.tokens[sequence.computed : segment.end] + result[:-1])
-            results.append(Outcome(result))
+            results.append(RunnerOutput(result))
         return results
 
     def draft(self, jobs):
         self._spend(max(steps for *_, steps in jobs) * self.seconds(len(jobs)), "draft")
         drafts = []
-        for sequence, sampler, steps in jobs:
-            assert sequence.backlog == 1
+        for sequence, sampling, steps in jobs:
+            assert sequence.num_uncomputed == 1
             tokens = sequence.tokens[-1:]
-            first = len(sequence.tokens) + sampler.skipped
+            first = len(sequence.tokens) + sampling.skipped
             for position in range(first, first + steps):
                 wrong = self.coin.random() >= self.acceptance
-                tokens.append((next_token(sampler.seed, position, tokens[-1]) + wrong) % VOCAB)
+                tokens.append((next_token(sampling.seed, position, tokens[-1]) + wrong) % VOCAB)
             self._write(sequence, tokens[:-1])
             drafts.append(tokens[1:])
         return drafts
 
-    def grow(self, shoots):
+    def grow(self, expansions):
         """If its first guess is wrong, each of the others is right with 0.6 of that one's chance."""
-        rows, second = sum(len(shoot.buds) for shoot in shoots), 0.6 * self.acceptance
-        assert 0 < rows <= self.limits.scored_rows
+        rows, second = sum(len(expansion.nodes) for expansion in expansions), 0.6 * self.acceptance
+        assert 0 < rows <= self.scheduler_config.scored_rows
         self._spend(self.seconds(rows), "grow")
         chances = [self.acceptance, *((1 - self.acceptance) * second * (1 - second) ** rank for rank in range(3))]
         guesses = []
-        for sequence, sampler, _, buds in shoots:
-            assert sequence.backlog == 1
-            for bud in buds:
-                self._write_bud(sequence, sampler, bud)
-                right = next_token(sampler.seed, len(sequence.tokens) + sampler.skipped + bud.depth, bud.token)
+        for sequence, sampling, _, nodes in expansions:
+            assert sequence.num_uncomputed == 1
+            for node in nodes:
+                self._write_node(sequence, sampling, node)
+                right = next_token(sampling.seed, len(sequence.tokens) + sampling.skipped + node.depth, node.token)
                 (rank,) = self.coin.choices(range(5), [*chances, max(0, 1 - sum(chances))])
                 guesses.append([((right + at - rank) % VOCAB, chance) for at, chance in enumerate(chances)])
         return guesses
 
     def move(self, moves):
         if self.audit:
-            size = self.limits.page_size
+            size = self.scheduler_config.page_size
             self.memory.update({divmod(new, size): self.memory[divmod(old, size)] for old, new in moves})
 
-    def _write_bud(self, sequence, sampler, bud):
+    def _write_node(self, sequence, sampling, node):
         """The slots in its mask must hold a path that this model could have guessed."""
         if self.audit:
             self._write(sequence, [])
-            size, root = self.limits.page_size, sequence.computed
-            slots = [root + slot for slot in range(bud.slot + 1) if bud.mask >> slot & 1]
+            size, root = self.scheduler_config.page_size, sequence.computed
+            slots = [root + slot for slot in range(node.slot + 1) if node.mask >> slot & 1]
             cells = [(sequence.pages[slot // size], slot % size) for slot in slots]
-            self.memory[cells[-1]] = bud.token
+            self.memory[cells[-1]] = node.token
             path = [self.memory[cell] for cell in cells]
-            assert (len(path), path[0], slots[-1]) == (bud.depth + 1, sequence.tokens[-1], root + bud.slot)
-            for position, (parent, child) in enumerate(itertools.pairwise(path), root + 1 + sampler.skipped):
-                assert (child - next_token(sampler.seed, position, parent) + 4) % VOCAB < 8
+            assert (len(path), path[0], slots[-1]) == (node.depth + 1, sequence.tokens[-1], root + node.slot)
+            for position, (parent, child) in enumerate(itertools.pairwise(path), root + 1 + sampling.skipped):
+                assert (child - next_token(sampling.seed, position, parent) + 4) % VOCAB < 8
 
     def _spend(self, seconds, what):
         self.calls.append((self.clock.now, self.clock.now + seconds, what))
@@ -121,7 +127,7 @@ class FakeRunner:
 
     def _write(self, sequence, tokens):
         if self.audit:
-            size = self.limits.page_size
+            size = self.scheduler_config.page_size
             cells = [(sequence.pages[slot // size], slot % size) for slot in range(sequence.computed + len(tokens))]
             assert [self.memory[cell] for cell in cells[: sequence.computed]] == sequence.tokens[: sequence.computed]
             self.memory.update(zip(cells[sequence.computed :], tokens, strict=True))
@@ -139,7 +145,7 @@ class SimulatedLink:
 
     def __init__(self, address, drafter, clock, round_trip):
         self.address, self.drafter, self.clock, self.round_trip = address, drafter, clock, round_trip
-        self.connection, self.context_length = 1, drafter.runner.limits.context_length
+        self.connection, self.context_length = 1, drafter.runner.scheduler_config.context_length
         self.tamper = self.tamper_order = deliver
         self.orders, self._outbound, self._inbound, self._ties = [], [], [], itertools.count()
         self._remote = drafter.runner.clock
@@ -203,41 +209,43 @@ class Simulation:
         drafter_sizes=None,
         audit=False,
         options=None,
-        pins=PAPER,
+        overrides=PAPER,
         **sizes,
     ):
         options = EngineOptions(**options or {})
         buckets = tuple(2**power for power in range((4 * batch - 1).bit_length() + 1))
-        limits = dataclasses.replace(Limits(VOCAB, 1 << 15, 4, 1 << 15, batch, buckets[-1], 4, buckets), **sizes)
+        config = dataclasses.replace(
+            SchedulerConfig(VOCAB, 1 << 15, 4, 1 << 15, batch, buckets[-1], 4, buckets), **sizes
+        )
         self.clock, self.links = Clock(), []
         draft_seconds = draft_step if callable(draft_step) else lambda _: draft_step
         for number in range(drafters):
-            remote, remote_limits = Clock(), dataclasses.replace(limits, drafts=True, **drafter_sizes or {})
+            remote, remote_limits = Clock(), dataclasses.replace(config, drafts=True, **drafter_sizes or {})
             runner = FakeRunner(remote_limits, remote, draft_seconds, acceptance, audit)
             self.links.append(SimulatedLink(str(number), Engine(runner, None, remote, options), self.clock, round_trip))
         if self.links:
             self.link, self.drafter = self.links[0], self.links[0].drafter
-        policy = ModePolicy(dataclasses.replace(pins, mode=None if mode == "hybrid" else Mode(mode)), limits)
-        for bucket in limits.buckets:
+        policy = ModePolicy(dataclasses.replace(overrides, mode=None if mode == "hybrid" else Mode(mode)), config)
+        for bucket in config.buckets:
             policy.target_steps.seed(target_step(bucket), bucket)
         compression = Compression(options.draft_prompt_share, options.draft_prompt_cap)
-        speculator = Speculator(self.links, policy, limits, self.clock, compression)
-        self.target = Engine(FakeRunner(limits, self.clock, target_step, audit=audit), speculator, self.clock)
+        speculator = Speculator(self.links, policy, config, self.clock, compression)
+        self.target = Engine(FakeRunner(config, self.clock, target_step, audit=audit), speculator, self.clock)
         self.sessions, self.stats, self.requests, self.committed = speculator.sessions, speculator.stats, [], 0
 
     def add(self, prompt, new_tokens, engine=None):
         def count(update):
             self.committed += len(update.tokens) if engine in (None, self.target) else 0
 
-        sampler = Sampler(SamplingParams(), len(self.requests), len(prompt))
-        request = Request(len(self.requests), PagedSequence(list(prompt)), sampler, len(prompt) + new_tokens, count)
+        sampling = SamplingMetadata(SamplingParams(), len(self.requests), len(prompt))
+        request = Request(len(self.requests), PagedSequence(list(prompt)), sampling, len(prompt) + new_tokens, count)
         self.requests.append(request)
         (engine or self.target).add(request)
         return request
 
     def fill(self):
         """A full batch of requests that won't end."""
-        for index in range(self.target.runner.limits.max_running):
+        for index in range(self.target.runner.scheduler_config.max_running):
             self.add([index], 30_000)
         return self
 

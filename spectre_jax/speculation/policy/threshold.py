@@ -25,7 +25,7 @@ def rollback_threshold(accept_length: float, parallel_seconds: float, ordinary_s
 
 
 @dataclasses.dataclass(frozen=True)
-class Conditions:
+class CostModel:
     """What has been measured for the current batch. Times are in seconds."""
 
     batch: int
@@ -111,7 +111,7 @@ class Conditions:
         return self.accept_length * self.plain_step / self.ordinary_round if mode is Mode.ORDINARY else 1.0
 
 
-def better_mode(now: Conditions) -> tuple[Mode, float]:
+def better_mode(costs: CostModel) -> tuple[Mode, float]:
     """Parallel when r ≤ r*, else ordinary; and that mode's speed-up over plain decoding."""
-    mode = Mode.PARALLEL if now.rollback_ratio <= now.threshold else Mode.ORDINARY
-    return mode, now.speed_up(mode)
+    mode = Mode.PARALLEL if costs.rollback_ratio <= costs.threshold else Mode.ORDINARY
+    return mode, costs.speed_up(mode)

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from spectre_jax.core.batch import Limits
+from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.messages import Growth
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.tree import MAX_NODES
-from spectre_jax.speculation.policy.threshold import Conditions, Mode, better_mode
+from spectre_jax.speculation.policy.threshold import CostModel, Mode, better_mode
 
 _MARGIN = 1.03  # by which a change must win, so that noise causes none
 _SIZES = (2, 3, 4, 6, 8)
@@ -18,7 +18,7 @@ _SPARE_TIME = 0.05  # of a pass, by which the drafter is asked to finish before 
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Pins:
+class Overrides:
     """What the user has fixed. None is left to the tuner."""
 
     mode: Mode | None = None
@@ -56,34 +56,34 @@ class Measures:
     round_trip: float
 
 
-def spare_rows(batch: int, limits: Limits) -> int:
+def spare_rows(batch: int, config: SchedulerConfig) -> int:
     """The draft nodes that a step has room for. Each free seat keeps a row, for a prefill that may end there."""
-    return limits.verified_rows - max(limits.max_running, batch)
+    return config.verified_rows - max(config.max_running, batch)
 
 
-def shapes(batch: int, limits: Limits, pins: Pins) -> list[Shape]:
+def shapes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[Shape]:
     """Those worth comparing, simplest first: small sizes, and the ones that fill a bucket."""
-    most = min(MAX_NODES, spare_rows(batch, limits) // batch + 1)
-    if pins.fan == 1 and pins.depth:
-        most = min(most, pins.depth + 1)
-    fitting = {size for size in (*_SIZES, *(bucket // batch for bucket in limits.buckets)) if 2 <= size <= most}
-    sizes = [pins.draft_tokens] if pins.draft_tokens else sorted(fitting) or [2]
-    widths = (int((pins.fan or 1) > 1), *_WIDTHS) if pins.width is None else (pins.width,)
+    most = min(MAX_NODES, spare_rows(batch, config) // batch + 1)
+    if overrides.fan == 1 and overrides.depth:
+        most = min(most, overrides.depth + 1)
+    fitting = {size for size in (*_SIZES, *(bucket // batch for bucket in config.buckets)) if 2 <= size <= most}
+    sizes = [overrides.draft_tokens] if overrides.draft_tokens else sorted(fitting) or [2]
+    widths = (int((overrides.fan or 1) > 1), *_WIDTHS) if overrides.width is None else (overrides.width,)
     return [Shape(size, width) for size in sizes for width in widths]
 
 
-def conditions(shape: Shape, known: Measures, pins: Pins) -> Conditions:
+def cost_model(shape: Shape, known: Measures, overrides: Overrides) -> CostModel:
     """With a width of 0, these are the paper's."""
     size, width = shape
     length = 1 + sum(known.chances[: size - 1])
     waited_steps, ahead_steps = size - 1, size
-    if width and pins.depth:
-        waited_steps, ahead_steps = pins.depth, pins.depth + 1
+    if width and overrides.depth:
+        waited_steps, ahead_steps = overrides.depth, overrides.depth + 1
     elif width:  # A tree stops where it gets unlikely, and is kept from round to round.
         waited_steps = min(waited_steps, math.ceil(length) + known.batch.bit_length())
         ahead_steps = min(ahead_steps, math.ceil(length) + 2)
     odds = known.reach * math.log2(width or 1)
-    return Conditions(
+    return CostModel(
         batch=known.batch,
         draft_tokens=size,
         accept_length=length,
@@ -100,30 +100,30 @@ def conditions(shape: Shape, known: Measures, pins: Pins) -> Conditions:
     )
 
 
-def tune(known: Measures, limits: Limits, pins: Pins, current: Shape | None) -> Conditions:
+def tune(known: Measures, config: SchedulerConfig, overrides: Overrides, current: Shape | None) -> CostModel:
     """The conditions of the fastest shape. The `current` one stays unless another is clearly faster."""
 
-    def merit(now: Conditions) -> float:
-        speed_up = now.speed_up(pins.mode) if pins.mode else better_mode(now)[1]
-        return speed_up * _MARGIN if (now.draft_tokens, now.width) == current else speed_up
+    def merit(costs: CostModel) -> float:
+        speed_up = costs.speed_up(overrides.mode) if overrides.mode else better_mode(costs)[1]
+        return speed_up * _MARGIN if (costs.draft_tokens, costs.width) == current else speed_up
 
-    return max((conditions(shape, known, pins) for shape in shapes(known.batch, limits, pins)), key=merit)
+    return max((cost_model(shape, known, overrides) for shape in shapes(known.batch, config, overrides)), key=merit)
 
 
-def growth_ahead(now: Conditions, pass_seconds: float) -> Growth | None:
+def growth_ahead(costs: CostModel, pass_seconds: float) -> Growth | None:
     """As much as the drafter can do while the target's pass runs."""
-    seconds = max(0.0, (1 - _SPARE_TIME) * pass_seconds - now.round_trip)
-    return Growth(now.width, now.ahead_steps or 1, seconds) if now.width else None
+    seconds = max(0.0, (1 - _SPARE_TIME) * pass_seconds - costs.round_trip)
+    return Growth(costs.width, costs.ahead_steps or 1, seconds) if costs.width else None
 
 
-def growth_waited(now: Conditions, pins: Pins) -> Growth | None:
+def growth_waited(costs: CostModel, overrides: Overrides) -> Growth | None:
     """The target is idle, so a step must promise more tokens than the target would commit in its time.
 
     Twice as many, since its node displaces another, and could be grown for nothing during the verify.
     """
-    floor = min(0.5, 2 * now.draft_step * now.accept_length / max(now.verify_step, 1e-9))
-    width = _waited_width(Shape(now.draft_tokens, now.width))
-    return Growth(width, pins.depth or 2, floor=floor) if width else None
+    floor = min(0.5, 2 * costs.draft_step * costs.accept_length / max(costs.verify_step, 1e-9))
+    width = _waited_width(Shape(costs.draft_tokens, costs.width))
+    return Growth(width, overrides.depth or 2, floor=floor) if width else None
 
 
 def worth_verifying(

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from spectre_jax.core.messages import DraftJob, Growth
 from spectre_jax.core.request import Request
 from spectre_jax.speculation.remote.compression import Compression
-from spectre_jax.speculation.remote.request_state import Mirror
+from spectre_jax.speculation.remote.request_state import DraftRequestState
 from spectre_jax.speculation.remote.session import Session
 
 
-class Wish(NamedTuple):
+class DraftSpec(NamedTuple):
     request: Request
     committed: int  # its leading tokens to send
     guessed: list[int]  # what to assume after those
@@ -39,14 +39,14 @@ class Drafters:
     def round_trip(self) -> float:
         return max(session.round_trips.estimate() for session in self._in_use())
 
-    def order(self, wishes: Iterable[Wish], growth: Growth | None, *, probe: bool = False) -> None:
+    def order(self, specs: Iterable[DraftSpec], growth: Growth | None, *, probe: bool = False) -> None:
         orders = collections.defaultdict[Session, list[DraftJob]](list)
-        for request, committed, guessed, steps in wishes:
+        for request, committed, guessed, steps in specs:
             session = self._session(request) or self._assign(request)
             if session and session.can_order:
                 steps = min(steps, request.remaining - len(guessed) - 1)
                 orders[session].append(session.job(request, committed, guessed, steps, self.compression))
-                session.mirrors[request.id].probed = probe
+                session.states[request.id].probed = probe
         for session, jobs in orders.items():
             session.order(jobs, growth)
 
@@ -54,12 +54,12 @@ class Drafters:
         if session := self._session(request):
             session.release([request.id])
 
-    def mirror(self, request: Request) -> Mirror | None:
+    def state(self, request: Request) -> DraftRequestState | None:
         session = self._session(request)
-        return session.mirrors[request.id] if session else None
+        return session.states[request.id] if session else None
 
-    def mirrors(self) -> list[Mirror]:
-        return [mirror for session in self.sessions for mirror in session.mirrors.values()]
+    def states(self) -> list[DraftRequestState]:
+        return [state for session in self.sessions for state in session.states.values()]
 
     def _in_use(self) -> list[Session]:
         return [session for session in self.sessions if session.responds] or self.sessions
@@ -68,11 +68,11 @@ class Drafters:
         """A request goes to the least loaded drafter, and stays until that one's breaker opens."""
         session = min((each for each in self.sessions if each.responds), key=lambda each: each.load, default=None)
         if session:
-            session.mirrors[request.id] = Mirror(request)
+            session.states[request.id] = DraftRequestState(request)
         return session
 
     def _session(self, request: Request) -> Session | None:
         for session in self.sessions:
-            if request.id in session.mirrors:
+            if request.id in session.states:
                 return session
         return None

@@ -10,7 +10,7 @@ from spectre_jax.speculation.remote.compression import Cut
 
 
 @dataclasses.dataclass
-class Mirror:
+class DraftRequestState:
     """One request as the drafter has it: the context last sent, and the prediction that came back for it.
 
     Positions are the target's. Only `job` knows that the drafter may get fewer tokens.
@@ -30,9 +30,9 @@ class Mirror:
         keep = min(committed, common_prefix(self.context, tokens, self.settled))
         self.context[keep:] = tokens[keep:committed] + guessed
         self.settled, self.prediction, self.probed = committed, NO_DRAFT, False
-        sampler = None if keep else dataclasses.replace(self.request.sampler, skipped=self.cut.skipped)
+        sampling = None if keep else dataclasses.replace(self.request.sampling, skipped=self.cut.skipped)
         new = self.cut.select(tokens, keep, committed) + guessed
-        return DraftJob(self.request.id, self.cut.kept(keep), new, steps, sampler)
+        return DraftJob(self.request.id, self.cut.kept(keep), new, steps, sampling)
 
     def draft(self, *, nodes: int, depth: int, fan: int, vocab_size: int) -> TokenTree:
         """What the prediction says about the tokens still to come. Empty if the request has rolled back.

@@ -6,17 +6,17 @@ import logging
 from collections.abc import Callable
 from typing import Protocol
 
-from spectre_jax.core.batch import Limits
+from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.messages import IDLE_SECONDS, DraftJob, DraftOrder, DraftReply, Growth
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Request, Sampler
+from spectre_jax.core.request import Request, SamplingMetadata
 from spectre_jax.core.tree import NO_DRAFT
-from spectre_jax.speculation.history import REMEMBERED, Errand
+from spectre_jax.speculation.history import REMEMBERED, RpcRecord
 from spectre_jax.speculation.policy.estimates import Timings
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.remote.breaker import Breaker, State
 from spectre_jax.speculation.remote.compression import Compression
-from spectre_jax.speculation.remote.request_state import Mirror
+from spectre_jax.speculation.remote.request_state import DraftRequestState
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _JITTER_SECONDS = 0.05  # ...plus this much for the two hosts' schedulers.
 _LONGEST_EXPECTED = 4  # target steps for each drafted token
 _FIRST_REST_STEPS, _SHORTEST_REST_SECONDS = 4, 0.1  # for a breaker that has opened
 _TRIAL_ID = 2**64 - 1
-_TRIAL_SAMPLER = Sampler(SamplingParams(temperature=0), 0)
+_TRIAL_SAMPLING = SamplingMetadata(SamplingParams(temperature=0), 0)
 
 
 class DraftLink(Protocol):
@@ -76,17 +76,19 @@ class _Pending:
 class Session:
     """At most one order is unanswered at a time. So a drafter that stalls costs one deadline, and no more."""
 
-    def __init__(self, link: DraftLink, policy: ModePolicy, limits: Limits, clock: Callable[[], float]) -> None:
-        self.mirrors: dict[int, Mirror] = {}  # of the requests that stick to this drafter
+    def __init__(
+        self, link: DraftLink, policy: ModePolicy, config: SchedulerConfig, clock: Callable[[], float]
+    ) -> None:
+        self.states: dict[int, DraftRequestState] = {}  # of the requests that stick to this drafter
         self.breaker = Breaker()
         self.tally = Tally()
-        self.errands = collections.deque[Errand](maxlen=REMEMBERED)
+        self.rpc_records = collections.deque[RpcRecord](maxlen=REMEMBERED)
         self.draft_steps = Timings(lambda batch: (batch - 1).bit_length())
         self.tree_steps = Timings(lambda rows: (rows - 1).bit_length())
         self.round_trips = Timings()
         self._link = link
         self._policy = policy
-        self._limits = limits
+        self._config = config
         self._clock = clock
         self._connection = link.connection
         self._pending: _Pending | None = None
@@ -114,7 +116,7 @@ class Session:
     @property
     def load(self) -> int:
         """The requests that the drafter works on: ours, other targets' and its own users'."""
-        return len(self.mirrors) + self._other_load
+        return len(self.states) + self._other_load
 
     def step_seconds(self, jobs: int, width: int) -> float:
         """T_D. Until a kind of step has been timed, it is taken to cost what the other kind does."""
@@ -128,17 +130,19 @@ class Session:
             address=self._link.address,
             connected=self._link.connection is not None,
             breaker=self.breaker.state,
-            requests=len(self.mirrors),
+            requests=len(self.states),
         )
 
     def job(self, request: Request, committed: int, guessed: list[int], steps: int, rule: Compression) -> DraftJob:
-        """As `Mirror.job`, but starts afresh if the drafter has forgotten the request, or has no room for it."""
-        mirror, length, now = self.mirrors[request.id], len(request.sequence.tokens), self._clock()
-        room = max(3, self._link.context_length - 2 * self._limits.draft_tokens)
-        if not mirror.context or mirror.cut.kept(length) > room or now > mirror.sent_at + IDLE_SECONDS:
-            mirror = self.mirrors[request.id] = Mirror(request, rule.cut(request.sampler.prompt_len, length, room))
-        mirror.sent_at = now
-        return mirror.job(committed, guessed, steps)
+        """Starts afresh if the drafter has forgotten the request, or has no room for it."""
+        state, length, now = self.states[request.id], len(request.sequence.tokens), self._clock()
+        room = max(3, self._link.context_length - 2 * self._config.draft_tokens)
+        if not state.context or state.cut.kept(length) > room or now > state.sent_at + IDLE_SECONDS:
+            state = self.states[request.id] = DraftRequestState(
+                request, rule.cut(request.sampling.prompt_len, length, room)
+            )
+        state.sent_at = now
+        return state.job(committed, guessed, steps)
 
     def order(self, jobs: list[DraftJob], growth: Growth | None = None) -> None:
         self._round_id += 1
@@ -148,7 +152,7 @@ class Session:
     def release(self, request_ids: list[int]) -> None:
         """Tells the drafter to forget requests."""
         for request_id in request_ids:
-            self.mirrors.pop(request_id, None)
+            self.states.pop(request_id, None)
         if request_ids:
             self._link.send(DraftOrder(0, [], request_ids))
 
@@ -162,10 +166,10 @@ class Session:
 
         if self.breaker.state is State.OPEN:  # Its requests are free to move, and come back whole.
             self._pending = None
-            self.release(list(self.mirrors))
+            self.release(list(self.states))
             rest = max(_FIRST_REST_STEPS * self._policy.last_step, _SHORTEST_REST_SECONDS)
             if self._connection is not None and self.breaker.start_trial(self._clock(), rest):
-                self.order([DraftJob(_TRIAL_ID, 0, [0], self._limits.draft_tokens, _TRIAL_SAMPLER)])
+                self.order([DraftJob(_TRIAL_ID, 0, [0], self._config.draft_tokens, _TRIAL_SAMPLING)])
         if (before is State.CLOSED) != self.usable:
             logger.info("the drafter at %s is %s", self._link.address, "in use" if self.usable else "left to rest")
 
@@ -196,13 +200,13 @@ class Session:
             drafting = min(drafting, max(growth.seconds, growth.least_steps * step))
         expected = drafting + self.round_trips.estimate()
         # One stall must not teach us to sit out the next.
-        expected = min(expected, _LONGEST_EXPECTED * self._limits.draft_tokens * last_step)
+        expected = min(expected, _LONGEST_EXPECTED * self._config.draft_tokens * last_step)
         return _PATIENCE * (expected + last_step) + _JITTER_SECONDS
 
     def _allowance(self, pending: _Pending) -> float:
         """How long the reply may take without blame. Reading prompts is not worth a wait, but is no fault."""
-        chunk = self._limits.prefill_chunk
-        unread = sum(len(job.tokens) for job in pending.order.jobs if len(job.tokens) > self._limits.draft_tokens)
+        chunk = self._config.prefill_chunk
+        unread = sum(len(job.tokens) for job in pending.order.jobs if len(job.tokens) > self._config.draft_tokens)
         return self._deadline(pending) + -(-unread // chunk) * self._policy.target_steps.estimate(chunk)
 
     def _absorb(self, pending: _Pending, reply: DraftReply, arrived_at: float) -> None:
@@ -216,14 +220,14 @@ class Session:
 
         asked = useless = 0
         for job in pending.order.jobs:
-            mirror, draft = self.mirrors.get(job.request_id), reply.drafts.get(job.request_id, NO_DRAFT)
-            if mirror and job.request_id in reply.lost:
-                self.mirrors[job.request_id] = Mirror(mirror.request)
-            elif job.steps and (mirror or job.request_id == _TRIAL_ID):
+            state, draft = self.states.get(job.request_id), reply.drafts.get(job.request_id, NO_DRAFT)
+            if state and job.request_id in reply.lost:
+                self.states[job.request_id] = DraftRequestState(state.request)
+            elif job.steps and (state or job.request_id == _TRIAL_ID):
                 asked += 1
-                useless += not (draft.tokens and 0 <= draft.tokens[0] < self._limits.vocab_size)
-                if mirror:
-                    mirror.prediction = draft
+                useless += not (draft.tokens and 0 <= draft.tokens[0] < self._config.vocab_size)
+                if state:
+                    state.prediction = draft
                 else:
                     self.release([_TRIAL_ID])
         self._policy.acceptance.record([(1, ())] * useless)
@@ -244,7 +248,7 @@ class Session:
         order = pending.order
         jobs, width = sum(job.steps > 0 for job in order.jobs) or 1, order.growth.width if order.growth else 0
         sent = sum(len(job.tokens) for job in order.jobs)
-        self.errands.append(Errand(pending.sent_at, elapsed, jobs, width, reply.steps, drafting, reading, sent))
+        self.rpc_records.append(RpcRecord(pending.sent_at, elapsed, jobs, width, reply.steps, drafting, reading, sent))
         if reply.steps and drafting:
             (self.tree_steps if width else self.draft_steps).record(drafting / reply.steps, jobs * (width or 1))
         # Queueing at the drafter belongs to the round trip. The one-off cost of reading a prompt does not.

@@ -2,34 +2,36 @@
 
 import itertools
 
-from spectre_jax.core.batch import Shoot
+from spectre_jax.core.batch import Expansion
 from spectre_jax.core.messages import Growth
-from spectre_jax.runtime.model_runner import Runner
+from spectre_jax.runtime.model_runner import ModelRunner
 from spectre_jax.speculation.worker.draft_tree import GrowingTree
-from spectre_jax.speculation.worker.request_state import Shadow, Shadows
+from spectre_jax.speculation.worker.request_state import DraftRequest, DraftRequests
 
 
-def grow(runner: Runner, shadows: Shadows, jobs: list[tuple[Shadow, Growth, int]], own_load: int) -> list[Shadow]:
+def grow(
+    runner: ModelRunner, requests: DraftRequests, jobs: list[tuple[DraftRequest, Growth, int]], own_load: int
+) -> list[DraftRequest]:
     """Runs one step for jobs, each with the steps that it has had. Returns those that had something to grow.
 
     Branches are the first thing to go when the drafter is needed: each request of its own users takes a row from
     every job, down to a chain.
     """
-    shoots, served = [], []
-    for shadow, growth, steps_taken in jobs:
-        tree = shadow.tree = shadow.tree or GrowingTree(shadow.sequence.tokens[-1])
-        width = max(1, min(growth.width - own_load, runner.limits.scored_rows // len(jobs)))
-        if not shadows.reserve_spare(shadow, width - 1):
+    expansions, served = [], []
+    for request, growth, steps_taken in jobs:
+        tree = request.tree = request.tree or GrowingTree(request.sequence.tokens[-1])
+        width = max(1, min(growth.width - own_load, runner.scheduler_config.scored_rows // len(jobs)))
+        if not requests.reserve_spare(request, width - 1):
             width = 1
-        buds = tree.choose(width, shadow.depth, growth.floor if steps_taken >= growth.least_steps else 0.0)
-        shadow.steps = shadow.steps - 1 if buds else 0
-        if buds:
-            shoots.append(Shoot(shadow.sequence, shadow.sampler, shadows.sharpness(shadow.target), buds))
-            served.append((shadow, tree))
-    guesses = iter(runner.grow(shoots) if shoots else ())
-    for shoot, (_, tree) in zip(shoots, served, strict=True):
-        tree.attach(list(itertools.islice(guesses, len(shoot.buds))))
-    return [shadow for shadow, _ in served]
+        nodes = tree.choose(width, request.depth, growth.floor if steps_taken >= growth.least_steps else 0.0)
+        request.steps = request.steps - 1 if nodes else 0
+        if nodes:
+            expansions.append(Expansion(request.sequence, request.sampling, requests.sharpness(request.target), nodes))
+            served.append((request, tree))
+    guesses = iter(runner.grow(expansions) if expansions else ())
+    for expansion, (_, tree) in zip(expansions, served, strict=True):
+        tree.attach(list(itertools.islice(guesses, len(expansion.nodes))))
+    return [request for request, _ in served]
 
 
 def time_is_up(growth: Growth, steps_taken: int, seconds_after_next: float, own_load: int) -> bool:

@@ -8,7 +8,7 @@ import dataclasses
 import heapq
 import operator
 
-from spectre_jax.core.batch import Bud, Guesses
+from spectre_jax.core.batch import DraftNode, Guesses
 from spectre_jax.core.tree import MAX_GROWN, MAX_SENT, ROOT, TokenTree
 
 _WORTH_A_ROW = 0.005  # the chance below which a side branch is not continued
@@ -51,7 +51,7 @@ class GrowingTree:
         """The slots in use."""
         return self._grown
 
-    def choose(self, width: int, depth: int, floor: float = 0.0) -> list[Bud]:
+    def choose(self, width: int, depth: int, floor: float = 0.0) -> list[DraftNode]:
         """Up to `width` leaves to continue, for a tree of at most `depth`. None, if no leaf's chance reaches `floor`.
 
         The likeliest path's tip goes first whatever its chance, as in a chain. The rest are the likeliest leaves.
@@ -63,12 +63,12 @@ class GrowingTree:
         if all(node.chance < floor for node in self._chosen):
             self._chosen = []
         return [
-            Bud(node.token, node.depth, slot, node.ancestors | 1 << slot)
+            DraftNode(node.token, node.depth, slot, node.ancestors | 1 << slot)
             for slot, node in enumerate(self._chosen, self._grown)
         ]
 
     def attach(self, guesses: list[Guesses]) -> None:
-        """Takes what the model expects after each of the buds last chosen."""
+        """Takes what the model expects after each of the nodes last chosen."""
         for node, options in zip(self._chosen, guesses, strict=True):
             node.slot, self._grown = self._grown, self._grown + 1
             for token, guess in options:
@@ -89,7 +89,7 @@ class GrowingTree:
             slots.append(node.slot)
             surprise += (token == node.children[0].token) - node.children[0].odds
             node = next((child for child in node.children if child.token == token), None) or _Node(token)
-        return Advance(slots + self._replant(node), len(slots), surprise)
+        return Advance(slots + self._reroot(node), len(slots), surprise)
 
     def draft(self) -> TokenTree:
         """The nodes by falling chance, which puts parents first. The likeliest path is never left out."""
@@ -111,7 +111,7 @@ class GrowingTree:
             nodes.append(nodes[-1].children[0])
         return nodes
 
-    def _replant(self, root: _Node) -> list[int]:
+    def _reroot(self, root: _Node) -> list[int]:
         """Renumbers the slots under a new root, and returns the old ones."""
         nodes = [root]
         for node in nodes:

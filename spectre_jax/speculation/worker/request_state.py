@@ -5,9 +5,9 @@ import dataclasses
 import math
 from collections.abc import Collection
 
-from spectre_jax.core.batch import Limits, Move
+from spectre_jax.core.batch import Move, SchedulerConfig
 from spectre_jax.core.messages import IDLE_SECONDS, MAX_DRAFT_STEPS, DraftJob
-from spectre_jax.core.request import Sampler
+from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence, common_prefix
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.speculation.worker.draft_tree import GrowingTree
@@ -18,13 +18,13 @@ _SHARPNESS_RANGE = (0.25, 32.0)
 
 
 @dataclasses.dataclass(eq=False)
-class Shadow:
+class DraftRequest:
     """A target's request, as the drafter holds it: the context, then the drafter's own guesses."""
 
     target: int
     request_id: int
     sequence: PagedSequence
-    sampler: Sampler
+    sampling: SamplingMetadata
     context_len: int = 0
     steps: int = 0  # that are left of the current order
     depth: int = 0  # that the order asks for
@@ -37,13 +37,13 @@ class Shadow:
         return len(self.sequence.tokens) + (self.tree.grown if self.tree else self.steps - 1)
 
 
-class Shadows:
+class DraftRequests:
     """Request ids and cached prefixes belong to a target, so none can reach or detect another's."""
 
-    def __init__(self, pool: PagePool, limits: Limits) -> None:
+    def __init__(self, pool: PagePool, config: SchedulerConfig) -> None:
         self._pool = pool
-        self._limits = limits
-        self._held: dict[int, collections.OrderedDict[int, Shadow]] = {}  # by target; longest unused first
+        self._config = config
+        self._held: dict[int, collections.OrderedDict[int, DraftRequest]] = {}  # by target; longest unused first
         self._sharpness: dict[int, float] = {}
 
     def counts(self) -> dict[int, int]:
@@ -54,61 +54,61 @@ class Shadows:
         """Scales the drafter's scores, so that its first guesses hold for this target as often as it says."""
         return self._sharpness.get(target, 1.0)
 
-    def sync(self, target: int, job: DraftJob, now: float, moves: list[Move], *, grows: bool) -> Shadow | None:
+    def sync(self, target: int, job: DraftJob, now: float, moves: list[Move], *, grows: bool) -> DraftRequest | None:
         """Cuts to the common prefix and appends: the one rule for a hit and for every kind of rollback.
 
         It adds to `moves`, which the device must make before the pool is next asked for a page.
         """
         held = self._held.setdefault(target, collections.OrderedDict())
-        if job.sampler and job.tokens:
+        if job.sampling and job.tokens:
             self.release(target, job.request_id)
             sequence = PagedSequence([], tenant=b"target %d" % target)
-            held[job.request_id] = Shadow(target, job.request_id, sequence, job.sampler)
-        shadow = held.get(job.request_id)
+            held[job.request_id] = DraftRequest(target, job.request_id, sequence, job.sampling)
+        request = held.get(job.request_id)
         if not (
-            shadow and job.keep <= shadow.context_len and 0 < job.keep + len(job.tokens) < self._limits.context_length
+            request and job.keep <= request.context_len and 0 < job.keep + len(job.tokens) < self._config.context_length
         ):
             self.release(target, job.request_id)
             return None
         held.move_to_end(job.request_id)
 
-        sequence = shadow.sequence
+        sequence = request.sequence
         # A target with a longer embedding table can send a padding id, for which any token will do.
-        new = [min(token, self._limits.vocab_size - 1) for token in job.tokens]
+        new = [min(token, self._config.vocab_size - 1) for token in job.tokens]
         length = job.keep + len(new)
-        if shadow.tree and job.keep == shadow.context_len and sequence.computed == job.keep - 1:
-            moves += self._advance(shadow, shadow.tree, new)
-            shadow.tree = shadow.tree if grows else None
-            self._pool.roll_back(sequence, sequence.computed + (shadow.tree.grown if shadow.tree else 0))
+        if request.tree and job.keep == request.context_len and sequence.computed == job.keep - 1:
+            moves += self._advance(request, request.tree, new)
+            request.tree = request.tree if grows else None
+            self._pool.roll_back(sequence, sequence.computed + (request.tree.grown if request.tree else 0))
         else:
             self._pool.roll_back(sequence, min(job.keep + common_prefix(sequence.tokens[job.keep :], new), length - 1))
-            shadow.tree = None
-        sequence.tokens[job.keep :], shadow.context_len, shadow.used_at = new, length, now
+            request.tree = None
+        sequence.tokens[job.keep :], request.context_len, request.used_at = new, length, now
         self._pool.publish(sequence, job.keep)
-        shadow.depth = shadow.steps = min(job.steps, MAX_DRAFT_STEPS, self._limits.context_length - length)
+        request.depth = request.steps = min(job.steps, MAX_DRAFT_STEPS, self._config.context_length - length)
         if len(held) > _MOST_FOR_A_TARGET:
             self.release(target, next(iter(held)))
-        return shadow
+        return request
 
-    def holds(self, shadow: Shadow) -> bool:
-        return self._held.get(shadow.target, collections.OrderedDict()).get(shadow.request_id) is shadow
+    def holds(self, request: DraftRequest) -> bool:
+        return self._held.get(request.target, collections.OrderedDict()).get(request.request_id) is request
 
-    def reserve(self, shadow: Shadow, spare: Collection[Shadow]) -> bool:
+    def reserve(self, request: DraftRequest, spare: Collection[DraftRequest]) -> bool:
         """Finds pages for its context and steps, if need be from requests that are not in `spare`."""
-        sequence = shadow.sequence
+        sequence = request.sequence
         if not sequence.pages:
             self._pool.reuse_prefix(sequence)
-        while not self._pool.reserve(sequence, shadow.slots):
-            if not self.evict(spare, shadow.target):
+        while not self._pool.reserve(sequence, request.slots):
+            if not self.evict(spare, request.target):
                 return False
         return True
 
-    def reserve_spare(self, shadow: Shadow, branches: int) -> bool:
+    def reserve_spare(self, request: DraftRequest, branches: int) -> bool:
         """Finds pages for branches, which are worth nobody's eviction."""
-        most = self._limits.pages_per_sequence * self._limits.page_size
-        return self._pool.reserve(shadow.sequence, min(shadow.slots + branches, most))
+        most = self._config.pages_per_sequence * self._config.page_size
+        return self._pool.reserve(request.sequence, min(request.slots + branches, most))
 
-    def evict(self, spare: Collection[Shadow] = (), for_target: int | None = None) -> bool:
+    def evict(self, spare: Collection[DraftRequest] = (), for_target: int | None = None) -> bool:
         """Frees a request's pages, from the target that has most. Its tokens stay, so the target needn't know.
 
         A target takes only from itself and from those that have more, so shares even out.
@@ -117,10 +117,10 @@ class Shadows:
         own = 0 if for_target is None else pages[for_target]
         for target in sorted(pages, key=lambda target: -pages[target]):
             if pages[target] > own or target == for_target:
-                for shadow in self._held[target].values():
-                    if shadow.sequence.pages and shadow not in spare:
-                        self._pool.release(shadow.sequence)
-                        shadow.tree = None
+                for request in self._held[target].values():
+                    if request.sequence.pages and request not in spare:
+                        self._pool.release(request.sequence)
+                        request.tree = None
                         return True
         return False
 
@@ -131,19 +131,19 @@ class Shadows:
                 self.release(target, next(iter(held)))
 
     def release(self, target: int, request_id: int) -> None:
-        if target in self._held and (shadow := self._held[target].pop(request_id, None)):
-            self._pool.release(shadow.sequence)
+        if target in self._held and (request := self._held[target].pop(request_id, None)):
+            self._pool.release(request.sequence)
 
     def forget(self, target: int) -> None:
         self._sharpness.pop(target, None)
-        for shadow in self._held.pop(target, collections.OrderedDict()).values():
-            self._pool.release(shadow.sequence)
+        for request in self._held.pop(target, collections.OrderedDict()).values():
+            self._pool.release(request.sequence)
 
-    def _advance(self, shadow: Shadow, tree: GrowingTree, tokens: list[int]) -> list[Move]:
+    def _advance(self, request: DraftRequest, tree: GrowingTree, tokens: list[int]) -> list[Move]:
         """Keeps the KV of the path that `tokens` took through the tree, and of all below it."""
         advance, (least, most) = tree.advance(tokens), _SHARPNESS_RANGE
-        sharpness = self.sharpness(shadow.target) * math.exp(_SHARPENING * advance.surprise)
-        self._sharpness[shadow.target] = min(max(sharpness, least), most)
-        moves = self._limits.moves(shadow.sequence, advance.slots, shadow.sequence.computed)
-        shadow.sequence.computed += advance.computed
+        sharpness = self.sharpness(request.target) * math.exp(_SHARPENING * advance.surprise)
+        self._sharpness[request.target] = min(max(sharpness, least), most)
+        moves = self._config.moves(request.sequence, advance.slots, request.sequence.computed)
+        request.sequence.computed += advance.computed
         return moves

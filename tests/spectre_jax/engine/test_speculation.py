@@ -208,8 +208,8 @@ def test_tree_from_the_drafter_is_verified_whole(perfect, plain, monkeypatch):
     decode = wire.decode_reply
     monkeypatch.setattr(wire, "decode_reply", behind_a_decoy)
     # A draft made ahead starts past its decoy and gives four tokens. Measured times decide whether there is one.
-    monkeypatch.setattr("spectre_jax.speculation.policy.threshold.Conditions.drafting_hides", False)
-    monkeypatch.setattr(perfect.policy, "pins", dataclasses.replace(perfect.policy.pins, fan=2))
+    monkeypatch.setattr("spectre_jax.speculation.policy.threshold.CostModel.drafting_hides", False)
+    monkeypatch.setattr(perfect.policy, "overrides", dataclasses.replace(perfect.policy.overrides, fan=2))
     assert answers(perfect, MIXED) == answers(plain, MIXED)
     assert complete(perfect, [(prompt(9), GREEDY)])[0].spec_verify_ct == 10  # three tokens a pass
 
@@ -228,7 +228,7 @@ def test_preemption_on_both_sides_changes_no_token(target_model, draft_model, pl
     jobs = [(prompt(14, seed), dataclasses.replace(GREEDY, temperature=1, seed=seed)) for seed in range(6)]
     with pair(target_model, draft_model, dict(max_total_tokens=96), max_total_tokens=96, mode=mode) as both:
         assert answers(both[0], jobs) == answers(plain, jobs)
-        assert both[0].loop.engine.batcher.preemptions
+        assert both[0].loop.engine.scheduler.preemptions
         assert_every_page_free(*both)
 
 
@@ -238,7 +238,7 @@ def test_abort_during_chunked_prefill_frees_both_sides(engines, monkeypatch):
     engine, run = target.loop.engine, target.loop.engine.runner.run
 
     def abort_then_run(*step):
-        request = engine.batcher.running[0]
+        request = engine.scheduler.running[0]
         request.emit = updates.append
         target.loop.abort(request)
         updates.append("ran")

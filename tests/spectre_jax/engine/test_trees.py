@@ -7,7 +7,7 @@ import pytest
 
 from spectre_jax.frontend.generation import stream
 from spectre_jax.speculation.policy.threshold import Mode
-from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.policy.tuner import Overrides
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import TUNED, answers, assert_every_page_free, complete, deploy, pair, prompt, set_mode
 from tests.support.jobs import GREEDY, MIXED
@@ -15,10 +15,10 @@ from tests.support.jobs import GREEDY, MIXED
 pytestmark = pytest.mark.usefixtures("no_late_replies")
 
 SHAPES = {
-    "tuned": Pins(),
-    "wide": Pins(draft_tokens=4, width=8),
-    "deep and narrow": Pins(draft_tokens=4, depth=3, fan=1, width=2),
-    "shallow": Pins(draft_tokens=4, depth=1, width=1),
+    "tuned": Overrides(),
+    "wide": Overrides(draft_tokens=4, width=8),
+    "deep and narrow": Overrides(draft_tokens=4, depth=3, fan=1, width=2),
+    "shallow": Overrides(draft_tokens=4, depth=1, width=1),
 }
 
 
@@ -33,7 +33,7 @@ def engines(target_model, draft_model):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_tokens_are_those_of_plain_decoding(engines, plain, target_model, shape, mode):
     target = engines[0]
-    target.policy.pins = SHAPES[shape]
+    target.policy.overrides = SHAPES[shape]
     stats = set_mode(target, mode)
     expected = answers(plain, MIXED)
     assert answers(target, MIXED) == expected
@@ -46,8 +46,8 @@ def test_tokens_are_those_of_plain_decoding(engines, plain, target_model, shape,
 
 
 def test_tree_commits_more_than_a_chain_of_its_size(engines):
-    def passes(**pins):
-        engines[0].policy.pins = Pins(mode=Mode.ORDINARY, draft_tokens=8, looks_up=False, **pins)
+    def passes(**overrides):
+        engines[0].policy.overrides = Overrides(mode=Mode.ORDINARY, draft_tokens=8, looks_up=False, **overrides)
         jobs = [(prompt(7, seed), dataclasses.replace(GREEDY, max_new_tokens=60)) for seed in range(4)]
         return sum(complete(engines[0], [job])[0].spec_verify_ct for job in jobs)
 
@@ -57,7 +57,7 @@ def test_tree_commits_more_than_a_chain_of_its_size(engines):
 def test_perfect_drafter_keeps_its_kv_right_from_round_to_round(target_model):
     """Its tree is moved into place each round. One wrong slot would cost a guess."""
     with pair(target_model, target_model, speculative_branches=3, mode="parallel") as (target, _):
-        assert target.policy.pins == Pins(mode=Mode.PARALLEL, draft_tokens=4, fan=1, width=4)
+        assert target.policy.overrides == Overrides(mode=Mode.PARALLEL, draft_tokens=4, fan=1, width=4)
         for params in (GREEDY, dataclasses.replace(GREEDY, temperature=1.0, top_k=50, seed=7)):
             params = dataclasses.replace(params, max_new_tokens=161)
             *_, generation = stream(target, [(prompt(8), params)])
@@ -71,7 +71,7 @@ def test_preemption_on_both_sides_changes_no_token(target_model, draft_model, pl
     small = dict(max_total_tokens=96)
     with pair(target_model, draft_model, small, **small | TUNED | dict(speculative_branches=3)) as both:
         assert answers(both[0], jobs) == answers(plain, jobs)
-        assert both[0].loop.engine.batcher.preemptions
+        assert both[0].loop.engine.scheduler.preemptions
         assert_every_page_free(*both)
 
 

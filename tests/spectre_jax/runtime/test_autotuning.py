@@ -9,12 +9,12 @@ import pytest
 from kernels_pallas.tree_attention.api import Backend
 from spectre_jax import SpectreError
 from spectre_jax.runtime import kernel_trials
-from spectre_jax.runtime.autotuning import Contest, winner
+from spectre_jax.runtime.autotuning import AutotuneJob, autotune
 from spectre_jax.runtime.kernel_trials import AttentionSizes, Trial
 
 SIZES = AttentionSizes(4, 2, 64, 32, jnp.dtype("bfloat16"))
 SMALL, LARGE = Backend("triton", True, 16), Backend("triton", True, 32)
-CONTEST = Contest("attention", "--attention-backend", SIZES, [SMALL, LARGE])
+CONTEST = AutotuneJob("attention", "--attention-backend", SIZES, [SMALL, LARGE])
 
 
 @pytest.fixture(autouse=True)
@@ -46,19 +46,19 @@ FAULTS = {
 
 
 def test_fastest_kernel_is_chosen_logged_and_remembered(timed, caplog):
-    assert winner(CONTEST) == LARGE
+    assert autotune(CONTEST) == LARGE
     assert "triton in blocks of 32 (interpreted), the fastest of 2 that passed on cpu" in caplog.text
     timed.clear()
-    assert (winner(CONTEST), timed) == (LARGE, [])
+    assert (autotune(CONTEST), timed) == (LARGE, [])
     assert "as checked before" in caplog.text
-    winner(dataclasses.replace(CONTEST, sizes=dataclasses.replace(SIZES, heads=2)))
+    autotune(dataclasses.replace(CONTEST, sizes=dataclasses.replace(SIZES, heads=2)))
     assert timed == [SMALL, LARGE]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_kernel_that_fails_is_reported_at_every_start_and_never_chosen(fault, monkeypatch, timed, caplog):
     sabotage(monkeypatch, [LARGE], FAULTS[fault][0])
-    assert [winner(CONTEST), winner(CONTEST)] == timed == [SMALL, SMALL]
+    assert [autotune(CONTEST), autotune(CONTEST)] == timed == [SMALL, SMALL]
     errors = [record.getMessage() for record in caplog.records if record.levelno == logging.ERROR]
     assert len(errors) == 2
     assert all("blocks of 32" in error and FAULTS[fault][1] in error for error in errors)
@@ -67,16 +67,16 @@ def test_kernel_that_fails_is_reported_at_every_start_and_never_chosen(fault, mo
 def test_nothing_stands_in_when_every_kernel_fails(monkeypatch):
     sabotage(monkeypatch, [SMALL, LARGE], crash)
     with pytest.raises(SpectreError, match=r"no attention kernel passed .* --attention-backend xla"):
-        winner(CONTEST)
+        autotune(CONTEST)
 
 
 def test_damaged_or_unwritable_record_only_costs_a_check(tmp_path, timed, caplog):
-    winner(CONTEST)
+    autotune(CONTEST)
     (record,) = (tmp_path / "spectre-jax" / "kernels" / "cpu").iterdir()
     record.write_bytes(b"\xff\x00")
-    assert winner(CONTEST) == LARGE
+    assert autotune(CONTEST) == LARGE
     record.unlink()
     record.mkdir()
-    assert winner(CONTEST) == LARGE
+    assert autotune(CONTEST) == LARGE
     assert len(timed) == 6
     assert "cannot write" in caplog.text

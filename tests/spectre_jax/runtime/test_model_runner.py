@@ -5,20 +5,20 @@ import pytest
 import scipy.special
 
 from spectre_jax import SamplingParams
-from spectre_jax.core.batch import Segment, Shoot
+from spectre_jax.core.batch import Expansion, ScheduledRequest
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.request import Sampler
+from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import TokenTree
-from spectre_jax.runtime.model_runner import Runner
-from spectre_jax.runtime.model_worker import Executor
-from spectre_jax.runtime.setup import choose_limits
+from spectre_jax.runtime.model_runner import ModelRunner
+from spectre_jax.runtime.model_worker import ModelWorker
+from spectre_jax.runtime.setup import choose_scheduler_config
 from spectre_jax.speculation.worker.draft_tree import GrowingTree
 from tests.support import forward
 from tests.support.checkpoints import reference_greedy, reference_logits
 from tests.support.engines import prompt
 
-GREEDY = Sampler(SamplingParams(temperature=0), 0)
+GREEDY = SamplingMetadata(SamplingParams(temperature=0), 0)
 PAGES = 1000
 
 
@@ -27,11 +27,11 @@ def runner(request, target_model):
     model = forward.load(target_model, **request.param)
     sizes = dict(max_running_requests=2, chunked_prefill_size=16, max_total_tokens=16 * PAGES)
     options = EngineOptions(drafter="unused:1", speculative_num_draft_tokens=8, **sizes)
-    return Runner(Executor(model, choose_limits(model, options, drafts=True)))
+    return ModelRunner(ModelWorker(model, choose_scheduler_config(model, options, drafts=True)))
 
 
 def advance(runner, sequence, draft=None):
-    tokens = runner.run([Segment(sequence, sequence.backlog, GREEDY, draft or TokenTree())])[0].tokens
+    tokens = runner.run([ScheduledRequest(sequence, sequence.num_uncomputed, GREEDY, draft or TokenTree())])[0].tokens
     sequence.tokens += tokens
     sequence.computed = len(sequence.tokens) - 1
     return tokens
@@ -64,11 +64,11 @@ def test_each_bud_of_a_large_tree_sees_its_own_path(runner, target_model):
     advance(runner, sequence)
     tree, slots = GrowingTree(sequence.tokens[-1]), []
     while tree.grown < 70:  # Into the mask's third word.
-        buds = tree.choose(8, 30)
-        slots += [bud.token for bud in buds]
-        guesses = runner.grow([Shoot(sequence, GREEDY, 2.0, buds)])
-        for bud, options in zip(buds, guesses, strict=True):
-            path = [token for slot, token in enumerate(slots) if bud.mask >> slot & 1]
+        nodes = tree.choose(8, 30)
+        slots += [node.token for node in nodes]
+        guesses = runner.grow([Expansion(sequence, GREEDY, 2.0, nodes)])
+        for node, options in zip(nodes, guesses, strict=True):
+            path = [token for slot, token in enumerate(slots) if node.mask >> slot & 1]
             chances = scipy.special.softmax(2 * reference_logits(target_model, sequence.tokens[:-1] + path)[-1])
             best = np.argsort(-chances)[:4]
             assert [token for token, _ in options] == best.tolist()
@@ -79,7 +79,7 @@ def test_each_bud_of_a_large_tree_sees_its_own_path(runner, target_model):
 @pytest.mark.parametrize("runner", [{}], indirect=True)
 def test_programs_update_the_cache_in_place_and_touch_only_part_of_it(runner):
     one_layer = PAGES * 2 * 16 * 128 * 4
-    for (name, _), program in runner.executor.programs.items():
+    for (name, _), program in runner.worker.programs.items():
         if name in ("forward", "draft", "compact"):
             memory = program.memory_analysis()
             assert memory.alias_size_in_bytes == 2 * one_layer

@@ -10,9 +10,9 @@ from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh
-from spectre_jax.runtime.autotuning import contests
+from spectre_jax.runtime.autotuning import autotune_jobs
 from spectre_jax.runtime.compiler import lowerings_for
-from spectre_jax.runtime.setup import choose_limits, place
+from spectre_jax.runtime.setup import choose_scheduler_config, place
 from tests.support.configs import QWEN3_32B, QWEN3_235B
 
 
@@ -22,9 +22,9 @@ def test_programs_lower_with_the_tpu_kernels(config, drafts):
     axes, device = abstract_mesh(8), AbstractDevice("TPU v6 lite", 1, "tpu")
     mesh = AbstractMesh(axes.axis_sizes, axes.axis_names, axes.axis_types, abstract_device=device)
     placement = place(options, mesh, "tpu")
-    kernels = {field: contest.candidates[0] for field, contest in contests(config, options, placement).items()}
+    kernels = {field: job.candidates[0] for field, job in autotune_jobs(config, options, placement).items()}
     model = Decoder(config, dataclasses.replace(placement, **kernels))
-    lowerings = lowerings_for(model, choose_limits(model, options, 32e9, drafts=drafts))
+    lowerings = lowerings_for(model, choose_scheduler_config(model, options, 32e9, drafts=drafts))
 
     for name, key in {key[0]: key for key in sorted(lowerings)}.items():  # each program's largest bucket
         jitted, args = lowerings[key].func.__self__, lowerings[key].args

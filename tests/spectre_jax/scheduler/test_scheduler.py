@@ -23,6 +23,6 @@ def test_youngest_is_preempted_and_resumes():
     simulation = Simulation("plain", num_pages=6, audit=True)
     old, young = simulation.add([1], 20), simulation.add([2], 20)
     simulation.rate(20)
-    assert (old.remaining, young.remaining, simulation.target.batcher.preemptions) == (0, 8, 1)
+    assert (old.remaining, young.remaining, simulation.target.scheduler.preemptions) == (0, 8, 1)
     simulation.rate(9)
     assert young.sequence.tokens == plain_decoding(young)

@@ -121,8 +121,8 @@ def test_options_reach_the_engine_over_the_models_defaults(chat_client, chatty, 
         **options, max_tokens=5, max_completion_tokens=7, logit_bias={"5": 2}, extra_body=extras | {"min_tokens": 2}
     )
     assert requests[0].max_len == 256
-    assert requests[1].sampler.params == SamplingParams(**SAMPLING_DEFAULTS, max_new_tokens=16)
-    assert requests[2].sampler.params == SamplingParams(
+    assert requests[1].sampling.params == SamplingParams(**SAMPLING_DEFAULTS, max_new_tokens=16)
+    assert requests[2].sampling.params == SamplingParams(
         **options, **extras, max_new_tokens=7, min_new_tokens=2, logit_bias={5: 2}
     )
 

@@ -13,7 +13,7 @@ import pytest
 
 from launch.serve import open_http_port
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.core.request import Request, Update
+from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.engine.loop import EngineLoop
 from spectre_jax.frontend.generation import Generation
 from spectre_jax.server import control
@@ -194,7 +194,7 @@ def test_engine_that_dies_tells_health_and_every_waiting_request(plain, monkeypa
 
 
 def test_request_that_fails_alone_leaves_the_server_healthy(client, plain, monkeypatch):
-    failure = Update([], error=SpectreError("the grammar gave up"))
+    failure = EngineOutput([], error=SpectreError("the grammar gave up"))
     monkeypatch.setattr(plain.loop, "submit", lambda requests: requests[0].emit(failure))
     assert client.http.post("/generate", json=BODY).json()["error"]["message"] == "the grammar gave up"
     assert client.http.get("/health").status_code == 200

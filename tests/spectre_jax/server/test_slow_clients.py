@@ -27,7 +27,7 @@ def upload(client, data=DATA, sent=None, path=b"/generate"):
 
 
 def test_upload_takes_a_place_only_once_it_is_complete(plain, gate):
-    places = plain.limits.max_running
+    places = plain.scheduler_config.max_running
     with serving(plain, max_queued_requests=0) as client, contextlib.ExitStack() as stack:
         stalled = [stack.enter_context(upload(client, sent=5)) for _ in range(places + 1)]
         eventually(lambda: len(client.service.calls) == places + 1)

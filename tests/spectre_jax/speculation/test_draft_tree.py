@@ -34,11 +34,11 @@ class Model:
 
     def grow(self, steps, width, depth=30, floor=0.0):
         for _ in range(steps):
-            buds = self.tree.choose(width, depth, floor)
-            assert [bud.slot for bud in buds] == list(range(len(self.slots), len(self.slots) + len(buds)))
-            self.slots += [bud.token for bud in buds]
-            seen = [tuple(token for slot, token in enumerate(self.slots) if bud.mask >> slot & 1) for bud in buds]
-            assert [len(path) - 1 for path in seen] == [bud.depth for bud in buds]
+            nodes = self.tree.choose(width, depth, floor)
+            assert [node.slot for node in nodes] == list(range(len(self.slots), len(self.slots) + len(nodes)))
+            self.slots += [node.token for node in nodes]
+            seen = [tuple(token for slot, token in enumerate(self.slots) if node.mask >> slot & 1) for node in nodes]
+            assert [len(path) - 1 for path in seen] == [node.depth for node in nodes]
             self.tree.attach([guesses(self.context[:-1] + path) for path in seen])
         return self.tree.draft()
 

@@ -4,14 +4,14 @@ import pytest
 
 from spectre_jax.core.messages import DraftJob, DraftOrder
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Sampler
+from spectre_jax.core.request import SamplingMetadata
 from tests.support.simulation import Simulation, plain_decoding
 
-SAMPLER = Sampler(SamplingParams(), 0)
+SAMPLING = SamplingMetadata(SamplingParams(), 0)
 
 
 def job(request_id, tokens, steps=4, keep=0):
-    return DraftJob(request_id, keep, list(tokens), steps, None if keep else SAMPLER)
+    return DraftJob(request_id, keep, list(tokens), steps, None if keep else SAMPLING)
 
 
 def ask(engine, target, *jobs, released=(), round_id=1):
@@ -52,7 +52,7 @@ def test_draft_state_is_evicted_before_a_user_is_preempted_and_comes_back_unaske
     for _ in range(19):
         drafter.step()
     assert [user.sequence.tokens for user in users] == [plain_decoding(user) for user in users]
-    assert not drafter.batcher.preemptions
+    assert not drafter.scheduler.preemptions
     assert ask(drafter, 0, job(7, draft[:1], steps=3, keep=24)).drafts[7].tokens == draft[1:]
 
 
@@ -61,7 +61,7 @@ def test_draft_work_never_takes_a_users_pages():
     user = simulation.add(range(16), 9, simulation.drafter)
     simulation.drafter.step()
     assert ask(simulation.drafter, 0, job(1, range(100, 130))).drafts == {}
-    assert (len(user.sequence.pages), simulation.drafter.batcher.preemptions) == (4, 0)
+    assert (len(user.sequence.pages), simulation.drafter.scheduler.preemptions) == (4, 0)
 
 
 def test_small_order_does_not_wait_for_a_large_one():

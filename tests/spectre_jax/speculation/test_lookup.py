@@ -3,15 +3,15 @@ import random
 import pytest
 
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Request, Sampler
+from spectre_jax.core.request import Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.speculation.lookup import Lookup, continuation
-from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.policy.tuner import Overrides
 from tests.support.simulation import Simulation, plain_decoding
 
 
 def request_of(tokens):
-    return Request(0, PagedSequence(tokens), Sampler(SamplingParams(), 0), 10**6, print)
+    return Request(0, PagedSequence(tokens), SamplingMetadata(SamplingParams(), 0), 10**6, print)
 
 
 def search(tokens):
@@ -38,7 +38,7 @@ def test_short_period_is_repeated_to_fill_the_draft():
 @pytest.mark.parametrize("drafters", [0, 1], ids=["no drafter", "a useless one"])
 def test_text_that_repeats_is_drafted_from_itself(drafters, monkeypatch):
     monkeypatch.setattr("tests.support.simulation.next_token", lambda seed, position, previous: (previous + 1) % 11)
-    simulation = Simulation("hybrid", acceptance=0.0, drafters=drafters, batch=2, pins=Pins())
+    simulation = Simulation("hybrid", acceptance=0.0, drafters=drafters, batch=2, overrides=Overrides())
     requests = [simulation.add([first], 400) for first in (0, 5)]
     simulation.rate(40)
     assert simulation.rate(20) == 8  # all the rows of a pass
@@ -52,6 +52,8 @@ def test_matches_that_lead_nowhere_stop_being_verified_where_rows_cost_time(monk
         return rng.randrange(1000) if position % 3 == 0 else position % 3
 
     monkeypatch.setattr("tests.support.simulation.next_token", noise)
-    simulation = Simulation("hybrid", drafters=0, batch=1, pins=Pins(), target_step=lambda rows: rows**0.9).fill()
+    simulation = Simulation(
+        "hybrid", drafters=0, batch=1, overrides=Overrides(), target_step=lambda rows: rows**0.9
+    ).fill()
     simulation.rate(100)
     assert simulation.rate(200) >= 0.99

@@ -8,7 +8,7 @@ import pytest
 
 from spectre_jax.core.messages import IDLE_SECONDS
 from spectre_jax.core.tree import TokenTree
-from spectre_jax.speculation.policy.tuner import Pins
+from spectre_jax.speculation.policy.tuner import Overrides
 from tests.support.simulation import PAPER, VOCAB, Simulation, deliver, plain_decoding
 
 
@@ -48,8 +48,8 @@ def storm(simulation, rng):
             earlier = rng.choice(simulation.requests).sequence.tokens if simulation.requests else []
             prompt = earlier[: rng.randrange(20)] + rng.choices(range(VOCAB), k=rng.randint(1, 12))
             simulation.add(prompt, rng.randint(1, 30), rng.choice([target, target, target, link.drafter]))
-        if target.batcher.running and rng.random() < 0.02:
-            aborted.add(victim := rng.choice(target.batcher.running))
+        if target.scheduler.running and rng.random() < 0.02:
+            aborted.add(victim := rng.choice(target.scheduler.running))
             target.abort(victim)
         if rng.random() < (0.02 if link.connection else 0.3):
             link.reconnect(rng.choice([None, step + 2]))
@@ -78,9 +78,11 @@ def resumes(simulation):
     return False
 
 
-@pytest.mark.parametrize("pins", [PAPER, Pins(), Pins(draft_tokens=4, width=4)], ids=["paper", "tuned", "branches"])
+@pytest.mark.parametrize(
+    "overrides", [PAPER, Overrides(), Overrides(draft_tokens=4, width=4)], ids=["paper", "tuned", "branches"]
+)
 @pytest.mark.parametrize("mode", ["ordinary", "parallel", "hybrid"])
-def test_tokens_and_pages_survive_any_mix_of_faults_and_speculation_resumes(mode, pins):
+def test_tokens_and_pages_survive_any_mix_of_faults_and_speculation_resumes(mode, overrides):
     seen = collections.Counter()
     for seed in range(40):
         rng = random.Random(seed)
@@ -88,7 +90,7 @@ def test_tokens_and_pages_survive_any_mix_of_faults_and_speculation_resumes(mode
             mode,
             acceptance=1.0 if seed % 2 else 0.8,
             audit=True,
-            pins=pins,
+            overrides=overrides,
             num_pages=rng.choice([16, 40]),
             drafters=rng.choice([1, 1, 3]),
             drafter_sizes=dict(num_pages=rng.choice([16, 60])),
@@ -102,7 +104,7 @@ def test_tokens_and_pages_survive_any_mix_of_faults_and_speculation_resumes(mode
             assert engine.pool.free_pages == engine.pool.num_pages, seed
             assert not engine.status().lending.requests, seed
 
-        seen.update(preempted=simulation.target.batcher.preemptions)
+        seen.update(preempted=simulation.target.scheduler.preemptions)
         seen.update(drafted=simulation.stats.wanted_drafts - simulation.stats.rolled_back)
         for session in simulation.sessions:
             seen.update(late=session.tally.late, refused=session.tally.refused)
@@ -133,10 +135,10 @@ def test_request_whose_finish_message_was_lost_expires():
 def test_draft_that_arrives_after_its_request_was_preempted_is_not_misplaced():
     simulation = Simulation("parallel", acceptance=1.0, num_pages=8, drafter_sizes=dict(num_pages=99), audit=True)
     old, young = simulation.add([1], 28), simulation.add([2], 28)
-    while not simulation.target.batcher.preemptions:
+    while not simulation.target.scheduler.preemptions:
         simulation.step()
     simulation.step()
-    assert simulation.sessions[0].mirrors[young.id].prediction
+    assert simulation.sessions[0].states[young.id].prediction
     assert not young.sequence.pages
     simulation.rate(30)
     assert [old.sequence.tokens, young.sequence.tokens] == [plain_decoding(old), plain_decoding(young)]

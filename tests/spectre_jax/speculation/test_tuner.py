@@ -7,15 +7,15 @@ import random
 
 import pytest
 
-from spectre_jax.core.batch import Limits
+from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.speculation.policy.estimates import Timings
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode, better_mode
-from spectre_jax.speculation.policy.tuner import Measures, Pins, Shape, conditions, tune
+from spectre_jax.speculation.policy.tuner import Measures, Overrides, Shape, cost_model, tune
 from tests.support.simulation import PAPER, Simulation
 
-LIMITS = Limits(1000, 4096, 16, 4096, 16, 128, 8, (1, 2, 4, 8, 16, 32, 64, 128))
+CONFIG = SchedulerConfig(1000, 4096, 16, 4096, 16, 128, 8, (1, 2, 4, 8, 16, 32, 64, 128))
 
 
 def padded(rows):
@@ -32,9 +32,9 @@ def pod(rows):
     return 0.02 * max(1, padded(rows) / 128)
 
 
-def simulate(mode, pins, step, requests, acceptance=0.77, draft_share=0.1):
+def simulate(mode, overrides, step, requests, acceptance=0.77, draft_share=0.1):
     simulation = Simulation(
-        mode, pins=pins, acceptance=acceptance, target_step=step, batch=max(4, requests), round_trip=0.0005,
+        mode, overrides=overrides, acceptance=acceptance, target_step=step, batch=max(4, requests), round_trip=0.0005,
         draft_step=lambda rows: draft_share * step(rows),
     )  # fmt: skip
     for index in range(requests):
@@ -46,27 +46,27 @@ def simulate(mode, pins, step, requests, acceptance=0.77, draft_share=0.1):
 def test_papers_threshold_is_the_special_case_without_branches():
     """The paper's example: γ = 4, L = 3, T_D = 2 ms and T_T = 30 ms give r* = 0.25, where someone always waits."""
     known = Measures(4096, [0.8, 0.7, 0.5], 1.0, lambda _: 0.030, lambda _: 0.002, 0.0)
-    assert conditions(Shape(4, 0), known, PAPER).threshold == pytest.approx(0.25)
+    assert cost_model(Shape(4, 0), known, PAPER).threshold == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize(
-    ("flags", "pins"),
+    ("flags", "overrides"),
     [
-        ({}, Pins()),
+        ({}, Overrides()),
         (dict(speculative_branches=0, speculative_num_steps=3), dataclasses.replace(PAPER, depth=3)),
-        (dict(speculative_branches=3, mode="parallel"), Pins(mode="parallel", width=4)),
+        (dict(speculative_branches=3, mode="parallel"), Overrides(mode="parallel", width=4)),
         (
             dict(speculative_num_steps=5, speculative_eagle_topk=2, speculative_num_draft_tokens=16),
-            Pins(depth=5, fan=2, draft_tokens=16),
+            Overrides(depth=5, fan=2, draft_tokens=16),
         ),
     ],
 )
-def test_flags_pin_their_values_and_no_others(flags, pins):
-    assert Pins.of(EngineOptions(drafter="any:1", **flags)) == pins
+def test_flags_pin_their_values_and_no_others(flags, overrides):
+    assert Overrides.of(EngineOptions(drafter="any:1", **flags)) == overrides
 
 
 def test_pinned_shape_is_what_gets_verified():
-    simulation = simulate("ordinary", Pins(draft_tokens=6, depth=3, fan=2, width=4, looks_up=False), pod, 2, 0.6)
+    simulation = simulate("ordinary", Overrides(draft_tokens=6, depth=3, fan=2, width=4, looks_up=False), pod, 2, 0.6)
     drafts = [segment.draft for *_, segments in simulation.target.runner.calls[2:] for segment in segments]
     assert max(map(len, drafts)) == 5
     assert max(len(path) for draft in drafts for path in draft.paths()) == 3
@@ -77,14 +77,14 @@ def test_pinned_shape_is_what_gets_verified():
 def test_drafts_shrink_as_the_batch_grows():
     chances = [0.8**rank for rank in range(1, 32)]
     known = Measures(1, chances, 1.0, cpu, lambda _: 0.01, 0.0)
-    sizes = [tune(dataclasses.replace(known, batch=n), LIMITS, Pins(), None).draft_tokens for n in (1, 4, 16)]
+    sizes = [tune(dataclasses.replace(known, batch=n), CONFIG, Overrides(), None).draft_tokens for n in (1, 4, 16)]
     assert sizes[0] > sizes[1] > sizes[2] == 2
 
 
 @pytest.mark.parametrize("step", [cpu, pod])
 def test_branches_and_trees_beat_the_papers_method_at_its_best_length(step):
     chains = [dataclasses.replace(PAPER, draft_tokens=size) for size in (4, 8)]
-    ours, *papers = (simulate("hybrid", pins, step, 1) for pins in (Pins(), *chains))
+    ours, *papers = (simulate("hybrid", overrides, step, 1) for overrides in (Overrides(), *chains))
     assert ours.rate(500) > 1.1 * max(paper.rate(500) for paper in papers)
     assert ours.stats.rolled_back < 0.6 * min(paper.stats.rolled_back for paper in papers)
 
@@ -92,7 +92,7 @@ def test_branches_and_trees_beat_the_papers_method_at_its_best_length(step):
 @pytest.mark.parametrize(("acceptance", "draft_share"), [(0.0, 0.1), (0.3, 0.1), (0.77, 0.1), (0.77, 2.0)])
 @pytest.mark.parametrize("requests", [1, 4, 16, 64])
 def test_never_much_slower_than_plain_decoding(requests, acceptance, draft_share):
-    rate = simulate("hybrid", Pins(), cpu, requests, acceptance, draft_share).rate(80)
+    rate = simulate("hybrid", Overrides(), cpu, requests, acceptance, draft_share).rate(80)
     assert rate >= 0.95 * requests / cpu(requests)
 
 
@@ -110,7 +110,7 @@ def test_untried_bucket_is_charged_what_context_adds_to_a_smaller_one():
 
 
 def test_passes_that_keep_proving_too_slow_are_tried_ever_more_rarely():
-    simulation = simulate("hybrid", Pins(), lambda rows: 0.01 * padded(rows), 8)  # No draft is worth its rows.
+    simulation = simulate("hybrid", Overrides(), lambda rows: 0.01 * padded(rows), 8)  # No draft is worth its rows.
     simulation.rate(3000)
     assert simulation.rate(1000) >= 0.99 * 100
 
@@ -118,17 +118,17 @@ def test_passes_that_keep_proving_too_slow_are_tried_ever_more_rarely():
 @pytest.mark.parametrize("requests", [1, 4])
 def test_shape_holds_still_under_noisy_step_times(requests):
     rng = random.Random(0)
-    simulation = simulate("hybrid", Pins(), lambda rows: cpu(rows) * rng.uniform(0.95, 1.05), requests)
+    simulation = simulate("hybrid", Overrides(), lambda rows: cpu(rows) * rng.uniform(0.95, 1.05), requests)
     simulation.rate(100)
     shapes = [(simulation.step(), simulation.stats.shape)[1] for _ in range(400)]
     assert sum(before != after for before, after in itertools.pairwise(shapes)) <= 12
 
 
 def test_branches_are_shed_while_the_drafter_has_users_of_its_own():
-    simulation = simulate("parallel", Pins(draft_tokens=4, width=4), pod, 1)
+    simulation = simulate("parallel", Overrides(draft_tokens=4, width=4), pod, 1)
     runner, widths = simulation.drafter.runner, []
     grow = runner.grow
-    runner.grow = lambda shoots: (widths.append(len(shoots[0].buds)), grow(shoots))[1]
+    runner.grow = lambda expansions: (widths.append(len(expansions[0].nodes)), grow(expansions))[1]
 
     def widest(users):
         for _ in range(users):
@@ -144,10 +144,10 @@ def test_branches_are_shed_while_the_drafter_has_users_of_its_own():
 def test_mode_holds_on_the_threshold_and_changes_well_past_it():
     def at(round_trip):
         known = Measures(1, [0.8**n for n in range(1, 32)], 1.5, lambda _: 1.0, lambda _: 0.01, round_trip)
-        return conditions(Shape(8, 4), known, Pins())
+        return cost_model(Shape(8, 4), known, Overrides())
 
     edge = next(n / 1000 for n in range(900) if better_mode(at(n / 1000))[0] is Mode.PARALLEL)
-    jittered, policy = [at(edge + offset) for offset in (-0.01, 0.01) * 5], ModePolicy(Pins(), LIMITS)
-    assert len({better_mode(now)[0] for now in jittered}) == 2
-    assert {policy.choose(now) for now in jittered} == {Mode.ORDINARY}
+    jittered, policy = [at(edge + offset) for offset in (-0.01, 0.01) * 5], ModePolicy(Overrides(), CONFIG)
+    assert len({better_mode(costs)[0] for costs in jittered}) == 2
+    assert {policy.choose(costs) for costs in jittered} == {Mode.ORDINARY}
     assert policy.choose(at(edge + 0.2)) is Mode.PARALLEL
