@@ -37,7 +37,7 @@ def answer(model: str, prompts: list[str], max_new_tokens: int) -> list[Request]
 def replay(drafter: Deployment, answered: Request, rule: Compression, steps: int) -> dict[str, float]:
     """One request's totals."""
     tokens, prompt_len, target = answered.sequence.tokens, answered.sampling.prompt_len, next(_TARGETS)
-    request = Request(0, PagedSequence(tokens), answered.sampling, len(tokens), answered.emit)
+    request = Request(0, PagedSequence(tokens), answered.sampling, len(tokens))
     state = DraftRequestState(
         request, rule.cut(prompt_len, len(tokens), drafter.scheduler_config.context_length - 2 * steps)
     )

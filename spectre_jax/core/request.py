@@ -1,7 +1,6 @@
 """A request, from admission to its result."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Literal, Protocol
 
 import numpy as np
@@ -34,12 +33,14 @@ class Grammar(Protocol):
 class EngineOutput:
     """What one pass of the target committed for a request."""
 
+    request_id: int
     tokens: list[int]
     finish_reason: FinishReason | None = None
     error: SpectreError | None = None
     logprobs: list[Logprob] = dataclasses.field(default_factory=list)  # for each token, if they were asked for
     drafted: int = 0  # tokens that the pass verified
     accepted: int = 0  # those of them that it accepted
+    cached_tokens: int = 0  # prompt tokens whose KV was reused
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +61,6 @@ class Request:
     sequence: PagedSequence
     sampling: SamplingMetadata
     max_len: int  # of prompt and output together
-    emit: Callable[[EngineOutput], None]  # called on the engine's thread, so it must not block
     cached_tokens: int = 0
 
     @property
@@ -81,10 +81,10 @@ class Request:
         for count, token in enumerate(tokens, start=1):
             held.append(token)
             if token in self.sampling.stop_ids:
-                return EngineOutput(tokens[:count], "stop")
+                return EngineOutput(self.id, tokens[:count], "stop")
             if len(held) == self.max_len:
-                return EngineOutput(tokens[:count], "length")
-        return EngineOutput(tokens)
+                return EngineOutput(self.id, tokens[:count], "length")
+        return EngineOutput(self.id, tokens)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -42,7 +42,9 @@ class Engine:
         self._clock = clock
         self._passes = collections.deque[Pass](maxlen=REMEMBERED)
         self._owed_steps = 0  # of drafting, that this model's own users have sat through
-        self._unsent: list[tuple[Request, EngineOutput]] = []
+        self._unsent: list[EngineOutput] = []
+        # Called on the engine's thread with one list for each step, so it must be cheap and never block.
+        self.send_outputs: Callable[[list[EngineOutput]], None] = lambda _: None
 
     @property
     def busy(self) -> bool:
@@ -133,12 +135,13 @@ class Engine:
 
         for (request, segment), outcome in zip(plan.items(), outcomes, strict=True):
             update = self.scheduler.commit(request, segment, outcome)
-            if update.finish_reason or update.error:
-                if speculator:
-                    speculator.release(request)
-                request.emit(update)
-            elif update.tokens:
-                self._unsent.append((request, update))
+            ended = update.finish_reason or update.error
+            if ended and speculator:
+                speculator.release(request)
+            if ended or update.tokens:
+                self._unsent.append(update)
+        if any(update.finish_reason or update.error for update in self._unsent):
+            self._send_updates()
 
     def _remember(self, segments: Collection[ScheduledRequest], start: float, seconds: float) -> None:
         rows = self.runner.scheduler_config.bucket(sum([segment.nodes for segment in segments]))
@@ -149,5 +152,5 @@ class Engine:
     def _send_updates(self) -> None:
         """Put off until the device has its next work, since each wakes a thread that detokenises, and takes the GIL."""
         unsent, self._unsent = self._unsent, []
-        for request, update in unsent:
-            request.emit(update)
+        if unsent:
+            self.send_outputs(unsent)

@@ -6,7 +6,6 @@ import functools
 import logging
 import queue
 import threading
-import weakref
 from collections.abc import Callable
 
 from spectre_jax.core.errors import SpectreError
@@ -29,7 +28,8 @@ class EngineLoop:
         self.engine = engine
         self.error: SpectreError | None = None  # why the loop has stopped
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._requests: weakref.WeakSet[Request] = weakref.WeakSet()  # all that anyone may be waiting for
+        self._receivers: dict[int, Callable[[EngineOutput], None]] = {}  # by request id
+        engine.send_outputs = self._deliver
         self._flushes: set[concurrent.futures.Future[bool]] = set()
         self._abandoned = False
         self._lock = threading.Lock()  # No request may be taken after the others have been failed.
@@ -41,7 +41,7 @@ class EngineLoop:
         """Why the loop has stopped, unless it was closed."""
         return None if isinstance(self.error, _ShutDown) else self.error
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: list[Request], receive: Callable[[EngineOutput], None]) -> None:
         """Each request is sure to get an update that finishes or fails it, unless it is aborted."""
 
         def add() -> None:
@@ -51,10 +51,11 @@ class EngineLoop:
         with self._lock:
             if self.error:
                 raise self.error
-            self._requests.update(requests)
+            self._receivers.update({request.id: receive for request in requests})
             self._inbox.put(add)
 
     def abort(self, request: Request) -> None:
+        self._receivers.pop(request.id, None)
         self._inbox.put(functools.partial(self.engine.abort, request))
 
     def status(self) -> Status:
@@ -95,10 +96,16 @@ class EngineLoop:
                 return
             self.error = error
             self._inbox.put(lambda: None)  # Wakes an idle loop.
-        for request in list(self._requests):
-            request.emit(EngineOutput([], error=error))  # One that has finished already takes no notice.
+        self._deliver([EngineOutput(request_id, [], error=error) for request_id in list(self._receivers)])
         for flushed in list(self._flushes):
             self._answer(flushed, False)
+
+    def _deliver(self, outputs: list[EngineOutput]) -> None:
+        for output in outputs:
+            if receive := self._receivers.get(output.request_id):
+                if output.finish_reason or output.error:
+                    self._receivers.pop(output.request_id, None)
+                receive(output)
 
     def _answer(self, flushed: concurrent.futures.Future[bool], done: bool) -> None:
         self._flushes.discard(flushed)

@@ -4,7 +4,6 @@ Detokenising and stop strings run on the caller's thread, off the engine's.
 """
 
 import dataclasses
-import functools
 import itertools
 import queue
 import secrets
@@ -128,15 +127,20 @@ class Submission:
         self._grammar_after = grammar_after
         self.generations: list[Generation] = []
         for index, (prompt, params) in enumerate(jobs):
-            request = self._request(prompt, params, functools.partial(deliver, index))
+            request = self._request(prompt, params)
             text = TextStream(deployment.tokenizer.decode, params.stop, request.sequence.tokens)
             self.generations.append(Generation(index, request, text))
         self.unfinished = len(self.generations)
         requests = [generation.request for generation in self.generations]
+        indices = {request.id: index for index, request in enumerate(requests)}
+
+        def receive(output: EngineOutput) -> None:
+            deliver(indices[output.request_id], output)
+
         for request in requests:
             if not request.remaining:
-                request.emit(EngineOutput([], "length"))
-        deployment.loop.submit([request for request in requests if request.remaining])
+                receive(EngineOutput(request.id, [], "length"))
+        deployment.loop.submit([request for request in requests if request.remaining], receive)
 
     def absorb(self, index: int, output: EngineOutput) -> Generation | None:
         """The generation that has advanced, or None if a stop string or an abort had ended it already."""
@@ -165,7 +169,7 @@ class Submission:
         for index in range(len(self.generations)):
             self.abort(index)
 
-    def _request(self, prompt: Prompt, params: SamplingParams, emit: Callable[[EngineOutput], None]) -> Request:
+    def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
         deployment, config = self._deployment, self._deployment.scheduler_config
         tokens = encode_prompt(deployment, prompt)
         _check_ids((*params.stop_token_ids, *params.logit_bias), config.vocab_size)
@@ -179,7 +183,6 @@ class Submission:
             sequence=PagedSequence(tokens),
             sampling=SamplingMetadata(params, seed, len(tokens), stop_ids, grammar=grammar),
             max_len=min(len(tokens) + int(params.max_new_tokens), config.context_length),
-            emit=emit,
         )
 
 

@@ -56,7 +56,7 @@ class Scheduler:
     def commit(self, request: Request, segment: ScheduledRequest, outcome: RunnerOutput) -> EngineOutput:
         if outcome.error:
             self.remove(request)
-            return EngineOutput([], error=outcome.error)
+            return EngineOutput(request.id, [], error=outcome.error, cached_tokens=request.cached_tokens)
         sequence, update = request.sequence, request.commit(outcome.tokens)
         sequence.computed = len(sequence.tokens) - 1 if outcome.tokens else segment.end
         self._pool.roll_back(sequence, len(sequence.tokens))
@@ -65,6 +65,7 @@ class Scheduler:
             self.remove(request)
         update.logprobs = outcome.logprobs[: len(update.tokens)]
         update.drafted, update.accepted = len(segment.draft.tokens), len(outcome.tokens[1:])
+        update.cached_tokens = request.cached_tokens
         return update
 
     def _make_room_to_decode(self) -> None:

@@ -43,7 +43,13 @@ class _Server:
         self.replay = replay
         self.engine = Engine(cast(ModelRunner, replay), speculator, world.clock, EngineOptions())
         self.inbox = Mailbox[Callable[[], None]](world)
+        self.receivers: dict[int, Callable[[EngineOutput], None]] = {}  # by request id
+        self.engine.send_outputs = self._deliver
         world.spawn(self._serve)
+
+    def _deliver(self, outputs: list[EngineOutput]) -> None:
+        for output in outputs:
+            self.receivers[output.request_id](output)
 
     def _serve(self) -> None:
         while True:
@@ -140,5 +146,6 @@ class Pod:
                 done(sample)
 
         sampling = SamplingMetadata(SamplingParams(), index, len(prompt))
-        request = Request(next(self._ids), PagedSequence(prompt), sampling, len(prompt) + new_tokens, emit)
+        request = Request(next(self._ids), PagedSequence(prompt), sampling, len(prompt) + new_tokens)
+        server.receivers[request.id] = emit
         server.inbox.put(functools.partial(server.engine.add, request))

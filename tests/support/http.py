@@ -99,12 +99,14 @@ def script(deployment, monkeypatch, *pieces, finish="stop"):
     """Has the engine say these pieces of text or tokens, an update each. Returns the requests that it will get."""
     taken = []
 
-    def submit(requests):
+    def submit(requests, receive):
         taken.extend(requests)
         for request in requests:
             for piece in pieces:
-                request.emit(EngineOutput(deployment.tokenizer.encode(piece) if isinstance(piece, str) else piece))
-            request.emit(EngineOutput([*deployment.checkpoint.eos_ids] if finish == "stop" else [], finish))
+                receive(
+                    EngineOutput(request.id, deployment.tokenizer.encode(piece) if isinstance(piece, str) else piece)
+                )
+            receive(EngineOutput(request.id, [*deployment.checkpoint.eos_ids] if finish == "stop" else [], finish))
 
     monkeypatch.setattr(deployment.loop, "submit", submit)
     return taken

@@ -232,13 +232,14 @@ class Simulation:
         speculator = Speculator(self.links, policy, config, self.clock, compression)
         self.target = Engine(FakeRunner(config, self.clock, target_step, audit=audit), speculator, self.clock)
         self.sessions, self.stats, self.requests, self.committed = speculator.sessions, speculator.stats, [], 0
+        self.target.send_outputs = self._count
+
+    def _count(self, outputs):
+        self.committed += sum(len(output.tokens) for output in outputs)
 
     def add(self, prompt, new_tokens, engine=None):
-        def count(update):
-            self.committed += len(update.tokens) if engine in (None, self.target) else 0
-
         sampling = SamplingMetadata(SamplingParams(), len(self.requests), len(prompt))
-        request = Request(len(self.requests), PagedSequence(list(prompt)), sampling, len(prompt) + new_tokens, count)
+        request = Request(len(self.requests), PagedSequence(list(prompt)), sampling, len(prompt) + new_tokens)
         self.requests.append(request)
         (engine or self.target).add(request)
         return request

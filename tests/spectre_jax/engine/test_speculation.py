@@ -239,7 +239,7 @@ def test_abort_during_chunked_prefill_frees_both_sides(engines, monkeypatch):
 
     def abort_then_run(*step):
         request = engine.scheduler.running[0]
-        request.emit = updates.append
+        monkeypatch.setattr(engine, "send_outputs", updates.extend)
         target.loop.abort(request)
         updates.append("ran")
         return run(*step)

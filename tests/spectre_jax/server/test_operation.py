@@ -194,8 +194,10 @@ def test_engine_that_dies_tells_health_and_every_waiting_request(plain, monkeypa
 
 
 def test_request_that_fails_alone_leaves_the_server_healthy(client, plain, monkeypatch):
-    failure = EngineOutput([], error=SpectreError("the grammar gave up"))
-    monkeypatch.setattr(plain.loop, "submit", lambda requests: requests[0].emit(failure))
+    failure = SpectreError("the grammar gave up")
+    monkeypatch.setattr(
+        plain.loop, "submit", lambda requests, receive: receive(EngineOutput(requests[0].id, [], error=failure))
+    )
     assert client.http.post("/generate", json=BODY).json()["error"]["message"] == "the grammar gave up"
     assert client.http.get("/health").status_code == 200
 

@@ -11,7 +11,7 @@ from tests.support.simulation import Simulation, plain_decoding
 
 
 def request_of(tokens):
-    return Request(0, PagedSequence(tokens), SamplingMetadata(SamplingParams(), 0), 10**6, print)
+    return Request(0, PagedSequence(tokens), SamplingMetadata(SamplingParams(), 0), 10**6)
 
 
 def search(tokens):
