@@ -15,7 +15,7 @@ needs_two_cores = pytest.mark.skipif(
 
 
 def bench(name, target, drafter, *flags):
-    command = [sys.executable, "-m", f"spectre_jax.bench.{name}", f"--model={target}", f"--draft-model={drafter}"]
+    command = [sys.executable, "-m", f"benchmarks.{name}", f"--model={target}", f"--draft-model={drafter}"]
     result = subprocess.run([*command, "--max-new-tokens=9", *flags], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
