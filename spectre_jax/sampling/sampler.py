@@ -4,21 +4,33 @@ The noise depends only on the request's seed, the position being filled and the 
 function of its logits, whichever batch, mode or tree it was computed in, and a drafter with similar logits
 tends to pick the same one.
 
-Inside a `shard_map`, `axis` names the mesh axis that splits the vocabulary. Only a number for each row then
-crosses between devices, and never the logits.
+There are two ways to that token. If every sampled row has a top-k of at most `MAX_CANDIDATE_TOP_K`, only each
+row's `CANDIDATES` highest logits are filtered and given noise. Otherwise, and whenever the candidates can't settle
+some row, the whole vocabulary is.
+
+Inside a `shard_map`, `axis` names the mesh axis that splits the vocabulary. Only each shard's candidates and a few
+numbers for each row then cross between devices, and never the logits.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
+from spectre_jax.sampling.candidates import Axis, first_token, top_logits
+
+MAX_CANDIDATE_TOP_K = 64
+# The others are room for ties at the cut, of which bfloat16 logits have many.
+CANDIDATES = 2 * MAX_CANDIDATE_TOP_K
+# Top-p compares two float32 sums, which each way adds in its own order. Rounding can't move their ratio further.
+_TOP_P_ROUNDING = 4 * CANDIDATES * 2.0**-24
 # Below this, dividing by the temperature could overflow, and the choice is greedy anyway.
 _GREEDY_BELOW = 1e-5
 
-Axis = str | tuple[()]  # A collective over no axes changes nothing.
+Result = TypeVar("Result")
 
 
 class Settings(NamedTuple):
@@ -34,7 +46,20 @@ class Settings(NamedTuple):
 
 def sample(logits: Array, positions: Array, settings: Settings, axis: Axis = ()) -> Array:
     """Chooses the tokens `[R]` that will stand at `positions [R]`, from float32 `logits [R, vocab]`."""
-    return _best(_scores(logits, positions, settings, axis), axis)[0]
+
+    def from_candidates() -> tuple[Array, Array]:
+        scores, ids, settled = _candidate_scores(logits, positions, settings, axis, count=1)
+        is_best = scores == scores.max(axis=1, keepdims=True)
+        return jnp.where(is_best, ids, jnp.iinfo(jnp.int32).max).min(axis=1), settled
+
+    def from_vocabulary() -> Array:
+        return _best(_scores(logits, positions, settings, axis), axis)[0]
+
+    return lax.cond(
+        _is_greedy(settings).all(),
+        lambda: _best(logits, axis)[0],
+        lambda: _prefer_candidates(settings, from_candidates, from_vocabulary),
+    )
 
 
 def guesses(
@@ -45,43 +70,127 @@ def guesses(
     The noise is known, so the only doubt is how the target's logits differ from these. The chances are thus a
     softmax of the noisy scores in units of logits, whatever the temperature, times `sharpness [R]`.
     """
-    scores = _scores(logits, positions, settings, axis)
-    scale = (sharpness * jnp.where(settings.temperature < _GREEDY_BELOW, 1.0, settings.temperature))[:, None]
-    top = lax.pmax(scores.max(axis=1, keepdims=True), axis)
-    total = lax.psum(jnp.exp(scale * (scores - top)).sum(axis=1, keepdims=True), axis)
-    ids, found = _first_token(scores, axis) + jnp.arange(scores.shape[1]), []
-    for _ in range(count):
-        found.append(_best(scores, axis))
-        scores = jnp.where(ids == found[-1][0][:, None], -jnp.inf, scores)
-    tokens, best = (jnp.stack(part, axis=1) for part in zip(*found, strict=True))
-    return tokens, jnp.exp(scale * (best - top)) / total
+    scale = (sharpness * _divisor(settings))[:, None]
+
+    def total(scores: Array, top: Array) -> Array:
+        return jnp.exp(scale * (scores - top)).sum(axis=1, keepdims=True)
+
+    def from_candidates() -> tuple[tuple[Array, Array], Array]:
+        scores, ids, settled = _candidate_scores(logits, positions, settings, axis, count=count)
+        negated, ids = lax.sort((-scores, ids), num_keys=2)
+        best = -negated[:, :count]
+        top = best[:, :1]
+        # Where too few tokens are left, an argmax over the vocabulary gives token 0.
+        tokens = jnp.where(best == -jnp.inf, 0, ids[:, :count])
+        # Nothing filters a greedy row, so its softmax is over the whole vocabulary.
+        totals = jnp.where(_is_greedy(settings)[:, None], lax.psum(total(logits, top), axis), total(scores, top))
+        return (tokens, jnp.exp(scale * (best - top)) / totals), settled
+
+    def from_vocabulary() -> tuple[Array, Array]:
+        scores = _scores(logits, positions, settings, axis)
+        ids = first_token(scores, axis) + jnp.arange(scores.shape[1])
+
+        def take_best(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+            token, score = _best(left, axis)
+            return jnp.where(ids == token[:, None], -jnp.inf, left), (token, score)
+
+        _, (tokens, best) = lax.scan(take_best, scores, length=count)
+        top = best[0][:, None]
+        return tokens.T, jnp.exp(scale * (best.T - top)) / lax.psum(total(scores, top), axis)
+
+    if count > min(MAX_CANDIDATE_TOP_K, logits.shape[1]):
+        return from_vocabulary()
+    return _prefer_candidates(settings, from_candidates, from_vocabulary)
+
+
+def _is_greedy(settings: Settings) -> Array:
+    return settings.temperature < _GREEDY_BELOW
+
+
+def _divisor(settings: Settings) -> Array:
+    return jnp.where(_is_greedy(settings), 1.0, settings.temperature)
+
+
+def _prefer_candidates(
+    settings: Settings, from_candidates: Callable[[], tuple[Result, Array]], from_vocabulary: Callable[[], Result]
+) -> Result:
+    """`from_candidates` also says whether it settled every row. All shards see the same, so they branch alike."""
+    attempt = jax.jit(from_candidates)  # so that it is traced once
+
+    def unsettled() -> tuple[Result, Array]:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt))
+
+    has_small_top_k = (settings.top_k > 0) & (settings.top_k <= MAX_CANDIDATE_TOP_K)
+    result, settled = lax.cond((has_small_top_k | _is_greedy(settings)).all(), attempt, unsettled)
+    return lax.cond(settled, lambda: result, from_vocabulary)
+
+
+def _candidate_scores(
+    logits: Array, positions: Array, settings: Settings, axis: Axis, *, count: int
+) -> tuple[Array, Array, Array]:
+    """`_scores` for the candidates alone `[R, C]`, their ids, and whether that settles every row.
+
+    A greedy row needs its `count` highest logits among them, and a sampled row all that its top-k keeps.
+    """
+    values, ids = top_logits(logits, CANDIDATES, axis)
+    greedy = _is_greedy(settings)[:, None]
+    # Both steps keep the order, but their rounding can make ties. So the cuts come after, as in `truncate`.
+    scaled = values / _divisor(settings)[:, None]
+    scaled = jnp.where(greedy, values, scaled - scaled[:, :1])
+
+    rank = jnp.where(greedy, count, settings.top_k[:, None])
+    top_k_cut = jnp.take_along_axis(scaled, rank - 1, axis=1, mode="clip")
+    lowest = scaled[:, -1:]
+    has_every_tie = (lowest < top_k_cut) | (lowest == -jnp.inf)
+
+    weights = jnp.where(scaled < top_k_cut, 0.0, jnp.exp(scaled))
+    weight_above = jnp.where(scaled[:, None, :] > scaled[:, :, None], weights[:, None, :], 0.0).sum(axis=2)
+    top_p = settings.top_p[:, None]
+    needed = top_p * weights.sum(axis=1, keepdims=True)
+    passes_others = (scaled >= top_k_cut) & (scaled >= jnp.log(settings.min_p)[:, None])
+
+    def kept(error: float) -> Array:
+        passes_top_p = (top_p >= 1) | (scaled == 0) | (weight_above < (1 + error) * needed)
+        return passes_top_p & passes_others
+
+    noisy = scaled + _noise_of(settings.seed_high, settings.seed_low, positions, ids)
+    is_best = noisy == jnp.where(kept(_TOP_P_ROUNDING), noisy, -jnp.inf).max(axis=1, keepdims=True)
+    rounding_decides = is_best & ~kept(-_TOP_P_ROUNDING) & ~greedy
+
+    settled = jnp.isfinite(scaled[:, :1]) & has_every_tie & ~rounding_decides
+    return jnp.where(greedy, values, jnp.where(kept(0.0), noisy, -jnp.inf)), ids, settled.all()
 
 
 def _scores(logits: Array, positions: Array, settings: Settings, axis: Axis) -> Array:
-    greedy, first_token = settings.temperature < _GREEDY_BELOW, _first_token(logits, axis)
+    """`[R, vocab]`: filtered logits plus noise, or a greedy row's plain logits. The highest is the token."""
+    greedy = _is_greedy(settings)
+    first = first_token(logits, axis)
 
     def noisy_scores() -> Array:
-        scaled = logits / jnp.where(greedy, 1.0, settings.temperature)[:, None]
-        noise = gumbel_noise(settings.seed_high, settings.seed_low, positions, logits.shape[1], first_token)
+        scaled = logits / _divisor(settings)[:, None]
+        noise = gumbel_noise(settings.seed_high, settings.seed_low, positions, logits.shape[1], first)
         return jnp.where(greedy[:, None], logits, truncate(scaled, settings, axis) + noise)
 
+    # The branch also keeps XLA from fusing the noise into each reduction that follows, which is slower.
     return lax.cond(greedy.all(), lambda: logits, noisy_scores)
 
 
 def _best(scores: Array, axis: Axis) -> tuple[Array, Array]:
     """Each row's first token with the highest score, and that score."""
-    best, token = scores.max(axis=1), jnp.argmax(scores, axis=1).astype(jnp.int32) + _first_token(scores, axis)
+    best = scores.max(axis=1)
+    token = jnp.argmax(scores, axis=1).astype(jnp.int32) + first_token(scores, axis)
     highest = lax.pmax(best, axis)
     return lax.pmin(jnp.where(best < highest, jnp.iinfo(jnp.int32).max, token), axis), highest
 
 
-def _first_token(scores: Array, axis: Axis) -> Array | int:
-    return lax.axis_index(axis) * scores.shape[1] if axis else 0
-
-
 def gumbel_noise(seed_high: Array, seed_low: Array, positions: Array, tokens: int, first: Array | int = 0) -> Array:
-    """`[R, tokens]`. Threefry is called directly: `jax.random` lays out its bits by shape and by setting."""
-    counters = (positions.astype(jnp.uint32)[:, None], (first + jnp.arange(tokens)).astype(jnp.uint32))
+    """`[R, tokens]`, for the ids from `first` on."""
+    return _noise_of(seed_high, seed_low, positions, first + jnp.arange(tokens))
+
+
+def _noise_of(seed_high: Array, seed_low: Array, positions: Array, ids: Array) -> Array:
+    """Threefry is called directly: `jax.random` lays out its bits by shape and by setting."""
+    counters = (positions.astype(jnp.uint32)[:, None], ids.astype(jnp.uint32))
     bits, _ = threefry2x32_p.bind(*jnp.broadcast_arrays(seed_high[:, None], seed_low[:, None], *counters))
     # Large noise comes from uniforms near 0, where float32 keeps all 32 bits. Rare tokens need that tail.
     uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)

@@ -10,6 +10,7 @@ from spectre_jax.preflight import hlo
 from spectre_jax.preflight.hardware import parse_hardware
 from spectre_jax.preflight.rehearsal import rehearse
 from spectre_jax.preflight.report import Report
+from spectre_jax.sampling.sampler import CANDIDATES
 from tests.support.configs import QWEN3_32B, QWEN3_235B, parameter_count
 
 TARGETS = {"v6e:8": QWEN3_32B, "v5p:8": QWEN3_235B, "tpu7x:8": QWEN3_235B, "h100:8": QWEN3_235B}
@@ -53,8 +54,12 @@ def test_a_layer_has_two_all_reduces_each_the_size_of_its_activations(compiled):
 
 
 def test_no_weight_kv_or_logit_crosses_between_devices(compiled):
-    for instructions in compiled.programs.values():
-        assert not [op for _, _, op, _ in instructions if re.match("all-gather|.*all-to-all|collective|reduce-sc", op)]
+    for name, instructions in compiled.programs.items():
+        assert not [op for _, _, op, _ in instructions if re.match(".*all-to-all|collective|reduce-sc", op)]
+        gathered = [max(each.sizes) for each in instructions if each.op in ("all-gather", "all-gather-start")]
+        # For each row, a logit and an id of each of the 8 shards' candidates.
+        assert gathered == ([512 * 2 * 8 * CANDIDATES] if name == "sampling" else [])
+    assert compiled.config["vocab_size"] > 64 * (2 * 8 * CANDIDATES)
     reduced = [each.sizes for each in compiled.programs["sampling"] if each.op.startswith("all-reduce")]
     assert max(max(each) for each in reduced) == 512  # a number for each row
 
