@@ -31,7 +31,11 @@ def answer(model: str, prompts: list[str], max_new_tokens: int) -> list[Request]
     with contextlib.closing(Deployment(model, options, progress=True)) as target:
         params = SamplingParams(temperature=0, max_new_tokens=max_new_tokens)
         jobs = [(encode_question(target.tokenizer, prompt), params) for prompt in prompts]
-        return [generation.request for generation in stream(target, jobs) if generation.finish_reason]
+        finished = [generation for generation in stream(target, jobs) if generation.finish_reason]
+    return [
+        Request(0, PagedSequence(each.request.prompt + each.output_ids), each.request.sampling, each.request.max_len)
+        for each in finished
+    ]
 
 
 def replay(drafter: Deployment, answered: Request, rule: Compression, steps: int) -> dict[str, float]:

@@ -35,3 +35,7 @@ def fail_after(seconds: float, error: SpectreError) -> None:
 
 def on_lost_host(error: SpectreError) -> None:
     fail_after(5, error)  # Time enough to tell the other hosts why.
+
+
+def on_lost_process(error: SpectreError) -> None:
+    fail_after(5, error)  # A serving command ends sooner by itself, but one that is loading may not notice for minutes.

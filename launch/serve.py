@@ -1,4 +1,4 @@
-"""`spectre serve`."""
+"""`spectre serve`. The command's own process has the engine, and a child has HTTP."""
 
 import argparse
 import contextlib
@@ -6,24 +6,19 @@ import logging
 import resource
 import signal
 import socket
-import threading
 import time
 
-import uvicorn
-
 from launch.arguments import engine_options
-from launch.exits import DRAIN_SECONDS, on_lost_host
+from launch.exits import DRAIN_SECONDS, on_lost_host, on_lost_process
 from launch.reference_flags import adopt_reference_flags
 from launch.serve_flags import http_options
-from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.core.errors import InputError
 from spectre_jax.engine.startup import Deployment
-from spectre_jax.server.app import create_app
-from spectre_jax.server.service import Service
+from spectre_jax.server.process import HttpProcess
 from spectre_jax.transport.ports import host_port, listen
 
 logger = logging.getLogger("spectre_jax.serve")
 
-_FLUSH_SECONDS = 3  # for the last answers to reach their clients, after the drain
 _OPEN_FILES = 65_535  # Each connection is one, and the usual limit of 1024 is less than the queue holds.
 
 
@@ -37,18 +32,10 @@ def open_http_port(host: str, port: int) -> socket.socket:
     return listener
 
 
-def start_http(service: Service, listener: socket.socket) -> tuple[uvicorn.Server, threading.Thread]:
-    """HTTP runs beside the main thread, so that /health answers while the model loads."""
-    config = uvicorn.Config(create_app(service), log_level="warning", timeout_graceful_shutdown=_FLUSH_SECONDS)
-    server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=([listener],), name="spectre-http", daemon=True)
-    thread.start()
-    return server, thread
-
-
 def run(args: argparse.Namespace) -> None:
     adopt_reference_flags(args)
-    options, service = engine_options(args), Service(http_options(args))
+    options = engine_options(args)
+    server_options = http_options(args)
     if args.draft_port and args.draft_port == args.port:
         raise InputError("--port and --draft-port must differ")
     listener = open_http_port(args.host, args.port)
@@ -57,26 +44,22 @@ def run(args: argparse.Namespace) -> None:
     if draft_address:
         listen(*draft_address).close()  # A port in use is reported now, not after minutes of loading.
 
-    server, http = start_http(service, listener)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    http = HttpProcess(server_options, listener, on_death=on_lost_process)
 
-    with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
+    with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt), contextlib.closing(http):
+        deployment = Deployment(
+            args.model, options, draft_address=draft_address, progress=True, on_lost_host=on_lost_host
+        )
+        stack.callback(deployment.close)
+        http.serve(deployment)
         try:
-            deployment = Deployment(
-                args.model, options, draft_address=draft_address, progress=True, on_lost_host=on_lost_host
-            )
-            stack.callback(deployment.close)
-            service.deployment = deployment
             if deployment.draft_port:
                 logger.info("drafting for targets on %s", host_port(draft_host, deployment.draft_port))
-            logger.info("serving on http://%s", host_port(args.host, listener.getsockname()[1]))
-            while not deployment.loop.error and http.is_alive():
+            logger.info("serving on http://%s", host_port(args.host, http.port))
+            while not deployment.loop.error:
                 time.sleep(0.2)
-            raise deployment.loop.error or SpectreError("the HTTP server has stopped")
+            raise deployment.loop.error
         except KeyboardInterrupt:
-            if service.deployment:
-                logger.info("draining: running requests have %d seconds to finish", DRAIN_SECONDS)
-                service.drain(DRAIN_SECONDS)  # The port stays open meanwhile, to say 503.
-        finally:
-            server.should_exit = True
-            http.join()
+            logger.info("draining: running requests have %d seconds to finish", DRAIN_SECONDS)
+            http.drain(DRAIN_SECONDS)

@@ -1,6 +1,6 @@
 """The server of `spectre bench --sweep`. It loads the model once, and changes its mode on request.
 
-It has a process of its own, so that the load generator takes none of its Python time.
+It has processes of its own, as `spectre serve` does, so that the load generator takes none of its Python time.
 """
 
 import contextlib
@@ -8,13 +8,13 @@ import multiprocessing
 from multiprocessing.connection import Connection
 from typing import Any
 
-from launch.exits import on_lost_host
-from launch.serve import open_http_port, start_http
+from launch.exits import on_lost_host, on_lost_process
+from launch.serve import open_http_port
 from spectre_jax.bench.contenders import Contenders
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.server.options import HttpOptions
-from spectre_jax.server.service import Service
+from spectre_jax.server.process import HttpProcess
 from spectre_jax.speculation.speculator import RoundStats
 
 _EXIT_SECONDS = 10
@@ -55,15 +55,17 @@ def _serve(pipe: Connection, model: str, options: EngineOptions, pin: bool) -> N
     with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt), contextlib.ExitStack() as stack:
         try:
             contenders = Contenders(model, options, stack, pin=pin, on_lost_host=on_lost_host)
-            service, listener = Service(HttpOptions()), open_http_port("127.0.0.1", 0)
-            service.deployment = target = contenders.target
-            start_http(service, listener)
+            target = contenders.target
+            # Started after the pinning, so that it shares the target's core and leaves the drafter's alone.
+            http = HttpProcess(HttpOptions(), open_http_port("127.0.0.1", 0), on_death=on_lost_process)
+            stack.callback(http.close)
+            http.serve(target)
             device, config = target.model.placement, target.scheduler_config
             hardware = f"{device.mesh.size} {device.platform} device(s), {device.dtype}"
             sizes = {
                 name: getattr(config, name) for name in ("max_running", "prefill_chunk", "draft_tokens", "buckets")
             }
-            pipe.send((f"http://127.0.0.1:{listener.getsockname()[1]}", hardware, sizes))
+            pipe.send((f"http://127.0.0.1:{http.port}", hardware, sizes))
             while True:
                 contenders.use(pipe.recv(), RoundStats())
                 pipe.send(None)

@@ -19,43 +19,31 @@ logger = logging.getLogger(__name__)
 _IDLE_STEP_SECONDS = 5.0  # An idle engine still has abandoned draft state to expire.
 
 
-class _ShutDown(SpectreError):
-    pass
-
-
 class EngineLoop:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.error: SpectreError | None = None  # why the loop has stopped
+        self.failure: SpectreError | None = None  # the same, unless it was closed
+        self.send_outputs: Callable[[list[EngineOutput]], None] = lambda _: None  # called on the engine's thread
+        self.on_stop: Callable[[SpectreError], None] = lambda _: None  # called once, on any thread
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._receivers: dict[int, Callable[[EngineOutput], None]] = {}  # by request id
-        engine.send_outputs = self._deliver
         self._flushes: set[concurrent.futures.Future[bool]] = set()
         self._abandoned = False
-        self._lock = threading.Lock()  # No request may be taken after the others have been failed.
+        self._lock = threading.Lock()  # No flush may be taken after the others have been refused.
+        engine.send_outputs = lambda outputs: self.send_outputs(outputs)
         self._thread = threading.Thread(target=self._run, name="spectre-engine", daemon=True)
         self._thread.start()
 
-    @property
-    def failure(self) -> SpectreError | None:
-        """Why the loop has stopped, unless it was closed."""
-        return None if isinstance(self.error, _ShutDown) else self.error
-
-    def submit(self, requests: list[Request], receive: Callable[[EngineOutput], None]) -> None:
-        """Each request is sure to get an update that finishes or fails it, unless it is aborted."""
+    def submit(self, requests: list[Request]) -> None:
+        """Each request gets an output that finishes or fails it, unless it is aborted or the loop stops."""
 
         def add() -> None:
             for request in requests:
                 self.engine.add(request)
 
-        with self._lock:
-            if self.error:
-                raise self.error
-            self._receivers.update({request.id: receive for request in requests})
-            self._inbox.put(add)
+        self._inbox.put(add)
 
     def abort(self, request: Request) -> None:
-        self._receivers.pop(request.id, None)
         self._inbox.put(functools.partial(self.engine.abort, request))
 
     def status(self) -> Status:
@@ -65,9 +53,10 @@ class EngineLoop:
         flushed: concurrent.futures.Future[bool] = concurrent.futures.Future()
         with self._lock:
             if self.error:
-                raise self.error
-            self._flushes.add(flushed)
-            self._inbox.put(lambda: self._answer(flushed, self.engine.flush_cache()))
+                flushed.set_exception(self.error)
+            else:
+                self._flushes.add(flushed)
+                self._inbox.put(lambda: self._answer(flushed, self.engine.flush_cache()))
         return flushed
 
     def draft(self, target: int, order: DraftOrder, reply: Callable[[DraftReply], None]) -> None:
@@ -76,13 +65,17 @@ class EngineLoop:
     def forget(self, target: int) -> None:
         self._inbox.put(functools.partial(self.engine.drafter.forget, target))
 
+    def fail(self, error: SpectreError) -> None:
+        """Fails every request now. The engine's thread ends after its step."""
+        self._stop(error, failed=True)
+
     def abandon(self, error: SpectreError) -> None:
-        """Fails every request now, without the engine's thread, which may be waiting for a lost host for ever."""
+        """As `fail`, but `close` won't wait for the engine's thread, which may be waiting for a lost host for ever."""
         self._abandoned = True
-        self._stop(error)
+        self.fail(error)
 
     def close(self) -> None:
-        self._stop(_ShutDown("the engine has been shut down"))
+        self._stop(SpectreError("the engine has been shut down"), failed=False)
         while self._thread.is_alive() and not self._abandoned:
             self._thread.join(0.1)
 
@@ -90,22 +83,16 @@ class EngineLoop:
         """Returns when the loop has been closed, or has failed."""
         self._thread.join()
 
-    def _stop(self, error: SpectreError) -> None:
+    def _stop(self, error: SpectreError, *, failed: bool) -> None:
         with self._lock:
             if self.error:
                 return
+            self.failure = error if failed else None
             self.error = error
             self._inbox.put(lambda: None)  # Wakes an idle loop.
-        self._deliver([EngineOutput(request_id, [], error=error) for request_id in list(self._receivers)])
+        self.on_stop(error)
         for flushed in list(self._flushes):
             self._answer(flushed, False)
-
-    def _deliver(self, outputs: list[EngineOutput]) -> None:
-        for output in outputs:
-            if receive := self._receivers.get(output.request_id):
-                if output.finish_reason or output.error:
-                    self._receivers.pop(output.request_id, None)
-                receive(output)
 
     def _answer(self, flushed: concurrent.futures.Future[bool], done: bool) -> None:
         self._flushes.discard(flushed)
@@ -124,4 +111,4 @@ class EngineLoop:
         except Exception as cause:
             if not self._abandoned:
                 logger.exception("the engine failed")
-            self._stop(SpectreError(f"the engine failed: {cause}"))
+            self.fail(SpectreError(f"the engine failed: {cause}"))

@@ -12,6 +12,7 @@ import jax
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine import devices, hosts
+from spectre_jax.engine.dispatcher import Dispatcher
 from spectre_jax.engine.drafter_process import TOKEN_VARIABLE, DrafterProcess
 from spectre_jax.engine.engine import Engine
 from spectre_jax.engine.loop import EngineLoop
@@ -107,6 +108,9 @@ class Deployment:
             for bucket, seconds in runner.warm_up().items():
                 self.policy.target_steps.seed(seconds, bucket)
             self.loop = EngineLoop(Engine(runner, speculator, time.monotonic, options))
+            self.dispatcher = Dispatcher(self.loop, self.grammars, self.stop_drafting)
+            self.client = self.dispatcher.connect_in_process()
+            stack.callback(self.dispatcher.close)
             stack.callback(self.loop.close)
             if followers:
                 followers.on_failure(self.loop.abandon)

@@ -3,7 +3,9 @@
 Detokenising and stop strings run on the caller's thread, off the engine's.
 """
 
+import asyncio
 import dataclasses
+import functools
 import itertools
 import queue
 import secrets
@@ -12,9 +14,9 @@ from typing import Literal
 
 from spectre_jax.core.errors import InputError, check_int
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Completion, EngineOutput, FinishReason, Logprob, Request, SamplingMetadata
-from spectre_jax.core.sequence import PagedSequence
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.core.request import Completion, EngineOutput, FinishReason, Logprob, SamplingMetadata
+from spectre_jax.engine.client import ServedModel
+from spectre_jax.engine.messages import NewRequest
 from spectre_jax.frontend.text_stream import TextStream
 
 Prompt = str | Sequence[int]
@@ -28,7 +30,7 @@ def check_length(prompt: Sequence[int], context_length: int) -> None:
         raise InputError(f"the prompt has {len(prompt)} tokens, and leaves no room in a context of {context_length}")
 
 
-def encode_prompt(deployment: Deployment, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+def encode_prompt(deployment: ServedModel, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
     """The checked token ids of a prompt that fits."""
     tokenizer, config = deployment.tokenizer, deployment.scheduler_config
     if not isinstance(prompt, str | Sequence):
@@ -56,11 +58,12 @@ class Generation:
     """One request, as its caller sees it."""
 
     index: int  # among the prompts submitted together
-    request: Request
+    request: NewRequest
     stream: TextStream
     output_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[Logprob] = dataclasses.field(default_factory=list)  # one for each id, if they were asked for
     finish_reason: FinishReason | Literal["abort"] | None = None
+    cached_tokens: int = 0  # prompt tokens whose KV was reused
     drafted: int = 0  # draft tokens verified
     accepted: list[int] = dataclasses.field(default_factory=list)  # draft tokens, in each pass after prefill
 
@@ -83,14 +86,16 @@ class Generation:
         if self.output_ids:
             self.drafted += output.drafted
             self.accepted.append(output.accepted)
+        self.cached_tokens = output.cached_tokens
         self.finish_reason = output.finish_reason
         for token in output.tokens:
             self.output_ids.append(token)
             if token in self.request.sampling.stop_ids or self.stream.push(token):
                 self.finish_reason = "stop"
                 break
-        self.logprobs += output.logprobs
-        del self.logprobs[len(self.output_ids) :]  # A stop string may end an accepted run early.
+        if output.logprobs:
+            self.logprobs += output.logprobs
+            del self.logprobs[len(self.output_ids) :]  # A stop string may end an accepted run early.
         if self.finish_reason:
             self.stream.finish()
 
@@ -101,7 +106,7 @@ class Generation:
             output_ids=self.output_ids,
             finish_reason=self.finish_reason,
             prompt_tokens=self.prompt_tokens,
-            cached_tokens=self.request.cached_tokens,
+            cached_tokens=self.cached_tokens,
             spec_verify_ct=self.passes,
             logprobs=None if self.request.sampling.params.logprobs is None else self.logprobs,
         )
@@ -114,21 +119,24 @@ class Submission:
 
     def __init__(
         self,
-        deployment: Deployment,
+        deployment: ServedModel,
         jobs: Iterable[tuple[Prompt, SamplingParams]],
         deliver: Callable[[int, EngineOutput], None],
         grammar_after: int | None = None,
+        event_loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
-        """Submits all of them or, if one is refused, none. `deliver` is called on the engine's thread.
+        """Submits all of them or, if one is refused, none.
 
+        `deliver` is called on `event_loop`, or else on a thread that it must not block.
         With `grammar_after`, a JSON schema holds only once that token has been generated.
         """
         self._deployment = deployment
         self._grammar_after = grammar_after
+        self._check_schema = functools.cache(deployment.grammars.check)  # The choices of a prompt share theirs.
         self.generations: list[Generation] = []
         for index, (prompt, params) in enumerate(jobs):
             request = self._request(prompt, params)
-            text = TextStream(deployment.tokenizer.decode, params.stop, request.sequence.tokens)
+            text = TextStream(deployment.tokenizer.decode, params.stop, request.prompt)
             self.generations.append(Generation(index, request, text))
         self.unfinished = len(self.generations)
         requests = [generation.request for generation in self.generations]
@@ -137,10 +145,7 @@ class Submission:
         def receive(output: EngineOutput) -> None:
             deliver(indices[output.request_id], output)
 
-        for request in requests:
-            if not request.remaining:
-                receive(EngineOutput(request.id, [], "length"))
-        deployment.loop.submit([request for request in requests if request.remaining], receive)
+        deployment.client.submit(requests, receive, event_loop)
 
     def absorb(self, index: int, output: EngineOutput) -> Generation | None:
         """The generation that has advanced, or None if a stop string or an abort had ended it already."""
@@ -151,7 +156,7 @@ class Submission:
         if generation.finish_reason:
             self.unfinished -= 1
             if not output.finish_reason:
-                self._deployment.loop.abort(generation.request)
+                self._deployment.client.abort(generation.request.id)
         return generation
 
     def abort(self, index: int) -> Generation | None:
@@ -162,31 +167,33 @@ class Submission:
         generation.finish_reason = "abort"
         generation.stream.finish()
         self.unfinished -= 1
-        self._deployment.loop.abort(generation.request)
+        self._deployment.client.abort(generation.request.id)
         return generation
 
     def close(self) -> None:
         for index in range(len(self.generations)):
             self.abort(index)
 
-    def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
+    def _request(self, prompt: Prompt, params: SamplingParams) -> NewRequest:
         deployment, config = self._deployment, self._deployment.scheduler_config
         tokens = encode_prompt(deployment, prompt)
         _check_ids((*params.stop_token_ids, *params.logit_bias), config.vocab_size)
         stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else deployment.checkpoint.eos_ids)
         seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
-        grammar = None
+        grammar_source = None
         if isinstance(params.json_schema, str):
-            grammar = deployment.grammars.compile(params.json_schema, stop_ids=stop_ids, after=self._grammar_after)
-        return Request(
+            grammar_source = self._check_schema(params.json_schema, stop_ids=stop_ids, after=self._grammar_after)
+        return NewRequest(
             id=next(self._request_ids),
-            sequence=PagedSequence(tokens),
-            sampling=SamplingMetadata(params, seed, len(tokens), stop_ids, grammar=grammar),
+            prompt=tokens,
+            sampling=SamplingMetadata(params, seed, len(tokens), stop_ids),
             max_len=min(len(tokens) + int(params.max_new_tokens), config.context_length),
+            grammar_source=grammar_source,
+            grammar_after=self._grammar_after,
         )
 
 
-def stream(deployment: Deployment, jobs: Iterable[tuple[Prompt, SamplingParams]]) -> Generator[Generation, None, None]:
+def stream(deployment: ServedModel, jobs: Iterable[tuple[Prompt, SamplingParams]]) -> Generator[Generation, None, None]:
     """Yields a generation each time it advances. Leaving early aborts the rest."""
     outputs: queue.SimpleQueue[tuple[int, EngineOutput]] = queue.SimpleQueue()
     submission = Submission(deployment, jobs, lambda *item: outputs.put(item))

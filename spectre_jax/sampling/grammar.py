@@ -25,24 +25,44 @@ class Grammars:
         except ValueError as error:
             self._tokenizer = str(error)
 
-    def compile(self, schema: str, *, stop_ids: frozenset[int], after: int | None = None) -> "JsonGrammar":
+    def check(self, schema: str, *, stop_ids: frozenset[int], after: int | None = None) -> str:
+        """Raises `InputError` unless the schema can be followed. Returns its grammar's source, for `load`.
+
+        It holds the GIL while it walks the schema, so a server calls it outside the engine's process.
+        """
+        source = self._source(schema, stop_ids, after)
+        self._matcher(source)
+        return source
+
+    def load(self, source: str, *, stop_ids: frozenset[int], after: int | None = None) -> "JsonGrammar":
         """For one request. Its output is free up to the token `after`, and ends with one of `stop_ids`."""
+        return JsonGrammar(self._matcher(source), self._usable_tokenizer().eos_tokens, stop_ids, after)
+
+    def compile(self, schema: str, *, stop_ids: frozenset[int], after: int | None = None) -> "JsonGrammar":
+        """`check` and `load` in one."""
+        return self.load(self._source(schema, stop_ids, after), stop_ids=stop_ids, after=after)
+
+    def _usable_tokenizer(self) -> llguidance.LLTokenizer:
         if isinstance(self._tokenizer, str):
             raise InputError(f"json_schema doesn't work with this model's tokenizer: {self._tokenizer}")
+        return self._tokenizer
+
+    def _source(self, schema: str, stop_ids: frozenset[int], after: int | None) -> str:
+        self._usable_tokenizer()
         if not stop_ids:
             raise InputError("json_schema needs a token to end with, so it can't go with ignore_eos")
         parsed = json.loads(schema) | {"x-guidance": dict(_JSON_OPTIONS)}
         resolve_references(parsed)
-        document = json.dumps(parsed)
         # Models are trained to leave a blank line after their thinking.
         gap = "" if after is None else r"/\n{1,2}/?"
-        matcher = llguidance.LLMatcher(
-            self._tokenizer, f"start: {gap} document\ndocument: %json {document}", log_level=0, limits=_LIMITS
-        )
+        return f"start: {gap} document\ndocument: %json {json.dumps(parsed)}"
+
+    def _matcher(self, source: str) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self._usable_tokenizer(), source, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # Some faults show only now.
         if matcher.is_error():
             raise InputError(f"json_schema is not a schema that we can follow: {_reason(matcher)}")
-        return JsonGrammar(matcher, self._tokenizer.eos_tokens, stop_ids, after)
+        return matcher
 
 
 class JsonGrammar:

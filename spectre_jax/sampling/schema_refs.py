@@ -1,4 +1,4 @@
-"""SchedulerConfig how deep a JSON schema goes through `$ref`.
+"""Limits how deep a JSON schema goes through `$ref`, and how long its patterns are.
 
 llguidance follows references by recursion with no limit, and a stack overflow there ends the process. So they are
 resolved here, and each is rewritten as one plain pointer from the root: llguidance then follows exactly the references
@@ -16,6 +16,7 @@ from spectre_jax.sampling.longest_path import longest_path_bound
 MAX_DEPTH = 256  # levels of subschemas. llguidance takes up to 8 kB of stack for each, and a thread may have only 2 MB.
 MAX_NESTING = 128  # levels of JSON, as in llguidance's parser
 MAX_URI_LENGTH = 2048  # characters
+MAX_PATTERN_LENGTH = 2048  # characters. llguidance's memory can grow with the square, and running out aborts.
 
 _DEFINITIONS = {"$defs", "definitions"}  # These apply only through a reference.
 _BY_NAME = {"properties", "patternProperties", "dependentSchemas", "dependencies", *_DEFINITIONS}
@@ -56,7 +57,7 @@ class _Node:
 
 
 def resolve_references(schema: dict[str, Any]) -> None:
-    """Rewrites the references in place and removes the ids. Raises `InputError` if the schema is too deep."""
+    """Rewrites the references in place and removes the ids. Raises `InputError` if the schema is over a limit."""
     nodes = _all_nodes(schema)
     try:
         used = _Resolver(nodes[0]).link()
@@ -68,6 +69,8 @@ def resolve_references(schema: dict[str, Any]) -> None:
         raise InputError(f"json_schema has an $id or a $ref that is not a URI: {error}") from error
     if depth > MAX_DEPTH:
         raise InputError(f"json_schema is up to {depth} levels deep through $ref, and the limit is {MAX_DEPTH}")
+    for node in used:
+        _check_patterns(node)
     for node in nodes:
         if node.base is None:
             continue
@@ -76,6 +79,14 @@ def resolve_references(schema: dict[str, Any]) -> None:
                 del node.value[key]
         if node.target:
             node.value["$ref"] = pointers[node.target]
+
+
+def _check_patterns(schema: _Node) -> None:
+    by_pattern = schema.children.get("patternProperties")
+    patterns = [schema.text("pattern") or "", *(by_pattern.children if by_pattern else ())]
+    longest = max(map(len, patterns))
+    if longest > MAX_PATTERN_LENGTH:
+        raise InputError(f"json_schema has a pattern of {longest} characters, and the limit is {MAX_PATTERN_LENGTH}")
 
 
 def _all_nodes(schema: dict[str, Any]) -> list[_Node]:

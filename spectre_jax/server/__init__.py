@@ -1,1 +1,1 @@
-"""HTTP only: routes, request bodies, event streams and metrics."""
+"""HTTP only: routes, request bodies, event streams and metrics, and the process that they run in."""

@@ -1,7 +1,6 @@
 """The routes that describe or steer the server, and generate no answer."""
 
 import asyncio
-import dataclasses
 import importlib.metadata
 import threading
 import time
@@ -12,6 +11,7 @@ from fastapi.responses import PlainTextResponse, Response
 
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.params import SamplingParams
+from spectre_jax.engine.messages import FlushCache, GetHistory
 from spectre_jax.frontend.generation import Submission
 from spectre_jax.server.bodies import Body, JsonResponse, read_body
 from spectre_jax.server.errors import HttpError
@@ -35,7 +35,9 @@ def _service(http: Request) -> Service:
 
 @router.get("/health")
 async def health(http: Request) -> Response:
-    _service(http).ready()
+    service = _service(http)
+    service.ready()
+    await service.status()  # This process can be well while the engine's is frozen.
     return Response()
 
 
@@ -106,8 +108,8 @@ async def model_info(http: Request) -> Response:
 async def server_info(http: Request) -> Response:
     service = _service(http)
     deployment = service.loaded()
-    config, status = deployment.scheduler_config, deployment.loop.status()
-    state = dataclasses.asdict(status)
+    config = deployment.scheduler_config
+    state = await service.status()
     if deployment.options.speculates and service.metrics.accept_length:
         state["avg_spec_accept_length"] = service.metrics.accept_length
     return JsonResponse(
@@ -121,7 +123,7 @@ async def server_info(http: Request) -> Response:
             "context_length": config.context_length,
             "max_req_input_len": config.context_length - 1,
             "max_running_requests": config.max_running,
-            "max_total_num_tokens": status.kv_tokens,
+            "max_total_num_tokens": state["kv_tokens"],
             "chunked_prefill_size": config.prefill_chunk,
             "page_size": config.page_size,
             "speculative_num_draft_tokens": config.draft_tokens,
@@ -132,17 +134,20 @@ async def server_info(http: Request) -> Response:
 
 
 @router.get("/round_history")
-def round_history(http: Request) -> Response:
+async def round_history(http: Request) -> Response:
     try:
         since = float(http.query_params.get("since", 0))
     except ValueError as error:
         raise InputError("since must be a number: the `now` of an earlier answer") from error
-    return JsonResponse(_service(http).loaded().loop.engine.history(since))
+    history = await _service(http).ask(GetHistory(since))
+    return await asyncio.to_thread(JsonResponse, history)
 
 
 @router.api_route("/flush_cache", methods=["GET", "POST"])
 async def flush_cache(http: Request) -> Response:
-    if not await asyncio.wrap_future(_service(http).ready().loop.flush_cache()):
+    service = _service(http)
+    service.ready()
+    if not await service.ask(FlushCache()):
         raise InputError("the cache can't be flushed while requests are running or waiting")
     return PlainTextResponse("Cache flushed.\n")
 

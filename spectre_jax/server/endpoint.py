@@ -1,20 +1,21 @@
 """A request that generates text, from its first byte to its last. Every API goes through here."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 
 from fastapi import Request
-from fastapi.responses import Response, StreamingResponse
-from starlette.types import Message, Receive, Scope, Send
+from fastapi.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.frontend.generation import Generation
 from spectre_jax.server.bodies import JsonResponse, read_body
 from spectre_jax.server.call import Call
 from spectre_jax.server.errors import error_body
+from spectre_jax.server.event_stream import EventStream
 from spectre_jax.server.exchange import Exchange
 from spectre_jax.server.service import Service
+from spectre_jax.server.stalls import stall_timeout
 
 
 class Endpoint:
@@ -38,22 +39,16 @@ class Endpoint:
             generations = await call.submit(service.loaded(), exchange)
             watcher = asyncio.create_task(_abort_on_disconnect(call, receive))
             try:
-                response = await _respond(call, exchange, generations)
-                await response(scope, receive, _with_timeout(send, service.options.client_timeout))
-            except* TimeoutError:  # Starlette may wrap it in a group.
+                async with stall_timeout(send, service.options.client_timeout) as watched:
+                    if exchange.stream:
+                        await _stream(call, exchange, generations, EventStream(watched))
+                    else:
+                        response = await _answer(call, exchange, generations)
+                        await response(scope, receive, watched)
+            except TimeoutError:
                 pass  # Leaving the call aborts the request, and uvicorn closes an unfinished answer's connection.
             finally:
                 watcher.cancel()
-
-
-def _with_timeout(send: Send, seconds: float) -> Send:
-    """`send` waits only while the connection's buffers are full, so a slow engine never counts as a stall."""
-
-    async def timed(message: Message) -> None:
-        async with asyncio.timeout(seconds):
-            await send(message)
-
-    return timed
 
 
 async def _abort_on_disconnect(call: Call, receive: Receive) -> None:
@@ -62,20 +57,25 @@ async def _abort_on_disconnect(call: Call, receive: Receive) -> None:
     call.abort()
 
 
-async def _respond(call: Call, exchange: Exchange, generations: Sequence[Generation]) -> Response:
-    if exchange.stream:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # Or a proxy may hold the events back.
-        return StreamingResponse(_events(call, exchange, generations), headers=headers, media_type="text/event-stream")
-    async for _ in call.advance():
-        pass
+async def _answer(call: Call, exchange: Exchange, generations: Sequence[Generation]) -> Response:
+    while call.load:
+        await call.wait()
+        for _ in call.advance():
+            pass
     return await asyncio.to_thread(lambda: JsonResponse(exchange.answer(generations)))  # Logprobs can be megabytes.
 
 
-async def _events(call: Call, exchange: Exchange, generations: Sequence[Generation]) -> AsyncIterator[str]:
+async def _stream(call: Call, exchange: Exchange, generations: Sequence[Generation], stream: EventStream) -> None:
+    await stream.open()
     try:
-        async for advanced in call.advance():
-            for event in exchange.events(advanced, generations):
-                yield f"data: {json.dumps(event)}\n\n"
+        while call.load:
+            await stream.flush()
+            await call.wait()
+            for advanced in call.advance():
+                for event in exchange.events(advanced, generations):
+                    stream.add(event)
+                    if stream.full:
+                        await stream.flush()
     except SpectreError as error:  # The status line has gone already.
-        yield f"data: {json.dumps(error_body(error))}\n\n"
-    yield "data: [DONE]\n\n"
+        stream.add(error_body(error))
+    await stream.close()

@@ -1,26 +1,29 @@
 """Prometheus metrics. After the prefix, a metric has SGLang's name where SGLang has one."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from spectre_jax.engine.status import Status
 from spectre_jax.frontend.generation import Generation
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.remote.breaker import State
 
+Status = dict[str, Any]  # the fields of `engine.status.Status`
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 4, 7)]
 
 
 class Metrics:
     """What requests see is counted as it happens, on the event loop. The engine's state is read at each scrape."""
 
-    def __init__(self, status: Callable[[], Status | None]) -> None:
+    def __init__(self, status: Callable[[], Status | None], engine_pid: int | None = None) -> None:
         registry = self.registry = CollectorRegistry()
         registry.register(_EngineCollector(status))
-        ProcessCollector(registry=registry)
+        ProcessCollector(pid=lambda: engine_pid or "self", registry=registry)
+        if engine_pid:
+            ProcessCollector(namespace="http", registry=registry)
 
         def seconds(name: str, meaning: str) -> Histogram:
             return Histogram(f"spectre_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
@@ -56,7 +59,7 @@ class Metrics:
         if not generation.passes:
             self._first_token.observe(seconds)
             self._prompt.inc(generation.prompt_tokens)
-            self._cached.inc(generation.request.cached_tokens)
+            self._cached.inc(generation.cached_tokens)
             return
         self._decoded_tokens += count
         self._passes += 1
@@ -83,37 +86,37 @@ class _EngineCollector(Collector):
 
 
 def _engine(status: Status) -> Iterator[Metric]:
-    rollback_ratio = status.rolled_back / status.wanted_drafts if status.wanted_drafts else None
+    rollback_ratio = status["rolled_back"] / status["wanted_drafts"] if status["wanted_drafts"] else None
     for name, meaning, value in (
-        ("num_running_reqs", "Requests in the batch.", status.running),
-        ("num_queue_reqs", "Requests that wait for room in the batch.", status.waiting),
-        ("num_used_tokens", "KV tokens in use.", status.kv_tokens_used),
-        ("max_total_num_tokens", "KV tokens in the pool.", status.kv_tokens),
-        ("token_usage", "The share of the KV pool in use.", status.kv_tokens_used / status.kv_tokens),
+        ("num_running_reqs", "Requests in the batch.", status["running"]),
+        ("num_queue_reqs", "Requests that wait for room in the batch.", status["waiting"]),
+        ("num_used_tokens", "KV tokens in use.", status["kv_tokens_used"]),
+        ("max_total_num_tokens", "KV tokens in the pool.", status["kv_tokens"]),
+        ("token_usage", "The share of the KV pool in use.", status["kv_tokens_used"] / status["kv_tokens"]),
         ("spec_rollback_ratio", "Rollbacks over wanted drafts, since the start.", rollback_ratio),
-        ("spec_threshold", "r*: the rollback ratio up to which parallel rounds pay.", status.threshold),
-        ("spec_num_draft_tokens", "Positions verified for a request, in the latest round.", status.draft_tokens),
-        ("spec_branches", "Side branches in a step of the drafter, in the latest round.", status.branches),
-        ("lending_targets", "Targets that this engine drafts for.", status.lending.targets),
-        ("lending_requests", "Targets' requests that this engine holds.", status.lending.requests),
+        ("spec_threshold", "r*: the rollback ratio up to which parallel rounds pay.", status["threshold"]),
+        ("spec_num_draft_tokens", "Positions verified for a request, in the latest round.", status["draft_tokens"]),
+        ("spec_branches", "Side branches in a step of the drafter, in the latest round.", status["branches"]),
+        ("lending_targets", "Targets that this engine drafts for.", status["lending"]["targets"]),
+        ("lending_requests", "Targets' requests that this engine holds.", status["lending"]["requests"]),
     ):
         yield GaugeMetricFamily(f"spectre_{name}", meaning, value)
     for name, meaning, value in (
-        ("num_retracted_requests", "Preemptions for lack of KV.", status.preemptions),
-        ("spec_wanted_drafts", "Times that a request began a speculative round.", status.wanted_drafts),
-        ("spec_rollbacks", "Times that it had no draft ready then.", status.rolled_back),
-        ("spec_looked_up", "Drafts that prompt lookup gave.", status.looked_up),
-        ("draft_wait_seconds", "Time that rounds have waited for drafts.", status.waited_seconds),
-        ("lending_steps", "Steps spent drafting for targets.", status.lending.steps),
-        ("lending_refused", "Draft work refused for load.", status.lending.refused),
+        ("num_retracted_requests", "Preemptions for lack of KV.", status["preemptions"]),
+        ("spec_wanted_drafts", "Times that a request began a speculative round.", status["wanted_drafts"]),
+        ("spec_rollbacks", "Times that it had no draft ready then.", status["rolled_back"]),
+        ("spec_looked_up", "Drafts that prompt lookup gave.", status["looked_up"]),
+        ("draft_wait_seconds", "Time that rounds have waited for drafts.", status["waited_seconds"]),
+        ("lending_steps", "Steps spent drafting for targets.", status["lending"]["steps"]),
+        ("lending_refused", "Draft work refused for load.", status["lending"]["refused"]),
     ):
         yield CounterMetricFamily(f"spectre_{name}", meaning, value)
 
     rounds = CounterMetricFamily("spectre_rounds", "Decoding rounds.", labels=["mode"])
     latest = GaugeMetricFamily("spectre_mode", "1 for the mode of the latest round.", labels=["mode"])
     for mode in Mode:
-        rounds.add_metric([mode.value], status.rounds.get(mode, 0))
-        latest.add_metric([mode.value], mode == status.mode)
+        rounds.add_metric([mode.value], status["rounds"].get(mode, 0))
+        latest.add_metric([mode.value], mode == status["mode"])
     yield from (rounds, latest)
 
 
@@ -125,13 +128,13 @@ def _drafters(status: Status) -> Iterator[Metric]:
     latency = SummaryMetricFamily("spectre_draft_latency_seconds", "From an order to its draft.", labels=label)
     late = CounterMetricFamily("spectre_drafts_late", "Drafts that missed their deadline.", labels=label)
     refused = CounterMetricFamily("spectre_drafts_refused", "Orders that a drafter refused.", labels=label)
-    for drafter in status.drafters:
-        address = [drafter.address]
-        connected.add_metric(address, drafter.connected)
-        requests.add_metric(address, drafter.requests)
-        latency.add_metric(address, drafter.replies, drafter.reply_seconds)
-        late.add_metric(address, drafter.late)
-        refused.add_metric(address, drafter.refused)
+    for drafter in status["drafters"]:
+        address = [drafter["address"]]
+        connected.add_metric(address, drafter["connected"])
+        requests.add_metric(address, drafter["requests"])
+        latency.add_metric(address, drafter["replies"], drafter["reply_seconds"])
+        late.add_metric(address, drafter["late"])
+        refused.add_metric(address, drafter["refused"])
         for state in State:
-            breaker.add_metric([*address, state.value], state == drafter.breaker)
+            breaker.add_metric([*address, state.value], state == drafter["breaker"])
     yield from (connected, requests, breaker, latency, late, refused)

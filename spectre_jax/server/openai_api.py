@@ -123,7 +123,7 @@ class OpenAIExchange(Exchange):
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(generation.request.cached_tokens for generation in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(generation.cached_tokens for generation in firsts)},
         }
 
 

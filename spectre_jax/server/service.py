@@ -1,23 +1,32 @@
 """The server's state, from loading to draining, and which requests it lets in."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from spectre_jax.core.errors import InputError, SpectreError
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.engine.client import ServedModel
+from spectre_jax.engine.messages import Command, GetStatus, StopDrafting
 from spectre_jax.server.call import Call
 from spectre_jax.server.errors import HttpError
+from spectre_jax.server.lifecycle import CUT_SHORT
 from spectre_jax.server.metrics import Metrics
 from spectre_jax.server.options import HttpOptions
 
+STATUS_SECONDS = 5  # that the engine's process has to give its status, which waits for no step
+
 
 class Service:
-    def __init__(self, options: HttpOptions, deployment: Deployment | None = None) -> None:
+    def __init__(
+        self, options: HttpOptions, deployment: ServedModel | None = None, *, engine_pid: int | None = None
+    ) -> None:
+        """`engine_pid` is for an engine in another process."""
         self.options = options
         self.deployment = deployment  # None until the engine is warm
         self.started = int(time.time())
-        self.metrics = Metrics(lambda: self.deployment.loop.status() if self.deployment else None)
+        self.metrics = Metrics(self._status_to_scrape, engine_pid)
         self.calls: set[Call] = set()
         self._draining = False
 
@@ -25,19 +34,27 @@ class Service:
     def model_name(self) -> str:
         return self.options.served_model_name or self.loaded().checkpoint.name
 
-    def loaded(self) -> Deployment:
+    def loaded(self) -> ServedModel:
         if self.deployment is None:
             raise SpectreError("the model is still loading")
         return self.deployment
 
-    def ready(self) -> Deployment:
+    def ready(self) -> ServedModel:
         """The deployment, if it takes new requests."""
         deployment = self.loaded()
-        if deployment.loop.error:
-            raise SpectreError(str(deployment.loop.error))
+        deployment.client.check()
         if self._draining:
             raise SpectreError("the server is shutting down")
         return deployment
+
+    async def ask(self, command: Command) -> Any:
+        return await asyncio.wrap_future(self.loaded().client.ask(command))
+
+    async def status(self) -> dict[str, Any]:
+        try:
+            return await asyncio.wait_for(self.ask(GetStatus()), STATUS_SECONDS)
+        except TimeoutError:
+            raise SpectreError(f"the engine's process has not answered in {STATUS_SECONDS} seconds") from None
 
     @contextlib.contextmanager
     def admit(self) -> Iterator[Call]:
@@ -63,10 +80,16 @@ class Service:
         """Refuses new requests, waits for the others, and fails those that outlast `seconds`. It blocks."""
         self._draining = True
         deadline = time.monotonic() + seconds
+        with contextlib.suppress(SpectreError, TimeoutError):  # An engine that has failed drafts no more.
+            self.loaded().client.ask(StopDrafting()).result(STATUS_SECONDS)
+        while self.calls and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for call in self.calls.copy():
+            call.fail(SpectreError(CUT_SHORT))
+
+    def _status_to_scrape(self) -> dict[str, Any] | None:
+        """It blocks. A scrape still has the HTTP server's own metrics when the engine gives none."""
         try:
-            self.loaded().stop_drafting()
-            while self.calls and time.monotonic() < deadline:
-                time.sleep(0.02)
-        finally:  # Also after a second Ctrl-C.
-            for call in self.calls.copy():
-                call.fail(SpectreError("the server shut down before the request had finished"))
+            return self.loaded().client.ask(GetStatus()).result(STATUS_SECONDS)
+        except (SpectreError, TimeoutError):
+            return None

@@ -125,7 +125,7 @@ class Generate(Exchange):
             "finish_reason": _finish_reason(generation),
             "prompt_tokens": generation.prompt_tokens,
             "completion_tokens": len(generation.output_ids),
-            "cached_tokens": generation.request.cached_tokens,
+            "cached_tokens": generation.cached_tokens,
         }
         if (top := generation.request.sampling.params.logprobs) is not None:
             scored = zip(generation.output_ids, generation.logprobs, strict=True)

@@ -48,7 +48,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode: {error}") from error
-        # The batch call releases the GIL, so a long prompt doesn't hold up the engine's thread.
+        # The batch call releases the GIL, so a long prompt doesn't hold up other threads.
         return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, tokens: list[int]) -> str:

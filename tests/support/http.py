@@ -96,17 +96,17 @@ class Gate:
 
 
 def script(deployment, monkeypatch, *pieces, finish="stop"):
-    """Has the engine say these pieces of text or tokens, an update each. Returns the requests that it will get."""
+    """Has the engine say these pieces of text or tokens, an output each. Returns the requests that it will get."""
     taken = []
 
-    def submit(requests, receive):
+    def submit(requests):
         taken.extend(requests)
+        send = deployment.loop.send_outputs
         for request in requests:
             for piece in pieces:
-                receive(
-                    EngineOutput(request.id, deployment.tokenizer.encode(piece) if isinstance(piece, str) else piece)
-                )
-            receive(EngineOutput(request.id, [*deployment.checkpoint.eos_ids] if finish == "stop" else [], finish))
+                tokens = deployment.tokenizer.encode(piece) if isinstance(piece, str) else piece
+                send([EngineOutput(request.id, tokens)])
+            send([EngineOutput(request.id, [*deployment.checkpoint.eos_ids] if finish == "stop" else [], finish)])
 
     monkeypatch.setattr(deployment.loop, "submit", submit)
     return taken

@@ -135,3 +135,17 @@ def test_bound_is_never_below_the_longest_path_and_is_exact_without_cycles():
         exact = max(longest(graph, weights, [start]) for start in graph)
         bound = longest_path_bound(graph, weights)
         assert bound == exact if acyclic else bound >= exact
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda pattern: {"type": "string", "pattern": pattern},
+        lambda pattern: {"patternProperties": {pattern: {}}},
+        lambda pattern: {"$ref": "#/parts/a", "parts": {"a": {"items": {"pattern": pattern}}}},
+    ],
+)
+def test_pattern_may_have_2048_characters_and_no_more(plain, place):
+    plain.grammars.check(json.dumps(place("ab" * 1024)), stop_ids=frozenset([EOS]))
+    with pytest.raises(InputError, match="pattern of 2049 characters"):
+        plain.grammars.check(json.dumps(place("ab" * 1024 + "c")), stop_ids=frozenset([EOS]))

@@ -14,7 +14,9 @@ import pytest
 from launch.serve import open_http_port
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.request import EngineOutput, Request
+from spectre_jax.engine.dispatcher import Dispatcher
 from spectre_jax.engine.loop import EngineLoop
+from spectre_jax.engine.messages import NewRequest
 from spectre_jax.frontend.generation import Generation
 from spectre_jax.server import control
 from spectre_jax.server.call import Call
@@ -182,7 +184,8 @@ def test_engine_that_dies_tells_health_and_every_waiting_request(plain, monkeypa
             raise RuntimeError("the device is gone")
 
     engine = unittest.mock.Mock(busy=False, step=step, status=plain.loop.status)
-    monkeypatch.setattr(plain, "loop", EngineLoop(engine))
+    dispatcher = Dispatcher(EngineLoop(engine), plain.grammars, plain.stop_drafting)
+    monkeypatch.setattr(plain, "client", dispatcher.connect_in_process())
     with serving(plain) as client:
         streamed = threads.submit(client.http.post, "/generate", json=BODY | {"stream": True})
         with pytest.raises(openai.InternalServerError, match="the device is gone"):
@@ -196,7 +199,9 @@ def test_engine_that_dies_tells_health_and_every_waiting_request(plain, monkeypa
 def test_request_that_fails_alone_leaves_the_server_healthy(client, plain, monkeypatch):
     failure = SpectreError("the grammar gave up")
     monkeypatch.setattr(
-        plain.loop, "submit", lambda requests, receive: receive(EngineOutput(requests[0].id, [], error=failure))
+        plain.loop,
+        "submit",
+        lambda requests: plain.loop.send_outputs([EngineOutput(requests[0].id, [], error=failure)]),
     )
     assert client.http.post("/generate", json=BODY).json()["error"]["message"] == "the grammar gave up"
     assert client.http.get("/health").status_code == 200
@@ -205,7 +210,7 @@ def test_request_that_fails_alone_leaves_the_server_healthy(client, plain, monke
 def test_finished_refused_and_abandoned_requests_leave_nothing_behind(client, plain):
     def alive():
         gc.collect()
-        return sum(type(thing) in (Call, Generation, Request) for thing in gc.get_objects())
+        return sum(type(thing) in (Call, Generation, NewRequest, Request) for thing in gc.get_objects())
 
     def mixed_requests(seed):
         client.chat(max_tokens=2, n=2, logprobs=True, seed=seed)

@@ -1,0 +1,91 @@
+"""All that an engine and its client say to each other, in one process or across two. Importing it loads no JAX."""
+
+import dataclasses
+from typing import Any
+
+from spectre_jax.core.errors import SpectreError
+from spectre_jax.core.request import EngineOutput, SamplingMetadata
+
+
+@dataclasses.dataclass(frozen=True)
+class NewRequest:
+    """A request that has been tokenised and checked."""
+
+    id: int
+    prompt: list[int]
+    sampling: SamplingMetadata  # without its grammar, which the engine's process compiles
+    max_len: int  # of prompt and output together
+    grammar_source: str | None = None  # from `Grammars.check`
+    grammar_after: int | None = None  # the token until which the output is free of the grammar
+
+
+@dataclasses.dataclass(frozen=True)
+class AddRequests:
+    requests: list[NewRequest]
+
+
+@dataclasses.dataclass(frozen=True)
+class Abort:
+    request_id: int  # It may have finished already.
+
+
+@dataclasses.dataclass(frozen=True)
+class GetStatus:
+    """Answered with a `Status` as a dict, even in the middle of a step."""
+
+
+@dataclasses.dataclass(frozen=True)
+class GetHistory:
+    since: float
+
+
+@dataclasses.dataclass(frozen=True)
+class FlushCache:
+    """Answered with whether the cache was flushed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StartProfile:
+    """Answered with the folder, as is `StopProfile`."""
+
+    output_dir: str
+    with_stack: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class StopProfile:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class StopDrafting:
+    """Closes the draft port, so that its targets move on."""
+
+
+Command = GetStatus | GetHistory | FlushCache | StartProfile | StopProfile | StopDrafting
+
+
+@dataclasses.dataclass(frozen=True)
+class Query:
+    """A command that gets one `Reply`."""
+
+    id: int
+    command: Command
+
+
+@dataclasses.dataclass(frozen=True)
+class Reply:
+    query_id: int
+    value: Any = None
+    error: SpectreError | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """The engine has stopped. No request or query that is open will get anything more."""
+
+    error: SpectreError
+
+
+ToEngine = AddRequests | Abort | Query
+FromEngine = list[EngineOutput] | Reply | Failure  # A list holds one step's outputs.

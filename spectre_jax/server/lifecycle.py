@@ -1,0 +1,31 @@
+"""The messages that start and end the HTTP process. They share a channel with the engine's."""
+
+import dataclasses
+
+from spectre_jax.core.batch import SchedulerConfig
+from spectre_jax.core.options import EngineOptions
+from spectre_jax.weights.checkpoint import Checkpoint
+
+FLUSH_SECONDS = 3  # for the last answers to reach their clients, once the process is to end
+CUT_SHORT = "the server shut down before the request had finished"
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """The engine is warm."""
+
+    options: EngineOptions
+    checkpoint: Checkpoint
+    scheduler_config: SchedulerConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Serving:
+    """The answer to `Loaded`: requests are let in from now on."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Drain:
+    """Refuse new requests, give the others this long, and exit."""
+
+    seconds: float

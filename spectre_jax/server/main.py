@@ -1,0 +1,108 @@
+"""The child that `HttpProcess` starts. It imports no JAX, and exits with 0 only if the engine's process ended it."""
+
+import gc
+import logging
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import uvicorn
+
+from spectre_jax.core.errors import SpectreError
+from spectre_jax.engine.channel import Channel
+from spectre_jax.engine.client import EngineClient
+from spectre_jax.engine.messages import Failure
+from spectre_jax.sampling.grammar import Grammars
+from spectre_jax.server.app import create_app
+from spectre_jax.server.lifecycle import FLUSH_SECONDS, Drain, Loaded, Serving
+from spectre_jax.server.service import Service
+from spectre_jax.weights.tokenizer import Tokenizer
+
+logger = logging.getLogger("spectre_jax.server")
+
+
+class _RemoteModel:
+    """A `ServedModel` whose engine is in the parent process."""
+
+    def __init__(self, loaded: Loaded, client: EngineClient) -> None:
+        self.options = loaded.options
+        self.checkpoint = loaded.checkpoint
+        self.scheduler_config = loaded.scheduler_config
+        self.tokenizer = Tokenizer(self.checkpoint)
+        self.grammars = Grammars(self.tokenizer.definition, self.checkpoint.config.vocab_size, self.checkpoint.eos_ids)
+        self.client = client
+
+
+class _Child:
+    """Each of its threads has the process end when it is done."""
+
+    def __init__(self, channel: Channel, listener: socket.socket, engine_pid: int) -> None:
+        self._channel = channel
+        self._listener = listener
+        self._messages: Iterator[Any] = iter(channel)
+        options = next(self._messages)
+        self._client = EngineClient(channel.send)
+        self._service = Service(options, engine_pid=engine_pid)
+        config = uvicorn.Config(create_app(self._service), log_level="warning", timeout_graceful_shutdown=FLUSH_SECONDS)
+        self._server = uvicorn.Server(config)
+        self._statuses: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+    def run(self) -> int:
+        http = self._start(lambda: self._server.run([self._listener]), status=1)
+        self._start(self._receive, status=0)
+        status = self._statuses.get()
+        self._server.should_exit = True
+        http.join(FLUSH_SECONDS + 1)
+        return status
+
+    def _start(self, work: Callable[[], None], *, status: int) -> threading.Thread:
+        def run() -> None:
+            try:
+                work()
+                self._statuses.put(status)
+            except BaseException:  # uvicorn gives up with SystemExit.
+                logger.exception("the HTTP process failed")
+                self._statuses.put(1)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        return thread
+
+    def _receive(self) -> None:
+        try:
+            for message in self._messages:
+                if isinstance(message, Loaded):
+                    self._service.deployment = _RemoteModel(message, self._client)
+                    gc.freeze()  # A full collection would otherwise walk every import, while all streams wait.
+                    self._channel.send(Serving())
+                elif isinstance(message, Drain):
+                    self._drain(message.seconds)
+                else:
+                    self._client.handle(message)
+                if self._client.error:
+                    return
+        finally:
+            self._client.handle(Failure(SpectreError("the engine's process has died")))
+
+    def _drain(self, seconds: float) -> None:
+        self._start(lambda: self._service.drain(seconds), status=0)
+
+
+def main(channel_fd: int, listener_fd: int, engine_pid: int) -> NoReturn:
+    # systemd and Slurm signal every process of a job. The parent starts the drain, so that one signal counts once.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    logging.basicConfig(format="spectre: %(message)s")
+    child = _Child(Channel(socket.socket(fileno=channel_fd)), socket.socket(fileno=listener_fd), engine_pid)
+    status = child.run()
+    sys.stderr.flush()
+    os._exit(status)  # Python's clean-up would wait for any thread that is still parsing a request.
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
