@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -6,29 +7,97 @@ from pathlib import Path
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1")
 # An interpreted warpgroup holds one of XLA's threads while it waits at a barrier for another, which needs one too.
 os.environ.setdefault("PJRT_NPROC", str(max(4, os.cpu_count() or 1)))
+# Otherwise every subprocess would compile our source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
 
+from tests.support.compiling import ProgramCache, optimize_machine_code, use_quick_code_generator
+
 # Fixtures import what they need, so that the kernel and compiler tests run in environments without torch.
+
+# These start first, slowest first, so that the workers end together.
+SLOWEST_FILES = [
+    "test_real_models.py",
+    "test_hosts.py",
+    "test_drafter_faults.py",
+    "test_speculation.py",
+    "test_tensor_parallelism.py",
+    "test_tree_attention.py",
+    "test_benchmarks.py",
+    "test_bench.py",
+]
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-hub", action="store_true", help="fail, not skip, if real weights can't be had")
+    parser.addoption("--full-compile", action="store_true", help="compile every program as a user's server does")
     parser.addoption("--layers", type=int, help="in tests/compilers, cut each model to this many layers")
 
 
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests.
+    if not config.getoption("--full-compile"):
+        use_quick_code_generator()
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {name: rank for rank, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all of torch, transformers and JAX.
+
+
+@pytest.hookimpl(tryfirst=True)  # before any fixture compiles
+def pytest_runtest_setup(item):
+    is_marked = any(mark.name in ("optimized", "real_weights") for mark in item.iter_markers())
+    optimize_machine_code(is_marked or item.config.getoption("--full-compile"))
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _private_compile_cache(tmp_path_factory):
+def _compile_cache(tmp_path_factory):
+    """One for the whole run. JAX compiles again if it meets an entry that another process is still writing."""
     import jax
 
-    folder = str(tmp_path_factory.mktemp("compiled"))
+    private = tmp_path_factory.getbasetemp()
+    run = private.parent if "PYTEST_XDIST_WORKER" in os.environ else private
+    folder = str(run / "compiled")
     os.environ.update(JAX_COMPILATION_CACHE_DIR=folder, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
-    # Kernel choices go there too. The hub's downloads stay where they are.
+    # Kernel choices stay with each worker. The hub's downloads stay where they are.
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("HF_HOME", str(home / "huggingface"))
-    os.environ["XDG_CACHE_HOME"] = folder
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _program_cache():
+    """Engines of one shape share their programs, until a test calls `jax.clear_caches`."""
+    import jax
+
+    from spectre_jax.runtime import model_worker
+
+    cache = ProgramCache(model_worker.compile_programs)
+    clear_jax_caches = jax.clear_caches
+
+    def clear_caches():
+        cache.clear()
+        clear_jax_caches()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model_worker, "compile_programs", cache)
+        patch.setattr(jax, "clear_caches", clear_caches)
+        yield cache
+
+
+@pytest.fixture(autouse=True)
+def _patched_code_is_compiled_afresh(request, _program_cache):
+    _program_cache.enabled = "monkeypatch" not in request.fixturenames
+    yield
+    _program_cache.enabled = True
 
 
 @pytest.fixture(scope="session")

@@ -12,5 +12,8 @@ def pytest_collection_modifyitems(items):
     """A test here names its hardware in its parameters."""
     tpus = [kind for kind, hardware in HARDWARE.items() if hardware.platform == "tpu"]
     for item in items:
-        if item.path.parent == Path(__file__).parent and any(kind in item.name for kind in tpus):
+        if item.path.parent != Path(__file__).parent:
+            continue
+        item.add_marker("optimized")
+        if any(kind in item.name for kind in tpus):
             item.add_marker("libtpu")

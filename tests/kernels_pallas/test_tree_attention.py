@@ -17,6 +17,8 @@ from kernels_pallas.tree_attention.api import Backend, candidates, move_kv, tree
 from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles
 from kernels_pallas.tree_attention.reference import reference_attention
 
+pytestmark = pytest.mark.optimized  # These programs run for longer than they compile.
+
 NODES, SEQUENCES, LONGEST = 104, 4, 1216  # Shapes are fixed, so that each case compiles once.
 BACKENDS = {"xla": Backend("xla"), "tpu": Backend("tpu", True), "triton": Backend("triton", True)}
 SHAPES = [  # heads, KV heads, head size, page size, tile size, dtype
