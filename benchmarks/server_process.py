@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
@@ -14,15 +15,16 @@ from spectre_jax.core.errors import SpectreError
 
 
 class ServerProcess:
-    def __init__(self, *flags: str) -> None:
-        """Returns at once. The first call waits for the server."""
+    def __init__(self, *flags: str, checkout: Path | None = None) -> None:
+        """Returns at once. The first call waits for the server. `checkout` holds other code to run."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [sys.executable, "-m", "launch", "serve", "--port=0", *flags]
-        self._process = subprocess.Popen(command, stdout=self._log, stderr=self._log)
+        variables = os.environ | ({"PYTHONPATH": str(checkout.resolve())} if checkout else {})
+        self._process = subprocess.Popen(command, stdout=self._log, stderr=self._log, cwd=checkout, env=variables)
 
     def call(self, path: str, body: Any = None) -> Any:
         """A POST if there is a body."""
-        connection = http.client.HTTPConnection("127.0.0.1", self._port())
+        connection = http.client.HTTPConnection("127.0.0.1", self.port())
         try:
             connection.request("POST" if body else "GET", path, body and json.dumps(body))
             answer = json.load(connection.getresponse())
@@ -37,7 +39,7 @@ class ServerProcess:
         self._process.wait()
         self._log.close()
 
-    def _port(self) -> int:
+    def port(self) -> int:
         while not (match := re.search(r"serving on \S+:(\d+)\n", log := Path(self._log.name).read_text())):
             if self._process.poll() is not None:
                 raise SpectreError(f"the server did not start: {log[-500:]}")

@@ -1,0 +1,147 @@
+"""Tokens a second over many HTTP streams, from a model so small that the host sets the pace.
+
+It compares this checkout's server with another's. They take turns, so that a noisy machine slows both alike.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import random
+import selectors
+import socket
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from benchmarks.script import run
+from benchmarks.server_process import ServerProcess
+from spectre_jax.core.errors import InputError, SpectreError
+from tests.support.checkpoints import write_checkpoint
+
+_ROUTES = ("/v1/completions", "/generate")
+_VOCAB_SIZE = 264
+_SIZES: dict[str, Any] = {
+    "num_hidden_layers": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 8,
+}
+_PROMPT_TOKENS = 8
+_STALL_SECONDS = 120
+_KEPT_BYTES = 2**14  # of a stream's end, which holds its last event
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    rate: float  # tokens a second, prefill included
+    client_share: float  # of a core
+
+
+def write_model(folder: Path, context_length: int) -> str:
+    """Each token is a whole word, so that each makes an event, as most of a real model's do."""
+    model = write_checkpoint(folder, **_SIZES, vocab_size=_VOCAB_SIZE, max_position_embeddings=context_length)
+    words = {f"Ġword{token}": token for token in range(_VOCAB_SIZE)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(words, []))
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return model
+
+
+def http_request(route: str, prompt: list[int], new_tokens: int) -> bytes:
+    greedy = {"temperature": 0, "ignore_eos": True}
+    body: dict[str, Any]
+    if route == "/generate":
+        body = {"input_ids": prompt, "sampling_params": greedy | {"max_new_tokens": new_tokens}}
+    else:
+        body = {"prompt": prompt, "max_tokens": new_tokens, "stream_options": {"include_usage": True}, **greedy}
+    data = json.dumps(body | {"stream": True})
+    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(data)}\r\n\r\n"
+    return (head + data).encode()
+
+
+def read_streams(port: int, requests: list[bytes]) -> list[bytes]:
+    """The end of each answer. Nothing is parsed on the way, or the client would set the pace."""
+    ends: dict[socket.socket, bytes] = {}
+    with contextlib.ExitStack() as stack, selectors.DefaultSelector() as selector:
+        for request in requests:
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+            connection.sendall(request)
+            selector.register(connection, selectors.EVENT_READ, connection)
+            ends[connection] = b""
+        while selector.get_map():
+            ready = selector.select(_STALL_SECONDS)
+            if not ready:
+                raise SpectreError(f"the server has sent nothing for {_STALL_SECONDS} seconds")
+            for key, _ in ready:
+                if data := key.data.recv(2**16):
+                    ends[key.data] = (ends[key.data] + data)[-_KEPT_BYTES:]
+                else:
+                    selector.unregister(key.data)
+            time.sleep(0.005)  # Waking for every event would take a core from the server.
+    return list(ends.values())
+
+
+def take_turn(server: ServerProcess, args: argparse.Namespace, seed: int) -> Turn:
+    draw = random.Random(seed)
+    prompts = [draw.choices(range(_VOCAB_SIZE), k=_PROMPT_TOKENS) for _ in range(args.streams)]
+    requests = [http_request(args.route, prompt, args.max_new_tokens) for prompt in prompts]
+    port = server.port()
+    start = time.perf_counter()
+    cpu_start = time.process_time()
+    ends = read_streams(port, requests)
+    seconds = time.perf_counter() - start
+    for end in ends:
+        if b'"completion_tokens": %d,' % args.max_new_tokens not in end or b"[DONE]" not in end:
+            raise SpectreError(f"a stream ended early: {end[-300:]!r}")
+    return Turn(args.streams * args.max_new_tokens / seconds, (time.process_time() - cpu_start) / seconds)
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--baseline", type=Path, required=True, metavar="DIR", help="the checkout to compare with")
+    parser.add_argument("--route", choices=_ROUTES, default=_ROUTES[0])
+    parser.add_argument("--streams", type=int, default=64)
+    parser.add_argument("--max-new-tokens", type=int, default=120)
+    parser.add_argument("--turns", type=int, default=7)
+    args = parser.parse_args()
+    if min(args.streams, args.max_new_tokens, args.turns) < 1:
+        raise InputError("there is nothing to time without a stream, a token and a turn")
+    if not (args.baseline / "launch" / "serve.py").exists():
+        raise InputError(f"{args.baseline} is not a checkout of this project")
+
+    checkouts = {"this checkout": Path(__file__).parents[1], "baseline": args.baseline}
+    turns: dict[str, list[Turn]] = {name: [] for name in checkouts}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        model = write_model(Path(folder), max(256, _PROMPT_TOKENS + args.max_new_tokens))
+        flags = [f"--model={model}", f"--max-running-requests={args.streams}"]
+        servers = {
+            name: stack.enter_context(contextlib.closing(ServerProcess(*flags, checkout=checkout)))
+            for name, checkout in checkouts.items()
+        }
+        for server in servers.values():
+            take_turn(server, args, seed=-1)  # Untimed: the other server may still be compiling.
+        for seed in range(2, 2 + args.turns):
+            for name in sorted(servers, reverse=bool(seed % 2)):
+                turns[name].append(take_turn(servers[name], args, seed))
+
+    for name, taken in turns.items():
+        rates = [turn.rate for turn in taken]
+        share = statistics.median(turn.client_share for turn in taken)
+        print(
+            f"{name}: {statistics.median(rates):,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f}), "
+            f"with the client on {share:.0%} of a core"
+        )
+    ratios = [ours.rate / theirs.rate for ours, theirs in zip(*turns.values(), strict=True)]
+    print(f"ratio: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+    return True
+
+
+if __name__ == "__main__":
+    run(main)
