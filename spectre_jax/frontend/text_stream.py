@@ -23,16 +23,16 @@ class TextStream:
         self._undecoded.append(token)
         fresh = self._fresh()
         tail = self._held + fresh.rstrip(_INCOMPLETE)
-        if found := [(index, stop) for stop in self._stops if (index := tail.find(stop)) >= 0]:
+        if self._stops and (found := [(index, stop) for stop in self._stops if (index := tail.find(stop)) >= 0]):
             end, self.stopped_by = min(found)
             self.text += tail[:end]
             self._held, self._undecoded = "", []
             return True
         if fresh and not fresh.endswith(_INCOMPLETE):
             self._context, self._undecoded = self._undecoded, []
-            unsure = (i for i in range(len(tail)) if any(stop.startswith(tail[i:]) for stop in self._stops))
-            safe = next(unsure, len(tail))
-            self.text, self._held = self.text + tail[:safe], tail[safe:]
+            safe = self._safe_length(tail) if self._stops else len(tail)
+            self.text += tail[:safe]
+            self._held = tail[safe:]
         elif not self._decode([token, token]):  # Twice, since a lone space may decode to nothing too.
             self._undecoded.pop()  # With ignore_eos, special tokens can go on for ever.
         return False
@@ -41,6 +41,11 @@ class TextStream:
         """Lets go of what was held back."""
         self.text += self._held + self._fresh()
         self._held, self._undecoded = "", []
+
+    def _safe_length(self, tail: str) -> int:
+        """How much of `tail` can't be the start of a stop string."""
+        unsure = (i for i in range(len(tail)) if any(stop.startswith(tail[i:]) for stop in self._stops))
+        return next(unsure, len(tail))
 
     def _fresh(self) -> str:
         return self._decode(self._context + self._undecoded)[len(self._decode(self._context)) :]
