@@ -55,7 +55,7 @@ def resident_bytes_when_idle(http, server):
         families = text_string_to_metric_families(http.get(f"{server.url}/metrics").text)
         metrics = {sample.name: sample.value for family in families for sample in family.samples}
         held = metrics["spectre_num_used_tokens"] + metrics["spectre_lending_requests"]
-        return not held and metrics["process_resident_memory_bytes"]
+        return not held and metrics["process_resident_memory_bytes"] + metrics["http_process_resident_memory_bytes"]
 
     return eventually(read, 20)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import jsonschema
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import eventually, prompt
@@ -79,6 +80,13 @@ def test_only_the_engines_process_loads_jax(server):
     assert "jaxlib" not in Path(f"/proc/{http_pid(server)}/maps").read_text()
 
 
+@pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="needs Linux")
+def test_metrics_have_the_memory_of_each_process(server):
+    families = text_string_to_metric_families(get(server, "/metrics").text)
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    assert 0 < values["http_process_resident_memory_bytes"] < values["process_resident_memory_bytes"]
+
+
 def test_schema_holds_across_processes_and_a_bad_one_gets_a_400(server):
     def post(schema):
         return server.post({"text": "a", "sampling_params": {"json_schema": schema, "seed": 0}})
@@ -131,6 +139,17 @@ def test_killed_http_process_ends_the_command_and_its_drafter(target_model, draf
         assert "spectre: error: the HTTP process ended with status -9" in server.log
         assert "Traceback" not in server.log
         assert_gone(drafter)
+
+
+def test_killed_http_process_fails_every_host(target_model):
+    hosts = [f"--model={target_model}", "--tp=2", "--nnodes=2", f"--dist-init-addr=127.0.0.1:{free_port_pair()}"]
+    with (
+        start(*hosts, "--node-rank=1", JAX_NUM_CPU_DEVICES="1") as follower,
+        start(*hosts, JAX_NUM_CPU_DEVICES="1") as leader,
+    ):
+        assert leader.url
+        os.kill(http_pid(leader), signal.SIGKILL)
+        assert [leader.process.wait(60), follower.process.wait(60)] == [1, 1], leader.log + follower.log
 
 
 @pytest.mark.parametrize("victim", ["engine", "http"])
