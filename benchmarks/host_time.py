@@ -20,7 +20,7 @@ from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.frontend.generation import stream
 from spectre_jax.speculation.policy.threshold import Mode
-from spectre_jax.speculation.speculator import RoundStats
+from spectre_jax.speculation.proposer import RoundStats
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import prompt
 

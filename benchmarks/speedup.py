@@ -27,7 +27,7 @@ from spectre_jax.frontend.generation import Generation, stream
 from spectre_jax.frontend.meter import Meter
 from spectre_jax.runtime.compiler import cache_shape
 from spectre_jax.speculation.history import Pass
-from spectre_jax.speculation.speculator import RoundStats
+from spectre_jax.speculation.proposer import RoundStats
 
 Job = tuple[list[int], SamplingParams]
 

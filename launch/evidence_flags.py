@@ -91,6 +91,7 @@ def _simulate(parser: argparse.ArgumentParser) -> None:
     add("--step-overhead-ms", type=float, metavar="MS", help="added to each step of either model (default: 1)")
 
     add = parser.add_argument_group("the pod and its load").add_argument
+    add("--host-ms", type=float, default=0.0, metavar="MS", help="a target's host work for a round (default: 0)")
     add("--round-trip-ms", type=float, metavar="MS", help="of the link (default: as measured, or 0.5)")
     add("--targets", type=int, default=1, metavar="N", help="each under the same load (default: 1)")
     add("--drafters", type=int, default=1, metavar="N", help="that the targets share (default: 1)")

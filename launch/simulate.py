@@ -47,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
     layout, times = _from_sweep(args, sweep, options) if sweep else _from_roofline(args, options)
     layout = dataclasses.replace(
         layout,
+        target=dataclasses.replace(layout.target, host_seconds=args.host_ms / 1e3),
         round_trip=layout.round_trip if args.round_trip_ms is None else args.round_trip_ms / 1e3,
         targets=args.targets,
         drafters=args.drafters,
@@ -82,6 +83,7 @@ def _check_flags(args: argparse.Namespace) -> None:
     bounds: Sequence[tuple[str, float, float]] = (
         *(("acceptance", 0, 1), ("efficiency", 0.01, 1), ("prompt_tokens", 1, 1 << 20)),
         *(("step_overhead_ms", 0, 1e6), ("round_trip_ms", 0, 1e6), ("background_rate", 0, 1e4)),
+        ("host_ms", 0, 1e6),
     )
     for name, low, high in bounds:
         if getattr(args, name) is not None:

@@ -15,7 +15,7 @@ from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.server.options import HttpOptions
 from spectre_jax.server.process import HttpProcess
-from spectre_jax.speculation.speculator import RoundStats
+from spectre_jax.speculation.proposer import RoundStats
 
 _EXIT_SECONDS = 10
 

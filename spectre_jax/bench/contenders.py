@@ -6,17 +6,18 @@ import dataclasses
 import os
 from typing import Any
 
-from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.messages import DraftReply
 from spectre_jax.core.options import EngineOptions
+from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.engine.drafter_process import DrafterProcess
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
-from spectre_jax.speculation.speculator import RoundStats, Speculator
+from spectre_jax.speculation.proposer import RoundStats
+from spectre_jax.speculation.speculator import Speculator
 from spectre_jax.transport.client import GrpcLink
 from spectre_jax.weights.checkpoint import open_checkpoint
 

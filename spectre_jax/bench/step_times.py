@@ -7,11 +7,11 @@ import time
 import jax
 import jax.numpy as jnp
 
-from spectre_jax.core.batch import ScheduledRequest
+from spectre_jax.core.batch import Candidates, Proposal, Source
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import SamplingMetadata
+from spectre_jax.core.request import Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.models.decoder import Decoder
@@ -20,6 +20,8 @@ from spectre_jax.runtime import setup
 from spectre_jax.runtime.kernel_trials import normal
 from spectre_jax.runtime.model_runner import ModelRunner
 from spectre_jax.runtime.model_worker import ModelWorker
+from spectre_jax.scheduler.page_pool import PagePool
+from spectre_jax.scheduler.scheduler import Scheduler
 
 TREE = TokenTree(tuple(range(1, 8)), (-1, -1, 0, 0, 1, 2, 5))  # With its root, 8 nodes.
 _GREEDY = SamplingMetadata(SamplingParams(temperature=0), 0)
@@ -36,33 +38,37 @@ def random_decoder(config: ModelConfig, placement: Placement) -> Decoder:
 
 
 def step_seconds(model: Decoder, batches: tuple[int, ...], context: int) -> dict[int, tuple[float, float]]:
-    """For each batch size, a plain step and a verify of `TREE`, from packing the plan to having its tokens."""
+    """For each batch size, ascending: a plain step and a verify of `TREE`, from dispatch to having its tokens."""
     nodes, page_size = 1 + len(TREE), setup.page_size_for(EngineOptions(), model.placement.platform)
-    pages = -(-(context + nodes) // page_size)
+    longest = context + (1 + nodes) * (_REPEATS + 1) * len(batches)
     options = EngineOptions(
         drafter="any:1",
         speculative_num_draft_tokens=nodes,
         max_running_requests=max(batches),
-        max_total_tokens=max(batches) * pages * page_size,
-        context_length=context + nodes,
+        max_total_tokens=max(batches) * -(-longest // page_size) * page_size,
+        context_length=longest,
     )
-    scheduler_config = setup.choose_scheduler_config(model, options)
-    needed = {scheduler_config.bucket(batch * size) for batch in batches for size in (1, nodes)}
-    runner = ModelRunner(
-        ModelWorker(model, dataclasses.replace(scheduler_config, buckets=tuple(sorted(needed))), progress=True)
-    )
-    sequences = [
-        PagedSequence([index] * context, context - 1, list(range(index * pages, (index + 1) * pages)))
-        for index in range(max(batches))
-    ]
+    config = setup.choose_scheduler_config(model, options)
+    needed = {config.bucket(batch * size) for batch in batches for size in (1, nodes)}
+    config = dataclasses.replace(config, buckets=tuple(sorted(needed)))
+    runner = ModelRunner(ModelWorker(model, config, progress=True))
+    scheduler = Scheduler(PagePool(config.num_pages, config.page_size), config)
 
-    def timed(batch: int, draft: TokenTree) -> float:
+    def timed(*, verifies: bool) -> float:
+        requests = scheduler.running if verifies else []
+        trees = [Candidates(each, Source.REMOTE, len(each.sequence.tokens), TREE, len(TREE), 0.5) for each in requests]
+        batch = scheduler.schedule(Proposal(trees, len(trees) * len(TREE)), overlapped=False)
         start = time.perf_counter()
-        runner.run([ScheduledRequest(sequence, 1, _GREEDY, draft) for sequence in sequences[:batch]])
-        return time.perf_counter() - start
+        output = runner.collect(runner.dispatch(batch))
+        seconds = time.perf_counter() - start
+        scheduler.commit(batch, output)
+        return seconds
 
     medians = {}
-    for batch in batches:
-        plain, verify = zip(*((timed(batch, TokenTree()), timed(batch, TREE)) for _ in range(_REPEATS)), strict=True)
-        medians[batch] = statistics.median(plain), statistics.median(verify)
+    for size in batches:
+        for index in range(len(scheduler.running), size):  # Their contexts are left as zeros, which take as long.
+            scheduler.add(Request(index, PagedSequence([index] * context, context - 1), _GREEDY, longest))
+        timed(verifies=False)
+        plain, verify = zip(*((timed(verifies=False), timed(verifies=True)) for _ in range(_REPEATS)), strict=True)
+        medians[size] = statistics.median(plain), statistics.median(verify)
     return medians

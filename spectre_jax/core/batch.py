@@ -1,46 +1,96 @@
 """What the scheduler asks of the device in one step, and what comes back."""
 
-import bisect
 import dataclasses
+import enum
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.core.request import Logprob, SamplingMetadata
+from spectre_jax.core.request import Logprob, Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
-from spectre_jax.core.tree import MAX_GROWN, MAX_NODES, NO_DRAFT, TokenTree
+from spectre_jax.core.tree import MAX_DRAFT, TokenTree
+
+NO_SOURCE = -1
 
 
-@dataclasses.dataclass(slots=True)
-class ScheduledRequest:
-    """One sequence's part of a step: its next `count` tokens, and a tree hanging from the last of them.
+class Source(enum.IntEnum):
+    """Where a draft came from."""
 
-    A prefill chunk has many tokens and no tree, a decode has one token, a verify has one token and a tree.
-    """
+    REMOTE = 0
+    LOOKUP = 1
 
-    sequence: PagedSequence
-    count: int
-    sampling: SamplingMetadata | None = None  # None where the tokens stop short of the sequence's end
-    draft: TokenTree = NO_DRAFT
 
-    @property
-    def end(self) -> int:
-        """The slot after the last token, where the tree starts."""
-        return self.sequence.computed + self.count
+class Candidates(NamedTuple):
+    """Draft nodes on offer for one request. The device follows the tokens committed since `base` down the tree."""
 
-    @property
-    def nodes(self) -> int:
-        return self.count + len(self.draft.tokens)
+    request: Request
+    source: Source
+    base: int  # the request's length at the tree's root
+    tree: TokenTree
+    max_nodes: int  # to verify
+    hit_rate: float  # For a tree without chances: the n-th node on offer is given this to the n-th power.
+
+
+class Proposal(NamedTuple):
+    """A step's candidates. Of several for one request, the first that foresaw its committed tokens counts."""
+
+    candidates: Sequence[Candidates] = ()
+    budget: int = 0  # draft nodes, for the whole batch
+    max_depth: int = MAX_DRAFT
+    max_fan: int = MAX_DRAFT  # children of one node
+
+
+class PrefillChunk(NamedTuple):
+    request: Request
+    start: int
+    end: int
+    is_last: bool  # A token is sampled after it.
+
+
+class Batch:
+    """One step. A decode names only its request: the device knows where that has got to."""
+
+    def __init__(
+        self,
+        decodes: Sequence[Request] = (),
+        prefills: Sequence[PrefillChunk] = (),
+        proposal: Proposal | None = None,
+        admitted: Sequence[Request] = (),
+        new_pages: Sequence[tuple[int, int, int]] = (),
+    ) -> None:
+        """Only the final chunk may stop short of its prompt's end. A new page is (slot, column, page)."""
+        self.decodes = decodes
+        self.prefills = prefills
+        self.proposal = proposal or Proposal()
+        self.admitted = admitted
+        self.new_pages = new_pages
+        self.sampled = [*decodes, *(chunk.request for chunk in prefills if chunk.is_last)]
+        # The device may find fewer nodes to verify than the budget allows, so these two are upper bounds.
+        self.num_nodes = len(decodes) + self.proposal.budget + sum(chunk.end - chunk.start for chunk in prefills)
+        self.num_rows = len(self.sampled) + self.proposal.budget
+
+
+class VerifiedNodes(NamedTuple):
+    """The draft nodes of a step, for the policy to learn from. Each field has an entry for each node."""
+
+    source: np.ndarray
+    rank: np.ndarray  # within its request's draft
+    chance: np.ndarray
+    accepted: np.ndarray
 
 
 @dataclasses.dataclass(slots=True)
 class RunnerOutput:
-    """A segment's result: its accepted draft tokens and then the target's own. Empty if it has no sampling."""
+    """A step's result. Indices are those of `Batch.sampled`."""
 
-    tokens: list[int]
-    logprobs: list[Logprob] = dataclasses.field(default_factory=list)
-    error: SpectreError | None = None
+    tokens: list[list[int]]  # the accepted draft tokens and then the target's own; none for a request that had ended
+    drafted: list[int]  # nodes verified
+    sources: list[int]  # of the candidates that held, even if none of them was verified; or NO_SOURCE
+    nodes: VerifiedNodes | None = None  # None if nothing was proposed
+    logprobs: dict[int, list[Logprob]] = dataclasses.field(default_factory=dict)
+    errors: dict[int, SpectreError] = dataclasses.field(default_factory=dict)
 
 
 class DraftNode(NamedTuple):
@@ -62,7 +112,7 @@ class Expansion(NamedTuple):
 
 
 Guesses = list[tuple[int, float]]  # tokens that may follow a node, with their chances, likeliest first
-Move = tuple[int, int]  # of one token's KV, between two addresses in the cache
+Move = tuple[int, int]  # of one token's KV, between two slots of the cache
 
 
 class Call(NamedTuple):
@@ -70,52 +120,4 @@ class Call(NamedTuple):
 
     program: str
     bucket: int
-    buffer: np.ndarray = np.zeros(0, np.int32)  # the program's inputs, flat
-
-
-@dataclasses.dataclass(frozen=True)
-class SchedulerConfig:
-    """The sizes that an engine was compiled for."""
-
-    vocab_size: int
-    context_length: int
-    page_size: int
-    num_pages: int
-    max_running: int
-    prefill_chunk: int
-    draft_tokens: int  # γ, the positions verified for a request, in a full batch. A smaller one has room for more.
-    buckets: tuple[int, ...]  # the node counts that a step is padded to, ascending
-    drafts: bool = False  # whether it can draft for targets
-
-    @property
-    def step_nodes(self) -> int:
-        return self.buckets[-1]
-
-    @property
-    def verified_rows(self) -> int:
-        """The most tokens that a step can sample."""
-        return self.bucket(self.max_running * self.draft_tokens)
-
-    @property
-    def scored_rows(self) -> int:
-        """The most nodes that a step can have logits for. A drafter needs them for its branches."""
-        branches = min(self.step_nodes, max(16, 4 * self.max_running)) if self.drafts else 1
-        return max(self.verified_rows, self.bucket(branches))
-
-    @property
-    def tree_slots(self) -> int:
-        return MAX_GROWN if self.drafts else MAX_NODES
-
-    @property
-    def pages_per_sequence(self) -> int:
-        # A tree's side branches take slots, but no positions.
-        return -(-(self.context_length + self.tree_slots) // self.page_size)
-
-    def bucket(self, count: int) -> int:
-        return self.buckets[bisect.bisect_left(self.buckets, count)]
-
-    def moves(self, sequence: PagedSequence, sources: list[int], first: int) -> list[Move]:
-        """What it takes to close up a tree: the slots `sources`, counted from `first`, go to `first` and on."""
-        pages, size = sequence.pages, self.page_size
-        slots = [(first + old, first + new) for new, old in enumerate(sources) if old != new]
-        return [(pages[old // size] * size + old % size, pages[new // size] * size + new % size) for old, new in slots]
+    buffer: np.ndarray  # the program's inputs from the host, flat; it may be empty

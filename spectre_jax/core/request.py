@@ -1,6 +1,7 @@
 """A request, from admission to its result."""
 
 import dataclasses
+import functools
 from typing import Literal, Protocol
 
 import numpy as np
@@ -54,6 +55,18 @@ class SamplingMetadata:
     grammar: Grammar | None = None
     skipped: int = 0  # on a drafter: tokens left out of its context, which the noise's positions still count
 
+    @functools.cached_property
+    def penalized(self) -> bool:
+        """Whether its logits are changed by penalties, a bias or a ban on stopping early."""
+        params = self.params
+        penalties = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
+        return bool(penalties or params.logit_bias or params.min_new_tokens)
+
+    @functools.cached_property
+    def special(self) -> bool:
+        """Whether a step needs more programs for it than the sampler."""
+        return self.penalized or self.grammar is not None or self.params.logprobs is not None
+
 
 @dataclasses.dataclass(eq=False)
 class Request:
@@ -62,18 +75,25 @@ class Request:
     sampling: SamplingMetadata
     max_len: int  # of prompt and output together
     cached_tokens: int = 0
+    # The scheduler keeps the rest.
+    slot: int | None = None  # its row of the device's state, while it runs
+    pages_sent: int = 0  # leading entries of its page table that the device has
+    decoding: bool = False  # whether all of its prefill has been scheduled
+    in_flight: int = 0  # the most tokens that its latest step can add
+    finished: bool = False
 
     @property
     def has_output(self) -> bool:
         return len(self.sequence.tokens) > self.sampling.prompt_len
 
     @property
-    def decoding(self) -> bool:
-        return self.sampling.prompt_len <= self.sequence.computed == len(self.sequence.tokens) - 1
-
-    @property
     def remaining(self) -> int:
         return self.max_len - len(self.sequence.tokens)
+
+    @property
+    def length_bound(self) -> int:
+        """The longest that it can be after the step in flight."""
+        return min(len(self.sequence.tokens) + self.in_flight, self.max_len)
 
     def commit(self, tokens: list[int]) -> EngineOutput:
         """Appends tokens one at a time, so that a stop inside an accepted run acts as in plain decoding."""
@@ -81,10 +101,10 @@ class Request:
         for count, token in enumerate(tokens, start=1):
             held.append(token)
             if token in self.sampling.stop_ids:
-                return EngineOutput(self.id, tokens[:count], "stop")
+                return EngineOutput(self.id, tokens[:count], "stop", cached_tokens=self.cached_tokens)
             if len(held) == self.max_len:
-                return EngineOutput(self.id, tokens[:count], "length")
-        return EngineOutput(self.id, tokens)
+                return EngineOutput(self.id, tokens[:count], "length", cached_tokens=self.cached_tokens)
+        return EngineOutput(self.id, tokens, cached_tokens=self.cached_tokens)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

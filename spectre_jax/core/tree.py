@@ -1,16 +1,18 @@
 """Draft tokens as a tree. A chain is the tree in which every node has one child."""
 
 import dataclasses
-import functools
+import operator
 from collections.abc import Sequence
 from typing import Self
 
 ROOT = -1
 MAX_NODES = 32  # in a verify, where a node's ancestors travel to the attention kernel as one 32-bit mask
+MAX_DRAFT = MAX_NODES - 1  # those of them below the root
+MAX_DEPTH = 64  # of a tree of candidates, which is as far back as the device remembers a request's tokens
 MAX_GROWN = 128  # nodes whose KV a drafter holds for one request: four such words
 MAX_SENT = 256  # nodes in a drafter's reply for one request
 MAX_FAN = 4  # children that a drafter gives a node
-_CHAIN = tuple(range(ROOT, MAX_NODES))
+_CHAIN = tuple(range(ROOT, MAX_SENT))
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -23,15 +25,17 @@ class TokenTree:
 
     tokens: tuple[int, ...] = ()
     parents: tuple[int, ...] = ()
+    chances: tuple[float, ...] = dataclasses.field(default=(), compare=False)  # of each node's path, if known
 
     def __post_init__(self) -> None:
         if len(self.tokens) != len(self.parents):
             raise ValueError("a tree needs one parent for each token")
+        if self.chances and len(self.chances) != len(self.tokens):
+            raise ValueError("a tree needs a chance for each token, or for none")
         if self.is_chain:
             return
-        for node, parent in enumerate(self.parents):
-            if not ROOT <= parent < node:
-                raise ValueError("a node's parent must come before it")
+        if min(self.parents) < ROOT or not all(map(operator.lt, self.parents, range(len(self.parents)))):
+            raise ValueError("a node's parent must come before it")
         if len(set(zip(self.parents, self.tokens, strict=True))) < len(self.tokens):
             raise ValueError("siblings must hold different tokens")
 
@@ -53,9 +57,9 @@ class TokenTree:
             paths.append((node,) if parent == ROOT else (*paths[parent], node))
         return paths
 
-    def spine(self) -> list[int]:
-        """The tokens on the likeliest path: always the first child."""
-        tip, tokens = ROOT, []
+    def spine(self, tip: int = ROOT) -> list[int]:
+        """The tokens on the likeliest path below `tip`: always the first child."""
+        tokens = []
         for node, parent in enumerate(self.parents):
             if parent == tip:
                 tip = node
@@ -75,49 +79,28 @@ class TokenTree:
             pass
         return path
 
-    def pruned(
-        self, *, nodes: int, depth: int, vocab_size: int, fan: int = MAX_NODES, after: Sequence[int] = ()
-    ) -> "TokenTree":
-        """The first `nodes` nodes of what is left once the tokens `after` are committed, if it foresaw them.
+    def tip(self, tokens: Sequence[int]) -> int | None:
+        """The node at which `tokens` end, if the tree foresaw all of them and something after them."""
+        path = self.follow(tokens)
+        tip = path[-1] if path else ROOT
+        return tip if len(path) == len(tokens) and tip in self.parents else None
 
-        None is deeper than `depth`, has `fan` elder siblings, or has a token outside the vocabulary on its path.
-        """
-        path = self.follow(after)
-        if len(path) < len(after) or nodes < 1 or depth < 1:
-            return NO_DRAFT
-        root = path[-1] if path else ROOT
-        tokens: list[int] = []
-        parents: list[int] = []
-        open_nodes = {root: (ROOT, 1)}  # their new numbers, and their children's depth
+    def count_below(self, tip: int, most: int) -> int:
+        """How many nodes hang below `tip`, up to `most`."""
+        if tip == ROOT or self.is_chain:
+            return min(len(self.parents) - 1 - tip, most)
+        subtree = {tip}
         for node, parent in enumerate(self.parents):
-            if parent in open_nodes and 0 <= self.tokens[node] < vocab_size:
-                number, level = open_nodes[parent]
-                if len(parents) >= fan and parents.count(number) >= fan:
-                    continue
-                if level < depth:
-                    open_nodes[node] = (len(tokens), level + 1)
-                tokens.append(self.tokens[node])
-                parents.append(number)
-                if len(tokens) == nodes:
-                    break
-        return _unchecked(tuple(tokens), tuple(parents))
+            if parent in subtree:
+                subtree.add(node)
+                if len(subtree) > most:
+                    return most
+        return len(subtree) - 1
 
-
-def _unchecked(tokens: tuple[int, ...], parents: tuple[int, ...]) -> TokenTree:
-    """Part of a valid tree is valid, and the device waits while drafts are cut."""
-    tree = object.__new__(TokenTree)
-    object.__setattr__(tree, "tokens", tokens)
-    object.__setattr__(tree, "parents", parents)
-    return tree
+    def behind(self, tokens: Sequence[int]) -> "TokenTree":
+        """This tree, hung from the end of a chain of `tokens`. It has no chances, since theirs are unknown."""
+        parents = (*_CHAIN[: len(tokens)], *(parent + len(tokens) for parent in self.parents))
+        return TokenTree((*tokens, *self.tokens), parents)
 
 
 NO_DRAFT = TokenTree()
-
-
-@functools.lru_cache(maxsize=4096)
-def depths_and_masks(parents: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """For each node of a tree, its depth, and a bit for itself and for each ancestor. Few shapes are common."""
-    depths, masks = {ROOT: 0}, {ROOT: 0}
-    for node, parent in enumerate(parents):
-        depths[node], masks[node] = depths[parent] + 1, masks[parent] | 1 << node
-    return tuple(depths.values())[1:], tuple(masks.values())[1:]

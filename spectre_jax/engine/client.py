@@ -9,10 +9,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, NamedTuple, Protocol
 
-from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.request import EngineOutput
+from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.engine.messages import (
     Abort,
     AddRequests,

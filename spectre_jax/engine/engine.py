@@ -1,22 +1,32 @@
-"""One step of the engine. It has no thread and no I/O of its own, so it also runs on a simulated clock."""
+"""The step loop's body. It has no thread and no I/O of its own, so it also runs on a simulated clock."""
 
 import collections
-from collections.abc import Callable, Collection
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
-from spectre_jax.core.batch import ScheduledRequest
+from spectre_jax.core.batch import Batch, Proposal
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.engine.status import Status
-from spectre_jax.runtime.model_runner import ModelRunner
+from spectre_jax.runtime.model_runner import ModelRunner, PendingStep
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.scheduler.scheduler import Scheduler
 from spectre_jax.speculation.history import REMEMBERED, Pass
-from spectre_jax.speculation.policy.threshold import Mode
-from spectre_jax.speculation.speculator import RoundStats, Speculator
+from spectre_jax.speculation.policy.estimates import Timings
+from spectre_jax.speculation.policy.threshold import Mode, overlap_pays
+from spectre_jax.speculation.proposer import Round, RoundStats
+from spectre_jax.speculation.speculator import Speculator
 from spectre_jax.speculation.worker.drafter import Drafter
 
 _DEFAULTS = EngineOptions()
+
+
+@dataclasses.dataclass(slots=True)
+class _InFlight:
+    step: PendingStep
+    round: Round | None  # None without a speculator
+    start: float  # when the device began it, as far as the host can tell
 
 
 class Engine:
@@ -29,26 +39,27 @@ class Engine:
         clock: Callable[[], float],
         options: EngineOptions = _DEFAULTS,
     ) -> None:
+        config = runner.scheduler_config
         self.runner = runner
         self.speculator = speculator
-        self.pool = PagePool(runner.scheduler_config.num_pages, runner.scheduler_config.page_size)
-        load_limit = (
-            runner.scheduler_config.max_running if options.draft_load_limit is None else options.draft_load_limit
-        )
+        self.pool = PagePool(config.num_pages, config.page_size)
+        load_limit = config.max_running if options.draft_load_limit is None else options.draft_load_limit
         self.drafter = Drafter(runner, self.pool, clock, lambda: self._own_load, load_limit)
-        self.scheduler = Scheduler(self.pool, runner.scheduler_config, reclaim=self.drafter.requests.evict)
+        self.scheduler = Scheduler(self.pool, config, reclaim=self.drafter.requests.evict)
         self.stats = RoundStats() if speculator is None else speculator.stats
         self.priority_steps = options.draft_priority_steps
-        self._clock = clock
-        self._passes = collections.deque[Pass](maxlen=REMEMBERED)
-        self._owed_steps = 0  # of drafting, that this model's own users have sat through
-        self._unsent: list[EngineOutput] = []
         # Called on the engine's thread with one list for each step, so it must be cheap and never block.
         self.send_outputs: Callable[[list[EngineOutput]], None] = lambda _: None
+        self._clock = clock
+        self._in_flight: _InFlight | None = None
+        self._passes = collections.deque[Pass](maxlen=REMEMBERED)
+        self._host_steps = Timings()
+        self._blocked_seconds = 0.0  # on the device, so far
+        self._owed_steps = 0  # of drafting, that this model's own users have sat through
 
     @property
     def busy(self) -> bool:
-        return self.drafter.busy or self._own_load > 0
+        return self.drafter.busy or self._own_load > 0 or self._in_flight is not None
 
     def status(self) -> Status:
         """Any thread may ask. Its figures may be a step apart."""
@@ -60,7 +71,7 @@ class Engine:
             kv_tokens=self.pool.num_pages * page_size,
             preemptions=self.scheduler.preemptions,
             rounds={mode: stats.rounds[mode] for mode in Mode},
-            mode=speculator.mode if speculator else Mode.PLAIN,
+            mode=speculator.round.mode if speculator else Mode.PLAIN,
             threshold=stats.threshold,
             wanted_drafts=stats.wanted_drafts,
             rolled_back=stats.rolled_back,
@@ -86,8 +97,7 @@ class Engine:
 
     def abort(self, request: Request) -> None:
         """Frees all that a request holds, on both sides. It may have finished already."""
-        self._send_updates()
-        self.scheduler.remove(request)
+        self.scheduler.finish(request)
         if self.speculator:
             self.speculator.release(request)
 
@@ -102,55 +112,104 @@ class Engine:
         self.drafter.requests.expire(self._clock())
         if not self._own_load:
             self._owed_steps = 0
-            if self.drafter.busy:
-                self.drafter.step()
-        elif self.drafter.busy and self._owed_steps < self.priority_steps:
-            self._send_updates()
-            self._owed_steps += self.drafter.step()
-        else:
+        if self._own_load and not (self.drafter.busy and self._owed_steps < self.priority_steps):
             self._owed_steps = max(0, self._owed_steps - self.priority_steps)
-            self._round()
+            self._timed_round()
+            return
+        self._drain()
+        if self.drafter.busy:
+            self._owed_steps += self.drafter.step()
 
     @property
     def _own_load(self) -> int:
         return len(self.scheduler.running) + len(self.scheduler.waiting)
 
-    def _round(self) -> None:
-        speculator = self.speculator
-        decoding = [request for request in self.scheduler.running if request.decoding]
-        plan = self.scheduler.plan(speculator.begin_round(decoding, self._send_updates) if speculator else {})
-        if decoding and not speculator:
-            self.stats.rounds[Mode.PLAIN] += 1
-
-        def meanwhile() -> None:
-            if speculator:
-                speculator.meanwhile(plan)
-            self._send_updates()
+    def _round(self) -> Batch:
+        """Queues a step, and then commits the one before it, if that is still in flight."""
+        speculator, previous = self.speculator, self._in_flight
+        overlapped = previous is not None
+        decoding = self.scheduler.decoding(overlapped=overlapped)
+        proposal = speculator.propose(decoding, overlapped=overlapped) if speculator else Proposal()
+        batch = self.scheduler.schedule(proposal, overlapped=overlapped)
+        if not batch.num_nodes:  # The step in flight ends every request that runs.
+            self._drain()
+            return batch
 
         start = self._clock()
-        outcomes = self.runner.run(list(plan.values()), meanwhile)
-        self._remember(plan.values(), start, self._clock() - start)
+        current = _InFlight(self.runner.dispatch(batch), speculator.round if speculator else None, start)
+        self._in_flight = current
+        outputs = self._commit(previous, current) if previous else []
+        if current.step.awaits_masks:
+            self.runner.sample(current.step)
         if speculator:
-            speculator.end_round(plan, outcomes, self._passes[-1])
+            speculator.observe(batch)
+        if outputs:
+            self.send_outputs(outputs)
 
-        for (request, segment), outcome in zip(plan.items(), outcomes, strict=True):
-            update = self.scheduler.commit(request, segment, outcome)
-            ended = update.finish_reason or update.error
-            if ended and speculator:
-                speculator.release(request)
-            if ended or update.tokens:
-                self._unsent.append(update)
-        if any(update.finish_reason or update.error for update in self._unsent):
-            self._send_updates()
+        if decoding:
+            stats = current.round.stats if current.round else self.stats
+            stats.rounds[current.round.mode if current.round else Mode.PLAIN] += 1
+            stats.overlapped += overlapped
+        if not self._can_run_ahead(current):
+            self._drain()
+        return batch
 
-    def _remember(self, segments: Collection[ScheduledRequest], start: float, seconds: float) -> None:
-        rows = self.runner.scheduler_config.bucket(sum([segment.nodes for segment in segments]))
-        prefill = any(segment.count > 1 for segment in segments)
-        mode = self.speculator.mode if self.speculator else Mode.PLAIN
-        self._passes.append(Pass(start, seconds, rows, prefill, mode, self.stats.rollback, self.stats.threshold))
+    def _can_run_ahead(self, current: _InFlight) -> bool:
+        """Whether to schedule the next step without waiting for this one's tokens."""
+        if self.drafter.has_targets:  # Their orders would wait behind two of our passes.
+            return False
+        if not (self._passes and overlap_pays(self._host_steps.estimate(), self._passes[-1].seconds)):
+            return False
+        if self.speculator and not self.speculator.ready_ahead(current.step.batch, current.start):
+            return False
+        return self.scheduler.reserve_ahead()
 
-    def _send_updates(self) -> None:
-        """Put off until the device has its next work, since each wakes a thread that detokenises, and takes the GIL."""
-        unsent, self._unsent = self._unsent, []
-        if unsent:
-            self.send_outputs(unsent)
+    def _drain(self) -> None:
+        if in_flight := self._in_flight:
+            self._in_flight = None
+            if outputs := self._commit(in_flight):
+                self.send_outputs(outputs)
+
+    def _commit(self, done: _InFlight, following: _InFlight | None = None) -> list[EngineOutput]:
+        """Waits for a step, and takes in its tokens."""
+        batch, speculator = done.step.batch, self.speculator
+        was_running, waiting_since = not done.step.ready, self._clock()
+        self.runner.wait(done.step)
+        end = self._clock()
+        self._blocked_seconds += end - waiting_since
+        if following and was_running:
+            following.start = end
+        self._passes.append(self._pass(done, end))
+
+        result = self.runner.collect(done.step)
+        outputs = self.scheduler.commit(batch, result)
+        if speculator and done.round:
+            speculator.policy.record_pass(self._passes[-1], exact=was_running)
+            speculator.learn(done.round, result)
+            for request in batch.sampled:
+                if request.finished:
+                    speculator.release(request)
+        return outputs
+
+    def _pass(self, done: _InFlight, end: float) -> Pass:
+        batch = done.step.batch
+        return Pass(
+            start=done.start,
+            seconds=end - done.start,
+            rows=self.runner.scheduler_config.bucket(batch.num_nodes),
+            prefill=any(chunk.end - chunk.start > 1 for chunk in batch.prefills),
+            mode=done.round.mode if done.round else Mode.PLAIN,
+            rollback=self.stats.rollback,
+            threshold=self.stats.threshold,
+        )
+
+    def _timed_round(self) -> None:
+        """The host's time is what a round takes, less its waits for the device and for drafts."""
+        speculator = self.speculator
+        stats = speculator.stats if speculator else self.stats
+        start = self._clock() - self._blocked_seconds - stats.waited_seconds
+        batch = self._round()
+        seconds = max(0.0, self._clock() - self._blocked_seconds - stats.waited_seconds - start)
+        self._host_steps.record(seconds)
+        if speculator and batch.decodes:
+            speculator.policy.host_steps[speculator.round.costs is not None].record(seconds, len(batch.decodes))

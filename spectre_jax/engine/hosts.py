@@ -68,10 +68,13 @@ def follow(
             worker = ModelWorker(load_decoder(checkpoint, placement, progress=True), scheduler_config, progress=True)
             on_ready()
             logger.info("following the leader, with %d device(s)", placement.mesh.size // options.nnodes)
+            previous = None
             for call in leader.calls():
-                worker.call(call)
-                if call.program in ("verify", "draft", "guess"):
-                    worker.wait()  # A device's error shows only to one who waits.
+                result = worker.call(call)
+                if call.program in ("sample", "draft", "guess"):
+                    # A device's error shows only to one who waits. Waiting a step behind keeps the device fed.
+                    jax.block_until_ready(previous)
+                    previous = result
     except Exception as error:
         if not isinstance(error, SpectreError):
             logger.exception("this host failed")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from spectre_jax.frontend.generation import Generation
 from spectre_jax.speculation.policy.threshold import Mode
-from spectre_jax.speculation.speculator import RoundStats
+from spectre_jax.speculation.proposer import RoundStats
 
 
 class Meter:

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
+from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh, mesh_of
 from spectre_jax.preflight.hardware import DEVICE_COUNTS, HARDWARE, Hardware
@@ -25,7 +25,7 @@ class Rehearsal:
     hardware: Hardware
     model: Decoder  # with abstract weights
     scheduler_config: SchedulerConfig
-    programs: dict[str, Any]  # the compiled "prefill" and "verify" passes, then "logits" and "sampling"
+    programs: dict[str, Any]  # the compiled "prefill" and "verify" passes, then the other programs of a step
 
 
 def usable_bytes(hardware: Hardware) -> float:
@@ -49,7 +49,10 @@ def rehearse(config: ModelConfig, options: EngineOptions, hardware: Hardware, co
         "prefill": ("forward", scheduler_config.step_nodes),
         "verify": ("forward", rows),
         "logits": ("logits", rows),
-        "sampling": ("verify", rows),
+        "sampling": ("sample", rows),
+        "selection": ("select", scheduler_config.candidate_bucket(scheduler_config.max_running)),
+        "layout": ("prepare", rows),
+        "penalties": ("penalize", rows),
     }
     try:
         with setup.explaining_out_of_memory():

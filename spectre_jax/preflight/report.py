@@ -8,7 +8,7 @@ from spectre_jax.preflight.hlo import instructions
 from spectre_jax.preflight.rehearsal import Rehearsal, usable_bytes
 from spectre_jax.preflight.roofline import Roofline, roofline
 from spectre_jax.runtime.autotuning import describe
-from spectre_jax.runtime.compiler import cache_shape
+from spectre_jax.runtime.device_state import state_spec
 from spectre_jax.runtime.setup import bytes_per_device
 
 _ROOFLINE_CONTEXT = 1024
@@ -25,7 +25,7 @@ class Report:
     kernels: dict[str, str]
     weight_bytes: int
     kv_bytes: int
-    step_bytes: int  # that the largest step needs while it runs
+    step_bytes: int  # that the largest step needs while it runs, with the requests' state
     usable_bytes: int
     kv_tokens: int
     context_length: int
@@ -40,6 +40,7 @@ class Report:
         kernels = {"attention": describe(placement.attention)}
         if model.config.mixture or model.config.quantization:
             kernels["grouped matmul"] = describe(placement.matmul)
+        state = state_spec(model, config)
         memories = [program.memory_analysis() for program in programs.values()]
         # The logits stay alive beside whatever a step needs for itself.
         logits = programs["logits"].memory_analysis().output_size_in_bytes
@@ -57,8 +58,10 @@ class Report:
             weight_dtype=model.blocks[0].attention.qkv.weight.get_value().dtype.name,
             kernels=kernels,
             weight_bytes=bytes_per_device(model),
-            kv_bytes=layers * bytes_per_device(cache_shape(model, config)),
-            step_bytes=logits + max(memory.temp_size_in_bytes for memory in memories),
+            kv_bytes=bytes_per_device(state.caches),
+            step_bytes=logits
+            + bytes_per_device([state.requests, state.penalties])
+            + max(memory.temp_size_in_bytes for memory in memories),
             usable_bytes=int(usable_bytes(rehearsal.hardware)),
             kv_tokens=tokens,
             context_length=config.context_length,

@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from spectre_jax.core.batch import SchedulerConfig
-from spectre_jax.models.decoder import CACHE_AXES, Decoder
+from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import sharding
 from spectre_jax.runtime import packing
+from spectre_jax.runtime.device_state import apply_updates, state_spec, update_layout
+from spectre_jax.runtime.draft_selection import no_drafts, proposal_layout, select_drafts
 from spectre_jax.runtime.programs import Programs
+from spectre_jax.runtime.step_inputs import Rows, prepare_step, step_layout
 from spectre_jax.sampling.masks import apply_masks, pack_masks
-from spectre_jax.sampling.penalties import apply_penalties, pack_edits
+from spectre_jax.sampling.penalties import LOAD_SIZE
 
 Key = tuple[str, int]  # a program's name and bucket
 
@@ -31,12 +34,6 @@ _COMPILER_FLAGS = {
 }
 
 
-def cache_shape(model: Decoder, config: SchedulerConfig) -> jax.ShapeDtypeStruct:
-    """Of one layer's KV."""
-    shape = (config.num_pages, model.split.kv_heads, config.page_size, 2 * model.config.head_dim)
-    return jax.ShapeDtypeStruct(shape, model.placement.dtype, sharding=sharding(model.placement.mesh, *CACHE_AXES))
-
-
 def compile_programs(model: Decoder, config: SchedulerConfig, *, progress: bool) -> dict[Key, Any]:
     work = lowerings_for(model, config).items()
     bar = tqdm(work, desc="Warming up", unit="program", leave=False, disable=not progress)
@@ -46,43 +43,60 @@ def compile_programs(model: Decoder, config: SchedulerConfig, *, progress: bool)
 def lowerings_for(model: Decoder, config: SchedulerConfig) -> dict[Key, Callable[[], Any]]:
     """For each program, a function that lowers it. The model's parameters may be abstract."""
     weights, structure = jax.tree.flatten(model)
-    programs, mesh = Programs(structure, model.placement, config), model.placement.mesh
-    everywhere, by_vocab = sharding(mesh), sharding(mesh, None, "vocab")
-    caches = [cache_shape(model, config)] * model.config.num_layers
-    as_caches = [cache.sharding for cache in caches]
-    most_rows = config.scored_rows
-    hidden = jax.ShapeDtypeStruct((most_rows, model.config.hidden_size), model.placement.dtype, sharding=everywhere)
+    programs = Programs(structure, model.placement, config)
+    everywhere = sharding(model.placement.mesh)
+    by_vocab = sharding(model.placement.mesh, None, "vocab")
     flags = _COMPILER_FLAGS.get(model.placement.platform)
     lowerings: dict[Key, Callable[[], Any]] = {}
 
-    def add(key: Key, function: Callable[..., Any], *args: Any, returns: Any, donates: tuple[int, ...] = ()) -> None:
-        def from_host(leaf: Any) -> Any:
-            is_host = isinstance(leaf, np.ndarray)
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=everywhere) if is_host else leaf
+    def replicated(like: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=everywhere)
 
+    def ints(*shape: int) -> np.ndarray:
+        return np.zeros(shape, np.int32)
+
+    def add(key: Key, function: Callable[..., Any], *args: Any, returns: Any, donates: tuple[int, ...] = ()) -> None:
+        args = jax.tree.map(lambda leaf: replicated(leaf) if isinstance(leaf, np.ndarray) else leaf, args)
         jitted = jax.jit(function, out_shardings=returns, donate_argnums=donates, compiler_options=flags)
-        lowerings[key] = functools.partial(jitted.lower, *jax.tree.map(from_host, args))
+        lowerings[key] = functools.partial(jitted.lower, *args)
+
+    requests, penalties, caches = state = state_spec(model, config)
+    _, as_penalties, as_caches = jax.tree.map(lambda leaf: leaf.sharding, state)
+    drafts = jax.tree.map(replicated, jax.eval_shape(functools.partial(no_drafts, config.max_running)))
+    hidden = replicated(jax.ShapeDtypeStruct((config.scored_rows, model.config.hidden_size), model.placement.dtype))
+    rows = ints(len(Rows._fields), config.verified_rows)
+
+    add(("update", 0), apply_updates, requests, update_layout().empty(), returns=everywhere, donates=(0,))
+    add(("load_penalties", 0), programs.load_penalties, penalties, ints(LOAD_SIZE), returns=as_penalties, donates=(0,))
+    for trees in config.candidate_shapes if config.draft_tokens > 1 else ():
+        select = functools.partial(select_drafts, trees, config)
+        add(("select", trees), select, requests, proposal_layout(trees, config).empty(), returns=everywhere)
 
     for size in config.buckets:
-        forward, buffer = (functools.partial(programs.forward, size), packing.forward_layout(size, config).empty())
+        prepare = functools.partial(prepare_step, size, config)
+        add(("prepare", size), prepare, requests, drafts, step_layout(size, config).empty(), returns=everywhere)
+        forward = functools.partial(programs.forward, size)
+        buffer = packing.forward_layout(size, config).empty()
         add(("forward", size), forward, weights, caches, buffer, returns=(everywhere, as_caches), donates=(1,))
+        if size > config.scored_rows:
+            continue
+
+        add(("logits", size), functools.partial(programs.logits, size), weights, hidden, returns=by_vocab)
         logits = jax.ShapeDtypeStruct((size, model.split.vocab_size), jnp.float32, sharding=by_vocab)
-        if size <= most_rows:
-            add(("logits", size), functools.partial(programs.logits, size), weights, hidden, returns=by_vocab)
         if size <= config.verified_rows:
-            verify, buffer = functools.partial(programs.verify, size), packing.sample_layout(size).empty()
-            add(("edit", size), apply_penalties, logits, pack_edits(np.zeros((0, 4))), returns=by_vocab, donates=(0,))
+            arguments = (logits, penalties, requests, rows)
+            add(("penalize", size), programs.penalize, *arguments, returns=(by_vocab, as_penalties), donates=(0, 1))
             masks = pack_masks([], size, config.vocab_size)
             add(("mask", size), apply_masks, logits, masks, returns=by_vocab, donates=(0,))
-            add(("verify", size), verify, logits, buffer, returns=everywhere)
-            add(("logprobs", size), programs.logprobs, logits, np.zeros(size, np.int32), returns=everywhere)
-        if config.drafts and size <= most_rows:
-            guess, buffer = functools.partial(programs.guess, size), packing.guess_layout(size).empty()
-            add(("guess", size), guess, logits, buffer, returns=everywhere)
+            add(("sample", size), programs.sample, logits, requests, rows, returns=everywhere, donates=(1,))
+            add(("logprobs", size), programs.logprobs, logits, ints(1 + len(rows), size), returns=everywhere)
+        if config.draft_tokens > 1 or config.drafts:
+            add(("compact", size), programs.compact, caches, ints(2 * size), returns=as_caches, donates=(0,))
+        if config.drafts:
+            guess = functools.partial(programs.guess, size)
+            add(("guess", size), guess, logits, packing.guess_layout(size).empty(), returns=everywhere)
         if config.drafts and size <= config.bucket(config.max_running):
-            draft, buffer = (functools.partial(programs.draft, size), packing.draft_layout(size, config).empty())
+            draft = functools.partial(programs.draft, size)
+            buffer = packing.draft_layout(size, config).empty()
             add(("draft", size), draft, weights, caches, buffer, returns=(everywhere, as_caches), donates=(1,))
-    if config.draft_tokens > 1 or config.drafts:
-        key, moves = ("compact", packing.moves_per_call(config)), packing.pack_moves([], config)
-        add(key, programs.compact, caches, moves, returns=as_caches, donates=(0,))
     return lowerings

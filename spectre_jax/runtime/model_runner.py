@@ -1,24 +1,48 @@
-"""Turns step plans into calls of the compiled programs, and their results into tokens."""
+"""Turns batches into calls of the compiled programs, and their results into tokens."""
 
+import dataclasses
+import itertools
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from spectre_jax.core.batch import Call, Expansion, Guesses, Move, RunnerOutput, ScheduledRequest
+from spectre_jax.core.batch import NO_SOURCE, Batch, Call, Expansion, Guesses, Move, RunnerOutput, VerifiedNodes
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.core.tree import ROOT, TokenTree
 from spectre_jax.runtime import packing
+from spectre_jax.runtime.device_state import pack_updates
+from spectre_jax.runtime.draft_selection import pack_proposal
 from spectre_jax.runtime.model_worker import ModelWorker
+from spectre_jax.runtime.step_inputs import PADDING, Rows, pack_step
 from spectre_jax.sampling.logprobs import read_logprob
-from spectre_jax.sampling.masks import masks_for
-from spectre_jax.sampling.penalties import edits_for
+from spectre_jax.sampling.masks import mask_chunks
+from spectre_jax.sampling.penalties import pack_loads
 
 _SLOW_STEP_SECONDS = 1.0
+_NO_BUFFER = np.zeros(0, np.int32)
+
+
+@dataclasses.dataclass(slots=True)
+class PendingStep:
+    """A step that the device has been given. Its arrays are the device's, and may not be ready."""
+
+    batch: Batch
+    special: list[int]  # the sampled requests with penalties, a grammar or logprobs
+    rows: Any
+    result: Any  # of `sample`; before that, and for a step that samples nothing, of `forward`
+    awaits_masks: bool = False
+    logprobs: Any = None
+
+    @property
+    def ready(self) -> bool:
+        return self.result.is_ready()
 
 
 class ModelRunner:
-    """The caller has reserved the pages."""
+    """The device runs calls in the order in which they are made. The caller has reserved the pages."""
 
     def __init__(self, worker: ModelWorker, announce: Callable[[Call], None] = lambda _: None) -> None:
         """`announce` passes each call on to the other hosts."""
@@ -26,95 +50,145 @@ class ModelRunner:
         self.scheduler_config = worker.scheduler_config
         self._announce = announce
 
-    def run(self, segments: list[ScheduledRequest], meanwhile: Callable[[], None] = lambda: None) -> list[RunnerOutput]:
-        """`meanwhile` is called once the device has its work."""
-        self._forward(segments, self.scheduler_config.bucket(sum([segment.nodes for segment in segments])))
-        meanwhile()
-        rows = sum(1 + len(segment.draft) for segment in segments if segment.sampling)
-        if not rows:
-            self.worker.wait()
-            return [RunnerOutput([]) for _ in segments]
-        chosen, table = self._verify(segments, self.scheduler_config.bucket(rows))
+    def dispatch(self, batch: Batch) -> PendingStep:
+        """Queues a step, and waits for nothing. If it `awaits_masks`, `sample` must be the next to queue anything."""
+        config = self.scheduler_config
+        for buffer in pack_updates(batch.admitted, batch.new_pages, config):
+            self._call("update", 0, buffer)
+        for request in batch.admitted:
+            for buffer in pack_loads(request) if request.sampling.penalized else ():
+                self._call("load_penalties", 0, buffer)
+        if batch.proposal.candidates:
+            trees = config.candidate_bucket(len(batch.proposal.candidates))
+            self._call("select", trees, pack_proposal(batch.proposal, trees, config))
 
-        outcomes, moves, root = [], [], 0
-        for segment in segments:
-            if not (sampling := segment.sampling):
-                outcomes.append(RunnerOutput([]))
-                continue
-            own = chosen[root : root + 1 + len(segment.draft.tokens)]
-            outcome = RunnerOutput([token for token in own if token >= 0])
-            if -1 in own[: len(outcome.tokens)]:  # Else they are in place already.
-                path = [node for node, token in enumerate(own[1:]) if token >= 0]
-                moves += self.scheduler_config.moves(segment.sequence, path, segment.end)
-            if (top := sampling.params.logprobs) is not None:
-                outcome.logprobs = [read_logprob(table[row], top) for row, t in enumerate(own, root) if t >= 0]
-            if sampling.grammar:
-                outcome.error = sampling.grammar.failure(outcome.tokens)
-            outcomes.append(outcome)
-            root += len(own)
-        self.move(moves)
-        return outcomes
+        special = [index for index, request in enumerate(batch.sampled) if request.sampling.special]
+        step = PendingStep(batch, special, *self._forward(batch, config.bucket(batch.num_nodes)))
+        if batch.sampled:
+            self._call("logits", config.bucket(batch.num_rows))
+            step.awaits_masks = any(batch.sampled[index].sampling.grammar for index in special)
+            if not step.awaits_masks:
+                self.sample(step)
+        return step
+
+    def sample(self, step: PendingStep) -> None:
+        """Queues the rest of a step. A grammar's masks need the tokens of every earlier step to be committed."""
+        batch, size = step.batch, self.scheduler_config.bucket(step.batch.num_rows)
+        special = [batch.sampled[index].sampling for index in step.special]
+        penalizes = any(sampling.penalized for sampling in special)
+        if penalizes:
+            self._call("penalize", size)
+        if step.awaits_masks:
+            for buffer in mask_chunks(_grammar_masks(step), size, self.scheduler_config.vocab_size):
+                self._call("mask", size, buffer)
+        step.result = self._call("sample", size)
+        step.result.copy_to_host_async()
+        if any(sampling.params.logprobs is not None for sampling in special):
+            if penalizes or step.awaits_masks:  # The logits were changed in place.
+                self._call("logits", size)
+            step.logprobs = self._call("logprobs", size)
+            step.logprobs.copy_to_host_async()
+        # An accepted chain lies where plain decoding would have put it already.
+        if batch.proposal.max_fan > 1 and not all(each.tree.is_chain for each in batch.proposal.candidates):
+            self._call("compact", size)
+        step.awaits_masks = False
+
+    def wait(self, step: PendingStep) -> None:
+        step.result.block_until_ready()
+
+    def collect(self, step: PendingStep) -> RunnerOutput:
+        sampled = step.batch.sampled
+        if not sampled:
+            return RunnerOutput([], [], [])
+        result = np.asarray(step.result)
+        chosen, *fields = result[:, : np.count_nonzero(result[1] != PADDING)]
+        rows, accepted = Rows(*fields), chosen >= 0
+        tokens = chosen[accepted].tolist()
+        ends = np.bincount(rows.sequence[accepted], minlength=len(sampled)).cumsum().tolist()
+        spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
+        in_draft = rows.rank != ROOT
+        sources = np.full(len(sampled), NO_SOURCE)
+        sources[rows.sequence] = rows.source
+        drafted = np.bincount(rows.sequence[in_draft], minlength=len(sampled))
+        output = RunnerOutput([tokens[span] for span in spans], drafted.tolist(), sources.tolist())
+        if step.batch.proposal.candidates:
+            columns = (rows.source, rows.rank, rows.chance.view(np.float32), accepted)
+            output.nodes = VerifiedNodes(*(column[in_draft] for column in columns))
+
+        table = None if step.logprobs is None else np.asarray(step.logprobs)[np.flatnonzero(accepted)]
+        for index in step.special:
+            sampling = sampled[index].sampling
+            if table is not None and (top := sampling.params.logprobs) is not None:
+                output.logprobs[index] = [read_logprob(row, top) for row in table[spans[index]]]
+            if sampling.grammar and (error := sampling.grammar.failure(output.tokens[index])):
+                output.errors[index] = error
+        return output
+
+    def prefill(self, chunks: dict[PagedSequence, int]) -> None:
+        """For a drafter: computes the KV of each sequence's next tokens."""
+        nodes = self.scheduler_config.bucket(sum(chunks.values()))
+        self._call("forward", nodes, packing.pack_prefill(chunks, nodes, self.scheduler_config)).block_until_ready()
 
     def grow(self, expansions: list[Expansion]) -> list[Guesses]:
-        """What may follow each node."""
+        """For a drafter: what may follow each node."""
         count = sum(len(expansion.nodes) for expansion in expansions)
         rows = self.scheduler_config.bucket(count)
-        self._call(Call("forward", rows, packing.pack_expansions(expansions, rows, self.scheduler_config)))
-        self._call(Call("logits", rows))
-        self._call(Call("guess", rows, packing.pack_guess(expansions, rows)))
-        tokens, chances = self.worker.result()[:, :count]
+        self._call("forward", rows, packing.pack_expansions(expansions, rows, self.scheduler_config))
+        self._call("logits", rows)
+        tokens, chances = np.asarray(self._call("guess", rows, packing.pack_guess(expansions, rows)))[:, :count]
         pairs = zip(tokens.tolist(), chances.view(np.float32).tolist(), strict=True)
         return [list(zip(*pair, strict=True)) for pair in pairs]
 
     def move(self, moves: list[Move]) -> None:
-        """No move may read what an earlier one writes."""
-        size = packing.moves_per_call(self.scheduler_config)
-        for start in range(0, len(moves), size):
-            self._call(Call("compact", size, packing.pack_moves(moves[start : start + size], self.scheduler_config)))
+        """For a drafter. No move may read what an earlier one writes."""
+        config = self.scheduler_config
+        for start in range(0, len(moves), config.scored_rows):
+            chunk = moves[start : start + config.scored_rows]
+            size = config.bucket(len(chunk))
+            self._call("compact", size, packing.pack_moves(chunk, size, config))
 
     def draft(self, jobs: list[tuple[PagedSequence, SamplingMetadata, int]]) -> list[list[int]]:
-        """Continues each sequence, which has one uncomputed token, by its number of steps."""
+        """For a drafter: continues each sequence, which has one uncomputed token, by its number of steps."""
         order = sorted(range(len(jobs)), key=lambda index: -jobs[index][2])
         rows = self.scheduler_config.bucket(len(jobs))
-        self._call(
-            Call("draft", rows, packing.pack_draft([jobs[index] for index in order], rows, self.scheduler_config))
-        )
-        by_job = self.worker.result().T[np.argsort(order)]
+        buffer = packing.pack_draft([jobs[index] for index in order], rows, self.scheduler_config)
+        by_job = np.asarray(self._call("draft", rows, buffer)).T[np.argsort(order)]
         return [tokens[:steps].tolist() for tokens, (_, _, steps) in zip(by_job, jobs, strict=True)]
 
     def warm_up(self) -> dict[int, float]:
         """Runs each bucket with no live node, so that a lack of memory shows now. Returns their seconds."""
-        seconds, most_rows = {}, self.scheduler_config.verified_rows
+        seconds = {}
         for bucket in self.scheduler_config.buckets:
+            rows = min(bucket, self.scheduler_config.verified_rows)
             for _ in range(2):  # A first call has set-up costs of its own.
                 start = time.perf_counter()
-                self._forward([], bucket)
-                self._verify([], min(bucket, most_rows))
+                self._forward(Batch(), bucket)
+                self._call("logits", rows)
+                self._call("sample", rows).block_until_ready()
                 seconds[bucket] = time.perf_counter() - start
                 if seconds[bucket] > _SLOW_STEP_SECONDS:
                     break
         return seconds
 
-    def _forward(self, segments: list[ScheduledRequest], nodes: int) -> None:
-        self._call(Call("forward", nodes, packing.pack_forward(segments, nodes, self.scheduler_config)))
+    def _forward(self, batch: Batch, nodes: int) -> tuple[Any, Any]:
+        """Returns the step's `Rows` and its hidden states."""
+        rows = self._call("prepare", nodes, pack_step(batch, nodes, self.scheduler_config))
+        return rows, self._call("forward", nodes)
 
-    def _verify(self, segments: list[ScheduledRequest], rows: int) -> tuple[list[int], np.ndarray]:
-        """Each row's token, or -1 off the accepted paths; and the rows' logprobs, if anyone asked for them."""
-        self._call(Call("logits", rows))
-        # The host works these out while the device runs the pass.
-        edits = (Call("edit", rows, buffer) for buffer in edits_for(segments))
-        masks = (Call("mask", rows, buffer) for buffer in masks_for(segments, rows, self.scheduler_config.vocab_size))
-        changes = [*edits, *masks]
-        for call in (*changes, Call("verify", rows, packing.pack_sample(segments, rows))):
-            self._call(call)
-        chosen = self.worker.result().tolist()
-        if not any(segment.sampling and segment.sampling.params.logprobs is not None for segment in segments):
-            return chosen, np.zeros(0)
-        if changes:  # They were made in place.
-            self._call(Call("logits", rows))
-        self._call(Call("logprobs", rows))
-        return chosen, self.worker.result()
-
-    def _call(self, call: Call) -> None:
+    def _call(self, program: str, bucket: int, buffer: np.ndarray = _NO_BUFFER) -> Any:
+        call = Call(program, bucket, buffer)
         self._announce(call)
-        self.worker.call(call)
+        return self.worker.call(call)
+
+
+def _grammar_masks(step: PendingStep) -> list[tuple[int, np.ndarray]]:
+    """The rows that a grammar restricts, with their masks. The device has chosen the drafts before its pass starts."""
+    rows, masks = Rows(*np.asarray(step.rows)), []
+    for index in step.special:
+        request, own = step.batch.sampled[index], np.flatnonzero(rows.sequence == index)
+        if request.sampling.grammar and own.size and not request.finished:
+            root, draft = own[0], own[1:]
+            tree = TokenTree(tuple(rows.token[draft].tolist()), tuple((rows.parent[draft] - root - 1).tolist()))
+            by_node = request.sampling.grammar.masks(request.sequence.tokens[request.sampling.prompt_len :], tree)
+            masks += [(root + 1 + node, mask) for node, mask in by_node.items()]
+    return masks

@@ -1,52 +1,78 @@
 """The device's end of a step. Every host has one, and all make the same calls in the same order."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from spectre_jax.core.batch import Call, SchedulerConfig
+from spectre_jax.core.batch import Call
+from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.runtime.compiler import cache_shape, compile_programs
+from spectre_jax.parallel.mesh import sharding
+from spectre_jax.runtime.compiler import compile_programs
+from spectre_jax.runtime.device_state import state_spec
+from spectre_jax.runtime.draft_selection import no_drafts
 
 
 class ModelWorker:
-    """Owns the weights, the KV tensors and the compiled programs."""
+    """Owns the weights, the device state and the compiled programs."""
 
     def __init__(self, model: Decoder, config: SchedulerConfig, *, progress: bool = False) -> None:
         self.scheduler_config = config
         self.programs = compile_programs(model, config, progress=progress)
         self._weights = jax.tree.leaves(model)
-        like = cache_shape(model, config)
-        self._caches = [jnp.zeros(like.shape, like.dtype, device=like.sharding) for _ in model.blocks]
+        spec = state_spec(model, config)
+        state = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=like.sharding), spec)
+        self._requests, self._penalties, self._caches = jax.block_until_ready(state)
+        empty = functools.partial(no_drafts, config.max_running)
+        self._no_drafts = jax.jit(empty, out_shardings=sharding(model.placement.mesh))()
+        # These pass from one call of a step to the next.
+        self._drafts = self._no_drafts
+        self._inputs: Any = None
+        self._rows: Any = None
         self._hidden: Any = None
         self._logits: Any = None
         self._result: Any = None
-        jax.block_until_ready(self._caches)
+        self._moves: Any = None
 
-    def call(self, call: Call) -> None:
-        """Queues a program without waiting. Hidden states and logits pass from one call to the next."""
-        program = self.programs[call.program, call.bucket]
+    def call(self, call: Call) -> Any:
+        """Queues a program without waiting. Returns the array that the host may want to read or wait for, if any.
+
+        `forward` and `compact` take their input from the device unless the call brings one.
+        """
+        program, buffer = self.programs[call.program, call.bucket], call.buffer
         match call.program:
+            case "update":
+                self._requests = program(self._requests, buffer)
+            case "load_penalties":
+                self._penalties = program(self._penalties, buffer)
+            case "select":
+                self._drafts = program(self._requests, buffer)
+            case "prepare":
+                self._inputs, self._rows = program(self._requests, self._drafts, buffer)
+                self._drafts = self._no_drafts
+                return self._rows
             case "forward":
-                self._hidden, self._caches = program(self._weights, self._caches, call.buffer)
+                inputs = buffer if buffer.size else self._inputs
+                self._hidden, self._caches = program(self._weights, self._caches, inputs)
+                return self._hidden
             case "logits":
                 self._logits = program(self._weights, self._hidden)
-            case "edit" | "mask":
-                self._logits = program(self._logits, call.buffer)
-            case "verify" | "guess":
-                self._result = program(self._logits, call.buffer)
+            case "penalize":
+                self._logits, self._penalties = program(self._logits, self._penalties, self._requests, self._rows)
+            case "mask":
+                self._logits = program(self._logits, buffer)
+            case "sample":
+                self._requests, self._result, self._moves = program(self._logits, self._requests, self._rows)
+                return self._result
             case "logprobs":
-                self._result = program(self._logits, self._result)
-            case "draft":
-                self._result, self._caches = program(self._weights, self._caches, call.buffer)
+                return program(self._logits, self._result)
             case "compact":
-                self._caches = program(self._caches, call.buffer)
-
-    def wait(self) -> None:
-        jax.block_until_ready(self._caches[-1])
-
-    def result(self) -> np.ndarray:
-        """Of the last `verify`, `guess`, `logprobs` or `draft`."""
-        return np.asarray(self._result)
+                self._caches = program(self._caches, buffer if buffer.size else self._moves)
+            case "guess":
+                return program(self._logits, buffer)
+            case "draft":
+                drafted, self._caches = program(self._weights, self._caches, buffer)
+                return drafted
+        return None

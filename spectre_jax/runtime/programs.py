@@ -1,7 +1,8 @@
 """The functions that get compiled.
 
-A step is `forward`, `logits` and `verify`, queued on the device without a wait between them. They are apart
-so that the decoder compiles once for each count of nodes, and not again for each count of sampled rows.
+A step is `select` if it has drafts, then `prepare`, `forward`, `logits` and `sample`, queued on the device without a
+wait between them. They are apart so that the decoder compiles once for each count of nodes, and not again for each
+count of candidates or of sampled rows, and so that penalties and masks can come in between.
 """
 
 import dataclasses
@@ -15,18 +16,24 @@ from jax import Array, lax
 
 from kernels_pallas.tree_attention.api import move_kv
 from kernels_pallas.tree_attention.batch import RaggedBatch
-from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.messages import MAX_DRAFT_STEPS
-from spectre_jax.core.tree import MAX_FAN
+from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.core.tree import MAX_DRAFT, MAX_FAN
 from spectre_jax.models.decoder import CACHE_AXES, Decoder, Nodes
 from spectre_jax.models.layers import Placement
 from spectre_jax.parallel.mesh import TENSOR, spec
 from spectre_jax.runtime import packing
+from spectre_jax.runtime.device_state import RequestState, commit
+from spectre_jax.runtime.layout import as_bits, as_float
+from spectre_jax.runtime.step_inputs import PADDING, Rows
+from spectre_jax.sampling import penalties
 from spectre_jax.sampling.acceptance import accepted_rows
 from spectre_jax.sampling.logprobs import logprob_table
+from spectre_jax.sampling.penalties import PenaltyState
 from spectre_jax.sampling.sampler import guesses, sample
 
 Arrays = list[Array]
+_PENALTY_SPECS = PenaltyState._make([spec(None, "vocab"), spec(None, "vocab"), spec(), spec()])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,23 +53,56 @@ class Programs:
     def logits(self, rows: int, weights: Arrays, hidden: Array) -> Array:
         return self._model(weights).logits(hidden[:rows])
 
-    def verify(self, rows: int, logits: Array, buffer: Array) -> Array:
-        """Returns `[R]`: the token sampled after each row on an accepted path, and -1 for the other rows."""
-        parts = packing.sample_layout(rows).split(buffer)
-        sampled = self._by_vocab(sample, logits, parts["positions"], packing.unpack_settings(parts["settings"]))
-        return jnp.where(accepted_rows(sampled, parts["tokens"], parts["parents"]), sampled, -1)
+    def load_penalties(self, state: PenaltyState, buffer: Array) -> PenaltyState:
+        load = functools.partial(penalties.load_penalties, axis=TENSOR)
+        return self._sharded(load, (_PENALTY_SPECS, spec()), _PENALTY_SPECS)(state, buffer)
+
+    def penalize(
+        self, logits: Array, state: PenaltyState, requests: RequestState, table: Array
+    ) -> tuple[Array, PenaltyState]:
+        def on_shard(
+            logits: Array, state: PenaltyState, requests: RequestState, rows: Rows
+        ) -> tuple[Array, PenaltyState]:
+            state = penalties.count_tokens(state, requests.length * requests.penalized, requests.recent, TENSOR)
+            ranks = jnp.arange(MAX_DRAFT)
+            first_draft_row = jnp.arange(len(logits)) - rows.rank
+            draft = rows.token.at[first_draft_row[:, None] + ranks].get(mode="clip")
+            paths = jnp.where(rows.mask[:, None] >> ranks & 1, draft, -1)
+            applies = requests.penalized[rows.slot] > 0
+            return penalties.apply_penalties(logits, state, rows.slot, applies, rows.position, paths, TENSOR), state
+
+        specs = (spec(None, "vocab"), _PENALTY_SPECS)
+        rows = Rows(*table[:, : len(logits)])
+        return self._sharded(on_shard, (*specs, spec(), spec()), specs)(logits, state, requests, rows)
+
+    def sample(self, logits: Array, requests: RequestState, table: Array) -> tuple[RequestState, Array, Array]:
+        """Samples after every row, accepts, and commits.
+
+        The second result is `[1 + fields, R]`: the token after each row on an accepted path and -1 for the other
+        rows, above the `Rows` themselves. The third has the moves for `compact`.
+        """
+        table = table[:, : len(logits)]
+        rows = Rows(*table)
+        live = rows.sequence != PADDING
+        settings = jnp.where(live[:, None], requests.settings[rows.slot], packing.GREEDY)
+        sampled = self._by_vocab(sample, logits, rows.position, packing.unpack_settings(settings))
+        accepted = live & accepted_rows(sampled, rows.token, rows.parent)
+        chosen = jnp.where(accepted, sampled, -1)
+        misplaced = accepted & (rows.kv_slot != rows.accepted_kv_slot)
+        moves = jnp.where(misplaced, jnp.stack([rows.kv_slot, rows.accepted_kv_slot]), self.scheduler_config.no_slot)
+        return commit(requests, rows.slot, rows.position, chosen), jnp.vstack([chosen, table]), moves.ravel()
 
     def guess(self, rows: int, logits: Array, buffer: Array) -> Array:
         """Returns `[2, R, MAX_FAN]`: the tokens likeliest to follow each row, and the bits of their chances."""
         parts = packing.guess_layout(rows).split(buffer)
         settings = packing.unpack_settings(parts["settings"])
-        sharpness = lax.bitcast_convert_type(parts["sharpness"], jnp.float32)
+        sharpness = as_float(parts["sharpness"])
         best = functools.partial(guesses, count=MAX_FAN)
         tokens, chances = self._by_vocab(best, logits, parts["positions"], settings, sharpness)
-        return jnp.stack([tokens, lax.bitcast_convert_type(chances, jnp.int32)])
+        return jnp.stack([tokens, as_bits(chances)])
 
-    def logprobs(self, logits: Array, chosen: Array) -> Array:
-        return self._by_vocab(logprob_table, logits, chosen)
+    def logprobs(self, logits: Array, result: Array) -> Array:
+        return self._by_vocab(logprob_table, logits, result[0])
 
     def compact(self, caches: Arrays, moves: Array) -> Arrays:
         """Moves accepted nodes' KV to where plain decoding would have put it. `moves` is R sources, R ends."""
@@ -82,9 +122,7 @@ class Programs:
             tokens, drafted, caches = state
             positions, live = parts["positions"] + index, index < parts["steps"]
             pages = page_table[jnp.arange(rows), positions // page_size]
-            slot_mapping = jnp.where(
-                live, pages * page_size + positions % page_size, packing.nowhere(self.scheduler_config)
-            )
+            slot_mapping = jnp.where(live, pages * page_size + positions % page_size, self.scheduler_config.no_slot)
             batch = RaggedBatch(live.astype(jnp.int32), page_table, positions + 1, jnp.zeros_like(positions))
             hidden, caches = model(Nodes(tokens, positions, slot_mapping, batch), caches, decode_only=True)
             tokens = self._by_vocab(sample, model.logits(hidden), positions + 1 + parts["skipped"], settings)
@@ -95,13 +133,12 @@ class Programs:
         return drafted, caches
 
     def _by_vocab(self, function: Callable[..., Any], logits: Array, *others: Any) -> Any:
-        return jax.shard_map(
-            functools.partial(function, axis=TENSOR),
-            mesh=self.placement.mesh,
-            in_specs=(spec(None, "vocab"), *[spec()] * len(others)),
-            out_specs=spec(),
-            check_vma=False,
-        )(logits, *others)
+        in_specs = (spec(None, "vocab"), *[spec()] * len(others))
+        return self._sharded(functools.partial(function, axis=TENSOR), in_specs, spec())(logits, *others)
+
+    def _sharded(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        mesh = self.placement.mesh
+        return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     def _model(self, weights: Arrays) -> Decoder:
         return jax.tree.unflatten(self.structure, weights)

@@ -15,9 +15,9 @@ from jax.sharding import AbstractMesh, Mesh
 
 from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.tree_attention.api import Backend
-from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
+from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_GROWN
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.layers import Placement

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.tree_attention.api import Backend
-from spectre_jax.core.batch import SchedulerConfig
+from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.models.layers import Placement
 from spectre_jax.parallel.mesh import make_mesh
 

@@ -6,8 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from spectre_jax.core.batch import ScheduledRequest
-
 _MASKS_PER_CALL = 32  # A whole batch's would be megabytes, for what is often one request.
 
 
@@ -27,14 +25,7 @@ def apply_masks(logits: Array, buffer: Array) -> Array:
     return rows.set(jnp.where(allowed, rows.get(mode="clip"), -jnp.inf), mode="drop")
 
 
-def masks_for(segments: list[ScheduledRequest], rows: int, vocab_size: int) -> Iterator[np.ndarray]:
-    """The masks for a step's sampled rows, in chunks of one shape. Most steps have none."""
-    masks, root = [], 0
-    for segment in segments:
-        if sampling := segment.sampling:
-            if sampling.grammar:
-                by_node = sampling.grammar.masks(segment.sequence.tokens[sampling.prompt_len :], segment.draft)
-                masks += [(root + 1 + node, mask) for node, mask in by_node.items()]
-            root += 1 + len(segment.draft)
+def mask_chunks(masks: list[tuple[int, np.ndarray]], rows: int, vocab_size: int) -> Iterator[np.ndarray]:
+    """Rows' masks, in chunks of one shape."""
     for start in range(0, len(masks), _MASKS_PER_CALL):
         yield pack_masks(masks[start : start + _MASKS_PER_CALL], rows, vocab_size)

@@ -1,74 +1,126 @@
-"""Penalties, biases and the ban on stopping early, as sparse edits to the logits.
+"""Penalties, `logit_bias` and the ban on stopping early, from counts that stay on the device.
 
-Each row's edits follow from the tokens on its own path through the tree, so a verify sees what plain decoding
-would have seen.
+A request's counts are loaded once, when it is admitted, so a step's cost does not follow the context. A draft node
+also counts the tokens on its own path, so a verify sees what plain decoding would have seen.
+
+The functions on arrays run inside a `shard_map` whose `axis` splits the vocabulary.
+
+    M  slots        V  tokens in a shard of the vocabulary        R  sampled rows
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from spectre_jax.core.batch import ScheduledRequest
-from spectre_jax.core.request import SamplingMetadata
+from spectre_jax.core.request import Request
 
-EDITS_PER_CALL = 8192
+_ENTRIES_PER_CALL = 4096
+_NO_TOKEN = 1 << 30  # pads a list of tokens
+_IN_PROMPT = 1 << 30  # A cell of `counts` has two flags above its count.
+_STOPS = 1 << 29
 _BANNED = -1e30
 
-
-def pack_edits(table: np.ndarray) -> np.ndarray:
-    """Pads a table of row, token, penalty and bias to one shape, and flattens it into int32 bits.
-
-    No row and token may come twice. Padding has a row that is out of range.
-    """
-    columns = np.pad(table, ((0, EDITS_PER_CALL - len(table)), (0, 0)), constant_values=2**30).T
-    return np.concatenate([columns[:2].ravel().astype(np.int32), columns[2:].ravel().astype(np.float32).view(np.int32)])
+PENALTY_SETTINGS_WIDTH = 4
+_HEADER = 3 + PENALTY_SETTINGS_WIDTH
+LOAD_SIZE = _HEADER + 3 * _ENTRIES_PER_CALL
 
 
-def apply_penalties(logits: Array, buffer: Array) -> Array:
-    """A penalty divides a positive logit and multiplies a negative one. The bias is added afterwards."""
-    (rows, tokens), values = buffer.reshape(2, 2, EDITS_PER_CALL)
-    penalties, biases = lax.bitcast_convert_type(values, jnp.float32)
-    cells = logits.at[rows, tokens]
-    old = cells.get(mode="clip")
-    return cells.set(jnp.where(old > 0, old / penalties, old * penalties) + biases, mode="drop")
+class PenaltyState(NamedTuple):
+    counts: Array  # int32 [M, V], of each token in the output
+    biases: Array  # float32 [M, V]
+    counted: Array  # int32 [M], the length up to which tokens are in `counts`
+    # int32 [M, 4]: the first position at which it may stop; then the bits of the repetition, frequency and
+    # presence penalties.
+    settings: Array
 
 
-def edits_for(segments: list[ScheduledRequest]) -> Iterator[np.ndarray]:
-    """The edits for a step's sampled rows, in chunks of one shape. Most steps have none."""
-    tables, row = [], 0
-    for segment in segments:
-        if segment.sampling is None:
-            continue
-        if _edits_logits(segment.sampling, len(segment.sequence.tokens)):
-            committed = np.array(segment.sequence.tokens)
-            for offset, path in enumerate([(), *segment.draft.paths()]):
-                guessed = np.array([segment.draft.tokens[node] for node in path], int)
-                tables.append(_row_edits(row + offset, segment.sampling, np.concatenate([committed, guessed])))
-        row += 1 + len(segment.draft)
-    if tables:
-        table = np.concatenate(tables)
-        for start in range(0, len(table), EDITS_PER_CALL):
-            yield pack_edits(table[start : start + EDITS_PER_CALL])
-
-
-def _edits_logits(sampling: SamplingMetadata, length: int) -> bool:
-    params = sampling.params
-    penalised = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
-    return bool(penalised or params.logit_bias) or length - sampling.prompt_len < params.min_new_tokens
-
-
-def _row_edits(row: int, sampling: SamplingMetadata, history: np.ndarray) -> np.ndarray:
-    params, output = sampling.params, history[sampling.prompt_len :]
-    repeated = history if params.repetition_penalty != 1 else history[:0]
+def pack_loads(request: Request) -> Iterator[np.ndarray]:
+    """A request's row of the state, in chunks of one shape. The first clears the row."""
+    sampling, params = request.sampling, request.sampling.params
+    history = np.array(request.sequence.tokens)
+    prompt, output = history[: sampling.prompt_len], history[sampling.prompt_len :]
     biased = np.array(list(params.logit_bias), int)
-    banned = np.array(list(sampling.stop_ids) if len(output) < params.min_new_tokens else [], int)
-    tokens = np.unique(np.concatenate([repeated, output, biased, banned]))
+    stops = np.array(list(sampling.stop_ids), int)
+    tokens = np.unique(np.concatenate([history, biased, stops]))
 
     counts = np.bincount(np.searchsorted(tokens, output), minlength=len(tokens))
-    biases = -float(params.frequency_penalty) * counts - params.presence_penalty * (counts > 0)
-    biases[np.searchsorted(tokens, biased)] += list(params.logit_bias.values())
-    biases[np.searchsorted(tokens, banned)] = _BANNED
-    penalties = np.where(np.isin(tokens, repeated), params.repetition_penalty, 1.0)
-    return np.stack([np.full(len(tokens), row), tokens, penalties, biases], axis=1)
+    counts |= _IN_PROMPT * np.isin(tokens, prompt) | _STOPS * np.isin(tokens, stops)
+    biases = np.zeros(len(tokens), np.float32)
+    biases[np.searchsorted(tokens, biased)] = list(params.logit_bias.values())
+    entries = np.stack([tokens, counts, biases.view(np.int32)])
+
+    first_stop = min(sampling.prompt_len + params.min_new_tokens, request.max_len)
+    penalties = np.array([params.repetition_penalty, params.frequency_penalty, params.presence_penalty], np.float32)
+    for start in range(0, len(tokens), _ENTRIES_PER_CALL):
+        buffer = np.full(LOAD_SIZE, _NO_TOKEN, np.int32)
+        buffer[:_HEADER] = np.array([request.slot, start == 0, len(history), first_stop, *penalties.view(np.int32)])
+        chunk = entries[:, start : start + _ENTRIES_PER_CALL]
+        buffer[_HEADER:].reshape(3, -1)[:, : chunk.shape[1]] = chunk
+        yield buffer
+
+
+def load_penalties(state: PenaltyState, buffer: Array, axis: str) -> PenaltyState:
+    slot, clears, length = buffer[:3]
+    tokens, counts, biases = buffer[_HEADER:].reshape(3, -1)
+    columns = _columns(tokens, state.counts.shape[1], axis)
+
+    def load(table: Array, values: Array) -> Array:
+        row = jnp.where(clears, 0, table[slot]).at[columns].set(values, mode="drop")
+        return lax.dynamic_update_index_in_dim(table, row, slot, 0)
+
+    return PenaltyState(
+        load(state.counts, counts),
+        load(state.biases, lax.bitcast_convert_type(biases, jnp.float32)),
+        state.counted.at[slot].set(length),
+        state.settings.at[slot].set(buffer[3:_HEADER]),
+    )
+
+
+def count_tokens(state: PenaltyState, length: Array, recent: Array, axis: str) -> PenaltyState:
+    """Adds the tokens that were committed since the last call, from the ring buffer `recent [M, N]`."""
+    slots = jnp.arange(len(length))[:, None]
+    positions = state.counted[:, None] + jnp.arange(recent.shape[1])
+    tokens = jnp.where(positions < length[:, None], recent[slots, positions % recent.shape[1]], _NO_TOKEN)
+    counts = state.counts.at[slots, _columns(tokens, state.counts.shape[1], axis)].add(1, mode="drop")
+    return state._replace(counts=counts, counted=jnp.maximum(state.counted, length))
+
+
+def apply_penalties(
+    logits: Array, state: PenaltyState, slots: Array, applies: Array, positions: Array, paths: Array, axis: str
+) -> Array:
+    """Changes the rows of `logits [R, V]` for which `applies [R]` holds.
+
+    `paths [R, N]` has the draft tokens that lead to each row, among -1s.
+    """
+    settings = state.settings[slots]
+    may_stop = (positions >= settings[:, 0])[:, None]
+    repetition, frequency, presence = lax.bitcast_convert_type(settings[:, 1:], jnp.float32).T[..., None]
+
+    def penalized(logits: Array, cells: Array, biases: Array) -> Array:
+        counts = cells & (_STOPS - 1)
+        factor = jnp.where(cells & ~_STOPS, repetition, 1)
+        biases = biases - (frequency * counts + presence * (counts > 0))
+        biases = jnp.where(may_stop | (cells & _STOPS == 0), biases, _BANNED)
+        changed = jnp.where(logits > 0, logits / factor, logits * factor) + biases
+        return jnp.where(applies[:, None], changed, logits)
+
+    rows = jnp.arange(len(logits))[:, None]
+    columns = _columns(paths, logits.shape[1], axis)
+    repeats = (paths[:, :, None] == paths[:, None, :]).sum(axis=2)
+    on_paths = penalized(
+        logits.at[rows, columns].get(mode="clip"),
+        state.counts.at[slots[:, None], columns].get(mode="clip") + repeats,
+        state.biases.at[slots[:, None], columns].get(mode="clip"),
+    )
+    # The logits are overwritten in place, so the cells above must have been read by then.
+    on_paths, logits = lax.optimization_barrier((on_paths, logits))
+    return penalized(logits, state.counts[slots], state.biases[slots]).at[rows, columns].set(on_paths, mode="drop")
+
+
+def _columns(tokens: Array, width: int, axis: str) -> Array:
+    """Where tokens lie in this shard. The others get a column that is out of range."""
+    columns = tokens - lax.axis_index(axis) * width
+    return jnp.where(columns < 0, width, columns)

@@ -1,22 +1,28 @@
 """Continuous batching: which requests run in the next step."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from spectre_jax.core.batch import RunnerOutput, ScheduledRequest, SchedulerConfig
+from spectre_jax.core.batch import Batch, PrefillChunk, Proposal, RunnerOutput
 from spectre_jax.core.request import EngineOutput, Request
-from spectre_jax.core.tree import NO_DRAFT, TokenTree
+from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.scheduler.page_pool import PagePool
 
 
 class Scheduler:
-    """First come, first served. Decodes go first, drafts next, and prefill chunks fill what is left."""
+    """First come, first served. Decodes go first, drafts next, and prefill chunks fill what is left.
+
+    It may schedule a step while the one before is in flight. It then knows only the most that a request can have
+    grown by, and reserves pages for that. A request that ends gives up its slot and pages at once: the device runs
+    steps in order, so whoever gets them writes after the step in flight has.
+    """
 
     def __init__(self, pool: PagePool, config: SchedulerConfig, reclaim: Callable[[], bool] = lambda: False) -> None:
         """`reclaim` frees pages that something less urgent holds, and says whether there were any."""
         self._pool = pool
         self._config = config
         self._reclaim = reclaim
+        self._free_slots = list(reversed(range(config.max_running)))
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Request] = []  # oldest first
         self.preemptions = 0
@@ -24,77 +30,142 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 
-    def remove(self, request: Request) -> None:
+    def finish(self, request: Request) -> None:
         """Drops a request, wherever it is. It may have finished already."""
-        if request in self.running:
-            self.running.remove(request)
-        elif request in self.waiting:
+        if request.slot is not None:
+            self._evict(request)
+        elif not request.finished and request in self.waiting:
             self.waiting.remove(request)
-        self._pool.release(request.sequence)
+        request.finished = True
 
-    def plan(self, drafts: Mapping[Request, TokenTree]) -> dict[Request, ScheduledRequest]:
-        """Chooses the next step's work and reserves its pages."""
-        self._make_room_to_decode()
-        plan = {}
-        for request in self.running:
-            if request.decoding:
-                draft = drafts.get(request, NO_DRAFT)
-                if draft.tokens and not self._reserve(request, len(draft.tokens)):
-                    draft = NO_DRAFT  # A guess is not worth a preemption.
-                plan[request] = ScheduledRequest(request.sequence, 1, request.sampling, draft)
+    def decoding(self, *, overlapped: bool) -> list[Request]:
+        """The requests that the next step decodes, but for any that must be preempted.
 
-        spare_nodes = self._config.step_nodes - sum(segment.nodes for segment in plan.values())
-        budget = min(self._config.prefill_chunk, spare_nodes)
-        prefilling = (request for request in list(self.running) if not request.decoding)
-        while budget and (chosen := next(prefilling, None) or self._admit()):
-            count = min(budget, chosen.sequence.num_uncomputed)
-            reaches_end = count == chosen.sequence.num_uncomputed
-            plan[chosen] = ScheduledRequest(chosen.sequence, count, chosen.sampling if reaches_end else None)
-            budget -= count
-        return plan
+        `overlapped` says that a step is in flight. A request to which that must give its last token is left out.
+        """
+        return [each for each in self.running if each.decoding and each.remaining > overlapped]
 
-    def commit(self, request: Request, segment: ScheduledRequest, outcome: RunnerOutput) -> EngineOutput:
-        if outcome.error:
-            self.remove(request)
-            return EngineOutput(request.id, [], error=outcome.error, cached_tokens=request.cached_tokens)
-        sequence, update = request.sequence, request.commit(outcome.tokens)
-        sequence.computed = len(sequence.tokens) - 1 if outcome.tokens else segment.end
-        self._pool.roll_back(sequence, len(sequence.tokens))
-        self._pool.publish(sequence, sequence.computed)
-        if update.finish_reason:
-            self.remove(request)
-        update.logprobs = outcome.logprobs[: len(update.tokens)]
-        update.drafted, update.accepted = len(segment.draft.tokens), len(outcome.tokens[1:])
-        update.cached_tokens = request.cached_tokens
-        return update
+    def reserve_ahead(self) -> bool:
+        """Whether the next step has its pages, whatever the step in flight accepts. If not, it must wait for that."""
+        return all(self._reserve(each, each.length_bound) for each in self.running if each.decoding)
+
+    def schedule(self, proposal: Proposal, *, overlapped: bool) -> Batch:
+        """Chooses the next step's work and reserves its pages. To be `overlapped`, it needs `reserve_ahead` first."""
+        if not overlapped:
+            self._make_room_to_decode()
+        decodes = self.decoding(overlapped=overlapped)
+        proposal = self._reserve_drafts(decodes, proposal, overlapped)
+
+        running_before = len(self.running)
+        spare_nodes = self._config.step_nodes - len(decodes) - proposal.budget
+        prefills = self._prefill(min(self._config.prefill_chunk, spare_nodes))
+        return Batch(decodes, prefills, proposal, self.running[running_before:], self._new_pages())
+
+    def commit(self, batch: Batch, result: RunnerOutput) -> list[EngineOutput]:
+        """Takes in a step's tokens. Those of a request that ended while the step was in flight are dropped."""
+        outputs = []
+        for index, (request, tokens) in enumerate(zip(batch.sampled, result.tokens, strict=True)):
+            if request.finished:
+                continue
+            if index in result.errors:
+                output = EngineOutput(request.id, [], error=result.errors[index])
+            else:
+                output = request.commit(tokens)
+                output.drafted = result.drafted[index]
+                output.accepted = len(tokens) - 1
+                if index in result.logprobs:
+                    output.logprobs = result.logprobs[index][: len(output.tokens)]
+                sequence = request.sequence
+                sequence.computed = len(sequence.tokens) - 1
+                self._pool.publish(sequence, sequence.computed)
+            if output.finish_reason or output.error:
+                self.finish(request)
+            outputs.append(output)
+        return outputs
 
     def _make_room_to_decode(self) -> None:
         """Preempts the youngest until the rest fit. One request always fits, so the oldest always advances."""
         for request in list(self.running):
-            while request.decoding and not self._reserve(request):
-                youngest = self.running.pop()
-                self._pool.release(youngest.sequence)
-                self.waiting.appendleft(youngest)
-                self.preemptions += 1
-                if youngest is request:
-                    return
+            while request.decoding and not self._reserve(request, len(request.sequence.tokens)):
+                if not self._free_spare_pages():
+                    youngest = self.running[-1]
+                    self._evict(youngest)
+                    self.waiting.appendleft(youngest)
+                    self.preemptions += 1
+
+    def _free_spare_pages(self) -> bool:
+        """Takes back the pages that were reserved for drafts, and says whether there were any."""
+        before = self._pool.free_pages
+        for request in self.running:
+            self._pool.roll_back(request.sequence, len(request.sequence.tokens))
+            request.pages_sent = min(request.pages_sent, len(request.sequence.pages))
+        return self._pool.free_pages > before
+
+    def _reserve_drafts(self, decodes: list[Request], proposal: Proposal, overlapped: bool) -> Proposal:
+        """Returns the candidates that have pages. A guess is not worth a preemption."""
+        most_nodes: dict[Request, int] = {}
+        candidates = []
+        for each in proposal.candidates:
+            request = each.request
+            length = request.length_bound if overlapped else len(request.sequence.tokens)
+            if request.decoding and self._reserve(request, length + each.max_nodes):
+                most_nodes[request] = max(each.max_nodes, most_nodes.get(request, 0))
+                candidates.append(each)
+        for request in decodes:
+            request.in_flight = 1 + most_nodes.get(request, 0)
+        return proposal._replace(candidates=candidates, budget=min(proposal.budget, sum(most_nodes.values())))
+
+    def _prefill(self, budget: int) -> list[PrefillChunk]:
+        chunks = []
+        prefilling = iter([request for request in self.running if not request.decoding])
+        while budget and (request := next(prefilling, None) or self._admit()):
+            sequence = request.sequence
+            start = sequence.computed
+            sequence.computed += min(budget, sequence.num_uncomputed)
+            budget -= sequence.computed - start
+            request.decoding = not sequence.num_uncomputed
+            request.in_flight = 1
+            chunks.append(PrefillChunk(request, start, sequence.computed, request.decoding))
+        for chunk in chunks:  # Any step that reuses these pages runs after this one.
+            self._pool.publish(chunk.request.sequence, chunk.end)
+        return chunks
 
     def _admit(self) -> Request | None:
         """Starts the first waiting request if its whole prompt fits, so that no prefill stalls half done."""
-        if not self.waiting or len(self.running) == self._config.max_running:
+        if not self.waiting or not self._free_slots:
             return None
         request = self.waiting[0]
         self._pool.reuse_prefix(request.sequence)
-        if not self._reserve(request):
+        if not self._reserve(request, len(request.sequence.tokens)):
             self._pool.release(request.sequence)
             return None
         if not request.has_output:
             request.cached_tokens = request.sequence.computed
+        request.slot = self._free_slots.pop()
         self.running.append(self.waiting.popleft())
         return request
 
-    def _reserve(self, request: Request, extra: int = 0) -> bool:
-        while not self._pool.reserve(request.sequence, len(request.sequence.tokens) + extra):
+    def _evict(self, request: Request) -> None:
+        assert request.slot is not None
+        self.running.remove(request)
+        self._pool.release(request.sequence)
+        self._free_slots.append(request.slot)
+        request.slot = None
+        request.decoding = False
+        request.pages_sent = 0
+
+    def _new_pages(self) -> list[tuple[int, int, int]]:
+        """The entries that the device's page table lacks."""
+        entries = []
+        for request in self.running:
+            pages = request.sequence.pages
+            if request.pages_sent < len(pages) and request.slot is not None:
+                entries += [(request.slot, column, pages[column]) for column in range(request.pages_sent, len(pages))]
+                request.pages_sent = len(pages)
+        return entries
+
+    def _reserve(self, request: Request, tokens: int) -> bool:
+        while not self._pool.reserve(request.sequence, tokens):
             if not self._reclaim():
                 return False
         return True

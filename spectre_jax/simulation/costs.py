@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from spectre_jax.bench.step_table import StepTable
-from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.options import EngineOptions
+from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.preflight.hardware import parse_hardware
@@ -31,7 +31,8 @@ class Cost:
     """One model on its hardware."""
 
     scheduler_config: SchedulerConfig
-    seconds: Callable[[Step], float]
+    seconds: Callable[[Step], float]  # on the device
+    host_seconds: float = 0.0  # for each round
 
 
 def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost]:

@@ -3,24 +3,22 @@
 import dataclasses
 import functools
 import itertools
-import math
 import random
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 from spectre_jax.bench.results import Sample
-from spectre_jax.core.messages import DraftOrder, DraftReply
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import EngineOutput, Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import MAX_FAN
-from spectre_jax.engine.engine import Engine
-from spectre_jax.runtime.model_runner import ModelRunner
 from spectre_jax.simulation.costs import Cost, Step
 from spectre_jax.simulation.replay import Replay
+from spectre_jax.simulation.runner import SimulatedRunner
+from spectre_jax.simulation.server import SimulatedLink, SimulatedServer
 from spectre_jax.simulation.trace import Trace
-from spectre_jax.simulation.world import Mailbox, World
+from spectre_jax.simulation.world import World
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.speculator import Speculator
@@ -36,48 +34,6 @@ class Layout:
     background_rate: float = 0.0  # requests a second, from each drafter's own users
 
 
-class _Server:
-    """An engine, with what `EngineLoop` does for it."""
-
-    def __init__(self, world: World, replay: Replay, speculator: Speculator | None) -> None:
-        self.replay = replay
-        self.engine = Engine(cast(ModelRunner, replay), speculator, world.clock, EngineOptions())
-        self.inbox = Mailbox[Callable[[], None]](world)
-        self.receivers: dict[int, Callable[[EngineOutput], None]] = {}  # by request id
-        self.engine.send_outputs = self._deliver
-        world.spawn(self._serve)
-
-    def _deliver(self, outputs: list[EngineOutput]) -> None:
-        for output in outputs:
-            self.receivers[output.request_id](output)
-
-    def _serve(self) -> None:
-        while True:
-            while message := self.inbox.get(0 if self.engine.busy else math.inf):
-                message()
-            self.engine.step()
-
-
-class _Link:
-    address = "simulated"
-    connection: int | None = 1
-
-    def __init__(self, world: World, drafter: _Server, target: int, round_trip: float) -> None:
-        self.context_length = drafter.replay.scheduler_config.context_length
-        self._world, self._drafter, self._target, self._one_way = world, drafter, target, round_trip / 2
-        self._replies = Mailbox[tuple[DraftReply, float]](world)
-
-    def send(self, order: DraftOrder) -> None:
-        submit = functools.partial(self._drafter.engine.drafter.submit, self._target, order, self._reply)
-        self._drafter.inbox.put(submit, self._one_way)
-
-    def receive(self, timeout: float) -> tuple[DraftReply, float] | None:
-        return self._replies.get(timeout)
-
-    def _reply(self, reply: DraftReply) -> None:
-        self._replies.put((reply, self._world.now + self._one_way), self._one_way)
-
-
 class Pod:
     def __init__(self, layout: Layout, trace: Trace, overrides: Overrides | None, new_tokens: int) -> None:
         """Without `overrides`, the targets decode plainly."""
@@ -85,7 +41,8 @@ class Pod:
         self.background: list[Sample] = []
         self._trace, self._new_tokens, self._unused_token = trace, new_tokens, trace.vocab_size
         self._ids = itertools.count()
-        self._drafters = [_Server(self.world, self._replay(layout.drafter), None) for _ in range(layout.drafters)]
+        self._receivers: dict[int, Callable[[EngineOutput], None]] = {}  # by request id
+        self._drafters = [self._start(self._runner(layout.drafter), None) for _ in range(layout.drafters)]
         self._targets = [self._target(layout, number, overrides) for number in range(layout.targets)]
         for number, drafter in enumerate(self._drafters if layout.background_rate else ()):
             self.world.spawn(functools.partial(self._visit, drafter, layout.background_rate, random.Random(number)))
@@ -93,7 +50,7 @@ class Pod:
     @property
     def drafter_busy_seconds(self) -> float:
         """Their mean."""
-        return sum(each.replay.busy_seconds for each in self._drafters) / len(self._drafters)
+        return sum(each.runner.busy_seconds for each in self._drafters) / len(self._drafters)
 
     def history(self, since: float) -> dict[str, Any]:
         return self._targets[0].engine.history(since)
@@ -102,7 +59,7 @@ class Pod:
         """Each target gets these of the trace's answers, `concurrency` at a time, from an empty prefix cache."""
         samples: list[Sample] = []
 
-        def send_next(server: _Server, queue: Iterator[int], finished: Sample | None = None) -> None:
+        def send_next(server: SimulatedServer, queue: Iterator[int], finished: Sample | None = None) -> None:
             samples.extend([finished] if finished else [])
             if (index := next(queue, None)) is not None:
                 self._send(server, index, new_tokens or self._new_tokens, functools.partial(send_next, server, queue))
@@ -115,26 +72,38 @@ class Pod:
         self.world.run(until=lambda: len(samples) == len(answers) * len(self._targets))
         return samples
 
-    def _replay(self, cost: Cost) -> Replay:
+    def _runner(self, cost: Cost) -> SimulatedRunner:
         config = dataclasses.replace(cost.scheduler_config, vocab_size=self._unused_token + MAX_FAN)
-        return Replay(self._trace, self._unused_token, Cost(config, cost.seconds), self.world)
+        model = Replay(self._trace, self._unused_token)
+        return SimulatedRunner(model, dataclasses.replace(cost, scheduler_config=config), self.world)
 
-    def _target(self, layout: Layout, number: int, overrides: Overrides | None) -> _Server:
-        replay, speculator = self._replay(layout.target), None
+    def _target(self, layout: Layout, number: int, overrides: Overrides | None) -> SimulatedServer:
+        runner, speculator = self._runner(layout.target), None
         if overrides:
-            policy = ModePolicy(overrides, replay.scheduler_config)
-            for rows in replay.scheduler_config.buckets:  # As a warm-up times them: with no context.
+            config = runner.scheduler_config
+            policy = ModePolicy(overrides, config)
+            for rows in config.buckets:  # As a warm-up times them: with no context.
                 policy.target_steps.seed(layout.target.seconds(Step("decode", rows, rows, 0, 0)), rows)
-            link = _Link(self.world, self._drafters[number % len(self._drafters)], number, layout.round_trip)
-            speculator = Speculator([link], policy, replay.scheduler_config, self.world.clock)
-        return _Server(self.world, replay, speculator)
+            link = SimulatedLink(self.world, self._drafters[number % len(self._drafters)], number, layout.round_trip)
+            speculator = Speculator([link], policy, config, self.world.clock)
+        return self._start(runner, speculator)
 
-    def _visit(self, drafter: _Server, rate: float, draw: random.Random) -> None:
+    def _start(self, runner: SimulatedRunner, speculator: Speculator | None) -> SimulatedServer:
+        server = SimulatedServer(self.world, runner, speculator, EngineOptions())
+        server.engine.send_outputs = self._deliver
+        self.world.spawn(server.serve)
+        return server
+
+    def _deliver(self, outputs: list[EngineOutput]) -> None:
+        for output in outputs:
+            self._receivers[output.request_id](output)
+
+    def _visit(self, drafter: SimulatedServer, rate: float, draw: random.Random) -> None:
         for index in itertools.count():
             self.world.sleep(draw.expovariate(rate))
             self._send(drafter, index, self._new_tokens, self.background.append)
 
-    def _send(self, server: _Server, index: int, new_tokens: int, done: Callable[[Sample], None]) -> None:
+    def _send(self, server: SimulatedServer, index: int, new_tokens: int, done: Callable[[Sample], None]) -> None:
         lap, answer = divmod(index, len(self._trace.answers))
         prompt, sample = list(self._trace.answers[answer].prompt), Sample(start=self.world.now)
         prompt[0] = (prompt[0] + lap) % self._unused_token  # Or a short trace would find its prompts cached.
@@ -147,5 +116,5 @@ class Pod:
 
         sampling = SamplingMetadata(SamplingParams(), index, len(prompt))
         request = Request(next(self._ids), PagedSequence(prompt), sampling, len(prompt) + new_tokens)
-        server.receivers[request.id] = emit
+        self._receivers[request.id] = emit
         server.inbox.put(functools.partial(server.engine.add, request))

@@ -6,7 +6,7 @@ import gc
 from collections.abc import Sequence
 
 from spectre_jax.bench.datasets import Example
-from spectre_jax.core.batch import DraftNode, Expansion, Guesses, ScheduledRequest
+from spectre_jax.core.batch import DraftNode, Expansion, Guesses
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
@@ -63,7 +63,7 @@ def _guess_along(idle: Engine, prompt: list[int], output: list[int], sampling: S
     sequence, guesses = PagedSequence(tokens), list[Guesses]()
     idle.pool.reserve(sequence, len(tokens))
     while unread := min(config.prefill_chunk, len(prompt) - 1 - sequence.computed):
-        runner.run([ScheduledRequest(sequence, unread)])
+        runner.prefill({sequence: unread})
         sequence.computed += unread
     while path := tokens[sequence.computed : -1][: min(config.scored_rows, MAX_NODES)]:
         sequence.tokens = tokens[: sequence.computed + 1]

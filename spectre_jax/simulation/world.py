@@ -18,25 +18,44 @@ class World:
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._ties = itertools.count()
         self._main = greenlet.getcurrent()
+        self._main_is_awake = True
         self._processes: list[greenlet.greenlet] = []
 
     def clock(self) -> float:
         return self.now
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
-        heapq.heappush(self._events, (self.now + seconds, next(self._ties), action))
+        self.at(self.now + seconds, action)
+
+    def at(self, time: float, action: Callable[[], object]) -> None:
+        heapq.heappush(self._events, (time, next(self._ties), action))
 
     def spawn(self, process: Callable[[], None]) -> None:
         self._processes.append(greenlet.greenlet(process, self._main))
         self.after(0, self._processes[-1].switch)
 
     def sleep(self, seconds: float) -> None:
-        self.after(seconds, greenlet.getcurrent().switch)
+        self.sleep_until(self.now + seconds)
+
+    def sleep_until(self, time: float) -> None:
+        self.at(time, self.waker())
         self.suspend()
 
+    def waker(self) -> Callable[[], object]:
+        """The action that resumes the calling process."""
+        process = greenlet.getcurrent()
+        return self._wake_main if process is self._main else process.switch
+
     def suspend(self) -> None:
-        """Stops the calling process until an event switches to it."""
-        self._main.switch()
+        """Stops the calling process until its waker is called. The main process runs the others meanwhile."""
+        if greenlet.getcurrent() is self._main:
+            self._main_is_awake = False
+            self.run(until=lambda: self._main_is_awake)
+        else:
+            self._main.switch()
+
+    def _wake_main(self) -> None:
+        self._main_is_awake = True
 
     def run(self, until: Callable[[], bool]) -> None:
         while not until():
@@ -55,7 +74,7 @@ class Mailbox(Generic[Item]):
     def __init__(self, world: World) -> None:
         self._world = world
         self._items = collections.deque[Item]()
-        self._reader: greenlet.greenlet | None = None
+        self._reader: Callable[[], object] | None = None
         self._waits = 0
 
     def put(self, item: Item, delay: float = 0.0) -> None:
@@ -67,7 +86,7 @@ class Mailbox(Generic[Item]):
 
     def get(self, timeout: float = math.inf) -> Item | None:
         if not self._items and timeout > 0:
-            self._reader, self._waits = greenlet.getcurrent(), self._waits + 1
+            self._reader, self._waits = self._world.waker(), self._waits + 1
             if timeout < math.inf:
                 wait = self._waits
                 self._world.after(timeout, lambda: self._wake(wait))
@@ -77,4 +96,4 @@ class Mailbox(Generic[Item]):
     def _wake(self, wait: int) -> None:
         if self._reader is not None and wait == self._waits:
             reader, self._reader = self._reader, None
-            reader.switch()
+            reader()

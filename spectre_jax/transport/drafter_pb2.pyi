@@ -111,11 +111,13 @@ class Reply(_message.Message):
     def __init__(self, round_id: _Optional[int] = ..., drafts: _Optional[_Iterable[_Union[Tree, _Mapping]]] = ..., lost: _Optional[_Iterable[int]] = ..., steps: _Optional[int] = ..., drafting_seconds: _Optional[float] = ..., reading_seconds: _Optional[float] = ..., refused: _Optional[bool] = ..., load: _Optional[int] = ...) -> None: ...
 
 class Tree(_message.Message):
-    __slots__ = ("request_id", "tokens", "parents")
+    __slots__ = ("request_id", "tokens", "parents", "chances")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PARENTS_FIELD_NUMBER: _ClassVar[int]
+    CHANCES_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     parents: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., parents: _Optional[_Iterable[int]] = ...) -> None: ...
+    chances: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., parents: _Optional[_Iterable[int]] = ..., chances: _Optional[_Iterable[float]] = ...) -> None: ...

@@ -51,7 +51,10 @@ def decode_order(order: pb.Order) -> DraftOrder:
 def encode_reply(reply: DraftReply) -> pb.Reply:
     return pb.Reply(
         round_id=reply.round_id,
-        drafts=[pb.Tree(request_id=key, tokens=t.tokens, parents=t.parents) for key, t in reply.drafts.items()],
+        drafts=[
+            pb.Tree(request_id=key, tokens=tree.tokens, parents=tree.parents, chances=tree.chances)
+            for key, tree in reply.drafts.items()
+        ],
         lost=sorted(reply.lost),
         steps=reply.steps,
         drafting_seconds=reply.drafting_seconds,
@@ -66,8 +69,8 @@ def decode_reply(reply: pb.Reply) -> DraftReply:
     drafts = {}
     for tree in reply.drafts:
         with contextlib.suppress(ValueError):
-            tokens, parents = tree.tokens[:MAX_SENT], tree.parents[:MAX_SENT]
-            drafts[tree.request_id] = TokenTree(tuple(tokens), tuple(parents))
+            tokens, parents, chances = tree.tokens[:MAX_SENT], tree.parents[:MAX_SENT], tree.chances[:MAX_SENT]
+            drafts[tree.request_id] = TokenTree(tuple(tokens), tuple(parents), tuple(chances))
     return DraftReply(
         reply.round_id,
         drafts,

@@ -9,7 +9,7 @@ from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.generation import stream
 from spectre_jax.speculation.policy.threshold import Mode
-from spectre_jax.speculation.speculator import RoundStats
+from spectre_jax.speculation.proposer import RoundStats
 
 SMALL = dict(max_running_requests=4, chunked_prefill_size=16, speculative_num_draft_tokens=4)
 SMALL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
@@ -34,11 +34,17 @@ def pair(target_model, draft_model, drafter_options=None, **options):
 
 
 def set_mode(target, mode):
-    """Returns fresh statistics for what follows."""
-    target.policy.overrides = dataclasses.replace(
-        target.policy.overrides, mode=None if mode == "hybrid" else Mode(mode)
-    )
-    stats = target.loop.engine.speculator.stats = RoundStats()
+    """Returns fresh statistics for what follows.
+
+    A tiny target is no slower than its drafter, so the hybrid would decode plainly. It is told that passes are slow.
+    """
+    policy = target.policy
+    policy.overrides = dataclasses.replace(policy.overrides, mode=None if mode == "hybrid" else Mode(mode))
+    vars(policy.target_steps).pop("estimate", None)
+    if mode == "hybrid":
+        policy.target_steps.estimate = lambda rows: 5.0
+    engine = target.loop.engine
+    stats = engine.stats = engine.speculator.stats = RoundStats()
     return stats
 
 

@@ -80,16 +80,16 @@ class Gate:
     def __init__(self, deployment, monkeypatch):
         self.steps = 0  # that have reached the gate
         self._tickets = threading.Semaphore(0)
-        runner = deployment.loop.engine.runner
-        run = runner.run
+        engine = deployment.loop.engine
+        dispatch = engine.runner.dispatch
 
-        def held(segments, meanwhile):
-            meanwhile()
+        def held(batch):
             self.steps += 1
             assert self._tickets.acquire(timeout=60)
-            return run(segments)
+            return dispatch(batch)
 
-        monkeypatch.setattr(runner, "run", held)
+        monkeypatch.setattr(engine.runner, "dispatch", held)
+        monkeypatch.setattr(engine, "_can_run_ahead", lambda _: False)  # Or a step's tokens would wait for the next.
 
     def allow(self, steps=10_000):
         self._tickets.release(steps)

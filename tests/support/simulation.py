@@ -1,16 +1,19 @@
-"""The real engine, on both sides, with a made-up model, link and clock."""
+"""The project's simulator, with a made-up model, an audit of the KV cache, and links that a test can tamper with."""
 
 import dataclasses
-import heapq
+import functools
 import itertools
 import random
 
-from spectre_jax.core.batch import RunnerOutput, SchedulerConfig
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import Request, SamplingMetadata
+from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.sequence import PagedSequence
-from spectre_jax.engine.engine import Engine
+from spectre_jax.simulation.costs import Cost
+from spectre_jax.simulation.runner import SimulatedRunner
+from spectre_jax.simulation.server import SimulatedLink, SimulatedServer
+from spectre_jax.simulation.world import World
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
@@ -19,6 +22,7 @@ from spectre_jax.speculation.speculator import Speculator
 
 VOCAB = 1000
 PAPER = Overrides(draft_tokens=4, fan=1, width=0, looks_up=False)
+WORLDS = []  # that the current test has made, and that conftest.py closes
 
 
 def next_token(seed, position, previous):
@@ -29,79 +33,97 @@ def plain_decoding(request):
     tokens = request.sequence.tokens[: request.sampling.prompt_len]
     while len(tokens) < request.max_len:
         tokens.append(next_token(request.sampling.seed, len(tokens), tokens[-1]))
+        if tokens[-1] in request.sampling.stop_ids:
+            break
     return tokens
 
 
-class Clock:
-    now = 0.0
+class MadeUpModel:
+    """If its first guess is wrong, each of the others is right with 0.6 of that one's chance.
 
-    def __call__(self):
-        return self.now
+    `acceptance` may be a function of a request's seed.
+    """
+
+    def __init__(self, acceptance):
+        self.acceptance = acceptance
+        self.coin = random.Random(0)
+
+    def next_token(self, sampling, position, previous):
+        return next_token(sampling.seed, position, previous)
+
+    def guesses(self, sampling, position, previous, sharpness):
+        chances, bounds = _chances(self.acceptance(sampling.seed) if callable(self.acceptance) else self.acceptance)
+        (rank,) = self.coin.choices(range(5), cum_weights=bounds)
+        right = next_token(sampling.seed, position, previous)
+        return [((right + at - rank) % VOCAB, chance) for at, chance in enumerate(chances)]
 
 
-class FakeRunner:
-    """Keeps tokens where the KV would be. With `audit`, each read checks that a sequence's pages hold its tokens."""
+@functools.cache
+def _chances(first):
+    chances = [first, *((1 - first) * 0.6 * first * (1 - 0.6 * first) ** rank for rank in range(3))]
+    return chances, [*itertools.accumulate(chances), 1.0]
 
-    def __init__(self, config, clock, seconds, acceptance=1.0, audit=False):
-        self.scheduler_config, self.clock, self.seconds, self.acceptance, self.audit = (
-            config,
-            clock,
-            seconds,
-            acceptance,
-            audit,
-        )
-        self.memory, self.calls, self.coin = {}, [], random.Random(0)
 
-    def run(self, segments, meanwhile=lambda: None):
-        nodes = sum(segment.nodes for segment in segments)
-        assert 0 < nodes <= self.scheduler_config.step_nodes
-        assert len(segments) <= self.scheduler_config.max_running
-        assert sum(1 + len(each.draft) for each in segments if each.sampling) <= self.scheduler_config.verified_rows
-        meanwhile()
-        self._spend(self.seconds(nodes), segments)
-        results = []
-        for segment in segments:
-            sequence, result, tree = segment.sequence, [], segment.draft
-            assert len(sequence.pages) * self.scheduler_config.page_size >= segment.end + len(tree)
-            while segment.sampling:
-                previous = result[-1] if result else sequence.tokens[-1]
-                result.append(next_token(segment.sampling.seed, segment.end + len(result), previous))
-                if (-1, result[-1]) not in zip(tree.parents, tree.tokens, strict=True):
-                    break
-                tree = tree.pruned(nodes=len(tree), depth=len(tree), vocab_size=VOCAB, after=result[-1:])
-            self._write(sequence, sequence.tokens[sequence.computed : segment.end] + result[:-1])
-            results.append(RunnerOutput(result))
-        return results
+class AuditedRunner(SimulatedRunner):
+    """Keeps tokens where the KV would be. With `audit`, each read checks that a sequence's pages hold its tokens.
+
+    Like the device, it knows a running request's pages only from the changes that batches bring.
+    """
+
+    def __init__(self, config, world, seconds, acceptance=1.0, audit=False, host_step=0.0):
+        super().__init__(MadeUpModel(acceptance), Cost(config, lambda step: self.seconds(step.rows), host_step), world)
+        self.seconds = seconds
+        self.audit = audit
+        self.calls = []  # a Batch, the chunks of a drafter's prefill, "draft" or "grow"
+        self.drafts = []
+        self.memory = {}
+        self.page_table = {}
+
+    def dispatch(self, batch):
+        config = self.scheduler_config
+        assert 0 < batch.num_nodes <= config.step_nodes
+        assert len(batch.decodes) + len(batch.prefills) <= config.max_running
+        assert batch.num_rows <= config.verified_rows
+        self.calls.append(batch)
+        self.page_table |= {request.slot: [] for request in batch.admitted}
+        for slot, column, page in batch.new_pages:
+            self.page_table[slot][column : column + 1] = [page]
+        for request, start, end, _ in batch.prefills:
+            self._write(self.page_table[request.slot], request.sequence.tokens[:end], start)
+        return super().dispatch(batch)
+
+    def verify(self, request, tokens, draft):
+        self.drafts.append(draft)
+        new = super().verify(request, tokens, draft)
+        if self.audit:
+            pages = self.page_table[request.slot]
+            self._write(pages, tokens + list(draft.tokens), len(tokens) - 1)
+            self._write(pages, tokens + new[:-1], len(tokens))
+        return new
+
+    def prefill(self, chunks):
+        self.calls.append(chunks)
+        for sequence, count in chunks.items():
+            self._write(sequence.pages, sequence.tokens[: sequence.computed + count], sequence.computed)
+        super().prefill(chunks)
 
     def draft(self, jobs):
-        self._spend(max(steps for *_, steps in jobs) * self.seconds(len(jobs)), "draft")
-        drafts = []
-        for sequence, sampling, steps in jobs:
+        self.calls.append("draft")
+        drafts = super().draft(jobs)
+        for (sequence, *_), draft in zip(jobs, drafts, strict=True):
             assert sequence.num_uncomputed == 1
-            tokens = sequence.tokens[-1:]
-            first = len(sequence.tokens) + sampling.skipped
-            for position in range(first, first + steps):
-                wrong = self.coin.random() >= self.acceptance
-                tokens.append((next_token(sampling.seed, position, tokens[-1]) + wrong) % VOCAB)
-            self._write(sequence, tokens[:-1])
-            drafts.append(tokens[1:])
+            if self.audit:
+                self._write(sequence.pages, (sequence.tokens + draft)[:-1], sequence.computed)
         return drafts
 
     def grow(self, expansions):
-        """If its first guess is wrong, each of the others is right with 0.6 of that one's chance."""
-        rows, second = sum(len(expansion.nodes) for expansion in expansions), 0.6 * self.acceptance
-        assert 0 < rows <= self.scheduler_config.scored_rows
-        self._spend(self.seconds(rows), "grow")
-        chances = [self.acceptance, *((1 - self.acceptance) * second * (1 - second) ** rank for rank in range(3))]
-        guesses = []
+        self.calls.append("grow")
+        assert 0 < sum(len(expansion.nodes) for expansion in expansions) <= self.scheduler_config.scored_rows
         for sequence, sampling, _, nodes in expansions:
             assert sequence.num_uncomputed == 1
-            for node in nodes:
+            for node in nodes if self.audit else ():
                 self._write_node(sequence, sampling, node)
-                right = next_token(sampling.seed, len(sequence.tokens) + sampling.skipped + node.depth, node.token)
-                (rank,) = self.coin.choices(range(5), [*chances, max(0, 1 - sum(chances))])
-                guesses.append([((right + at - rank) % VOCAB, chance) for at, chance in enumerate(chances)])
-        return guesses
+        return super().grow(expansions)
 
     def move(self, moves):
         if self.audit:
@@ -110,91 +132,62 @@ class FakeRunner:
 
     def _write_node(self, sequence, sampling, node):
         """The slots in its mask must hold a path that this model could have guessed."""
-        if self.audit:
-            self._write(sequence, [])
-            size, root = self.scheduler_config.page_size, sequence.computed
-            slots = [root + slot for slot in range(node.slot + 1) if node.mask >> slot & 1]
-            cells = [(sequence.pages[slot // size], slot % size) for slot in slots]
-            self.memory[cells[-1]] = node.token
-            path = [self.memory[cell] for cell in cells]
-            assert (len(path), path[0], slots[-1]) == (node.depth + 1, sequence.tokens[-1], root + node.slot)
-            for position, (parent, child) in enumerate(itertools.pairwise(path), root + 1 + sampling.skipped):
-                assert (child - next_token(sampling.seed, position, parent) + 4) % VOCAB < 8
+        size, root = self.scheduler_config.page_size, sequence.computed
+        self._write(sequence.pages, sequence.tokens[:root], root)
+        slots = [root + slot for slot in range(node.slot + 1) if node.mask >> slot & 1]
+        cells = [(sequence.pages[slot // size], slot % size) for slot in slots]
+        self.memory[cells[-1]] = node.token
+        path = [self.memory[cell] for cell in cells]
+        assert (len(path), path[0], slots[-1]) == (node.depth + 1, sequence.tokens[-1], root + node.slot)
+        for position, (parent, child) in enumerate(itertools.pairwise(path), root + 1 + sampling.skipped):
+            assert (child - next_token(sampling.seed, position, parent) + 4) % VOCAB < 8
 
-    def _spend(self, seconds, what):
-        self.calls.append((self.clock.now, self.clock.now + seconds, what))
-        self.clock.now += seconds
-
-    def _write(self, sequence, tokens):
+    def _write(self, pages, tokens, computed):
         if self.audit:
             size = self.scheduler_config.page_size
-            cells = [(sequence.pages[slot // size], slot % size) for slot in range(sequence.computed + len(tokens))]
-            assert [self.memory[cell] for cell in cells[: sequence.computed]] == sequence.tokens[: sequence.computed]
-            self.memory.update(zip(cells[sequence.computed :], tokens, strict=True))
+            cells = [(pages[slot // size], slot % size) for slot in range(len(tokens))]
+            assert [self.memory[cell] for cell in cells[:computed]] == tokens[:computed]
+            self.memory.update(zip(cells[computed:], tokens[computed:], strict=True))
 
 
 def deliver(message):
     return [(message, 0.0)]
 
 
-class SimulatedLink:
-    """Runs a drafter on a clock of its own, which follows the target's.
+class FaultyLink(SimulatedLink):
+    """`tamper` and `tamper_order` may change a reply or an order, and return its copies with their delays."""
 
-    `tamper` and `tamper_order` may change a reply or an order, and return its copies with their delays.
-    """
-
-    def __init__(self, address, drafter, clock, round_trip):
-        self.address, self.drafter, self.clock, self.round_trip = address, drafter, clock, round_trip
-        self.connection, self.context_length = 1, drafter.runner.scheduler_config.context_length
+    def __init__(self, world, server, address, round_trip):
+        super().__init__(world, server, 0, round_trip)
+        self.address = address
+        self.drafter = server.engine
         self.tamper = self.tamper_order = deliver
-        self.orders, self._outbound, self._inbound, self._ties = [], [], [], itertools.count()
-        self._remote = drafter.runner.clock
+        self.orders = []
 
     def send(self, order):
         if self.connection is not None:
             self.orders.append(order)
-            self._post(self._outbound, self.clock, self.tamper_order(order))
+            for copy, delay in self.tamper_order(order):
+                super().send(copy, delay)
 
-    def receive(self, timeout):
-        deadline = self.clock.now + timeout
-        while self._run_drafter(min(deadline, self._inbound[0][0]) if self._inbound else deadline):
-            pass
-        if self._inbound and self._inbound[0][0] <= deadline:
-            arrival, _, reply = heapq.heappop(self._inbound)
-            self.clock.now = max(self.clock.now, arrival)
-            return reply, arrival
-        self.clock.now = deadline
-        return None
+    def reply(self, reply):
+        for copy, delay in self.tamper(reply) if self.connection is not None else ():
+            super().reply(copy, delay)
 
-    def catch_up(self):
-        while self._run_drafter(self.clock.now):
-            pass
+    def forget(self):
+        """Has the drafter lose all that it holds, between two of its steps."""
+        self.server.inbox.put(functools.partial(self.drafter.drafter.forget, 0))
 
     def reconnect(self, connection):
-        self.drafter.drafter.forget(0)
-        self.connection, self._outbound, self._inbound = connection, [], []
-
-    def _run_drafter(self, until):
-        """Does the next thing that the drafter would start by then, if there is one."""
-        remote = self._remote
-        if not self.drafter.busy:
-            remote.now = max(remote.now, min(until, self._outbound[0][0]) if self._outbound else until)
-        if self._outbound and self._outbound[0][0] <= remote.now <= until:
-            order = heapq.heappop(self._outbound)[-1]
-            self.drafter.drafter.submit(0, order, lambda reply: self._post(self._inbound, remote, self.tamper(reply)))
-        elif self.drafter.busy and remote.now <= until:
-            self.drafter.step()
-        else:
-            return False
-        return True
-
-    def _post(self, queue, clock, copies):
-        for message, delay in copies:
-            heapq.heappush(queue, (clock.now + self.round_trip / 2 + delay, next(self._ties), message))
+        self.forget()
+        self.connection = connection
 
 
 class Simulation:
-    """By default a target pass takes one second, whatever its size. `link` and `drafter` are the first of each."""
+    """The test drives the target. By default its pass takes one second, whatever its size, and its host no time.
+
+    `link` and `drafter` are the first of each. Drafters run by themselves from the first `step` on.
+    """
 
     def __init__(
         self,
@@ -203,6 +196,7 @@ class Simulation:
         acceptance=0.8,
         draft_step=0.05,
         target_step=lambda nodes: 1.0,
+        host_step=0.0,
         round_trip=0.0,
         batch=4,
         drafters=1,
@@ -214,34 +208,45 @@ class Simulation:
     ):
         options = EngineOptions(**options or {})
         buckets = tuple(2**power for power in range((4 * batch - 1).bit_length() + 1))
-        config = dataclasses.replace(
-            SchedulerConfig(VOCAB, 1 << 15, 4, 1 << 15, batch, buckets[-1], 4, buckets), **sizes
-        )
-        self.clock, self.links = Clock(), []
+        config = SchedulerConfig(VOCAB, 1 << 15, 4, 1 << 15, batch, buckets[-1], 4, buckets)
+        config = dataclasses.replace(config, **sizes)
+        self.world = World()
+        WORLDS.append(self.world)
+
+        self.links = []
         draft_seconds = draft_step if callable(draft_step) else lambda _: draft_step
         for number in range(drafters):
-            remote, remote_limits = Clock(), dataclasses.replace(config, drafts=True, **drafter_sizes or {})
-            runner = FakeRunner(remote_limits, remote, draft_seconds, acceptance, audit)
-            self.links.append(SimulatedLink(str(number), Engine(runner, None, remote, options), self.clock, round_trip))
+            remote_config = dataclasses.replace(config, drafts=True, **drafter_sizes or {})
+            runner = AuditedRunner(remote_config, self.world, draft_seconds, acceptance, audit)
+            server = SimulatedServer(self.world, runner, None, options)
+            self.links.append(FaultyLink(self.world, server, str(number), round_trip))
         if self.links:
-            self.link, self.drafter = self.links[0], self.links[0].drafter
+            self.link = self.links[0]
+            self.drafter = self.link.drafter
+        self._unstarted = list(self.links)
+
         policy = ModePolicy(dataclasses.replace(overrides, mode=None if mode == "hybrid" else Mode(mode)), config)
         for bucket in config.buckets:
             policy.target_steps.seed(target_step(bucket), bucket)
         compression = Compression(options.draft_prompt_share, options.draft_prompt_cap)
-        speculator = Speculator(self.links, policy, config, self.clock, compression)
-        self.target = Engine(FakeRunner(config, self.clock, target_step, audit=audit), speculator, self.clock)
-        self.sessions, self.stats, self.requests, self.committed = speculator.sessions, speculator.stats, [], 0
-        self.target.send_outputs = self._count
+        speculator = Speculator(self.links, policy, config, self.world.clock, compression)
+        runner = AuditedRunner(config, self.world, target_step, audit=audit, host_step=host_step)
+        self.target = SimulatedServer(self.world, runner, speculator, EngineOptions()).engine
+        self.target.send_outputs = self._receive
+        self.sessions = speculator.sessions
+        self.stats = speculator.stats
+        self.requests = []
+        self.outputs = {}  # by request id
+        self.committed = 0
 
-    def _count(self, outputs):
-        self.committed += sum(len(output.tokens) for output in outputs)
-
-    def add(self, prompt, new_tokens, engine=None):
-        sampling = SamplingMetadata(SamplingParams(), len(self.requests), len(prompt))
+    def add(self, prompt, new_tokens, engine=None, stop_ids=()):
+        sampling = SamplingMetadata(SamplingParams(), len(self.requests), len(prompt), frozenset(stop_ids))
         request = Request(len(self.requests), PagedSequence(list(prompt)), sampling, len(prompt) + new_tokens)
         self.requests.append(request)
         (engine or self.target).add(request)
+        for link in self.links:
+            if link.drafter is engine:
+                link.server.inbox.put(lambda: None)  # Wakes it.
         return request
 
     def fill(self):
@@ -252,16 +257,20 @@ class Simulation:
 
     def step(self):
         """A round of the target, or a second of its idling."""
+        while self._unstarted:
+            self.world.spawn(self._unstarted.pop().server.serve)
         if not self.target.busy:
-            self.clock.now += 1
+            self.world.sleep(1)
         self.target.step()
-        self.target._send_updates()  # Else the next round would, and a round's tokens would count late.
-        for link in self.links:
-            link.catch_up()
 
     def rate(self, rounds):
         """The target's tokens a second over the next rounds."""
-        committed, start = self.committed, self.clock.now
+        committed, start = self.committed, self.world.now
         for _ in range(rounds):
             self.step()
-        return (self.committed - committed) / (self.clock.now - start)
+        return (self.committed - committed) / (self.world.now - start)
+
+    def _receive(self, outputs):
+        for output in outputs:
+            self.committed += len(output.tokens)
+            self.outputs.setdefault(output.request_id, []).append(output)

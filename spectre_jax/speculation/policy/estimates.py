@@ -15,7 +15,7 @@ class Timings:
 
     _KEPT = 7  # samples
     _FIRST_GAP, _LONGEST_GAP = 256, 4096  # records for which a size goes unused before it ages
-    _HOPE = 0.8
+    _AGING = 0.8
 
     def __init__(self, bucket: Callable[[int], int] = lambda _: 0) -> None:
         self._bucket = bucket
@@ -62,14 +62,14 @@ class Timings:
                 self._samples[bucket][0] = self._medians[bucket] = self._seeds[bucket] + added
 
     def _age(self) -> None:
-        """A size that is out of use looks ever cheaper, or one slow spell would rule it out for good.
+        """An unused bucket's estimate decays until it is tried, or one slow spell would rule it out for good.
 
-        Trying it costs a slow pass. So one measurement ends the hope, and each hope takes twice as long to come.
+        A try costs a slow pass. So one measurement replaces the estimate, and the wait doubles after each try.
         """
         for bucket, median in self._medians.items():
             gap = self._gaps.get(bucket, self._FIRST_GAP)
             if self._records - self._touched[bucket] >= gap:
-                self._medians[bucket] = self._HOPE * min(median, self._seeds.get(bucket, median))
+                self._medians[bucket] = self._AGING * min(median, self._seeds.get(bucket, median))
                 self._samples[bucket].clear()
                 self._untried.discard(bucket)
                 self._touched[bucket], self._gaps[bucket] = self._records, min(2 * gap, self._LONGEST_GAP)
@@ -104,6 +104,14 @@ class Acceptance:
                 if node + 1 < size:
                     self._tried[node + 1] += 1
         if drafts:
+            self._update(_DECAY)
+
+    def record_counts(self, verified: Sequence[float], accepted: Sequence[float]) -> None:
+        """Takes, for each rank, how many nodes were verified and how many of them were accepted."""
+        for rank, (count, held) in enumerate(zip(verified, accepted, strict=True)):
+            self._tried[rank] += count * accepted[rank - 1] / verified[rank - 1] if rank else count
+            self._held[rank] += held
+        if verified:
             self._update(_DECAY)
 
     def age(self) -> None:

@@ -2,18 +2,22 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from spectre_jax.core.batch import SchedulerConfig
+from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.core.tree import MAX_NODES
+from spectre_jax.speculation.history import Pass
+from spectre_jax.speculation.policy import tuner
 from spectre_jax.speculation.policy.estimates import Acceptance, Reach, Timings
-from spectre_jax.speculation.policy.threshold import CostModel, Mode, better_mode
-from spectre_jax.speculation.policy.tuner import Measures, Overrides, Shape, tune
+from spectre_jax.speculation.policy.threshold import CostModel, Mode, better_mode, overlap_pays
+from spectre_jax.speculation.policy.tuner import Measures, Overrides, Shape
 
 _WORTHWHILE = 1.05  # the speed-up at which speculation starts: the drafter must catch up, and step times are noisy
 _MODE_MARGIN = 1.01  # by which the other mode must win, or a pair that lies on the threshold would flap
 _NOISE = 0.5  # roughly the standard deviation of a speed-up that is estimated from one draft
 _HOPELESS = 0.05  # a drafter that guesses right less often is left to its own users, even if it costs us nothing
 _FIRST_PROBE_GAP, _LONGEST_PROBE_GAP = 8, 64  # plain rounds between probes
+_SEARCH_GAP = 16  # rounds between comparisons of all shapes, where the host's time counts
 
 
 class ModePolicy:
@@ -22,20 +26,57 @@ class ModePolicy:
         self.acceptance = Acceptance()
         self.reach = Reach()
         self.target_steps = Timings(config.bucket)
+        self.host_steps = {speculative: Timings(int.bit_length) for speculative in (False, True)}  # by batch
         self.last_step = 0.0  # the seconds of the target's latest pass
         self._config = config
         self._shape: Shape | None = None
+        self._searched_for: tuple[int, Overrides] | None = None  # a batch size
+        self._rounds_since_search = 0
         self._mode: Mode | None = None
         self._rounds_since_probe = 0
         self._streak = 1  # of speculative rounds; a new drafter gets the benefit of the doubt
         self._probe_gap = _FIRST_PROBE_GAP
 
-    def tune(self, batch: int, draft_step: Callable[[int], float], round_trip: float) -> CostModel:
-        chances, target_step = self.acceptance.chances, functools.cache(self.target_steps.estimate)
-        known = Measures(batch, chances, self.reach.odds, target_step, draft_step, round_trip)
-        costs = tune(known, self._config, self.overrides, self._shape)
+    def record_pass(self, timed: Pass, *, exact: bool) -> None:
+        """A pass that had ended before the host looked has no `exact` time, only an upper bound."""
+        self.last_step = timed.seconds
+        if not timed.prefill:  # A prefill chunk has another cost per node.
+            bound = math.inf if exact else self.target_steps.estimate(timed.rows) or math.inf
+            self.target_steps.record(min(timed.seconds, bound), timed.rows)
+
+    def tune(self, remaining: list[int], draft_step: Callable[[int, int], float], round_trip: float) -> CostModel:
+        """`remaining` has the tokens that each request has left. `draft_step` takes a batch size and a width."""
+        batch = len(remaining) or 1
+        known = Measures(
+            batch=batch,
+            chances=self.acceptance.chances,
+            reach=self.reach.odds,
+            target_step=functools.cache(self.target_steps.estimate),
+            draft_step=functools.cache(functools.partial(draft_step, batch)),
+            round_trip=round_trip,
+            host_step=self.host_steps[True].estimate(batch),
+            plain_host_step=self.host_steps[False].estimate(batch),
+            usable=tuner.usable_shares(remaining),
+        )
+        self._rounds_since_search += 1
+        recent = self._searched_for == (batch, self.overrides) and self._rounds_since_search < _SEARCH_GAP
+        if self._shape and recent and overlap_pays(known.host_step, self.last_step):
+            return tuner.cost_model(self._shape, known, self.overrides)
+        costs = tuner.tune(known, self._config, self.overrides, self._shape)
         self._shape = Shape(costs.draft_tokens, costs.width)
+        self._searched_for = (batch, self.overrides)
+        self._rounds_since_search = 0
         return costs
+
+    def worth_verifying(
+        self, offers: Sequence[tuple[int, Sequence[float]]], batch: int, drafted: int, costs: CostModel | None
+    ) -> list[int]:
+        """As `tuner.worth_verifying`, for a pass that has `drafted` nodes already."""
+        most = min((self.overrides.draft_tokens or MAX_NODES) - 1, self.overrides.depth or MAX_NODES)
+        offers = [(count, chances[:most]) for count, chances in offers]
+        tokens = batch + (drafted * (costs.accept_length - 1) / (costs.draft_tokens - 1) if costs else 0)
+        room = tuner.spare_rows(batch, self._config) - drafted
+        return tuner.worth_verifying(offers, batch + drafted, tokens, room, self.target_steps.estimate)
 
     def choose(self, costs: CostModel) -> Mode:
         if self.overrides.mode:

@@ -6,6 +6,9 @@ import functools
 import math
 from collections.abc import Callable
 
+# Of a round. Overlap has its price: a pass for a request that has stopped, and a later start for a new one.
+_WORTH_HIDING = 0.02
+
 
 class Mode(enum.StrEnum):
     ORDINARY = "ordinary"  # wait for fresh drafts for the requests that rolled back
@@ -24,6 +27,11 @@ def rollback_threshold(accept_length: float, parallel_seconds: float, ordinary_s
     return min(max(threshold, 0.0), 1.0)
 
 
+def overlap_pays(host_seconds: float, pass_seconds: float) -> bool:
+    """Whether to queue a plain step while the one before it runs."""
+    return host_seconds > _WORTH_HIDING * pass_seconds
+
+
 @dataclasses.dataclass(frozen=True)
 class CostModel:
     """What has been measured for the current batch. Times are in seconds."""
@@ -36,6 +44,9 @@ class CostModel:
     target_step: Callable[[int], float]  # a pass, by its rows
     draft_step: float  # T_D
     round_trip: float
+    host_step: float = 0.0  # the host's work for a speculative round
+    plain_host_step: float = 0.0  # and for a plain one
+    fixed_size: bool = True  # whether every request gets γ, or γ is only the batch's mean
     # The rest describe branches. The defaults are the paper's chains.
     width: int = 0
     waited_steps: int | None = None  # of the drafter, while the target waits; γ − 1
@@ -46,6 +57,11 @@ class CostModel:
     @functools.cached_property
     def plain_step(self) -> float:
         return self.target_step(self.batch)
+
+    @functools.cached_property
+    def plain_round(self) -> float:
+        step, host = self.plain_step, self.plain_host_step
+        return max(step, host) if overlap_pays(host, step) else step + host
 
     @functools.cached_property
     def verify_step(self) -> float:
@@ -80,24 +96,45 @@ class CostModel:
         miss = self.miss
         return miss / (miss + 1 - (1 - self.first_hit) * (1 - self.rescued))
 
+    def blind_drafts(self, offered: int) -> int:
+        """For how many of the drafts on offer a pass has rows, when it is queued before the rollbacks are known."""
+        return offered if self.fixed_size else math.ceil(offered * (1 - self.rollback_ratio))
+
     @functools.cached_property
+    def overlaps(self) -> bool:
+        """Whether a parallel round is better queued while the one before it runs."""
+        return self._overlapped_round * (1 + _WORTH_HIDING) < self._serial_round
+
+    @property
     def parallel_round(self) -> float:
-        """T_par. Requests that rolled back make the pass cheaper, but only where they let it take a smaller bucket."""
+        """T_par."""
+        return self._overlapped_round if self.overlaps else self._serial_round
+
+    @functools.cached_property
+    def _overlapped_round(self) -> float:
+        """The host's work is hidden too, but it shortens the drafter's time, and the bucket is chosen blind."""
+        rows = self.batch + self.blind_drafts(self.batch) * (self.draft_tokens - 1)
+        return max(self.target_step(rows), self.drafting_ahead + self.host_step)
+
+    @functools.cached_property
+    def _serial_round(self) -> float:
+        """Requests that rolled back make the pass cheaper, but only where they let it take a smaller bucket."""
         drafting, r, batch = self.drafting_ahead, self.rollback_ratio, self.batch
         mean, spread, nobody = batch * (1 - r), math.sqrt(batch * r * (1 - r)), r**batch
         # The number of requests with a draft is binomial. Two of its values stand for all but zero.
         counts = (min(max(round(mean + sign * spread), 1), batch) for sign in (-1, 1))
         mixed = sum(max(self.target_step(batch + count * (self.draft_tokens - 1)), drafting) for count in counts) / 2
-        return nobody * max(self.plain_step, drafting) + (1 - nobody) * mixed
+        return self.host_step + nobody * max(self.plain_step, drafting) + (1 - nobody) * mixed
 
     @functools.cached_property
     def ordinary_round(self) -> float:
-        """T_ord."""
+        """T_ord. The device idles through the host's work, since that must find out who has rolled back."""
+        step = self.verify_step + self.host_step
         wait = (self.waited_steps or self.draft_tokens - 1) * self.draft_step + self.round_trip
         if self.drafting_hides:  # A small batch then sometimes has no request to wait for.
-            return self.verify_step + (1 - (1 - self.miss) ** self.batch) * wait
+            return step + (1 - (1 - self.miss) ** self.batch) * wait
         # Not having drafted ahead, the drafter must first read the last token of a draft that was accepted whole.
-        return self.verify_step + wait + (1 - (1 - self.full_hit) ** self.batch) * self.draft_step
+        return step + wait + (1 - (1 - self.full_hit) ** self.batch) * self.draft_step
 
     @property
     def threshold(self) -> float:
@@ -107,8 +144,8 @@ class CostModel:
         """Over plain decoding."""
         if mode is Mode.PARALLEL:
             r = self.rollback_ratio
-            return (r + (1 - r) * self.accept_length) * self.plain_step / self.parallel_round
-        return self.accept_length * self.plain_step / self.ordinary_round if mode is Mode.ORDINARY else 1.0
+            return (r + (1 - r) * self.accept_length) * self.plain_round / self.parallel_round
+        return self.accept_length * self.plain_round / self.ordinary_round if mode is Mode.ORDINARY else 1.0
 
 
 def better_mode(costs: CostModel) -> tuple[Mode, float]:

@@ -1,14 +1,16 @@
 """How much to draft and to verify, as pure functions of what has been measured. docs/design.md explains the model."""
 
+import bisect
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.messages import Growth
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.tree import MAX_NODES
+from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.core.tree import MAX_DRAFT, MAX_NODES
 from spectre_jax.speculation.policy.threshold import CostModel, Mode, better_mode
 
 _MARGIN = 1.03  # by which a change must win, so that noise causes none
@@ -54,10 +56,13 @@ class Measures:
     target_step: Callable[[int], float]  # by rows
     draft_step: Callable[[int], float]  # by width
     round_trip: float
+    host_step: float = 0.0
+    plain_host_step: float = 0.0
+    usable: Sequence[float] = (1.0,) * MAX_DRAFT  # by rank: the share of requests that have that many tokens left
 
 
 def spare_rows(batch: int, config: SchedulerConfig) -> int:
-    """The draft nodes that a step has room for. Each free seat keeps a row, for a prefill that may end there."""
+    """The draft nodes that a step has room for. A row is reserved for each prefill that could end in it."""
     return config.verified_rows - max(config.max_running, batch)
 
 
@@ -75,7 +80,7 @@ def shapes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[Sh
 def cost_model(shape: Shape, known: Measures, overrides: Overrides) -> CostModel:
     """With a width of 0, these are the paper's."""
     size, width = shape
-    length = 1 + sum(known.chances[: size - 1])
+    length = 1 + sum(map(operator.mul, known.chances[: size - 1], known.usable))
     waited_steps, ahead_steps = size - 1, size
     if width and overrides.depth:
         waited_steps, ahead_steps = overrides.depth, overrides.depth + 1
@@ -92,6 +97,9 @@ def cost_model(shape: Shape, known: Measures, overrides: Overrides) -> CostModel
         target_step=known.target_step,
         draft_step=known.draft_step(_waited_width(shape)),
         round_trip=known.round_trip,
+        host_step=known.host_step,
+        plain_host_step=known.plain_host_step,
+        fixed_size=overrides.draft_tokens is not None,
         width=width,
         waited_steps=waited_steps,
         ahead_steps=ahead_steps,
@@ -110,10 +118,23 @@ def tune(known: Measures, config: SchedulerConfig, overrides: Overrides, current
     return max((cost_model(shape, known, overrides) for shape in shapes(known.batch, config, overrides)), key=merit)
 
 
-def growth_ahead(costs: CostModel, pass_seconds: float) -> Growth | None:
-    """As much as the drafter can do while the target's pass runs."""
-    seconds = max(0.0, (1 - _SPARE_TIME) * pass_seconds - costs.round_trip)
-    return Growth(costs.width, costs.ahead_steps or 1, seconds) if costs.width else None
+def usable_shares(remaining: Sequence[int]) -> list[float]:
+    """For each rank of a draft, the share of requests that have room for it before their last token."""
+    ordered = sorted(remaining) or [MAX_NODES]
+    return [1 - bisect.bisect_right(ordered, rank + 1) / len(ordered) for rank in range(MAX_DRAFT)]
+
+
+def growth_ahead(costs: CostModel, pass_seconds: float, mode: Mode) -> Growth:
+    """As much as the drafter can do before the next step must be queued."""
+    host = costs.host_step if mode is Mode.PARALLEL and costs.overlaps else 0.0
+    seconds = max(0.0, (1 - _SPARE_TIME) * pass_seconds - costs.round_trip - host)
+    return Growth(costs.width, costs.ahead_steps or 1, seconds)
+
+
+def depth_ahead(costs: CostModel, overrides: Overrides) -> int:
+    """How deep a draft may be. Where requests share the budget, a sure one can use more than the mean."""
+    share = 1 if costs.fixed_size or costs.batch == 1 else 2
+    return min(overrides.depth or MAX_DRAFT, share * (costs.draft_tokens - 1))
 
 
 def growth_waited(costs: CostModel, overrides: Overrides) -> Growth | None:

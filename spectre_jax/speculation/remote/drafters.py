@@ -54,9 +54,10 @@ class Drafters:
         if session := self._session(request):
             session.release([request.id])
 
-    def state(self, request: Request) -> DraftRequestState | None:
-        session = self._session(request)
-        return session.states[request.id] if session else None
+    def states_of(self, requests: Iterable[Request]) -> list[DraftRequestState]:
+        """Of those that a drafter has."""
+        ids = [request.id for request in requests]
+        return [session.states[id_] for session in self.sessions for id_ in ids if id_ in session.states]
 
     def states(self) -> list[DraftRequestState]:
         return [state for session in self.sessions for state in session.states.values()]

@@ -9,7 +9,7 @@ from spectre_jax.core.tree import NO_DRAFT, TokenTree
 from spectre_jax.speculation.remote.compression import Cut
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, slots=True)
 class DraftRequestState:
     """One request as the drafter has it: the context last sent, and the prediction that came back for it.
 
@@ -22,28 +22,38 @@ class DraftRequestState:
     context: list[int] = dataclasses.field(default_factory=list)
     settled: int = 0  # leading tokens of `context` that were committed when it was sent
     prediction: TokenTree = NO_DRAFT
+    candidates: TokenTree = NO_DRAFT  # the prediction, behind the rest of the context: rooted at `settled`
     probed: bool = False  # whether the prediction is a probe's, and has yet to be scored
 
     def job(self, committed: int, guessed: list[int], steps: int) -> DraftJob:
         """Asks for `steps` tokens to follow the request's first `committed` tokens and then `guessed`."""
         tokens = self.request.sequence.tokens
-        keep = min(committed, common_prefix(self.context, tokens, self.settled))
-        self.context[keep:] = tokens[keep:committed] + guessed
-        self.settled, self.prediction, self.probed = committed, NO_DRAFT, False
+        keep = min(committed, self.settled)
+        if len(self.context) > self.settled:  # Guesses that have come true need not be sent again.
+            keep = min(committed, common_prefix(self.context, tokens, self.settled))
+        new = tokens[keep:committed] + guessed
+        self.context[keep:] = new
+        self.settled = committed
+        self.prediction = self.candidates = NO_DRAFT
+        self.probed = False
         sampling = None if keep else dataclasses.replace(self.request.sampling, skipped=self.cut.skipped)
-        new = self.cut.select(tokens, keep, committed) + guessed
-        return DraftJob(self.request.id, self.cut.kept(keep), new, steps, sampling)
+        if self.cut.stop:
+            new = self.cut.select(tokens, keep, committed) + guessed
+            keep = self.cut.kept(keep)
+        return DraftJob(self.request.id, keep, new, steps, sampling)
 
-    def draft(self, *, nodes: int, depth: int, fan: int, vocab_size: int) -> TokenTree:
-        """What the prediction says about the tokens still to come. Empty if the request has rolled back.
+    def predict(self, prediction: TokenTree) -> None:
+        guessed = self.context[self.settled :]
+        self.prediction = prediction
+        self.candidates = prediction.behind(guessed) if guessed and prediction.tokens else prediction
+
+    def tip(self) -> int | None:
+        """The node of `candidates` that the request has reached. None if it has rolled back.
 
         This one rule covers hits, misses, late replies and preemption: a prediction holds for as long as the
-        committed tokens run through its context and on into it.
+        committed tokens run through it.
         """
-        tokens, end = self.request.sequence.tokens, len(self.context)
-        if tokens[self.settled : end] != self.context[self.settled :]:
-            return NO_DRAFT
-        return self.prediction.pruned(nodes=nodes, depth=depth, fan=fan, vocab_size=vocab_size, after=tokens[end:])
+        return self.candidates.tip(self.request.sequence.tokens[self.settled :])
 
     def first_guess_held(self) -> bool | None:
         """Whether the prediction foresaw the one token committed since its context. None in any other case."""

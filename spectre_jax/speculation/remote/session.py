@@ -3,13 +3,14 @@
 import collections
 import dataclasses
 import logging
+import math
 from collections.abc import Callable
 from typing import Protocol
 
-from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.messages import IDLE_SECONDS, DraftJob, DraftOrder, DraftReply, Growth
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import Request, SamplingMetadata
+from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import NO_DRAFT
 from spectre_jax.speculation.history import REMEMBERED, RpcRecord
 from spectre_jax.speculation.policy.estimates import Timings
@@ -156,10 +157,10 @@ class Session:
         if request_ids:
             self._link.send(DraftOrder(0, [], request_ids))
 
-    def collect(self, *, wait: bool) -> None:
-        """Takes in the reply to the pending order, if it has come or, with `wait`, comes by its deadline."""
+    def collect(self, *, until: float) -> None:
+        """Takes in the reply to the pending order, if it comes by the time `until` and by its own deadline."""
         before = self.breaker.state
-        self._receive(wait and self.responds)
+        self._receive(until if self.responds else -math.inf)
         if self._link.connection != self._connection:
             self._connection = self._link.connection
             self.breaker.open(self._clock())
@@ -173,12 +174,12 @@ class Session:
         if (before is State.CLOSED) != self.usable:
             logger.info("the drafter at %s is %s", self._link.address, "in use" if self.usable else "left to rest")
 
-    def _receive(self, wait: bool) -> None:
+    def _receive(self, until: float) -> None:
         while (pending := self._pending) and self._link.connection == self._connection:
-            timeout = pending.sent_at + self._deadline(pending) - self._clock() if wait else 0.0
-            received = self._link.receive(max(0.0, timeout))
+            deadline = pending.sent_at + self._deadline(pending)
+            received = self._link.receive(max(0.0, min(until, deadline) - self._clock()))
             if received is None:
-                if wait:
+                if until >= deadline:
                     pending.late = True
                     self.tally.late += 1
                 # Silence is one failure for each allowance that passes.
@@ -227,7 +228,7 @@ class Session:
                 asked += 1
                 useless += not (draft.tokens and 0 <= draft.tokens[0] < self._config.vocab_size)
                 if state:
-                    state.prediction = draft
+                    state.predict(draft)
                 else:
                     self.release([_TRIAL_ID])
         self._policy.acceptance.record([(1, ())] * useless)

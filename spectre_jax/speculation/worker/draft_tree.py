@@ -103,7 +103,11 @@ class GrowingTree:
             room = MAX_SENT - len(spine)
             ranked[room:] = [node for node in ranked[room:] if node in spine]
         numbers = {node: number for number, node in enumerate((self._root, *ranked), ROOT)}
-        return TokenTree(tuple(node.token for node in ranked), tuple(numbers[parents[node]] for node in ranked))
+        return TokenTree(
+            tuple(node.token for node in ranked),
+            tuple(numbers[parents[node]] for node in ranked),
+            tuple(node.chance for node in ranked),
+        )
 
     def _spine(self) -> list[_Node]:
         nodes = [self._root]

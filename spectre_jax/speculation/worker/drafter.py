@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable
 
-from spectre_jax.core.batch import Move, ScheduledRequest
+from spectre_jax.core.batch import Move
 from spectre_jax.core.messages import DraftOrder, DraftReply, Growth
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.runtime.model_runner import ModelRunner
@@ -68,6 +68,11 @@ class Drafter:
     @property
     def busy(self) -> bool:
         return bool(self._tasks)
+
+    @property
+    def has_targets(self) -> bool:
+        """Whether any target has requests here, and so will send more orders."""
+        return any(self.requests.counts().values())
 
     def status(self) -> LendingStatus:
         counts = self.requests.counts()
@@ -148,15 +153,15 @@ class Drafter:
 
     def _prefill(self, batch: list[DraftRequest]) -> tuple[list[DraftRequest], int]:
         """Reads one chunk of the contexts, up to their last tokens, which start the drafting loop."""
-        segments, budget = {}, self._config.prefill_chunk
+        counts, budget = {}, self._config.prefill_chunk
         for request in batch:
             if count := min(budget, request.sequence.num_uncomputed - 1):
-                segments[request] = ScheduledRequest(request.sequence, count)
+                counts[request] = count
                 budget -= count
-        self._runner.run(list(segments.values()))
-        for segment in segments.values():
-            segment.sequence.computed = segment.end
-        return list(segments), 1
+        self._runner.prefill({request.sequence: count for request, count in counts.items()})
+        for request, count in counts.items():
+            request.sequence.computed += count
+        return list(counts), 1
 
     def _draft(self, batch: list[DraftRequest]) -> tuple[list[DraftRequest], int]:
         # A passenger that asked for more steps would hold up the target whose turn it is.

@@ -5,9 +5,10 @@ import dataclasses
 import math
 from collections.abc import Collection
 
-from spectre_jax.core.batch import Move, SchedulerConfig
+from spectre_jax.core.batch import Move
 from spectre_jax.core.messages import IDLE_SECONDS, MAX_DRAFT_STEPS, DraftJob
 from spectre_jax.core.request import SamplingMetadata
+from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.sequence import PagedSequence, common_prefix
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.speculation.worker.draft_tree import GrowingTree
@@ -144,6 +145,16 @@ class DraftRequests:
         advance, (least, most) = tree.advance(tokens), _SHARPNESS_RANGE
         sharpness = self.sharpness(request.target) * math.exp(_SHARPENING * advance.surprise)
         self._sharpness[request.target] = min(max(sharpness, least), most)
-        moves = self._config.moves(request.sequence, advance.slots, request.sequence.computed)
+        moves = _close_up(request.sequence, advance.slots, self._config.page_size)
         request.sequence.computed += advance.computed
         return moves
+
+
+def _close_up(sequence: PagedSequence, kept: list[int], page_size: int) -> list[Move]:
+    """The moves that put a tree's `kept` slots side by side. They count from the sequence's first uncomputed token."""
+
+    def cache_slot(slot: int) -> int:
+        column, offset = divmod(sequence.computed + slot, page_size)
+        return sequence.pages[column] * page_size + offset
+
+    return [(cache_slot(old), cache_slot(new)) for new, old in enumerate(kept) if old != new]

@@ -41,10 +41,11 @@ def perfect(target_model):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_greedy_output_matches_transformers(engines, target_model, mode):
-    set_mode(engines[0], mode)
+    stats = set_mode(engines[0], mode)
     prompts = [prompt(length) for length in (3, 16, 40)]
     completions = complete(engines[0], [(ids, dataclasses.replace(GREEDY, ignore_eos=False)) for ids in prompts])
     assert [c.output_ids for c in completions] == [reference_greedy(target_model, ids, 30) for ids in prompts]
+    assert bool(stats.accepted) == (mode != "plain")
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -53,8 +54,9 @@ def test_seeded_sample_is_the_same_in_every_mode_alone_or_in_a_batch(engines, pl
     expected = [answers(plain, [job])[0] for job in MIXED]
     assert answers(engines[0], MIXED) == expected
     assert [answers(engines[0], [job])[0] for job in MIXED] == expected
-    if mode in ("ordinary", "parallel"):
+    if mode != "plain":
         assert 0 < stats.rolled_back < stats.wanted_drafts
+        assert stats.accepted > 50
     assert_every_page_free(*engines)
 
 
@@ -82,7 +84,7 @@ def test_speculative_samples_fit_the_targets_distribution(engines, target_model)
 
 
 def test_penalties_match_their_definitions(perfect, target_model):
-    context, output = prompt(9), []
+    context, output, stats = prompt(9), [], set_mode(perfect, "ordinary")
     for _ in range(30):
         counts = np.bincount(output, minlength=264) if output else np.zeros(264)
         logits = reference_logits(target_model, context + output)[-1] + 0.4 * counts - 0.7 * (counts > 0)
@@ -94,6 +96,7 @@ def test_penalties_match_their_definitions(perfect, target_model):
     stop = reference_greedy(target_model, context, 3, repetition_penalty=0.7)[-1]
     (completion,) = complete(perfect, [(context, dataclasses.replace(GREEDY, stop_token_ids=[stop], **options))])
     assert completion.output_ids == reference_greedy(target_model, context, 30, eos_token_id=stop, **options)
+    assert stats.accepted
 
 
 def test_schema_holds_for_drafted_tokens_too(perfect, plain):
@@ -128,8 +131,10 @@ def test_finishing_at_each_position_of_an_accepted_run(perfect, plain):
         ways = dict(max_new_tokens=at + 1, stop_token_ids=[ids[at]], stop=text[at : at + 2])
         for chosen in (*({name: value} for name, value in ways.items()), ways):
             jobs.append((prompt(6), dataclasses.replace(ascii_only, **chosen)))
+    stats = set_mode(perfect, "ordinary")
     actual = answers(perfect, jobs)
     assert actual == answers(plain, jobs)
+    assert stats.accepted
     assert actual[20:23] == [
         (ids[:6], text[:6], "length", 6),
         (ids[:6], text[:5], "stop", 6),
@@ -139,13 +144,15 @@ def test_finishing_at_each_position_of_an_accepted_run(perfect, plain):
 
 def test_drafts_stop_at_the_context_limit(perfect, plain):
     jobs = [(prompt(length), GREEDY) for length in range(247, 256)]
+    stats = set_mode(perfect, "ordinary")
     actual = answers(perfect, jobs)
     assert actual == answers(plain, jobs)
+    assert stats.accepted
     assert [len(ids) for ids, *_ in actual] == list(range(9, 0, -1))
 
 
 def test_three_turn_chat_reuses_the_same_prefixes_with_and_without_a_drafter(engines, plain, target_model):
-    set_mode(engines[0], "ordinary")
+    stats = set_mode(engines[0], "ordinary")
     history = []
     for turn, reused in enumerate((0, 48, 96)):
         history += prompt(20, seed=100 + turn)
@@ -153,6 +160,7 @@ def test_three_turn_chat_reuses_the_same_prefixes_with_and_without_a_drafter(eng
         assert with_drafter.cached_tokens == without.cached_tokens == reused
         assert with_drafter.output_ids == reference_greedy(target_model, history, 30, eos_token_id=None)
         history += without.output_ids
+    assert stats.accepted
 
 
 def test_nothing_compiles_after_warm_up(target_model, draft_model):
@@ -182,7 +190,7 @@ def test_drafting_runs_while_the_target_is_inside_a_verify(engines, monkeypatch)
     target, drafter = (engine.loop.engine.runner for engine in engines)
     set_mode(engines[0], "parallel")
     barrier, verifying = threading.Barrier(2, timeout=20), threading.Event()
-    run, draft, calls = target.run, drafter.draft, {"run": 0, "draft": 0}
+    wait, draft, calls = target.wait, drafter.draft, {"wait": 0, "draft": 0}
 
     def meet(side):
         calls[side] += 1
@@ -190,7 +198,8 @@ def test_drafting_runs_while_the_target_is_inside_a_verify(engines, monkeypatch)
             barrier.wait()
             verifying.set()
 
-    monkeypatch.setattr(target, "run", lambda segments, meanwhile: run(segments, lambda: (meanwhile(), meet("run"))))
+    monkeypatch.setattr(engines[0].loop.engine, "_can_run_ahead", lambda _: False)
+    monkeypatch.setattr(target, "wait", lambda step: (meet("wait"), wait(step)))
     monkeypatch.setattr(drafter, "draft", lambda jobs: (meet("draft"), draft(jobs))[1])
     complete(engines[0], [(prompt(3), GREEDY)])
     assert verifying.is_set()
@@ -216,10 +225,11 @@ def test_tree_from_the_drafter_is_verified_whole(perfect, plain, monkeypatch):
 
 def test_drafter_serves_its_own_users_meanwhile(engines, plain, draft_model):
     target, drafter = engines
-    set_mode(target, "ordinary")
+    stats = set_mode(target, "ordinary")
     own = stream(drafter, [(prompt(9), dataclasses.replace(GREEDY, max_new_tokens=200))])
     next(own)
     assert answers(target, MIXED) == answers(plain, MIXED)
+    assert stats.accepted
     assert list(own)[-1].output_ids == reference_greedy(draft_model, prompt(9), 200, eos_token_id=None)
 
 
@@ -229,13 +239,14 @@ def test_preemption_on_both_sides_changes_no_token(target_model, draft_model, pl
     with pair(target_model, draft_model, dict(max_total_tokens=96), max_total_tokens=96, mode=mode) as both:
         assert answers(both[0], jobs) == answers(plain, jobs)
         assert both[0].loop.engine.scheduler.preemptions
+        assert both[0].loop.engine.stats.accepted
         assert_every_page_free(*both)
 
 
 def test_abort_during_chunked_prefill_frees_both_sides(engines, monkeypatch):
     target, updates = engines[0], []
     set_mode(target, "parallel")
-    engine, run = target.loop.engine, target.loop.engine.runner.run
+    engine, run = target.loop.engine, target.loop.engine.runner.dispatch
 
     def abort_then_run(*step):
         request = engine.scheduler.running[0]
@@ -244,7 +255,7 @@ def test_abort_during_chunked_prefill_frees_both_sides(engines, monkeypatch):
         updates.append("ran")
         return run(*step)
 
-    monkeypatch.setattr(engine.runner, "run", abort_then_run)
+    monkeypatch.setattr(engine.runner, "dispatch", abort_then_run)
     Submission(target, [(prompt(200, seed=77), GREEDY)], lambda *_: None)
     eventually(lambda: updates)
     assert_every_page_free(*engines)
@@ -255,16 +266,17 @@ def test_abort_during_chunked_prefill_frees_both_sides(engines, monkeypatch):
     "drafter_sizes", [dict(vocab_size=258), dict(vocab_size=384, max_position_embeddings=40)], ids=str
 )
 def test_drafter_may_differ_in_padding_and_context(target_model, plain, tmp_path, drafter_sizes):
-    jobs = [*MIXED, ([263, 262, 5], GREEDY)]
+    """The drafter is unrelated to the target, but is right where the noise decides."""
+    jobs = [*MIXED, ([263, 262, 5], GREEDY), (prompt(5), dataclasses.replace(GREEDY, temperature=10_000, seed=1))]
     with pair(target_model, write_checkpoint(tmp_path, "llama", **drafter_sizes)) as both:
         assert answers(both[0], jobs) == answers(plain, jobs)
-        assert both[0].loop.engine.speculator.stats.rounds["ordinary"]
+        assert both[0].loop.engine.stats.accepted
         assert_every_page_free(*both)
 
 
 def test_engine_failure_reaches_running_and_later_requests(target_model, monkeypatch):
     with contextlib.closing(deploy(target_model)) as engine:
-        monkeypatch.setattr(engine.loop.engine.runner, "run", lambda *_: 1 / 0)
+        monkeypatch.setattr(engine.loop.engine.runner, "dispatch", lambda *_: 1 / 0)
         for _ in range(2):
             with pytest.raises(SpectreError, match="the engine failed: division by zero"):
                 complete(engine, MIXED)

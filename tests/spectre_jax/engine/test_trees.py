@@ -40,8 +40,8 @@ def test_tokens_are_those_of_plain_decoding(engines, plain, target_model, shape,
     assert [answers(target, [job])[0] for job in MIXED] == expected
     (long,) = complete(target, [(prompt(9), dataclasses.replace(GREEDY, max_new_tokens=100))])
     assert long.output_ids == reference_greedy(target_model, prompt(9), 100, eos_token_id=None)
-    if mode != "hybrid":
-        assert stats.rolled_back < stats.wanted_drafts
+    assert stats.rolled_back < stats.wanted_drafts
+    assert stats.accepted > 50
     assert_every_page_free(*engines)
 
 
@@ -72,6 +72,7 @@ def test_preemption_on_both_sides_changes_no_token(target_model, draft_model, pl
     with pair(target_model, draft_model, small, **small | TUNED | dict(speculative_branches=3)) as both:
         assert answers(both[0], jobs) == answers(plain, jobs)
         assert both[0].loop.engine.scheduler.preemptions
+        assert both[0].loop.engine.stats.accepted
         assert_every_page_free(*both)
 
 

@@ -5,9 +5,9 @@ import pytest
 import scipy.special
 
 from spectre_jax import SamplingParams
-from spectre_jax.core.batch import Expansion, ScheduledRequest
+from spectre_jax.core.batch import Batch, Candidates, Expansion, PrefillChunk, Proposal, Source
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.request import SamplingMetadata
+from spectre_jax.core.request import Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.runtime.model_runner import ModelRunner
@@ -31,7 +31,14 @@ def runner(request, target_model):
 
 
 def advance(runner, sequence, draft=None):
-    tokens = runner.run([ScheduledRequest(sequence, sequence.num_uncomputed, GREEDY, draft or TokenTree())])[0].tokens
+    """One step of a request in slot 0: its prefill, or a verify of `draft`."""
+    request, length = Request(0, sequence, GREEDY, 200, slot=0), len(sequence.tokens)
+    if draft:
+        batch = Batch([request], proposal=Proposal([Candidates(request, Source.REMOTE, length, draft, 7, 0.5)], 7))
+    else:
+        pages = [(0, column, page) for column, page in enumerate(sequence.pages)]
+        batch = Batch(prefills=[PrefillChunk(request, 0, length, True)], admitted=[request], new_pages=pages)
+    (tokens,) = runner.collect(runner.dispatch(batch)).tokens
     sequence.tokens += tokens
     sequence.computed = len(sequence.tokens) - 1
     return tokens

@@ -7,7 +7,8 @@ def test_prefill_chunks_share_steps_with_decoding():
     simulation.rate(1)
     simulation.add(range(20), 50)
     simulation.rate(4)
-    counts = [[segment.count for segment in segments] for *_, segments in simulation.target.runner.calls]
+    batches = simulation.target.runner.calls
+    counts = [[1] * len(batch.decodes) + [chunk.end - chunk.start for chunk in batch.prefills] for batch in batches]
     assert counts == [[1], [1, 8], [1, 8], [1, 4], [1, 1]]
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from spectre_jax.core.batch import Batch
 from spectre_jax.core.messages import DraftJob, DraftOrder
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import SamplingMetadata
@@ -24,7 +25,12 @@ def ask(engine, target, *jobs, released=(), round_id=1):
 
 
 def tokens_read(engine):
-    count = sum(segment.count for *_, what in engine.runner.calls if what not in ("draft", "grow") for segment in what)
+    count = 0
+    for call in engine.runner.calls:
+        if isinstance(call, Batch):
+            count += call.num_nodes
+        elif isinstance(call, dict):
+            count += sum(call.values())
     engine.runner.calls.clear()
     return count
 
@@ -41,7 +47,7 @@ def test_own_users_get_a_round_for_each_k_draft_steps(options, pattern):
     order_again()
     for _ in pattern:
         drafter.step()
-    assert "".join("D" if what == "draft" else "u" for *_, what in drafter.runner.calls) == pattern
+    assert "".join("D" if what == "draft" else "u" for what in drafter.runner.calls) == pattern
 
 
 def test_draft_state_is_evicted_before_a_user_is_preempted_and_comes_back_unasked():

@@ -56,7 +56,7 @@ def test_hybrid_returns_when_the_drafter_gets_better():
     simulation = Simulation("hybrid", acceptance=0.0, target_step=lambda nodes: 1 + nodes / 50).fill()
     before = simulation.rate(600)
     assert simulation.stats.rounds["plain"] > 300
-    simulation.drafter.runner.acceptance = 0.9
+    simulation.drafter.runner.model.acceptance = 0.9
     simulation.rate(400)
     assert simulation.rate(100) > 2 * before
 

@@ -54,7 +54,7 @@ def storm(simulation, rng):
         if rng.random() < (0.02 if link.connection else 0.3):
             link.reconnect(rng.choice([None, step + 2]))
         if rng.random() < 0.02:
-            link.drafter.drafter.forget(0)
+            link.forget()
         simulation.step()
     return aborted
 
@@ -115,7 +115,7 @@ def test_tokens_and_pages_survive_any_mix_of_faults_and_speculation_resumes(mode
 def test_drafter_that_lost_a_request_is_sent_it_again():
     simulation = Simulation("ordinary", acceptance=1.0).fill()
     simulation.rate(5)
-    simulation.drafter.drafter.forget(0)
+    simulation.link.forget()
     simulation.rate(3)
     assert simulation.rate(10) == pytest.approx(16)
 

@@ -7,12 +7,12 @@ import random
 
 import pytest
 
-from spectre_jax.core.batch import SchedulerConfig
 from spectre_jax.core.options import EngineOptions
+from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.speculation.policy.estimates import Timings
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode, better_mode
-from spectre_jax.speculation.policy.tuner import Measures, Overrides, Shape, cost_model, tune
+from spectre_jax.speculation.policy.tuner import Measures, Overrides, Shape, cost_model, tune, usable_shares
 from tests.support.simulation import PAPER, Simulation
 
 CONFIG = SchedulerConfig(1000, 4096, 16, 4096, 16, 128, 8, (1, 2, 4, 8, 16, 32, 64, 128))
@@ -67,7 +67,7 @@ def test_flags_pin_their_values_and_no_others(flags, overrides):
 
 def test_pinned_shape_is_what_gets_verified():
     simulation = simulate("ordinary", Overrides(draft_tokens=6, depth=3, fan=2, width=4, looks_up=False), pod, 2, 0.6)
-    drafts = [segment.draft for *_, segments in simulation.target.runner.calls[2:] for segment in segments]
+    drafts = simulation.target.runner.drafts
     assert max(map(len, drafts)) == 5
     assert max(len(path) for draft in drafts for path in draft.paths()) == 3
     assert max(count for draft in drafts for count in collections.Counter(draft.parents).values()) == 2
@@ -151,3 +151,23 @@ def test_mode_holds_on_the_threshold_and_changes_well_past_it():
     assert len({better_mode(costs)[0] for costs in jittered}) == 2
     assert {policy.choose(costs) for costs in jittered} == {Mode.ORDINARY}
     assert policy.choose(at(edge + 0.2)) is Mode.PARALLEL
+
+
+def test_drafts_shrink_as_requests_near_their_length_limit():
+    known = Measures(4, [0.9**rank for rank in range(1, 32)], 1.0, cpu, lambda _: 0.01, 0.0)
+    early, late = (dataclasses.replace(known, usable=usable_shares([left] * 4)) for left in (500, 2))
+    assert tune(early, CONFIG, Overrides(), None).draft_tokens > tune(late, CONFIG, Overrides(), None).draft_tokens == 2
+
+
+def test_shared_budget_gives_sure_requests_the_nodes_and_beats_a_fixed_size():
+    def run(overrides):
+        simulation = simulate("ordinary", overrides, lambda rows: 0.02 * max(1, rows / 32), 8, mixed, 0.02)
+        return simulation, simulation.rate(60)
+
+    def mixed(seed):
+        return 0.97 if seed % 2 else 0.3
+
+    (shared, shared_rate), (_, fixed_rate) = run(Overrides()), run(Overrides(draft_tokens=4))
+    unsure, sure = (sum(output.drafted for output in shared.outputs[number]) for number in (0, 1))
+    assert sure > 2 * unsure
+    assert shared_rate > 1.1 * fixed_rate

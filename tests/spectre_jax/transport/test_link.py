@@ -34,8 +34,8 @@ def exchange(drafter, *jobs, version=1):
 
 def test_drafter_rolls_back_in_place_and_frees_all_when_the_stream_ends(drafter, target_model, monkeypatch):
     context, read = prompt(21), []
-    runner, run = drafter.loop.engine.runner, drafter.loop.engine.runner.run
-    monkeypatch.setattr(runner, "run", lambda segments: (read.append(segments[0].count), run(segments))[1])
+    runner, prefill = drafter.loop.engine.runner, drafter.loop.engine.runner.prefill
+    monkeypatch.setattr(runner, "prefill", lambda chunks: (read.extend(chunks.values()), prefill(chunks)))
     first = reference_greedy(target_model, context, 5)
     corrected = [*first[:2], first[2] ^ 1]
     replies = exchange(

@@ -1,0 +1,44 @@
+"""The one interface behind which every source of drafts stands."""
+
+import collections
+import dataclasses
+from typing import Protocol
+
+from spectre_jax.core.batch import Batch, Proposal
+from spectre_jax.core.request import Request
+from spectre_jax.speculation.policy.threshold import CostModel, Mode
+
+
+@dataclasses.dataclass
+class RoundStats:
+    rounds: collections.Counter[Mode] = dataclasses.field(default_factory=collections.Counter)
+    overlapped: int = 0  # rounds that were queued before the last one's tokens were read
+    wanted_drafts: int = 0  # requests in speculative rounds
+    rolled_back: int = 0  # those that began the round without a draft from a drafter
+    looked_up: int = 0  # drafts that prompt lookup gave
+    accepted: int = 0  # draft tokens, from any source
+    waited_seconds: float = 0.0  # for drafters
+    rollback: float | None = None  # the latest estimate of r
+    threshold: float | None = None  # the latest r*
+    shape: tuple[int, int] = (1, 0)  # the latest γ and width
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    mode: Mode
+    costs: CostModel | None  # None in a plain round
+    batch: int  # requests that decode
+    requests: list[Request]  # those with room for a draft token beside the target's own
+    overlapped: bool  # whether the last step is in flight, so that requests lack its tokens
+    stats: RoundStats
+
+
+class Proposer(Protocol):
+    def propose(self, round_: Round, proposal: Proposal) -> Proposal:
+        """Adds its candidates after those of the sources before it, and the nodes that it asks for to the budget."""
+
+    def observe(self, round_: Round, batch: Batch) -> None:
+        """Called while the device runs `batch`, once every earlier step is committed. Work done here is hidden."""
+
+    def release(self, request: Request) -> None:
+        """Forgets a request that has ended."""

@@ -1,0 +1,177 @@
+"""Drafts from remote drafters: when to order them, and whether to wait."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from spectre_jax.core.batch import Batch, Candidates, Proposal, Source
+from spectre_jax.core.request import Request
+from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.core.tree import MAX_DRAFT
+from spectre_jax.speculation.policy import tuner
+from spectre_jax.speculation.policy.mode_policy import ModePolicy
+from spectre_jax.speculation.policy.threshold import CostModel, Mode
+from spectre_jax.speculation.proposer import Round, RoundStats
+from spectre_jax.speculation.remote.drafters import Drafters, DraftSpec
+from spectre_jax.speculation.remote.request_state import DraftRequestState
+
+Tips = dict[DraftRequestState, int]  # for each prediction that holds, the node that its request has reached
+
+
+class RemoteProposer:
+    """A `Proposer`. In a plain round it only probes: the drafter guesses along, to show if it has become useful."""
+
+    def __init__(
+        self, drafters: Drafters, policy: ModePolicy, config: SchedulerConfig, clock: Callable[[], float]
+    ) -> None:
+        self._drafters = drafters
+        self._policy = policy
+        self._config = config
+        self._clock = clock
+        self._drafted_ahead: CostModel | None = None  # the last round's, if it was speculative and drafted ahead
+        self._had_draft: dict[Request, bool] = {}  # for each request that wanted one, in the latest round
+
+    def poll(self) -> None:
+        for session in self._drafters.sessions:
+            session.collect(until=-math.inf)
+
+    def wait_until(self, time: float, stats: RoundStats) -> bool:
+        """Waits for the replies that are due, and says whether there is none left to wait for."""
+        start = self._clock()
+        for session in self._drafters.sessions:
+            session.collect(until=time)
+        stats.waited_seconds += self._clock() - start
+        return not any(session.owes_reply and session.responds for session in self._drafters.sessions)
+
+    def propose(self, round_: Round, proposal: Proposal) -> Proposal:
+        if not (costs := round_.costs):
+            return self._propose_probes(round_, proposal)
+        size = costs.draft_tokens - 1
+        if round_.overlapped:
+            states = [state for state in self._drafters.states_of(round_.requests) if state.candidates.tokens]
+            nodes = size * costs.blind_drafts(len(states))
+        else:
+            tips = self._gather(round_, costs)
+            states = list(tips)
+            nodes = sum(_nodes_below(state, tip, size) for state, tip in tips.items())
+        return self._offer(proposal, states, size if costs.fixed_size else MAX_DRAFT, nodes)
+
+    def observe(self, round_: Round, batch: Batch) -> None:
+        costs = round_.costs
+        if not costs:
+            self._score_probes()
+            drafts_ahead = round_.batch > 0 and self._drafters.can_order and self._policy.probe_due()
+        else:
+            if round_.overlapped:  # The host now knows what the device found.
+                self._count_rollbacks(round_)
+            # An ordinary round would wait for the drafter twice if drafting ahead outlasted the verify.
+            drafts_ahead = round_.mode is Mode.PARALLEL or costs.drafting_hides or not round_.batch
+        self._drafted_ahead = costs if drafts_ahead else None
+        if drafts_ahead:
+            self._draft_ahead(round_, batch)
+
+    def release(self, request: Request) -> None:
+        self._drafters.release(request)
+        self._had_draft.pop(request, None)
+
+    def _offer(self, proposal: Proposal, states: list[DraftRequestState], most: int, nodes: int) -> Proposal:
+        hit_rate = self._policy.acceptance.chances[0]
+        candidates = [
+            Candidates(each.request, Source.REMOTE, each.settled, tree, min(most, len(tree.tokens)), hit_rate)
+            for each in states
+            if (tree := each.candidates).tokens
+        ]
+        return proposal._replace(candidates=[*proposal.candidates, *candidates], budget=proposal.budget + nodes)
+
+    def _propose_probes(self, round_: Round, proposal: Proposal) -> Proposal:
+        """A probe's draft is verified as far as it is worth its rows."""
+        probed = [state.request for state in self._drafters.states() if state.probed and state.candidates.tokens]
+        states = list(self._tips(request for request in probed if request.decoding and request.remaining >= 2))
+        if not states:
+            return proposal
+        offers = [(len(states), self._policy.acceptance.chances)]
+        (depth,) = self._policy.worth_verifying(offers, round_.batch, proposal.budget, None)
+        return self._offer(proposal, states, depth, depth * len(states)) if depth else proposal
+
+    def _gather(self, round_: Round, costs: CostModel) -> Tips:
+        """The drafts that are ready and, in an ordinary round, fresh ones for the requests that rolled back."""
+        if round_.requests:
+            self.wait_until(math.inf, round_.stats)
+        tips = self._count_rollbacks(round_)
+        rolled_back = [request for request, had_draft in self._had_draft.items() if not had_draft]
+        if round_.mode is Mode.ORDINARY and rolled_back:
+            overrides = self._policy.overrides
+            steps = min(overrides.depth or MAX_DRAFT, costs.draft_tokens - 1)
+            specs = (DraftSpec(request, len(request.sequence.tokens), [], steps) for request in rolled_back)
+            self._drafters.order(specs, tuner.growth_waited(costs, overrides))
+            self.wait_until(math.inf, round_.stats)
+            tips |= self._tips(rolled_back)
+            self._had_draft.update((state.request, True) for state in tips)
+        return tips
+
+    def _tips(self, requests: Iterable[Request]) -> Tips:
+        return {state: tip for state in self._drafters.states_of(requests) if (tip := state.tip()) is not None}
+
+    def _count_rollbacks(self, round_: Round) -> Tips:
+        """Finds out whose prediction holds, and scores the last round's drafting ahead by that."""
+        requests = [request for request in round_.requests if not request.finished]
+        tips = self._tips(requests)
+        round_.stats.wanted_drafts += len(requests)
+        round_.stats.rolled_back += len(requests) - len(tips)
+        before = self._had_draft
+        self._had_draft = dict.fromkeys(requests, False) | {state.request: True for state in tips}
+        if not (last := self._drafted_ahead):
+            return tips
+
+        # A drafter that is always wrong gets no draft verified, and shows only here.
+        undrafted = [request for request, had_draft in before.items() if not had_draft]
+        guesses = (state.first_guess_held() for state in self._drafters.states_of(undrafted))
+        self._policy.acceptance.record([(1, [0] * held) for held in guesses if held is not None])
+        if last.width > 1 and (drafted := len(before) - len(undrafted)):
+            missed = sum(1 for request, has_draft in self._had_draft.items() if not has_draft and before.get(request))
+            self._policy.reach.record(drafted * last.chain_miss, missed, math.log2(last.width))
+        return tips
+
+    def _draft_ahead(self, round_: Round, batch: Batch) -> None:
+        """A chain goes on from the end of the draft, as if all of it will hold. A tree grows below all of it."""
+        costs, growth = round_.costs, None
+        size = costs.draft_tokens if costs else self._config.draft_tokens
+        guesses: dict[Request, list[int]] = {}
+        steps = extra_steps = 0
+        if costs and costs.width:
+            growth = tuner.growth_ahead(costs, self._policy.target_steps.estimate(batch.num_nodes), round_.mode)
+            extra_steps = tuner.depth_ahead(costs, self._policy.overrides)
+            steps = 1 + extra_steps
+        elif costs:
+            guesses = _spines(batch.proposal, size - 1)
+
+        positions = [(request, len(request.sequence.tokens), True) for request in batch.decodes]
+        positions += [(chunk.request, chunk.end, chunk.is_last) for chunk in batch.prefills]
+        specs = []
+        for request, committed, sampled in positions:
+            guessed = guesses.get(request) or []
+            if request.remaining >= len(guessed) + 3 and not request.finished:
+                wanted = steps + extra_steps * self._had_draft.get(request, False) if growth else size
+                specs.append(DraftSpec(request, committed, guessed, wanted if sampled else 0))
+        self._drafters.order(specs, growth, probe=not costs)
+
+    def _score_probes(self) -> None:
+        """Nobody waits for a probe. Its guesses are compared with what plain decoding goes on to commit."""
+        depth = self._config.draft_tokens - 1
+        scores = (state.score_probe(depth) for state in self._drafters.states() if state.probed)
+        self._policy.acceptance.record([(depth, range(score)) for score in scores if score is not None])
+
+
+def _nodes_below(state: DraftRequestState, tip: int, most: int) -> int:
+    """At least as many as the device will find to verify."""
+    if state.candidates.is_chain:
+        most = min(most, state.request.remaining - 1)
+    return state.candidates.count_below(tip, most)
+
+
+def _spines(proposal: Proposal, length: int) -> dict[Request, list[int]]:
+    """The start of the likeliest path that the device can verify for each request."""
+    spines = {}
+    for request, _, base, tree, max_nodes, _ in proposal.candidates:
+        if request not in spines and (tip := tree.tip(request.sequence.tokens[base:])) is not None:
+            spines[request] = tree.spine(tip)[: min(length, max_nodes, proposal.max_depth)]
+    return spines

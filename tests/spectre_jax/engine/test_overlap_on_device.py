@@ -1,0 +1,118 @@
+"""The overlapped loop on the real programs, with a drafter that knows the answers, and is sometimes wrong or late."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spectre_jax.core.messages import DraftReply
+from spectre_jax.core.request import Request, SamplingMetadata
+from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.core.tree import TokenTree
+from spectre_jax.engine.engine import Engine
+from spectre_jax.speculation.policy.mode_policy import ModePolicy
+from spectre_jax.speculation.policy.threshold import Mode
+from spectre_jax.speculation.policy.tuner import Overrides
+from spectre_jax.speculation.speculator import Speculator
+from tests.support.engines import complete, deploy, prompt
+from tests.support.jobs import GREEDY, MIXED
+
+JOBS = [
+    *MIXED,
+    (prompt(6), dataclasses.replace(GREEDY, temperature=1.0, seed=8, stop_token_ids=range(20))),
+    (prompt(16), dataclasses.replace(GREEDY, repetition_penalty=0.5, frequency_penalty=0.3, logprobs=1)),
+]
+
+
+class KnowingLink:
+    address, connection, context_length = "test", 1, 256
+
+    def __init__(self, rng, answers):
+        self.rng, self.answers = rng, answers
+        self.reply = None
+
+    def send(self, order):
+        if order.jobs:
+            drafts = {job.request_id: self.tree(job) for job in order.jobs}
+            self.reply = DraftReply(order.round_id, drafts)
+
+    def receive(self, timeout):
+        if self.reply is None or self.rng.random() < 0.1:
+            return None
+        reply, self.reply = self.reply, None
+        return reply, 0.0
+
+    def tree(self, job):
+        """The right path, with a mistake now and then, and decoys that often stand before it."""
+        due = self.answers.get(job.request_id, [1] * 9)[job.keep + len(job.tokens) :][:8]
+        tokens, parents, tip = [], [], -1
+        for token in due:
+            if self.rng.random() < 0.3:
+                tokens.append(token ^ 2)
+                parents.append(tip)
+            tokens.append(token ^ (self.rng.random() < 0.05))
+            parents.append(tip)
+            tip = len(tokens) - 1
+        return TokenTree(tuple(tokens), tuple(parents))
+
+
+def request_for(deployment, number, job):
+    tokens, params = job
+    stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else deployment.checkpoint.eos_ids)
+    grammar = params.json_schema and deployment.grammars.load(
+        deployment.grammars.check(params.json_schema), stop_ids=stop_ids, after=None
+    )
+    sampling = SamplingMetadata(params, (params.seed or 0) % 2**64, len(tokens), stop_ids, grammar)
+    return Request(number, PagedSequence(list(tokens)), sampling, len(tokens) + params.max_new_tokens)
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_any_mix_of_arrivals_aborts_stops_preemption_and_late_drafts_gives_plain_tokens(
+    target_model, plain, monkeypatch, tp_size
+):
+    expected = [complete(plain, [job])[0] for job in JOBS]
+    monkeypatch.setattr("spectre_jax.speculation.policy.threshold.CostModel.overlaps", True)
+    monkeypatch.setattr("spectre_jax.engine.engine.overlap_pays", lambda *_: True)
+    seen = collections.Counter()
+
+    @settings(max_examples=8, derandomize=True, deadline=None, database=None)
+    @given(seed=st.integers(0, 2**32), draft_tokens=st.sampled_from([None, 4]))
+    def run(seed, draft_tokens):
+        rng, answers, requests, outputs = random.Random(seed), {}, {}, collections.defaultdict(list)
+        clock = (tick * 1e-4 for tick in itertools.count()).__next__
+        config = deployment.scheduler_config
+        policy = ModePolicy(Overrides(mode=Mode.PARALLEL, draft_tokens=draft_tokens, width=2), config)
+        speculator = Speculator([KnowingLink(rng, answers)], policy, config, clock)
+        engine = Engine(deployment.loop.engine.runner, speculator, clock)
+        engine.send_outputs = lambda step: [outputs[output.request_id].append(output) for output in step]
+        for step in itertools.takewhile(lambda step: step < 40 or engine.busy, itertools.count()):
+            if step < 40 and rng.random() < 0.3:
+                which = rng.randrange(len(JOBS))
+                requests[request := request_for(deployment, step, JOBS[which])] = expected[which]
+                answers[step] = JOBS[which][0] + expected[which].output_ids
+                engine.add(request)
+            if engine.scheduler.running and rng.random() < 0.03:
+                engine.abort(victim := rng.choice(engine.scheduler.running))
+                del requests[victim]
+                seen.update(aborted=1)
+            engine.step()
+
+        for request, completion in requests.items():
+            assert [token for output in outputs[request.id] for token in output.tokens] == completion.output_ids
+            assert outputs[request.id][-1].finish_reason == completion.finish_reason
+            logprobs = [each.value for output in outputs[request.id] for each in output.logprobs]
+            assert logprobs == pytest.approx([each.value for each in completion.logprobs or []], abs=1e-3)
+        assert engine.pool.free_pages == engine.pool.num_pages
+        seen.update(overlapped=engine.stats.overlapped, accepted=engine.stats.accepted)
+        seen.update(preempted=engine.scheduler.preemptions)
+
+    options = dict(speculative_algorithm="NGRAM", max_total_tokens=144, page_size=4, tp_size=tp_size)
+    with contextlib.closing(deploy(target_model, **options)) as deployment:
+        run()
+    assert min(seen["aborted"], seen["preempted"]) > 0, seen
+    assert min(seen["overlapped"], seen["accepted"]) > 200, seen
