@@ -1,113 +1,88 @@
-"""How long the device waits for the host between two rounds, and what a round trip to the drafter adds.
+"""The host's work for one step, in this checkout and in another.
 
-python -m benchmarks.host_time
+python -m benchmarks.host_time --baseline DIR
 
-The models are tiny, and each has a core. A gap runs from one pass's tokens reaching the host to the next pass being
-handed to JAX, less the time blocked on the link. A sleep stretches each pass, as if a device were running it.
+It is the CPU time of the engine's thread, whether the device waits for it or not. The thread that decodes the
+drafter's replies is shown apart. The models are tiny, and the checkouts take turns.
 """
 
+import argparse
 import contextlib
-import functools
+import json
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
-import time
 from pathlib import Path
+from typing import Any
 
-from spectre_jax import SamplingParams
-from spectre_jax.bench.contenders import Contenders
-from spectre_jax.core.messages import DraftJob, DraftOrder
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.request import SamplingMetadata
-from spectre_jax.frontend.generation import stream
-from spectre_jax.speculation.policy.threshold import Mode
-from spectre_jax.speculation.proposer import RoundStats
+from benchmarks.script import run
+from spectre_jax.core.errors import SpectreError
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import prompt
 
-PASS_SECONDS = {1: 0.03, 128: 0.4}  # long enough for a drafter on one CPU core to keep up
-
-
-class Stopwatch:
-    def __init__(self, engine):
-        self.gaps, self.batch, self._ended, self._blocked = [], 1, None, 0.0
-        worker = engine.runner.worker
-        call, result = worker.call, worker.result
-
-        def now():
-            return time.perf_counter() - self._blocked
-
-        def timed_call(what):
-            if what.program == "forward" and self._ended and len(engine.scheduler.running) == self.batch:
-                self.gaps.append(now() - self._ended)
-            call(what)
-
-        def timed_result():
-            time.sleep(PASS_SECONDS[self.batch])
-            tokens = result()
-            self._ended = now()
-            return tokens
-
-        worker.call, worker.result = timed_call, timed_result
-
-    def discount(self, link):
-        receive = functools.partial(type(link).receive, link)
-
-        def timed_receive(timeout):
-            start = time.perf_counter()
-            received = receive(timeout)
-            self._blocked += time.perf_counter() - start if timeout else 0
-            return received
-
-        link.receive = timed_receive
-
-    def restart(self, batch):
-        self.gaps, self.batch, self._ended = [], batch, None
+_PARALLEL = {"mode": "parallel", "speculative_num_draft_tokens": 4}
+_CASES: dict[str, dict[str, Any]] = {
+    "plain": {"mode": "plain"},
+    "chains": _PARALLEL | {"speculative_branches": 0},
+    "trees": _PARALLEL | {"speculative_eagle_topk": 4, "speculative_branches": 3},
+}
 
 
-def spread(seconds):
-    deciles = statistics.quantiles(seconds, n=10)
-    return f"median {1e3 * deciles[4]:.2f} ms, 90% under {1e3 * deciles[8]:.2f}"
+def start_probe(checkout: Path, options: dict[str, Any], stack: contextlib.ExitStack) -> subprocess.Popen[str]:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("host_time_probe.py")), json.dumps(options)]
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    pipe = subprocess.PIPE
+    return stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment))
 
 
-def idle_trips(link):
-    """Orders for no step, through the drafter's engine: what the link adds to a round that waits."""
-    job, trips = DraftJob(2**40, 0, [1], 0, SamplingMetadata(SamplingParams(), 0)), []
-    for number in range(2**40, 2**40 + 300):
-        time.sleep(0.005)
-        start = time.perf_counter()
-        link.send(DraftOrder(number, [job], []))
-        assert link.receive(10)
-        trips.append(time.perf_counter() - start)
-    return trips
+def take_turn(probe: subprocess.Popen[str], batch: int) -> dict[str, float]:
+    assert probe.stdin
+    assert probe.stdout
+    print(batch, file=probe.stdin, flush=True)
+    if not (line := probe.stdout.readline()):
+        raise SpectreError("the engine under test has exited")
+    return json.loads(line)
 
 
-def main():
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        options = EngineOptions(
-            draft_model=write_checkpoint(folder / "small", noise=0.04),
-            mode=Mode.PARALLEL,
-            **dict(max_running_requests=128, chunked_prefill_size=512),
-            **dict(speculative_num_draft_tokens=4, speculative_eagle_topk=4, speculative_branches=3),
-        )
-        contenders = Contenders(write_checkpoint(folder / "large"), options, stack, pin=True)
-        target, engine = contenders.target, contenders.target.loop.engine
-        watch = Stopwatch(engine)
-        for batch, tokens in ((1, 200), (128, 50)):
-            params = SamplingParams(temperature=0, max_new_tokens=tokens, ignore_eos=True)
-            for name, label in (("plain", "plain"), ("parallel", "chains"), ("default", "trees")):
-                contenders.use(name, RoundStats())
-                watch.restart(batch)
-                trips = []
-                if engine.speculator:
-                    engine.speculator.sessions[0].round_trips.record = trips.append
-                    watch.discount(link := engine.speculator.sessions[0]._link)
-                for _ in stream(target, [(prompt(4, seed), params) for seed in range(batch)]):
-                    pass
-                trip = f" | round trip: {spread(trips)}" if trips else ""
-                print(f"batch {batch}, {label}: gap: {spread(watch.gaps)}{trip}", flush=True)
-        print(f"round trip with both sides idle: {spread(idle_trips(link))}")
+def report(label: str, turns: dict[str, list[dict[str, float]]]) -> None:
+    print(label)
+    medians = [{key: statistics.median(turn[key] for turn in taken) for key in taken[0]} for taken in turns.values()]
+    for name, each in zip(turns, medians, strict=True):
+        times = f"engine {each['engine'] * 1e3:.2f} ms, link {each['link'] * 1e3:.2f} ms"
+        print(f"  {name}: {times}, {each['tokens']:.2f} tokens a pass")
+    print(f"  ratio, engine: {medians[0]['engine'] / medians[1]['engine']:.2f}", flush=True)
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--baseline", type=Path, required=True, metavar="DIR", help="the checkout to compare with")
+    parser.add_argument("--cases", nargs="+", choices=_CASES, default=list(_CASES))
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 128])
+    parser.add_argument("--turns", type=int, default=3)
+    args = parser.parse_args()
+
+    checkouts = {"this checkout": Path(__file__).parents[1], "baseline": args.baseline}
+    with tempfile.TemporaryDirectory() as folder:
+        models = {
+            "model": write_checkpoint(Path(folder, "large")),
+            "draft_model": write_checkpoint(Path(folder, "small"), noise=0.04),
+        }
+        sizes = {"max_running_requests": max(args.batches), "chunked_prefill_size": 512}
+        for case in args.cases:
+            with contextlib.ExitStack() as stack:
+                options = models | sizes | _CASES[case]
+                probes = {name: start_probe(checkout, options, stack) for name, checkout in checkouts.items()}
+                for probe in probes.values():
+                    take_turn(probe, 1)  # Untimed: the other may still be compiling.
+                for batch in args.batches:
+                    turns: dict[str, list[dict[str, float]]] = {name: [] for name in probes}
+                    for _ in range(args.turns):
+                        for name, probe in probes.items():
+                            turns[name].append(take_turn(probe, batch))
+                    report(f"{case}, batch {batch}", turns)
+    return True
 
 
 if __name__ == "__main__":
-    main()
+    run(main)
