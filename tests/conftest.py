@@ -7,6 +7,8 @@ from pathlib import Path
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1")
 # An interpreted warpgroup holds one of XLA's threads while it waits at a barrier for another, which needs one too.
 os.environ.setdefault("PJRT_NPROC", str(max(4, os.cpu_count() or 1)))
+# On a busy machine, torch's threads spin while they wait for each other, for many times as long as they work.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Otherwise every subprocess would compile our source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
