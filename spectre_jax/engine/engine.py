@@ -135,8 +135,8 @@ class Engine:
             self._drain()
             return batch
 
-        start = self._clock()
-        current = _InFlight(self.runner.dispatch(batch), speculator.round if speculator else None, start)
+        step = self.runner.dispatch(batch)
+        current = _InFlight(step, speculator.round if speculator else None, self._clock())
         self._in_flight = current
         outputs = self._commit(previous, current) if previous else []
         if current.step.awaits_masks:

@@ -133,7 +133,7 @@ def growth_ahead(costs: CostModel, pass_seconds: float, mode: Mode) -> Growth:
 
 def depth_ahead(costs: CostModel, overrides: Overrides) -> int:
     """How deep a draft may be. Where requests share the budget, a sure one can use more than the mean."""
-    share = 1 if costs.fixed_size or costs.batch == 1 else 2
+    share = 1 if costs.fixed_size or costs.batch == 1 else 4
     return min(overrides.depth or MAX_DRAFT, share * (costs.draft_tokens - 1))
 
 

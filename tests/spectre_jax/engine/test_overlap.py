@@ -116,3 +116,13 @@ def test_any_mix_of_arrivals_aborts_stops_preemption_and_late_drafts_gives_plain
     run()
     assert min(seen[what] for what in ("stop", "length", "late", "preempted", "aborted")) > 10, seen
     assert min(seen["overlapped"], seen["accepted"]) > 1000, seen
+
+
+def test_drafter_that_was_given_too_much_time_after_slow_passes_is_hurried_again():
+    """While the host waits for drafts it doesn't see when a pass ends, so the estimate could feed on itself."""
+    simulation = Simulation("parallel", overrides=Overrides(width=2), host_step=0.3, draft_step=0.08).fill()
+    simulation.target.runner.seconds = lambda rows: 1.5
+    simulation.rate(15)
+    simulation.target.runner.seconds = lambda rows: 1.0
+    simulation.rate(40)
+    assert idle_share(simulation, 20) == pytest.approx(0, abs=1e-9)

@@ -80,13 +80,14 @@ def test_any_mix_of_arrivals_aborts_stops_preemption_and_late_drafts_gives_plain
     monkeypatch.setattr("spectre_jax.engine.engine.overlap_pays", lambda *_: True)
     seen = collections.Counter()
 
-    @settings(max_examples=8, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=8, derandomize=True, deadline=None, database=None, phases=["generate"])
     @given(seed=st.integers(0, 2**32), draft_tokens=st.sampled_from([None, 4]))
     def run(seed, draft_tokens):
         rng, answers, requests, outputs = random.Random(seed), {}, {}, collections.defaultdict(list)
         clock = (tick * 1e-4 for tick in itertools.count()).__next__
         config = deployment.scheduler_config
         policy = ModePolicy(Overrides(mode=Mode.PARALLEL, draft_tokens=draft_tokens, width=2), config)
+        policy.target_steps.seed(1e-3, 1)
         speculator = Speculator([KnowingLink(rng, answers)], policy, config, clock)
         engine = Engine(deployment.loop.engine.runner, speculator, clock)
         engine.send_outputs = lambda step: [outputs[output.request_id].append(output) for output in step]

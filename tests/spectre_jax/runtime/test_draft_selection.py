@@ -129,7 +129,7 @@ def random_offer(rng, slot):
 
 def test_device_and_simulator_choose_the_same_nodes():
     chosen = 0
-    for seed in range(150):
+    for seed in range(200):
         rng = random.Random(seed)
         candidates = [random_offer(rng, slot) for slot in range(rng.randint(1, 4))]
         bounds = dict(budget=rng.randint(0, 40), max_depth=rng.choice([2, 31, 31]), max_fan=rng.choice([1, 2, 31]))
