@@ -1,4 +1,4 @@
-"""Checks and times the kernels and the steps on this machine's devices, with nothing to download."""
+"""Checks and times the kernels, the steps and the engine on this machine's devices, with nothing to download."""
 
 import dataclasses
 import functools
@@ -9,7 +9,9 @@ import jax
 
 from kernels_pallas.tree_attention.api import Backend
 from spectre_jax.bench import rivals
+from spectre_jax.bench.serving_check import Load, serve_batch
 from spectre_jax.bench.step_times import random_decoder, step_seconds
+from spectre_jax.bench.timeline import IDLE_GOAL
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.errors import first_line
 from spectre_jax.core.options import EngineOptions
@@ -39,16 +41,16 @@ class Workload:
     decode: tuple[int, int]  # sequences and context, for the share of bandwidth
     batches: tuple[int, ...]
     context: int  # of the steps
+    served: Load
 
 
 def workload_for(platform: str) -> Workload:
     if platform == "cpu":
         sparse = qwen3(1, 256, 256, 8, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=128)
-        return Workload(
-            "Qwen3-0.6B", qwen3(28, 1024, 3072, 16, tie_word_embeddings=True), sparse, (8, 4096), (1,), 1024
-        )
+        dense = qwen3(28, 1024, 3072, 16, tie_word_embeddings=True)
+        return Workload("Qwen3-0.6B", dense, sparse, (8, 4096), (1,), 1024, Load(16, 64, 12))
     sparse = qwen3(1, 4096, 12_288, 64, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=1536)
-    return Workload("Qwen3-8B", qwen3(36, 4096, 12_288, 32), sparse, (64, 4096), (1, 16), 1024)
+    return Workload("Qwen3-8B", qwen3(36, 4096, 12_288, 32), sparse, (64, 4096), (1, 16), 1024, Load(64, 1024, 256))
 
 
 def check_device(placement: Placement, workload: Workload, say: Callable[[str], None]) -> bool:
@@ -65,7 +67,10 @@ def check_device(placement: Placement, workload: Workload, say: Callable[[str], 
     assert isinstance(attention.sizes, AttentionSizes)
     _compare_decode(attention.sizes, [] if on_cpu else list(passed), placement, workload, say)
     if on_cpu or passed:
-        _time_steps(placement if on_cpu else dataclasses.replace(placement, attention=fastest(passed)), workload, say)
+        chosen = placement if on_cpu else dataclasses.replace(placement, attention=fastest(passed))
+        model = _model_that_fits(workload.dense, chosen)
+        _time_steps(model, workload, say)
+        _serve(model, workload.served, say)
     return len(passed) + len(matmuls_passed) == len(attention.candidates) + len(experts.candidates)
 
 
@@ -119,17 +124,32 @@ def _time_rival(trial: Trial, lay_out: Callable[..., Any], attend: Callable[...,
     return theirs.seconds(None)
 
 
-def _time_steps(placement: Placement, workload: Workload, say: Callable[[str], None]) -> None:
-    config, memory = workload.dense, (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+def _model_that_fits(config: ModelConfig, placement: Placement) -> Decoder:
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     while memory and config.num_layers > 1 and setup.bytes_per_device(Decoder(config, placement)) > 0.6 * memory:
         config = dataclasses.replace(config, num_layers=config.num_layers // 2)
+    return random_decoder(config, placement)
+
+
+def _time_steps(model: Decoder, workload: Workload, say: Callable[[str], None]) -> None:
+    config, placement = model.config, model.placement
     say(
         f"\nSteps of a random {workload.name} with {config.num_layers} layers, on {placement.mesh.size} device(s), "
         f"at a context of {workload.context}, attention by {describe(placement.attention)}"
     )
-    times = step_seconds(random_decoder(config, placement), workload.batches, workload.context)
+    times = step_seconds(model, workload.batches, workload.context)
     for batch, (plain, verify) in times.items():
         say(
             f"  batch {batch:<3} plain {plain * 1e3:.2f} ms, 8-node verify {verify * 1e3:.2f} ms: {verify / plain:.2f}×"
         )
     say(f"  The goal at batch 1 is {VERIFY_GOAL}×.")
+
+
+def _serve(model: Decoder, load: Load, say: Callable[[str], None]) -> None:
+    say(f"\nThe same model through the whole engine, {load.new_tokens} tokens from a context of {load.context}")
+    requests, pace = serve_batch(model, load)
+    say(
+        f"  {requests} requests at once: {requests / pace.step_seconds:,.1f} tokens/s, "
+        f"{pace.step_seconds * 1e3:.2f} ms a step, and the device idles {pace.idle_share:.1%} of the time"
+    )
+    say(f"  The goal is at most {IDLE_GOAL:.0%}.")

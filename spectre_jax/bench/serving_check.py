@@ -1,0 +1,126 @@
+"""Serves a batch through the whole engine, and times the device's steps without asking the engine."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import math
+import queue
+import time
+from typing import NamedTuple
+
+from spectre_jax.bench.timeline import Pace, TimedStep, steady_pace
+from spectre_jax.core.batch import Batch, Call
+from spectre_jax.core.errors import SpectreError
+from spectre_jax.core.options import EngineOptions
+from spectre_jax.core.params import SamplingParams
+from spectre_jax.core.request import EngineOutput, Request, SamplingMetadata
+from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.engine.engine import Engine
+from spectre_jax.engine.loop import EngineLoop
+from spectre_jax.models.decoder import Decoder
+from spectre_jax.runtime import setup
+from spectre_jax.runtime.model_runner import ModelRunner, PendingStep
+from spectre_jax.runtime.model_worker import ModelWorker
+
+_QWEN3_SAMPLING = SamplingParams(temperature=0.6, top_k=20, top_p=0.95)
+
+
+class Load(NamedTuple):
+    requests: int  # at once; fewer if their KV doesn't fit
+    context: int
+    new_tokens: int
+
+
+@dataclasses.dataclass(slots=True)
+class _Watch:
+    queued: float
+    decodes: int
+    seen_by_watcher: concurrent.futures.Future[float]
+    seen_by_engine: float = math.inf
+
+
+class _WatchedRunner(ModelRunner):
+    """A step is ready when either of two threads first sees it so.
+
+    The watcher sees a step that ends while the engine is busy. When both wait, the engine may win the GIL, and keep it
+    through the very gap that is being measured.
+    """
+
+    def __init__(self, worker: ModelWorker, watcher: concurrent.futures.Executor) -> None:
+        super().__init__(worker, self._before_call)
+        self._watcher = watcher
+        self._watches: dict[Batch, _Watch] = {}
+        self._forward_queued = 0.0
+
+    def dispatch(self, batch: Batch) -> PendingStep:
+        step = super().dispatch(batch)
+        seen = self._watcher.submit(self._time_when_ready, step)
+        self._watches[batch] = _Watch(self._forward_queued, len(batch.decodes), seen)
+        return step
+
+    def wait(self, step: PendingStep) -> None:
+        self._watches[step.batch].seen_by_engine = self._time_when_ready(step)
+
+    def timeline(self) -> list[TimedStep]:
+        return [
+            TimedStep(watch.queued, min(watch.seen_by_watcher.result(), watch.seen_by_engine), watch.decodes)
+            for watch in self._watches.values()
+        ]
+
+    def _before_call(self, call: Call) -> None:
+        if call.program == "logits":  # It comes straight after `forward`.
+            self._forward_queued = time.monotonic()
+
+    def _time_when_ready(self, step: PendingStep) -> float:
+        super().wait(step)
+        return time.monotonic()
+
+
+def serve_batch(model: Decoder, load: Load) -> tuple[int, Pace]:
+    """Plain decoding, with Qwen3's sampling settings. Returns how many requests ran at once, and their pace."""
+    config = _scheduler_config(model, load)
+    requests = [_request(index, load) for index in range(config.max_running)]
+    with concurrent.futures.ThreadPoolExecutor(1) as watcher:
+        runner = _WatchedRunner(ModelWorker(model, config, progress=True), watcher)
+        runner.warm_up()
+        with contextlib.closing(EngineLoop(Engine(runner, None, time.monotonic))) as loop:
+            _run_to_the_end(loop, requests)
+    return len(requests), steady_pace(runner.timeline(), len(requests))
+
+
+def _scheduler_config(model: Decoder, load: Load) -> SchedulerConfig:
+    """With room for every request to its end, so that none is preempted, and with only one bucket to compile."""
+    longest = load.context + load.new_tokens
+    options = EngineOptions(
+        max_running_requests=load.requests,
+        chunked_prefill_size=load.requests,
+        context_length=longest,
+        mem_fraction_static=0.8,  # The earlier checks may have left the memory in pieces.
+    )
+    config = setup.choose_scheduler_config(model, options)
+    fitting = min(load.requests, config.num_pages // math.ceil(longest / config.page_size))
+    return dataclasses.replace(config, max_running=fitting, prefill_chunk=fitting, buckets=(config.bucket(fitting),))
+
+
+def _request(index: int, load: Load) -> Request:
+    """Its context's KV is left as zeros, which take as long to read and spare the prefill."""
+    sequence = PagedSequence([index] * load.context, load.context - 1)
+    sampling = SamplingMetadata(_QWEN3_SAMPLING, seed=index, prompt_len=load.context)
+    return Request(index, sequence, sampling, load.context + load.new_tokens)
+
+
+def _run_to_the_end(loop: EngineLoop, requests: list[Request]) -> None:
+    events: queue.SimpleQueue[list[EngineOutput] | SpectreError] = queue.SimpleQueue()
+    loop.send_outputs = events.put
+    loop.on_stop = events.put
+    loop.submit(requests)
+    running = len(requests)
+    while running:
+        event = events.get()
+        if isinstance(event, SpectreError):
+            raise event
+        for output in event:
+            if output.error:
+                raise output.error
+            running -= output.finish_reason is not None

@@ -1,0 +1,30 @@
+"""The share of time that a device idles, from when its steps were queued and when they ended."""
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from spectre_jax.core.errors import SpectreError
+
+IDLE_GOAL = 0.05
+
+
+class TimedStep(NamedTuple):
+    queued: float  # when its forward pass had been handed to the device
+    ready: float  # when its result was
+    decodes: int  # requests in it that were past their prefill
+
+
+class Pace(NamedTuple):
+    step_seconds: float  # the mean from one result to the next
+    idle_share: float
+
+
+def steady_pace(steps: Iterable[TimedStep], batch: int) -> Pace:
+    """Counts only the time in which all `batch` requests decode: a batch that fills or empties has other gaps."""
+    pairs = [(one, after) for one, after in itertools.pairwise(steps) if one.decodes == after.decodes == batch]
+    if not pairs:
+        raise SpectreError(f"the {batch} requests never decoded together, so there is nothing to time")
+    seconds = sum(after.ready - one.ready for one, after in pairs)
+    idle = sum(max(0.0, after.queued - one.ready) for one, after in pairs)
+    return Pace(seconds / len(pairs), idle / seconds)
