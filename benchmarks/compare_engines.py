@@ -9,6 +9,8 @@ import collections
 import contextlib
 import os
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers
@@ -20,12 +22,13 @@ from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
 
-# An engine takes a prompt and a limit, and returns its tokens, each with the time at which it came.
+Stamped = list[tuple[int, float]]  # tokens, each with the time at which it came
+Generate = Callable[[list[int], int], Stamped]  # takes a prompt and a limit
 
 
-def ours(target):
-    def generate(prompt, limit):
-        stamped = []
+def ours(target: Deployment) -> Generate:
+    def generate(prompt: list[int], limit: int) -> Stamped:
+        stamped: Stamped = []
         for generation in stream(target, [(prompt, SamplingParams(temperature=0, max_new_tokens=limit))]):
             stamped += [(token, time.monotonic()) for token in generation.output_ids[len(stamped) :]]
         return stamped
@@ -33,31 +36,31 @@ def ours(target):
     return generate
 
 
-def hugging_face(model, assistant):
-    class Stamper(list):
-        def put(self, tokens):
+def hugging_face(model: Any, assistant: Any) -> Generate:
+    class Stamper(Stamped):
+        def put(self, tokens: torch.Tensor) -> None:
             now = time.monotonic()
             self.extend((token, now) for token in tokens.flatten().tolist())
 
-        def end(self):
+        def end(self) -> None:
             pass
 
-    def generate(prompt, limit):
+    def generate(prompt: list[int], limit: int) -> Stamped:
         stamped = Stamper()
-        options = dict(do_sample=False, max_new_tokens=limit, assistant_model=assistant, streamer=stamped)
+        options = {"do_sample": False, "max_new_tokens": limit, "assistant_model": assistant, "streamer": stamped}
         model.generate(torch.tensor([prompt]), attention_mask=torch.ones(1, len(prompt), dtype=torch.long), **options)
         return stamped[len(prompt) :]
 
     return generate
 
 
-def llama_cpp(path):
+def llama_cpp(path: str) -> Generate:
     from llama_cpp import Llama
 
     cores = len(os.sched_getaffinity(0))
     model = Llama(path, n_ctx=1024, n_threads=cores, n_threads_batch=cores, verbose=False)
 
-    def generate(prompt, limit):
+    def generate(prompt: list[int], limit: int) -> Stamped:
         stamped = []
         for token in model.generate(prompt, temp=0.0, repeat_penalty=1.0):
             stamped.append((token, time.monotonic()))
@@ -68,7 +71,7 @@ def llama_cpp(path):
     return generate
 
 
-def main():
+def main() -> bool:
     parser = pair_parser(__doc__, num_prompts=4, max_new_tokens=96)
     parser.add_argument("--gguf", help="needs llama-cpp-python")
     args = parser.parse_args()
@@ -85,9 +88,12 @@ def main():
         engines["transformers, assisted"] = hugging_face(large, small)
         if args.gguf:
             engines["llama.cpp"] = llama_cpp(args.gguf)
-        tokens, seconds, matches = collections.Counter(), collections.Counter(), collections.Counter()
+        tokens = collections.Counter[str]()
+        seconds = collections.defaultdict[str, float](float)
+        matches = collections.Counter[str]()
         for text in texts:
-            prompt, outputs = encode_question(target.tokenizer, text), {}
+            prompt = encode_question(target.tokenizer, text)
+            outputs = {}
             for name, generate in engines.items():
                 outputs[name], times = zip(*generate(prompt, args.max_new_tokens), strict=True)
                 tokens[name] += sum(when > times[0] for when in times)

@@ -9,6 +9,7 @@ import random
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -16,16 +17,17 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.chat_model import write_chat_model
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import eventually, prompt
-from tests.support.processes import serve
+from tests.support.processes import Server, serve
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
+OPTIONS: list[dict[str, Any]] = [{}, {"temperature": 0}, {"frequency_penalty": 0.5}, {"stop": ["a", "bc"]}, {"n": 2}]
 MOST_GROWTH_BYTES = 1000  # for each request, once the first fifth has warmed the allocators
 
 
-def send(http, seed):
+def send(http: httpx.Client, seed: int) -> None:
     rng = random.Random(seed)
     length, ids = rng.randint(1, 40), prompt(rng.randint(1, 80), rng.randrange(200))
-    options = rng.choice([{}, {"temperature": 0}, {"frequency_penalty": 0.5}, {"stop": ["a", "bc"]}, {"n": 2}])
+    options = rng.choice(OPTIONS)
     sglang = {"input_ids": ids, "rid": f"r{seed}", "sampling_params": {"max_new_tokens": length, **options}}
     chat = {"messages": [{"role": "user", "content": f"{seed}"}], "max_tokens": length, **options}
     schema = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA | {"title": f"{seed}"}}}
@@ -50,8 +52,8 @@ def send(http, seed):
                 http.post("/abort_request", json={"rid": f"r{seed}"}).raise_for_status()
 
 
-def resident_bytes_when_idle(http, server):
-    def read():
+def resident_bytes_when_idle(http: httpx.Client, server: Server) -> float:
+    def read() -> float:
         families = text_string_to_metric_families(http.get(f"{server.url}/metrics").text)
         metrics = {sample.name: sample.value for family in families for sample in family.samples}
         held = metrics["spectre_num_used_tokens"] + metrics["spectre_lending_requests"]
@@ -60,7 +62,8 @@ def resident_bytes_when_idle(http, server):
     return eventually(read, 20)
 
 
-def main(requests=5000):
+def main(requests: int = 5000) -> bool:
+    """Returns whether memory grew."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         large = write_chat_model(write_checkpoint(folder / "base"), folder / "target")
@@ -70,7 +73,9 @@ def main(requests=5000):
         flags = ["--drafter", drafter.draft_address, "--mode=ordinary", "--max-running-requests=4"]
         target = stack.enter_context(serve("--model", large, *flags))
         http = stack.enter_context(httpx.Client(base_url=target.url, timeout=120, trust_env=False))
-        threads, sizes, tenth = stack.enter_context(concurrent.futures.ThreadPoolExecutor(16)), [], requests // 10
+        threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(16))
+        sizes = []
+        tenth = requests // 10
         for end in range(tenth, requests + 1, tenth):
             list(threads.map(lambda seed: send(http, seed), range(end - tenth, end)))
             sizes.append([resident_bytes_when_idle(http, server) for server in (target, drafter)])

@@ -25,7 +25,7 @@ from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import Generation, stream
 from spectre_jax.frontend.meter import Meter
-from spectre_jax.runtime.compiler import cache_shape
+from spectre_jax.runtime.device_state import state_spec
 from spectre_jax.speculation.history import Pass
 from spectre_jax.speculation.proposer import RoundStats
 
@@ -139,8 +139,8 @@ def _report_speed(scores: dict[str, _Score]) -> None:
 
 def _report_memory(deployment: Deployment) -> None:
     weights = sum(weight.nbytes for weight in jax.tree.leaves(deployment.model))
-    cache = cache_shape(deployment.model, deployment.scheduler_config)
-    pool = cache.size * cache.dtype.itemsize * deployment.model.config.num_layers
+    _, _, caches = state_spec(deployment.model, deployment.scheduler_config)
+    pool = sum(cache.size * cache.dtype.itemsize for cache in caches)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(
         f"The target's peak memory is {peak / 1e9:.2f} GB: the KV pool ({pool / 1e9:.2f} GB) "
