@@ -23,7 +23,7 @@ from benchmarks.server_process import ServerProcess
 from spectre_jax.core.errors import InputError, SpectreError
 from tests.support.checkpoints import write_checkpoint
 
-_ROUTES = ("/v1/completions", "/generate")
+ROUTES = ("/v1/completions", "/generate")
 _VOCAB_SIZE = 264
 _SIZES: dict[str, Any] = {
     "num_hidden_layers": 1,
@@ -33,7 +33,7 @@ _SIZES: dict[str, Any] = {
     "num_key_value_heads": 1,
     "head_dim": 8,
 }
-_PROMPT_TOKENS = 8
+PROMPT_TOKENS = 8
 _STALL_SECONDS = 120
 _KEPT_BYTES = 2**14  # of a stream's end, which holds its last event
 
@@ -90,7 +90,7 @@ def read_streams(port: int, requests: list[bytes]) -> list[bytes]:
 
 def take_turn(server: ServerProcess, args: argparse.Namespace, seed: int) -> Turn:
     draw = random.Random(seed)
-    prompts = [draw.choices(range(_VOCAB_SIZE), k=_PROMPT_TOKENS) for _ in range(args.streams)]
+    prompts = [draw.choices(range(_VOCAB_SIZE), k=PROMPT_TOKENS) for _ in range(args.streams)]
     requests = [http_request(args.route, prompt, args.max_new_tokens) for prompt in prompts]
     port = server.port()
     start = time.perf_counter()
@@ -106,7 +106,7 @@ def take_turn(server: ServerProcess, args: argparse.Namespace, seed: int) -> Tur
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--baseline", type=Path, required=True, metavar="DIR", help="the checkout to compare with")
-    parser.add_argument("--route", choices=_ROUTES, default=_ROUTES[0])
+    parser.add_argument("--route", choices=ROUTES, default=ROUTES[0])
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--max-new-tokens", type=int, default=120)
     parser.add_argument("--turns", type=int, default=7)
@@ -119,7 +119,7 @@ def main() -> bool:
     checkouts = {"this checkout": Path(__file__).parents[1], "baseline": args.baseline}
     turns: dict[str, list[Turn]] = {name: [] for name in checkouts}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        model = write_model(Path(folder), max(256, _PROMPT_TOKENS + args.max_new_tokens))
+        model = write_model(Path(folder), max(256, PROMPT_TOKENS + args.max_new_tokens))
         flags = [f"--model={model}", f"--max-running-requests={args.streams}"]
         servers = {
             name: stack.enter_context(contextlib.closing(ServerProcess(*flags, checkout=checkout)))

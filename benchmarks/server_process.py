@@ -15,10 +15,10 @@ from spectre_jax.core.errors import SpectreError
 
 
 class ServerProcess:
-    def __init__(self, *flags: str, checkout: Path | None = None) -> None:
-        """Returns at once. The first call waits for the server. `checkout` holds other code to run."""
+    def __init__(self, *flags: str, checkout: Path | None = None, module: str = "launch") -> None:
+        """Returns at once. The first call waits for the server. `checkout` or `module` holds other code to run."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [sys.executable, "-m", "launch", "serve", "--port=0", *flags]
+        command = [sys.executable, "-m", module, "serve", "--port=0", *flags]
         variables = os.environ | ({"PYTHONPATH": str(checkout.resolve())} if checkout else {})
         self._process = subprocess.Popen(command, stdout=self._log, stderr=self._log, cwd=checkout, env=variables)
 
@@ -40,8 +40,14 @@ class ServerProcess:
         self._log.close()
 
     def port(self) -> int:
-        while not (match := re.search(r"serving on \S+:(\d+)\n", log := Path(self._log.name).read_text())):
+        return int(self._logged(r"serving on \S+:(\d+)\n"))
+
+    def draft_address(self) -> str:
+        return self._logged(r"drafting for targets on (\S+)\n")
+
+    def _logged(self, pattern: str) -> str:
+        while not (match := re.search(pattern, log := Path(self._log.name).read_text())):
             if self._process.poll() is not None:
                 raise SpectreError(f"the server did not start: {log[-500:]}")
             time.sleep(0.2)
-        return int(match[1])
+        return match[1]

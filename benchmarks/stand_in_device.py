@@ -1,0 +1,102 @@
+"""The `spectre` command with a stand-in for the accelerator. `benchmarks.device_idle` starts it, and describes it."""
+
+import argparse
+import contextlib
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any, TextIO
+from unittest import mock
+
+import jax
+import numpy as np
+
+from launch import cli
+from spectre_jax.bench.timeline import TimedStep
+from spectre_jax.core.batch import Batch, Call
+from spectre_jax.engine.engine import Engine
+from spectre_jax.models.decoder import Block
+from spectre_jax.runtime.model_runner import ModelRunner, PendingStep
+from spectre_jax.runtime.model_worker import ModelWorker
+
+
+class DelayedArray:
+    """A real result that may not be read before its time. It has only what the runner uses."""
+
+    def __init__(self, array: Any, ready_at: float) -> None:
+        self._array = array
+        self._ready_at = ready_at
+
+    def is_ready(self) -> bool:
+        return time.monotonic() >= self._ready_at and self._array.is_ready()
+
+    def block_until_ready(self) -> None:
+        if (seconds := self._ready_at - time.monotonic()) > 0:
+            time.sleep(seconds)
+        self._array.block_until_ready()
+
+    def copy_to_host_async(self) -> None:
+        self._array.copy_to_host_async()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        self.block_until_ready()
+        return np.array(self._array, dtype, copy=copy)
+
+
+class StandInDevice:
+    """Runs passes in order. Each takes a fixed time, from when it is queued or the one before it ends."""
+
+    def __init__(self, pass_seconds: float, timeline: TextIO) -> None:
+        """`timeline` gets a `TimedStep` for each step, as a line of JSON."""
+        self._pass_seconds = pass_seconds
+        self._timeline = timeline
+        self._queued = 0.0
+        self._ready = 0.0
+
+    def install(self, stack: contextlib.ExitStack) -> None:
+        real_call = ModelWorker.call
+        real_dispatch = ModelRunner.dispatch
+
+        def delayed_call(worker: ModelWorker, call: Call) -> Any:
+            result = real_call(worker, call)
+            if call.program == "forward":
+                self._queued = time.monotonic()
+                self._ready = max(self._queued, self._ready) + self._pass_seconds
+            return DelayedArray(result, self._ready) if call.program in ("forward", "sample") else result
+
+        def recorded_dispatch(runner: ModelRunner, batch: Batch) -> PendingStep:
+            step = real_dispatch(runner, batch)
+            self._timeline.write(json.dumps(TimedStep(self._queued, self._ready, len(batch.decodes))) + "\n")
+            return step
+
+        stack.enter_context(mock.patch.object(ModelWorker, "call", delayed_call))
+        stack.enter_context(mock.patch.object(ModelRunner, "dispatch", recorded_dispatch))
+
+
+def _skip_block(_block: Block, x: jax.Array, cache: jax.Array, _shared: object) -> tuple[jax.Array, jax.Array]:
+    return x, cache
+
+
+def _never(*_: object) -> bool:
+    return False
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--timeline", type=Path, help="where to record the steps; without it, none is delayed")
+    parser.add_argument("--pass-ms", type=float, default=10)
+    parser.add_argument("--no-overlap", action="store_true")
+    args, command = parser.parse_known_args()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Block, "__call__", _skip_block))
+        if args.no_overlap:
+            stack.enter_context(mock.patch.object(Engine, "_can_run_ahead", _never))
+        if args.timeline:
+            timeline = stack.enter_context(args.timeline.open("w", buffering=1))
+            StandInDevice(args.pass_ms / 1e3, timeline).install(stack)
+        return cli.main(command)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
