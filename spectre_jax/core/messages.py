@@ -11,7 +11,7 @@ MAX_WIDTH = 16
 IDLE_SECONDS = 60.0  # after which a drafter forgets a request that it has heard nothing of
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)  # Frozen, it would take three times as long to make.
 class DraftJob:
     request_id: int
     keep: int

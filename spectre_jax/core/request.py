@@ -68,7 +68,7 @@ class SamplingMetadata:
         return self.penalized or self.grammar is not None or self.params.logprobs is not None
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Request:
     id: int
     sequence: PagedSequence
@@ -90,21 +90,16 @@ class Request:
     def remaining(self) -> int:
         return self.max_len - len(self.sequence.tokens)
 
-    @property
-    def length_bound(self) -> int:
-        """The longest that it can be after the step in flight."""
-        return min(len(self.sequence.tokens) + self.in_flight, self.max_len)
-
     def commit(self, tokens: list[int]) -> EngineOutput:
-        """Appends tokens one at a time, so that a stop inside an accepted run acts as in plain decoding."""
-        held = self.sequence.tokens
-        for count, token in enumerate(tokens, start=1):
-            held.append(token)
-            if token in self.sampling.stop_ids:
-                return EngineOutput(self.id, tokens[:count], "stop", cached_tokens=self.cached_tokens)
-            if len(held) == self.max_len:
-                return EngineOutput(self.id, tokens[:count], "length", cached_tokens=self.cached_tokens)
-        return EngineOutput(self.id, tokens, cached_tokens=self.cached_tokens)
+        """Appends tokens up to the first stop, so that one inside an accepted run acts as in plain decoding."""
+        held, stop_ids = self.sequence.tokens, self.sampling.stop_ids
+        output = EngineOutput(self.id, tokens, cached_tokens=self.cached_tokens)
+        if len(held) + len(tokens) >= self.max_len or not stop_ids.isdisjoint(tokens):
+            stop = next((index for index, token in enumerate(tokens) if token in stop_ids), len(tokens))
+            output.tokens = tokens[: min(stop + 1, self.remaining)]
+            output.finish_reason = "stop" if stop < len(output.tokens) else "length"
+        held += output.tokens
+        return output
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -185,7 +185,7 @@ class Engine:
         outputs = self.scheduler.commit(batch, result)
         if speculator and done.round:
             speculator.policy.record_pass(self._passes[-1], exact=was_running)
-            speculator.learn(done.round, result)
+            speculator.learn(done.round, batch, result)
             for request in batch.sampled:
                 if request.finished:
                     speculator.release(request)

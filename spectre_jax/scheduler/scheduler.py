@@ -43,11 +43,20 @@ class Scheduler:
 
         `overlapped` says that a step is in flight. A request to which that must give its last token is left out.
         """
-        return [each for each in self.running if each.decoding and each.remaining > overlapped]
+        return [
+            each for each in self.running if each.decoding and len(each.sequence.tokens) + overlapped < each.max_len
+        ]
 
     def reserve_ahead(self) -> bool:
         """Whether the next step has its pages, whatever the step in flight accepts. If not, it must wait for that."""
-        return all(self._reserve(each, each.length_bound) for each in self.running if each.decoding)
+        page_size = self._config.page_size
+        for request in self.running:
+            sequence = request.sequence
+            longest = len(sequence.tokens) + request.in_flight
+            is_short = request.decoding and longest > len(sequence.pages) * page_size
+            if is_short and not self._reserve(request, min(longest, request.max_len)):
+                return False
+        return True
 
     def schedule(self, proposal: Proposal, *, overlapped: bool) -> Batch:
         """Chooses the next step's work and reserves its pages. To be `overlapped`, it needs `reserve_ahead` first."""
@@ -63,7 +72,7 @@ class Scheduler:
 
     def commit(self, batch: Batch, result: RunnerOutput) -> list[EngineOutput]:
         """Takes in a step's tokens. Those of a request that ended while the step was in flight are dropped."""
-        outputs = []
+        outputs, page_size = [], self._config.page_size
         for index, (request, tokens) in enumerate(zip(batch.sampled, result.tokens, strict=True)):
             if request.finished:
                 continue
@@ -77,7 +86,8 @@ class Scheduler:
                     output.logprobs = result.logprobs[index][: len(output.tokens)]
                 sequence = request.sequence
                 sequence.computed = len(sequence.tokens) - 1
-                self._pool.publish(sequence, sequence.computed)
+                if sequence.computed // page_size > len(sequence.digests):
+                    self._pool.publish(sequence, sequence.computed)
             if output.finish_reason or output.error:
                 self.finish(request)
             outputs.append(output)
@@ -103,16 +113,18 @@ class Scheduler:
 
     def _reserve_drafts(self, decodes: list[Request], proposal: Proposal, overlapped: bool) -> Proposal:
         """Returns the candidates that have pages. A guess is not worth a preemption."""
-        most_nodes: dict[Request, int] = {}
-        candidates = []
+        page_size, candidates = self._config.page_size, []
+        most_nodes = dict.fromkeys(decodes, 0)
         for each in proposal.candidates:
-            request = each.request
-            length = request.length_bound if overlapped else len(request.sequence.tokens)
-            if request.decoding and self._reserve(request, length + each.max_nodes):
-                most_nodes[request] = max(each.max_nodes, most_nodes.get(request, 0))
+            request, nodes = each.request, each.max_nodes
+            longest = len(request.sequence.tokens) + request.in_flight * overlapped
+            has_pages = longest + nodes <= len(request.sequence.pages) * page_size
+            if request.decoding and (has_pages or self._reserve(request, min(longest, request.max_len) + nodes)):
                 candidates.append(each)
-        for request in decodes:
-            request.in_flight = 1 + most_nodes.get(request, 0)
+                if nodes > most_nodes[request]:
+                    most_nodes[request] = nodes
+        for request, nodes in most_nodes.items():
+            request.in_flight = 1 + nodes
         return proposal._replace(candidates=candidates, budget=min(proposal.budget, sum(most_nodes.values())))
 
     def _prefill(self, budget: int) -> list[PrefillChunk]:

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Mapping
 
-from spectre_jax.core.batch import Batch, Candidates, Proposal, Source
+from spectre_jax.core.batch import Batch, Candidates, Proposal, RunnerOutput, Source
 from spectre_jax.core.request import Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.sequence import common_prefix
@@ -19,7 +19,7 @@ _SHORTEST = 2  # tokens that must match
 _PRIORS = (0.3, 0.45, 0.6)  # that the next token follows too, for each length of match from there
 _WINDOW = 8192  # tokens searched
 _SCORED_DEPTH = 7
-_SCORED_EACH_ROUND = 4
+_SCORED_EACH_ROUND = 4  # requests, where rounds are slow enough not to overlap
 
 
 class LookupProposer:
@@ -56,7 +56,11 @@ class LookupProposer:
 
     def observe(self, round_: Round, batch: Batch) -> None:
         if self._enabled:
-            self._lookup.learn(batch.sampled)
+            self._lookup.learn(batch.sampled, 1 if round_.overlapped else _SCORED_EACH_ROUND)
+
+    def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
+        if nodes := output.nodes:
+            round_.stats.looked_up += int(((nodes.source == Source.LOOKUP) & (nodes.rank == 0)).sum())
 
     def release(self, request: Request) -> None:
         self._lookup.release(request)
@@ -110,9 +114,9 @@ class Lookup:
             found = (kind, end - limit)
         return found
 
-    def learn(self, requests: list[Request]) -> None:
+    def learn(self, requests: list[Request], count: int) -> None:
         """Scores in hindsight what lookup would have drafted for a few requests, so it needs no verify to improve."""
-        for _ in range(min(len(requests), _SCORED_EACH_ROUND)):
+        for _ in range(min(len(requests), count)):
             self._turn += 1
             request = requests[self._turn % len(requests)]
             tokens = request.sequence.tokens

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from typing import Protocol
 
-from spectre_jax.core.batch import Batch, Proposal
+from spectre_jax.core.batch import Batch, Proposal, RunnerOutput
 from spectre_jax.core.request import Request
 from spectre_jax.speculation.policy.threshold import CostModel, Mode
 
@@ -39,6 +39,9 @@ class Proposer(Protocol):
 
     def observe(self, round_: Round, batch: Batch) -> None:
         """Called while the device runs `batch`, once every earlier step is committed. Work done here is hidden."""
+
+    def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
+        """Called once the tokens of `batch` are committed."""
 
     def release(self, request: Request) -> None:
         """Forgets a request that has ended."""

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from spectre_jax.core.batch import Batch, Proposal, RunnerOutput, Source, VerifiedNodes
+from spectre_jax.core.batch import Batch, Proposal, RunnerOutput
 from spectre_jax.core.request import Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_DRAFT
@@ -68,14 +66,11 @@ class Speculator:
             return False
         return self._remote.wait_until(started_at + self.policy.target_steps.estimate(batch.num_nodes), self.stats)
 
-    def learn(self, round_: Round, output: RunnerOutput) -> None:
-        if not (nodes := output.nodes):
-            return
-        self.stats.looked_up += int(np.count_nonzero((nodes.source == Source.LOOKUP) & (nodes.rank == 0)))
-        self.stats.accepted += int(np.count_nonzero(nodes.accepted))
-        if round_.costs and (drafts := output.sources.count(Source.REMOTE)):  # A probe is scored in hindsight.
-            remote = nodes.source == Source.REMOTE
-            self._learn_acceptance(VerifiedNodes(*(column[remote] for column in nodes)), drafts)
+    def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
+        for proposer in self._proposers:
+            proposer.learn(round_, batch, output)
+        if output.nodes:
+            round_.stats.accepted += int(output.nodes.accepted.sum())
 
     def release(self, request: Request) -> None:
         for proposer in self._proposers:
@@ -83,7 +78,7 @@ class Speculator:
 
     def _begin_round(self, decoding: list[Request], overlapped: bool) -> Round:
         self._remote.poll()
-        remaining = [request.remaining - overlapped for request in decoding]
+        remaining = [request.max_len - len(request.sequence.tokens) - overlapped for request in decoding]
         mode, costs = Mode.PLAIN, None
         if self.drafters.respond:
             costs = self.policy.tune(remaining, self.drafters.step_seconds, self.drafters.round_trip())
@@ -98,14 +93,3 @@ class Speculator:
         self.stats.shape = (costs.draft_tokens, costs.width) if costs else (1, 0)
         requests = [request for request, tokens in zip(decoding, remaining, strict=True) if tokens >= 2]
         return Round(mode, costs, len(decoding), requests, overlapped, self.stats)
-
-    def _learn_acceptance(self, nodes: VerifiedNodes, drafts: int) -> None:
-        """Under a shared budget, one more node for each request buys the batch's next `drafts` likeliest nodes.
-
-        So those count as one rank, whichever requests they belong to.
-        """
-        ranks, accepted = nodes.rank, nodes.accepted
-        if not self.policy.overrides.draft_tokens:
-            accepted = accepted[np.lexsort((nodes.rank, -nodes.chance))]
-            ranks = np.arange(len(ranks)) // drafts
-        self.policy.acceptance.record_counts(np.bincount(ranks).tolist(), np.bincount(ranks, accepted).tolist())

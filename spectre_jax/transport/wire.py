@@ -29,12 +29,14 @@ CLIENT_OPTIONS = [*_CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("gr
 
 
 def encode_order(order: DraftOrder) -> pb.Order:
-    jobs = [
-        pb.Job(request_id=j.request_id, keep=j.keep, tokens=j.tokens, steps=j.steps, sampling=_sampling(j.sampling))
-        for j in order.jobs
-    ]
     growth = pb.Growth(**vars(order.growth)) if order.growth else None
-    return pb.Order(round_id=order.round_id, jobs=jobs, released=order.released, growth=growth)
+    encoded = pb.Order(round_id=order.round_id, released=order.released, growth=growth)
+    add_job = encoded.jobs.add
+    for job in order.jobs:
+        added = add_job(request_id=job.request_id, keep=job.keep, tokens=job.tokens, steps=job.steps)
+        if job.sampling:
+            added.sampling.CopyFrom(_sampling(job.sampling))
+    return encoded
 
 
 def decode_order(order: pb.Order) -> DraftOrder:
@@ -88,9 +90,7 @@ def _growth(growth: pb.Growth) -> Growth:
     return Growth(min(max(growth.width, 1), MAX_WIDTH), growth.least_steps, seconds, growth.floor)
 
 
-def _sampling(sampling: SamplingMetadata | None) -> pb.Sampling | None:
-    if sampling is None:
-        return None
+def _sampling(sampling: SamplingMetadata) -> pb.Sampling:
     p = sampling.params
     return pb.Sampling(
         seed=sampling.seed,

@@ -36,14 +36,18 @@ def pair(target_model, draft_model, drafter_options=None, **options):
 def set_mode(target, mode):
     """Returns fresh statistics for what follows.
 
-    A tiny target is no slower than its drafter, so the hybrid would decode plainly. It is told that passes are slow.
+    A tiny target is no slower than its drafter or its host, so the hybrid would decode plainly. It is given the
+    times of a real pair instead.
     """
-    policy = target.policy
+    policy, engine = target.policy, target.loop.engine
     policy.overrides = dataclasses.replace(policy.overrides, mode=None if mode == "hybrid" else Mode(mode))
-    vars(policy.target_steps).pop("estimate", None)
-    if mode == "hybrid":
-        policy.target_steps.estimate = lambda rows: 5.0
-    engine = target.loop.engine
+    drafters = engine.speculator.drafters
+    times = [(policy.target_steps, "estimate", 0.01), (drafters, "step_seconds", 0.001), (drafters, "round_trip", 0)]
+    times += [(timings, "estimate", 0.001) for timings in policy.host_steps.values()]
+    for owner, method, seconds in times:
+        vars(owner).pop(method, None)
+        if mode == "hybrid":
+            setattr(owner, method, lambda *_, seconds=seconds: seconds)
     stats = engine.stats = engine.speculator.stats = RoundStats()
     return stats
 

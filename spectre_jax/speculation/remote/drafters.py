@@ -2,20 +2,12 @@
 
 import collections
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from spectre_jax.core.messages import DraftJob, Growth
+from spectre_jax.core.messages import Growth
 from spectre_jax.core.request import Request
 from spectre_jax.speculation.remote.compression import Compression
-from spectre_jax.speculation.remote.request_state import DraftRequestState
+from spectre_jax.speculation.remote.request_state import DraftRequestState, DraftSpec
 from spectre_jax.speculation.remote.session import Session
-
-
-class DraftSpec(NamedTuple):
-    request: Request
-    committed: int  # its leading tokens to send
-    guessed: list[int]  # what to assume after those
-    steps: int
 
 
 class Drafters:
@@ -40,15 +32,12 @@ class Drafters:
         return max(session.round_trips.estimate() for session in self._in_use())
 
     def order(self, specs: Iterable[DraftSpec], growth: Growth | None, *, probe: bool = False) -> None:
-        orders = collections.defaultdict[Session, list[DraftJob]](list)
-        for request, committed, guessed, steps in specs:
-            session = self._session(request) or self._assign(request)
+        orders = collections.defaultdict[Session | None, list[DraftSpec]](list)
+        for spec in specs:
+            orders[self._session(spec[0]) or self._assign(spec[0])].append(spec)
+        for session, own in orders.items():
             if session and session.can_order:
-                steps = min(steps, request.remaining - len(guessed) - 1)
-                orders[session].append(session.job(request, committed, guessed, steps, self.compression))
-                session.states[request.id].probed = probe
-        for session, jobs in orders.items():
-            session.order(jobs, growth)
+                session.order(session.jobs(own, self.compression, probe=probe), growth)
 
     def release(self, request: Request) -> None:
         if session := self._session(request):

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterable
 
-from spectre_jax.core.batch import Batch, Candidates, Proposal, Source
+import numpy as np
+
+from spectre_jax.core.batch import Batch, Candidates, Proposal, RunnerOutput, Source, VerifiedNodes
 from spectre_jax.core.request import Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_DRAFT
@@ -11,8 +13,8 @@ from spectre_jax.speculation.policy import tuner
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import CostModel, Mode
 from spectre_jax.speculation.proposer import Round, RoundStats
-from spectre_jax.speculation.remote.drafters import Drafters, DraftSpec
-from spectre_jax.speculation.remote.request_state import DraftRequestState
+from spectre_jax.speculation.remote.drafters import Drafters
+from spectre_jax.speculation.remote.request_state import DraftRequestState, DraftSpec
 
 Tips = dict[DraftRequestState, int]  # for each prediction that holds, the node that its request has reached
 
@@ -61,22 +63,35 @@ class RemoteProposer:
             self._score_probes()
             drafts_ahead = round_.batch > 0 and self._drafters.can_order and self._policy.probe_due()
         else:
-            if round_.overlapped:  # The host now knows what the device found.
-                self._count_rollbacks(round_)
+            if round_.overlapped:
+                self._score_first_guesses()
             # An ordinary round would wait for the drafter twice if drafting ahead outlasted the verify.
             drafts_ahead = round_.mode is Mode.PARALLEL or costs.drafting_hides or not round_.batch
         self._drafted_ahead = costs if drafts_ahead else None
         if drafts_ahead:
             self._draft_ahead(round_, batch)
 
+    def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
+        if not round_.costs:  # A probe is scored in hindsight.
+            return
+        remote = Source.REMOTE.value
+        if output.nodes and (drafts := output.sources.count(remote)):
+            own = output.nodes.source == remote
+            self._learn_acceptance(VerifiedNodes(*(column[own] for column in output.nodes)), drafts)
+        if round_.overlapped:  # Only the device has seen who rolled back.
+            sources = dict(zip(batch.sampled, output.sources, strict=True))
+            self._count_rollbacks(
+                round_, {each: sources[each] == remote for each in round_.requests if not each.finished}
+            )
+
     def release(self, request: Request) -> None:
         self._drafters.release(request)
         self._had_draft.pop(request, None)
 
     def _offer(self, proposal: Proposal, states: list[DraftRequestState], most: int, nodes: int) -> Proposal:
-        hit_rate = self._policy.acceptance.chances[0]
+        source, hit_rate = Source.REMOTE, self._policy.acceptance.chances[0]
         candidates = [
-            Candidates(each.request, Source.REMOTE, each.settled, tree, min(most, len(tree.tokens)), hit_rate)
+            Candidates(each.request, source, each.settled, tree, min(most, len(tree.tokens)), hit_rate)
             for each in states
             if (tree := each.candidates).tokens
         ]
@@ -96,12 +111,14 @@ class RemoteProposer:
         """The drafts that are ready and, in an ordinary round, fresh ones for the requests that rolled back."""
         if round_.requests:
             self.wait_until(math.inf, round_.stats)
-        tips = self._count_rollbacks(round_)
+        self._score_first_guesses()
+        tips = self._tips(round_.requests)
+        self._count_rollbacks(round_, dict.fromkeys(round_.requests, False) | {state.request: True for state in tips})
         rolled_back = [request for request, had_draft in self._had_draft.items() if not had_draft]
         if round_.mode is Mode.ORDINARY and rolled_back:
             overrides = self._policy.overrides
             steps = min(overrides.depth or MAX_DRAFT, costs.draft_tokens - 1)
-            specs = (DraftSpec(request, len(request.sequence.tokens), [], steps) for request in rolled_back)
+            specs: Iterable[DraftSpec] = ((request, len(request.sequence.tokens), [], steps) for request in rolled_back)
             self._drafters.order(specs, tuner.growth_waited(costs, overrides))
             self.wait_until(math.inf, round_.stats)
             tips |= self._tips(rolled_back)
@@ -111,47 +128,56 @@ class RemoteProposer:
     def _tips(self, requests: Iterable[Request]) -> Tips:
         return {state: tip for state in self._drafters.states_of(requests) if (tip := state.tip()) is not None}
 
-    def _count_rollbacks(self, round_: Round) -> Tips:
-        """Finds out whose prediction holds, and scores the last round's drafting ahead by that."""
-        requests = [request for request in round_.requests if not request.finished]
-        tips = self._tips(requests)
-        round_.stats.wanted_drafts += len(requests)
-        round_.stats.rolled_back += len(requests) - len(tips)
-        before = self._had_draft
-        self._had_draft = dict.fromkeys(requests, False) | {state.request: True for state in tips}
-        if not (last := self._drafted_ahead):
-            return tips
+    def _learn_acceptance(self, nodes: VerifiedNodes, drafts: int) -> None:
+        """Under a shared budget, one more node for each request buys the batch's next `drafts` likeliest nodes.
 
-        # A drafter that is always wrong gets no draft verified, and shows only here.
-        undrafted = [request for request, had_draft in before.items() if not had_draft]
-        guesses = (state.first_guess_held() for state in self._drafters.states_of(undrafted))
-        self._policy.acceptance.record([(1, [0] * held) for held in guesses if held is not None])
-        if last.width > 1 and (drafted := len(before) - len(undrafted)):
-            missed = sum(1 for request, has_draft in self._had_draft.items() if not has_draft and before.get(request))
+        So those count as one rank, whichever requests they belong to.
+        """
+        ranks, accepted = nodes.rank, nodes.accepted
+        if not self._policy.overrides.draft_tokens:
+            accepted = accepted[np.lexsort((nodes.rank, -nodes.chance))]
+            ranks = np.arange(len(ranks)) // drafts
+        self._policy.acceptance.record_counts(np.bincount(ranks).tolist(), np.bincount(ranks, accepted).tolist())
+
+    def _count_rollbacks(self, round_: Round, has_draft: dict[Request, bool]) -> None:
+        rolled_back = [request for request, held in has_draft.items() if not held]
+        round_.stats.wanted_drafts += len(has_draft)
+        round_.stats.rolled_back += len(rolled_back)
+        last, drafted = self._drafted_ahead, sum(self._had_draft.values())
+        if last and last.width > 1 and drafted:
+            missed = sum(1 for request in rolled_back if self._had_draft.get(request))
             self._policy.reach.record(drafted * last.chain_miss, missed, math.log2(last.width))
-        return tips
+        self._had_draft = has_draft
+
+    def _score_first_guesses(self) -> None:
+        """A drafter that is always wrong gets no draft verified, and shows only here."""
+        if self._drafted_ahead:
+            undrafted = [request for request, had_draft in self._had_draft.items() if not had_draft]
+            guesses = (state.first_guess_held() for state in self._drafters.states_of(undrafted))
+            self._policy.acceptance.record([(1, [0] * held) for held in guesses if held is not None])
 
     def _draft_ahead(self, round_: Round, batch: Batch) -> None:
         """A chain goes on from the end of the draft, as if all of it will hold. A tree grows below all of it."""
         costs, growth = round_.costs, None
-        size = costs.draft_tokens if costs else self._config.draft_tokens
         guesses: dict[Request, list[int]] = {}
-        steps = extra_steps = 0
+        steps = costs.draft_tokens if costs else self._config.draft_tokens
+        draft_depth = 0  # that a tree must reach past, for a request that may have a draft in this pass
         if costs and costs.width:
             growth = tuner.growth_ahead(costs, self._policy.target_steps.estimate(batch.num_nodes), round_.mode)
-            extra_steps = tuner.depth_ahead(costs, self._policy.overrides)
-            steps = 1 + extra_steps
+            draft_depth = tuner.depth_ahead(costs, self._policy.overrides)
+            steps = 1 + draft_depth
         elif costs:
-            guesses = _spines(batch.proposal, size - 1)
+            guesses = _spines(batch.proposal, steps - 1)
 
-        positions = [(request, len(request.sequence.tokens), True) for request in batch.decodes]
-        positions += [(chunk.request, chunk.end, chunk.is_last) for chunk in batch.prefills]
-        specs = []
-        for request, committed, sampled in positions:
-            guessed = guesses.get(request) or []
-            if request.remaining >= len(guessed) + 3 and not request.finished:
-                wanted = steps + extra_steps * self._had_draft.get(request, False) if growth else size
-                specs.append(DraftSpec(request, committed, guessed, wanted if sampled else 0))
+        specs: list[DraftSpec] = []
+        for request in batch.decodes:
+            length, guessed = len(request.sequence.tokens), guesses.get(request) or []
+            if request.max_len - length >= len(guessed) + 3 and not request.finished:
+                may_have_draft = round_.overlapped or self._had_draft.get(request, False)
+                specs.append((request, length, guessed, steps + draft_depth * may_have_draft))
+        for request, _, end, is_last in batch.prefills:
+            if request.remaining >= 3:
+                specs.append((request, end, [], steps if is_last else 0))
         self._drafters.order(specs, growth, probe=not costs)
 
     def _score_probes(self) -> None:

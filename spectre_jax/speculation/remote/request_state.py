@@ -8,6 +8,9 @@ from spectre_jax.core.sequence import common_prefix
 from spectre_jax.core.tree import NO_DRAFT, TokenTree
 from spectre_jax.speculation.remote.compression import Cut
 
+# What to ask for: a request, how many of its leading tokens to send, what to assume after those, and the steps.
+DraftSpec = tuple[Request, int, list[int], int]
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class DraftRequestState:
@@ -35,7 +38,6 @@ class DraftRequestState:
         self.context[keep:] = new
         self.settled = committed
         self.prediction = self.candidates = NO_DRAFT
-        self.probed = False
         sampling = None if keep else dataclasses.replace(self.request.sampling, skipped=self.cut.skipped)
         if self.cut.stop:
             new = self.cut.select(tokens, keep, committed) + guessed
@@ -43,9 +45,9 @@ class DraftRequestState:
         return DraftJob(self.request.id, keep, new, steps, sampling)
 
     def predict(self, prediction: TokenTree) -> None:
-        guessed = self.context[self.settled :]
-        self.prediction = prediction
-        self.candidates = prediction.behind(guessed) if guessed and prediction.tokens else prediction
+        self.prediction = self.candidates = prediction
+        if len(self.context) > self.settled and prediction.tokens:
+            self.candidates = prediction.behind(self.context[self.settled :])
 
     def tip(self) -> int | None:
         """The node of `candidates` that the request has reached. None if it has rolled back.

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Protocol
 
 from spectre_jax.core.messages import IDLE_SECONDS, DraftJob, DraftOrder, DraftReply, Growth
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Request, SamplingMetadata
+from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import NO_DRAFT
 from spectre_jax.speculation.history import REMEMBERED, RpcRecord
@@ -17,7 +18,7 @@ from spectre_jax.speculation.policy.estimates import Timings
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.remote.breaker import Breaker, State
 from spectre_jax.speculation.remote.compression import Compression
-from spectre_jax.speculation.remote.request_state import DraftRequestState
+from spectre_jax.speculation.remote.request_state import DraftRequestState, DraftSpec
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +73,15 @@ class _Pending:
     sent_at: float
     late: bool = False  # Nobody waits for it any more.
     failures: int = 0  # that it has cost the breaker
+
+    @functools.cached_property
+    def most_steps(self) -> int:
+        return max([job.steps for job in self.order.jobs])
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        """The tokens that each job sent."""
+        return [len(job.tokens) for job in self.order.jobs]
 
 
 class Session:
@@ -134,16 +144,20 @@ class Session:
             requests=len(self.states),
         )
 
-    def job(self, request: Request, committed: int, guessed: list[int], steps: int, rule: Compression) -> DraftJob:
-        """Starts afresh if the drafter has forgotten the request, or has no room for it."""
-        state, length, now = self.states[request.id], len(request.sequence.tokens), self._clock()
+    def jobs(self, specs: list[DraftSpec], rule: Compression, *, probe: bool) -> list[DraftJob]:
+        """A request starts afresh if the drafter has forgotten it, or has no room for it."""
+        jobs, now = [], self._clock()
         room = max(3, self._link.context_length - 2 * self._config.draft_tokens)
-        if not state.context or state.cut.kept(length) > room or now > state.sent_at + IDLE_SECONDS:
-            state = self.states[request.id] = DraftRequestState(
-                request, rule.cut(request.sampling.prompt_len, length, room)
-            )
-        state.sent_at = now
-        return state.job(committed, guessed, steps)
+        for request, committed, guessed, steps in specs:
+            state, length = self.states[request.id], len(request.sequence.tokens)
+            too_long = length > room and state.cut.kept(length) > room
+            if too_long or not state.context or now > state.sent_at + IDLE_SECONDS:
+                cut = rule.cut(request.sampling.prompt_len, length, room)
+                state = self.states[request.id] = DraftRequestState(request, cut)
+            state.sent_at = now
+            state.probed = probe
+            jobs.append(state.job(committed, guessed, min(steps, request.max_len - length - len(guessed) - 1)))
+        return jobs
 
     def order(self, jobs: list[DraftJob], growth: Growth | None = None) -> None:
         self._round_id += 1
@@ -196,7 +210,7 @@ class Session:
         jobs, growth, last_step = pending.order.jobs, pending.order.growth, self._policy.last_step
         # Until it is measured, assume that the drafter is no slower than the target.
         step = self.step_seconds(len(jobs), growth.width if growth else 0) or last_step
-        drafting = max(job.steps for job in jobs) * step
+        drafting = pending.most_steps * step
         if growth:
             drafting = min(drafting, max(growth.seconds, growth.least_steps * step))
         expected = drafting + self.round_trips.estimate()
@@ -206,8 +220,8 @@ class Session:
 
     def _allowance(self, pending: _Pending) -> float:
         """How long the reply may take without blame. Reading prompts is not worth a wait, but is no fault."""
-        chunk = self._config.prefill_chunk
-        unread = sum(len(job.tokens) for job in pending.order.jobs if len(job.tokens) > self._config.draft_tokens)
+        chunk, gamma = self._config.prefill_chunk, self._config.draft_tokens
+        unread = sum([size for size in pending.sizes if size > gamma])
         return self._deadline(pending) + -(-unread // chunk) * self._policy.target_steps.estimate(chunk)
 
     def _absorb(self, pending: _Pending, reply: DraftReply, arrived_at: float) -> None:
@@ -247,8 +261,8 @@ class Session:
         self.tally.drafting_seconds += drafting
         self.tally.reading_seconds += reading
         order = pending.order
-        jobs, width = sum(job.steps > 0 for job in order.jobs) or 1, order.growth.width if order.growth else 0
-        sent = sum(len(job.tokens) for job in order.jobs)
+        jobs, width = sum([job.steps > 0 for job in order.jobs]) or 1, order.growth.width if order.growth else 0
+        sent = sum(pending.sizes)
         self.rpc_records.append(RpcRecord(pending.sent_at, elapsed, jobs, width, reply.steps, drafting, reading, sent))
         if reply.steps and drafting:
             (self.tree_steps if width else self.draft_steps).record(drafting / reply.steps, jobs * (width or 1))

@@ -65,7 +65,7 @@ def request_for(deployment, number, job):
     tokens, params = job
     stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else deployment.checkpoint.eos_ids)
     grammar = params.json_schema and deployment.grammars.load(
-        deployment.grammars.check(params.json_schema), stop_ids=stop_ids, after=None
+        deployment.grammars.check(params.json_schema, stop_ids=stop_ids), stop_ids=stop_ids, after=None
     )
     sampling = SamplingMetadata(params, (params.seed or 0) % 2**64, len(tokens), stop_ids, grammar)
     return Request(number, PagedSequence(list(tokens)), sampling, len(tokens) + params.max_new_tokens)
