@@ -1,5 +1,6 @@
 """Finds a checkpoint, as Hugging Face has it or as we converted it, and reads its small files."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
 from spectre_jax.core.config import ModelConfig
@@ -176,6 +177,9 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 def _download(repo: str, patterns: list[str], revision: str | None) -> Path:
     try:
+        # A mirror's listing can name a later commit than the one whose files it has, so a file says which that is.
+        with contextlib.suppress(RemoteEntryNotFoundError):  # A tokenizer's repository has no config.
+            revision = Path(huggingface_hub.hf_hub_download(repo, "config.json", revision=revision)).parent.name
         return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, revision=revision))
     except HFValidationError as error:
         raise InputError(f"unknown model {repo!r}: it is neither a folder nor a Hugging Face id") from error

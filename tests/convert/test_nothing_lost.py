@@ -111,13 +111,18 @@ def hub(monkeypatch, tmp_path_factory):
             (snapshot / file.name).write_bytes(file.read_bytes())
         return str(snapshot)
 
+    def download_file(repo, name, revision):
+        commits = {"c0ffee": snapshot, "v2": snapshot, None: snapshot.with_name("main")}
+        return str(commits[revision] / name)
+
     monkeypatch.setattr(checkpoint.huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(checkpoint.huggingface_hub, "hf_hub_download", download_file)
     return asked
 
 
 def test_revision_is_resolved_once_and_recorded(convert, hub, tmp_path):
     convert("some/model", tmp_path / "out", "--revision=v2")
-    assert hub == [("some/model", "v2", {".json", ".jinja"}), ("some/model", "c0ffee", {".safetensors"})]
+    assert hub == [("some/model", "c0ffee", {".json", ".jinja"}), ("some/model", "c0ffee", {".safetensors"})]
     assert checkpoint.open_checkpoint(str(tmp_path / "out")).manifest["source"]["commit"] == "c0ffee"
 
 
