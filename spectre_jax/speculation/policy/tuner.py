@@ -120,7 +120,9 @@ def tune(known: Measures, config: SchedulerConfig, overrides: Overrides, current
 
 def usable_shares(remaining: Sequence[int]) -> list[float]:
     """For each rank of a draft, the share of requests that have room for it before their last token."""
-    ordered = sorted(remaining) or [MAX_NODES]
+    if min(remaining, default=MAX_NODES) >= MAX_NODES:
+        return [1.0] * MAX_DRAFT
+    ordered = sorted(remaining)
     return [1 - bisect.bisect_right(ordered, rank + 1) / len(ordered) for rank in range(MAX_DRAFT)]
 
 
