@@ -21,7 +21,7 @@ from benchmarks.script import chosen_prompts, pair_parser, run
 from benchmarks.server_process import ServerProcess
 from spectre_jax.bench.contenders import two_cores
 from spectre_jax.core.errors import check_number
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.core.options import MODES, EngineOptions
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.chat import encode_question
@@ -63,6 +63,7 @@ class Users:
 class Record:
     seconds: list[float] = dataclasses.field(default_factory=list)  # of the target, for each prompt
     outputs: list[list[int]] = dataclasses.field(default_factory=list)
+    passes: int = 0  # of the target, after prefill
     waited: float = 0.0  # by the target, for drafts
     latencies: list[float] = dataclasses.field(default_factory=list)  # of the users
 
@@ -73,8 +74,10 @@ def _generate(target: ServerProcess, prompt: list[int], new_tokens: int, record:
 
     body = {"input_ids": prompt, "sampling_params": {"temperature": 0, "max_new_tokens": new_tokens}}
     before, start = waited(), time.monotonic()
-    record.outputs.append(target.call("/generate", body)["output_ids"])
+    answer = target.call("/generate", body)
     record.seconds.append(time.monotonic() - start)
+    record.outputs.append(answer["output_ids"])
+    record.passes += answer["meta_info"].get("spec_verify_ct", len(answer["output_ids"]) - 1)
     record.waited += waited() - before
 
 
@@ -95,10 +98,13 @@ def _compare(args: argparse.Namespace, prompts: list[str], target: ServerProcess
         ratios, total = [a / b for a, b in zip(alone.seconds, record.seconds, strict=True)], sum(record.seconds)
         error = statistics.pstdev(ratios) / max(1, len(ratios) - 1) ** 0.5
         slowdown = statistics.mean(record.latencies or [users.seconds_alone]) / users.seconds_alone
+        tokens = sum(map(len, record.outputs))
+        per_verify = (tokens - len(record.outputs)) / max(1, record.passes)
         print(
             f"{name}: the target has {sum(alone.seconds) / total:.3f}x ± {error:.3f} its speed "
-            f"({sum(map(len, record.outputs)) / total:.2f} tokens/s), and waits {record.waited / total:.1%} of the "
-            f"time | {len(record.latencies)} users take {slowdown:.2f}x as long as one alone"
+            f"({tokens / total:.2f} tokens/s, {per_verify:.2f} tokens per verify), and waits "
+            f"{record.waited / total:.1%} of the time | "
+            f"{len(record.latencies)} users take {slowdown:.2f}x as long as one alone"
         )
     same = all(record.outputs == alone.outputs for record in records.values())
     print("The tokens are the same." if same else "TOKENS DIFFER")
@@ -108,6 +114,7 @@ def _compare(args: argparse.Namespace, prompts: list[str], target: ServerProcess
 def main() -> bool:
     parser = pair_parser(__doc__, num_prompts=9, max_new_tokens=64)
     parser.add_argument("--load", type=float, default=0.2)
+    parser.add_argument("--mode", choices=MODES, default="hybrid", help="the target's")
     parser.add_argument("--paper", action="store_true", help="the paper's chains, in place of trees")
     args = parser.parse_args()
     check_number("--load", args.load, 0.01, 1)
@@ -118,7 +125,7 @@ def main() -> bool:
         drafter = Deployment(args.draft_model, options, draft_address=("127.0.0.1", 0), progress=True)
         stack.callback(drafter.close)
         os.sched_setaffinity(0, target_core)
-        flags = ["--max-running-requests=1", "--chunked-prefill-size=32"]
+        flags = [f"--mode={args.mode}", "--max-running-requests=1", "--chunked-prefill-size=32"]
         flags += ["--speculative-branches=0", "--speculative-num-draft-tokens=8"] if args.paper else []
         target = ServerProcess(f"--model={args.model}", f"--drafter=127.0.0.1:{drafter.draft_port}", *flags)
         stack.callback(target.close)

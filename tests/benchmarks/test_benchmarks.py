@@ -29,6 +29,8 @@ def test_speedup_compares_tokens(target_model, draft_model):
     assert output.count("The tokens are the same in every mode.") == 2
     assert "its matmuls at best" in output
     assert len(re.findall(r"(With prefill|At equal pass times): default \d+\.\d\dx, paper", output)) == 4
+    for mode in ("ordinary", "parallel"):  # The others go by their timings, and on a pair this tiny may not speculate.
+        assert max(map(float, re.findall(rf"{mode}: .* ([\d.]+) tokens per verify", output))) > 1
 
 
 def test_dead_drafter_compares_tokens(target_model, draft_model):
@@ -38,7 +40,9 @@ def test_dead_drafter_compares_tokens(target_model, draft_model):
 
 @needs_two_cores
 def test_sharing_compares_tokens(target_model, draft_model):
-    assert re.search(r"\(K=1\): .*\nThe tokens are the same.\n", bench("sharing", target_model, draft_model))
+    output = bench("sharing", target_model, draft_model, "--mode=ordinary")
+    assert re.search(r"\(K=1\): .*\nThe tokens are the same.\n", output)
+    assert [float(tokens) > 1 for tokens in re.findall(r"([\d.]+) tokens per verify", output)] == [True] * 3
 
 
 def test_compression_finds_a_perfect_drafter_perfect_only_on_whole_prompts(target_model):

@@ -139,6 +139,8 @@ def test_sweep_runs_each_mode_and_a_trace_replays_it(target_model, draft_model, 
     assert len({(batch, run["example"][1]) for (_, batch), run in runs.items()}) == 2
     for mode in ("plain", "ordinary", "parallel"):
         assert {each["mode"] for each in runs[mode, 2]["history"]["passes"]} - {"plain"} == {mode} - {"plain"}
+    for mode in ("ordinary", "parallel"):  # The others go by their timings, and on a pair this tiny may not speculate.
+        assert max(means(runs[mode, batch])["accept_length"] for batch in (1, 2)) > 1
     page = Page(tmp_path / "page")
     assert (page.tags.count("svg"), page.links) == (9, [])
 

@@ -14,11 +14,11 @@ from launch.arguments import build_parser, sampling_params
 from launch.cli import main
 from spectre_jax.transport.ports import listen
 from tests.support.checkpoints import edited_copy, reference_greedy, write_tokenizer
-from tests.support.engines import SMALL_FLAGS
+from tests.support.engines import SMALL_FLAGS, eventually
 from tests.support.processes import SPECTRE
 
 SUMMARY = (
-    r"12 tokens \| [\d.]+ tokens/s \| [\d.]+ tokens per verify \| rollback ratio [\d.]+ \| r\* [\d.]+ \| "
+    r"12 tokens \| [\d.]+ tokens/s \| ([\d.]+) tokens per verify \| rollback ratio [\d.]+ \| r\* [\d.]+ \| "
     r"rounds: \d+ ordinary, \d+ parallel, \d+ plain"
 )
 
@@ -39,12 +39,17 @@ def test_installed_wheel_generates_outside_the_checkout(target_model, draft_mode
     flags = ["--model", target_model, "--draft-model", draft_model, "--max-new-tokens=12", *SMALL_FLAGS]
     flags.append("--mode=ordinary")  # Left to its timings, a pair this tiny may not speculate at all.
     environment = os.environ | {"PYTHONPATH": str(site)}
-    result = subprocess.run(
-        [site / "bin/spectre", "generate", "Hi", *flags], cwd=tmp_path, env=environment, capture_output=True
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.decode() == expected_text(plain, target_model, "[user]Hi<eos>[assistant]") + "\n"
-    assert re.fullmatch(SUMMARY, result.stderr.decode().splitlines()[-1])
+
+    def tokens_per_verify():
+        command = [site / "bin/spectre", "generate", "Hi", *flags]
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True)
+        assert result.returncode == 0, result.stderr
+        assert result.stdout.decode() == expected_text(plain, target_model, "[user]Hi<eos>[assistant]") + "\n"
+        summary = re.fullmatch(SUMMARY, result.stderr.decode().splitlines()[-1])
+        assert summary
+        return float(summary[1])
+
+    eventually(lambda: tokens_per_verify() > 1)  # Drafts can be late on a busy machine.
 
 
 def test_file_of_prompts_is_answered_in_order_and_never_overwritten(target_model, plain, tmp_path, capsys):

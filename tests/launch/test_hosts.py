@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from tests.support.checkpoints import edited_copy, reference_greedy
-from tests.support.engines import deploy, prompt
+from tests.support.engines import deploy, eventually, prompt
 from tests.support.processes import free_port_pair, start
 
 LONG = {"input_ids": prompt(5), "sampling_params": {"max_new_tokens": 250, "ignore_eos": True}}
@@ -47,9 +47,13 @@ def test_two_hosts_give_the_tokens_of_transformers_and_then_drain(model, drafted
             drafter = stack.enter_context(contextlib.closing(deploy(model, draft_port=0)))
             flags = [f"--drafter=127.0.0.1:{drafter.draft_port}", "--mode=ordinary"]
         leader, follower = stack.enter_context(two_hosts(model, *flags))
-        answers = greedy(leader, prompts)
-        assert [answer["output_ids"] for answer in answers] == [reference_greedy(model, ids, 12) for ids in prompts]
-        assert not drafted or max(answer["meta_info"]["spec_accept_length"] for answer in answers) > 2
+
+        def speculates_as_asked():
+            answers = greedy(leader, prompts)
+            assert [answer["output_ids"] for answer in answers] == [reference_greedy(model, ids, 12) for ids in prompts]
+            return not drafted or max(answer["meta_info"]["spec_accept_length"] for answer in answers) > 2
+
+        eventually(speculates_as_asked)  # Drafts can be late on a busy machine.
 
         # As a scheduler does, signal both at once, in the middle of a request.
         options = {"temperature": 0, "max_new_tokens": 12, "repetition_penalty": 1.5}

@@ -94,7 +94,11 @@ def tokens_from_server(server, case):
     return _by_seed(answer["output_ids"] for answer in answers_from_server(server, case))
 
 
-def tokens_of_choices(server):
+def answers_of_choices(server):
     body = dict(text=PROMPT, sampling_params=dict(sampling_seed=5, n=3, max_new_tokens=16))
-    answers = server.request("POST", "/generate", body).json()
+    return server.request("POST", "/generate", body).json()
+
+
+def tokens_of_choices(server):
+    answers = answers_of_choices(server)
     return {f"choice {index}": answer["output_ids"] for index, answer in enumerate(answers)}

@@ -17,6 +17,17 @@ def losses(recorded, today, path=""):
     return [] if recorded == today else [f"{path} was {recorded!r}, and is {today!r}"]
 
 
+def check_with_drafts(ask, recorded, counted="spec_accept_token_num"):
+    """Every answer must have the recorded tokens. It asks until `counted` shows drafts: they can be late."""
+
+    def shows_drafts():
+        answers = ask()
+        assert [answer["output_ids"] for answer in answers] == list(recorded.values())
+        return any(answer["meta_info"][counted] for answer in answers)
+
+    servers.eventually(shows_drafts, 60)
+
+
 @pytest.fixture(scope="module")
 def target(chat_model, drafter):
     with servers.serve_target(servers.ROOT, chat_model, drafter, f"--served-model-name={surface.MODEL_NAME}") as server:
@@ -66,11 +77,13 @@ def test_metrics_keep_their_types_and_labels(record, target, drafter):
 
 @pytest.mark.parametrize("case", seeds.CASES)
 def test_seeds_keep_their_tokens_with_a_drafter(record, target, case):
-    assert seeds.tokens_from_server(target, case) == record["tokens"][case]
+    # That schema dictates nearly every token, and the drafter doesn't apply it: its drafts are verified, but all fail.
+    counted = "spec_draft_token_num" if case == "JSON schema, to its end" else "spec_accept_token_num"
+    check_with_drafts(lambda: seeds.answers_from_server(target, case), record["tokens"][case], counted)
 
 
 def test_several_choices_keep_their_tokens(record, target):
-    assert seeds.tokens_of_choices(target) == record["tokens"]["n=3"]
+    check_with_drafts(lambda: seeds.answers_of_choices(target), record["tokens"]["n=3"])
 
 
 @pytest.mark.parametrize("case", seeds.CASES)

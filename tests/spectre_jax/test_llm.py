@@ -6,7 +6,7 @@ import pytest
 
 from spectre_jax import LLM, SamplingParams, SpectreError
 from tests.support.checkpoints import reference_greedy
-from tests.support.engines import SMALL, prompt
+from tests.support.engines import SMALL, eventually, prompt
 
 GREEDY = SamplingParams(temperature=0, max_new_tokens=20)
 
@@ -15,11 +15,15 @@ def test_llm_starts_uses_and_stops_its_drafter(target_model, draft_model):
     prompts = [prompt(length) for length in range(1, 9)]
     expected = [reference_greedy(target_model, ids, 20) for ids in prompts]
     with LLM(target_model, draft_model=draft_model, mode="ordinary", **SMALL) as llm:
-        completions = llm.generate(prompts, GREEDY)
-        assert [c.output_ids for c in completions] == expected
-        assert sum(c.spec_verify_ct for c in completions) < 0.8 * sum(map(len, expected))
+
+        def gains_from_drafts(completions):
+            assert [c.output_ids for c in completions] == expected
+            passes = sum(c.spec_verify_ct for c in completions)
+            return passes < 0.8 * sum(len(ids) - 1 for ids in expected)
+
+        eventually(lambda: gains_from_drafts(llm.generate(prompts, GREEDY)))  # Drafts can be late on a busy machine.
         with concurrent.futures.ThreadPoolExecutor(4) as threads:
-            assert list(threads.map(lambda ids: llm.generate(ids, GREEDY)[0].output_ids, prompts)) == expected
+            eventually(lambda: gains_from_drafts(list(threads.map(lambda ids: llm.generate(ids, GREEDY)[0], prompts))))
 
         (chatted,) = llm.chat([{"role": "user", "content": "Hi"}], GREEDY)
         assert chatted.text == llm.generate("[user]Hi<eos>[assistant]", GREEDY)[0].text

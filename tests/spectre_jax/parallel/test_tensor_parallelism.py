@@ -11,7 +11,7 @@ from spectre_jax import SamplingParams
 from spectre_jax.runtime.setup import bytes_per_device
 from tests.support import forward
 from tests.support.checkpoints import MOE, reference_greedy, reference_logits, write_checkpoint
-from tests.support.engines import answers, assert_every_page_free, complete, deploy, prompt, set_mode
+from tests.support.engines import answers, assert_every_page_free, complete, deploy, eventually, prompt, set_mode
 
 AWKWARD = {
     "9 heads over 3, an odd MLP and vocabulary": dict(
@@ -52,13 +52,17 @@ def test_eight_devices_give_the_tokens_of_transformers_with_a_drafter_and_withou
     model, prompts = request.getfixturevalue(model), [prompt(length) for length in (1, 16, 37)]
     jobs = [(ids, SamplingParams(temperature=0, max_new_tokens=16)) for ids in prompts]
     with contextlib.closing(deploy(model, tp_size=8, draft_model=model, draft_tp_size=2)) as target:
-        for mode in ("plain", "ordinary", "parallel"):
-            set_mode(target, mode)
+
+        def accepts_drafts():
             completions = complete(target, jobs)
             assert [c.output_ids for c in completions] == [reference_greedy(model, ids, 16) for ids in prompts]
-            if mode != "parallel":
-                drafts_were_accepted = any(c.spec_verify_ct < len(c.output_ids) - 1 for c in completions)
-                assert drafts_were_accepted == (mode == "ordinary")
+            return any(c.spec_verify_ct < len(c.output_ids) - 1 for c in completions)
+
+        set_mode(target, "plain")
+        assert not accepts_drafts()
+        for mode in ("ordinary", "parallel"):
+            set_mode(target, mode)
+            eventually(accepts_drafts)  # Drafts can be late on a busy machine.
         assert_every_page_free(target)
 
 

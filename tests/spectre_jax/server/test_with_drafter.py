@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -18,8 +19,10 @@ SAMPLED = {"temperature": 1.0, "sampling_seed": 3, "max_new_tokens": 14}
 
 @pytest.fixture(scope="module")
 def drafted(target_model, chatty):
+    """It waits for its drafts however busy the machine is."""
     target = deploy(target_model, drafter=f"127.0.0.1:{chatty.draft_port}", mode="ordinary")
-    with contextlib.closing(target), serving(target) as client:
+    patient = mock.patch("spectre_jax.speculation.remote.session._JITTER_SECONDS", 25.0)
+    with patient, contextlib.closing(target), serving(target) as client:
         yield client
 
 
@@ -83,7 +86,10 @@ def test_three_turn_chat_reuses_the_same_prefixes(drafted, client, chatty):
             turns.append(answer.model_dump(include={"choices", "usage"}))
         return turns
 
+    stats = drafted.service.deployment.loop.engine.stats
+    accepted_before = stats.accepted
     turns = converse(drafted)
+    assert stats.accepted > accepted_before
     assert turns == roughly(converse(client))
     usages = [turn["usage"] for turn in turns]
     for earlier, later in itertools.pairwise(usages):

@@ -13,7 +13,7 @@ from spectre_jax.core.messages import DraftJob, DraftOrder, DraftReply
 from spectre_jax.transport.client import GrpcLink
 from spectre_jax.transport.security import client_credentials, server_credentials
 from spectre_jax.transport.service import DraftServer
-from tests.support.engines import answers, pair, prompt
+from tests.support.engines import answers, eventually, pair, prompt
 
 ECHO = types.SimpleNamespace(draft=lambda _, order, reply: reply(DraftReply(order.round_id)), forget=lambda _: None)
 
@@ -86,5 +86,10 @@ def test_engines_take_tls_from_options_and_the_token_from_the_environment(target
     monkeypatch.setenv("SPECTRE_DRAFT_TOKEN", "open-sesame")
     jobs = [(prompt(9), SamplingParams(seed=1, max_new_tokens=60, ignore_eos=True))]
     with pair(target_model, target_model, lending, drafter_tls_ca=pem.ca) as (target, drafter):
-        assert answers(target, jobs) == answers(plain, jobs)
+
+        def accepts_drafts():
+            assert answers(target, jobs) == answers(plain, jobs)
+            return target.loop.engine.stats.accepted
+
+        eventually(accepts_drafts)  # Drafts can be late on a busy machine.
         assert drafter.loop.status().lending.steps
