@@ -12,7 +12,8 @@ from pathlib import Path
 import httpx
 
 from spectre_jax import SamplingParams
-from tests.support.engines import complete, eventually, prompt
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engines import complete, deploy, eventually, prompt
 from tests.support.processes import serve
 
 PARAMS = dict(temperature=0.8, max_new_tokens=40, ignore_eos=True)
@@ -97,9 +98,13 @@ def overload(drafter, traffic):
     eventually(lambda: drafter.post(body).raise_for_status() and traffic.drafter()["refused"] > 1)
 
 
-def test_no_fault_of_the_drafter_costs_a_token_and_speculation_resumes_unaided(target_model, draft_model, plain):
+def test_no_fault_of_the_drafter_costs_a_token_and_speculation_resumes_unaided(tmp_path):
+    # Each phase waits for whole batches of answers, and attention is most of what a step costs.
+    target_model = write_checkpoint(tmp_path / "target", head_dim=8)
+    draft_model = write_checkpoint(tmp_path / "drafter", head_dim=8, noise=0.04)
     jobs = [(prompt(20, seed), SamplingParams(seed=seed, **PARAMS)) for seed in range(32)]
-    expected = [completion.output_ids for completion in complete(plain, jobs)]
+    with contextlib.closing(deploy(target_model)) as plain:
+        expected = [completion.output_ids for completion in complete(plain, jobs)]
     lending = ["--model", draft_model, "--max-running-requests=16", "--draft-load-limit=4"]
     with contextlib.ExitStack() as stack:
         drafter = stack.enter_context(serve(*lending, "--draft-port=0"))

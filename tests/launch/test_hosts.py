@@ -14,11 +14,14 @@ from tests.support.engines import deploy, eventually, prompt
 from tests.support.processes import free_port_pair, start
 
 LONG = {"input_ids": prompt(5), "sampling_params": {"max_new_tokens": 250, "ignore_eos": True}}
+# Every host lowers every program at every start, so these keep to two buckets, or three with drafts.
+FEW_BUCKETS = ["--max-running-requests=2", "--chunked-prefill-size=4"]
 
 
 @contextlib.contextmanager
 def two_hosts(model, *flags, follower_flags=()):
-    shared = [f"--model={model}", "--tp=8", "--nnodes=2", f"--dist-init-addr=127.0.0.1:{free_port_pair()}", *flags]
+    shared = [f"--model={model}", "--tp=8", "--nnodes=2", f"--dist-init-addr=127.0.0.1:{free_port_pair()}"]
+    shared += [*FEW_BUCKETS, *flags]
     with (
         start(*shared, "--node-rank=1", *follower_flags, JAX_NUM_CPU_DEVICES="4") as follower,
         start(*shared, JAX_NUM_CPU_DEVICES="4") as leader,
