@@ -22,12 +22,18 @@ from tests.support.compiling import ProgramCache, optimize_machine_code, use_qui
 SLOWEST_FILES = [
     "test_real_models.py",
     "test_hosts.py",
-    "test_drafter_faults.py",
     "test_speculation.py",
-    "test_tensor_parallelism.py",
-    "test_tree_attention.py",
+    "test_modes.py",
+    "test_families.py",
+    "test_trees.py",
+    "test_drafter_faults.py",
     "test_benchmarks.py",
+    "test_tensor_parallelism.py",
     "test_bench.py",
+    "test_tree_attention.py",
+    "test_serve_processes.py",
+    "test_protocol.py",
+    "test_quantized.py",
 ]
 
 
@@ -50,6 +56,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks all of torch, transformers and JAX.
+    gc.set_threshold(50_000)  # Tracing makes millions of short-lived objects.
 
 
 @pytest.hookimpl(tryfirst=True)  # before any fixture compiles
