@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 import resource
 import signal
@@ -52,6 +53,7 @@ def run(args: argparse.Namespace) -> None:
             args.model, options, draft_address=draft_address, progress=True, on_lost_host=on_lost_host
         )
         stack.callback(deployment.close)
+        gc.freeze()  # Or a full collection would walk all of JAX and every program, while the device waits.
         http.serve(deployment)
         try:
             if deployment.draft_port:

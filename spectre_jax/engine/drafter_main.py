@@ -1,5 +1,6 @@
 """The child that `DrafterProcess` starts. It prints one JSON line: its port, or why it has none."""
 
+import gc
 import json
 import logging
 import os
@@ -27,6 +28,7 @@ def main(model: str, options: str, log_level: str) -> None:
     except SpectreError as error:
         print(json.dumps({"error": str(error)}), file=report, flush=True)
         return
+    gc.freeze()  # Or a full collection would walk all of JAX and every program, while a target waits.
     print(json.dumps({"port": deployment.draft_port}), file=report, flush=True)
     deployment.loop.join()
     deployment.close()
