@@ -1,9 +1,9 @@
 """The project's simulator, with a made-up model, an audit of the KV cache, and links that a test can tamper with."""
 
+import bisect
 import dataclasses
 import functools
 import itertools
-import random
 
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
@@ -41,19 +41,19 @@ def plain_decoding(request):
 class MadeUpModel:
     """If its first guess is wrong, each of the others is right with 0.6 of that one's chance.
 
-    `acceptance` may be a function of a request's seed.
+    Like a real drafter it errs at the same places in every mode, so short runs compare well. `acceptance` may be
+    a function of a request's seed.
     """
 
     def __init__(self, acceptance):
         self.acceptance = acceptance
-        self.coin = random.Random(0)
 
     def next_token(self, sampling, position, previous):
         return next_token(sampling.seed, position, previous)
 
     def guesses(self, sampling, position, previous, sharpness):
         chances, bounds = _chances(self.acceptance(sampling.seed) if callable(self.acceptance) else self.acceptance)
-        (rank,) = self.coin.choices(range(5), cum_weights=bounds)
+        rank = bisect.bisect(bounds, hash((previous, position, sampling.seed, 1)) // 11 % 10**6 / 10**6)
         right = next_token(sampling.seed, position, previous)
         return [((right + at - rank) % VOCAB, chance) for at, chance in enumerate(chances)]
 
@@ -61,7 +61,7 @@ class MadeUpModel:
 @functools.cache
 def _chances(first):
     chances = [first, *((1 - first) * 0.6 * first * (1 - 0.6 * first) ** rank for rank in range(3))]
-    return chances, [*itertools.accumulate(chances), 1.0]
+    return chances, list(itertools.accumulate(chances))
 
 
 class AuditedRunner(SimulatedRunner):

@@ -8,7 +8,7 @@ from tests.support.simulation import Simulation
 
 
 def rate(mode, batch, **conditions):
-    return Simulation(mode, batch=batch, **conditions).fill().rate({1: 3000, 4: 1000, 32: 200}[batch])
+    return Simulation(mode, batch=batch, **conditions).fill().rate({1: 600, 4: 250, 32: 100}[batch])
 
 
 def test_hybrid_is_within_3_percent_of_the_better_mode():
