@@ -4,6 +4,9 @@ python -m benchmarks.host_time --baseline DIR
 
 It is the CPU time of the engine's thread, whether the device waits for it or not. The thread that decodes the
 drafter's replies is shown apart. The models are tiny, and the checkouts take turns.
+
+A tiny target's pass ends before its drafter's reply, so rounds would not overlap. Unless `--serial` is given, an engine
+that can overlap them is made to, as it would with a drafter that keeps up.
 """
 
 import argparse
@@ -17,6 +20,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.http_streams import TINY_SIZES
 from benchmarks.script import run
 from spectre_jax.core.errors import SpectreError
 from tests.support.checkpoints import write_checkpoint
@@ -59,19 +63,20 @@ def main() -> bool:
     parser.add_argument("--baseline", type=Path, required=True, metavar="DIR", help="the checkout to compare with")
     parser.add_argument("--cases", nargs="+", choices=_CASES, default=list(_CASES))
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 128])
+    parser.add_argument("--serial", action="store_true", help="never overlap rounds")
     parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
 
     checkouts = {"this checkout": Path(__file__).parents[1], "baseline": args.baseline}
     with tempfile.TemporaryDirectory() as folder:
         models = {
-            "model": write_checkpoint(Path(folder, "large")),
-            "draft_model": write_checkpoint(Path(folder, "small"), noise=0.04),
+            "model": write_checkpoint(Path(folder, "large"), **TINY_SIZES),
+            "draft_model": write_checkpoint(Path(folder, "small"), noise=0.04, **TINY_SIZES),
         }
         sizes = {"max_running_requests": max(args.batches), "chunked_prefill_size": 512}
         for case in args.cases:
             with contextlib.ExitStack() as stack:
-                options = models | sizes | _CASES[case]
+                options = models | sizes | _CASES[case] | {"overlaps": not args.serial}
                 probes = {name: start_probe(checkout, options, stack) for name, checkout in checkouts.items()}
                 for probe in probes.values():
                     take_turn(probe, 1)  # Untimed: the other may still be compiling.

@@ -1,6 +1,7 @@
 """The child of `host_time`, which runs against either checkout. It answers each batch size with a line of JSON."""
 
 import json
+import math
 import random
 import statistics
 import sys
@@ -39,7 +40,26 @@ def measure(llm: LLM, batch: int) -> dict[str, float]:
     return {"engine": on_engine, "link": on_link, "tokens": tokens}
 
 
-if __name__ == "__main__":
-    with LLM(**json.loads(sys.argv[1]), progress=False) as model:
+def pin_overlap(llm: LLM, overlaps: bool) -> None:
+    """It changes nothing in an engine that can't overlap rounds."""
+    engine = llm._deployment.loop.engine
+
+    def can_run_ahead(_: object) -> bool:
+        if overlaps and engine.speculator:
+            engine.speculator._remote.wait_until(math.inf, engine.stats)
+        return overlaps and engine.scheduler.reserve_ahead()
+
+    vars(engine)["_can_run_ahead"] = can_run_ahead
+
+
+def main() -> None:
+    options = json.loads(sys.argv[1])
+    overlaps = options.pop("overlaps")
+    with LLM(**options, progress=False) as llm:
+        pin_overlap(llm, overlaps)
         for line in sys.stdin:
-            print(json.dumps(measure(model, int(line))), flush=True)
+            print(json.dumps(measure(llm, int(line))), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -25,7 +25,7 @@ from tests.support.checkpoints import write_checkpoint
 
 ROUTES = ("/v1/completions", "/generate")
 _VOCAB_SIZE = 264
-_SIZES: dict[str, Any] = {
+TINY_SIZES: dict[str, Any] = {
     "num_hidden_layers": 1,
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -46,7 +46,7 @@ class Turn:
 
 def write_model(folder: Path, context_length: int) -> str:
     """Each token is a whole word, so that each makes an event, as most of a real model's do."""
-    model = write_checkpoint(folder, **_SIZES, vocab_size=_VOCAB_SIZE, max_position_embeddings=context_length)
+    model = write_checkpoint(folder, **TINY_SIZES, vocab_size=_VOCAB_SIZE, max_position_embeddings=context_length)
     words = {f"Ġword{token}": token for token in range(_VOCAB_SIZE)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(words, []))
     tokenizer.decoder = tokenizers.decoders.ByteLevel()

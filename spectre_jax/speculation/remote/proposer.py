@@ -17,6 +17,7 @@ from spectre_jax.speculation.remote.drafters import Drafters
 from spectre_jax.speculation.remote.request_state import DraftRequestState, DraftSpec
 
 Tips = dict[DraftRequestState, int]  # for each prediction that holds, the node that its request has reached
+_FEW_DRAFTS = 16  # Among more, a few short ones seldom spare the pass a bucket, and counting takes time.
 
 
 class RemoteProposer:
@@ -54,7 +55,9 @@ class RemoteProposer:
         else:
             tips = self._gather(round_, costs)
             states = list(tips)
-            nodes = sum(_nodes_below(state, tip, size) for state, tip in tips.items())
+            nodes = size * len(tips)
+            if len(tips) <= _FEW_DRAFTS:
+                nodes = sum(_nodes_below(state, tip, size) for state, tip in tips.items())
         return self._offer(proposal, states, size if costs.fixed_size else MAX_DRAFT, nodes)
 
     def observe(self, round_: Round, batch: Batch) -> None:
