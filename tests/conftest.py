@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import signal
 from pathlib import Path
 
 # Set before JAX loads, and inherited by the servers that tests start.
@@ -45,6 +46,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would start with the files that have the most tests.
+    # A shell's background job ignores SIGINT, and so would the servers that tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("--full-compile"):
         use_quick_code_generator()
 
