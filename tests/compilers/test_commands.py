@@ -82,7 +82,7 @@ def test_programs_that_preflight_leaves_out_compile_too(kind):
     kernels = {field: job.candidates[0] for field, job in autotune_jobs(config, options, placement).items()}
     model = Decoder(config, dataclasses.replace(placement, **kernels))
     lowerings = lowerings_for(model, choose_scheduler_config(model, options, 16e9, drafts=True))
-    for name in ("edit", "mask", "logprobs", "draft", "guess", "compact"):
+    for name in ("update", "load_penalties", "mask", "logprobs", "draft", "guess", "compact"):
         lower = lowerings[min(key for key in lowerings if key[0] == name)]
         gathered = [each for each in hlo.instructions(lower().compile().as_text()) if "all-gather" in each.op]
         assert all(max(each.sizes) < config.vocab_size for each in gathered), name
