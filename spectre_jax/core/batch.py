@@ -40,6 +40,7 @@ class Proposal(NamedTuple):
     budget: int = 0  # draft nodes, for the whole batch
     max_depth: int = MAX_DRAFT
     max_fan: int = MAX_DRAFT  # children of one node
+    elastic: bool = False  # whether the scheduler may lower the budget to spare the step a larger bucket
 
 
 class PrefillChunk(NamedTuple):

@@ -50,7 +50,7 @@ class Speculator:
         if proposal.budget and not overrides.draft_tokens:  # The rest of the bucket costs nothing.
             room = tuner.spare_rows(len(decoding), self._config)
             rows = self._config.bucket(len(decoding) + min(proposal.budget, room))
-            proposal = proposal._replace(budget=min(rows - len(decoding), room))
+            proposal = proposal._replace(budget=min(rows - len(decoding), room), elastic=True)
         return proposal
 
     def observe(self, batch: Batch) -> None:

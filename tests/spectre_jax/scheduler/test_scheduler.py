@@ -1,3 +1,7 @@
+import pytest
+
+from spectre_jax.core.batch import Candidates, Proposal, Source
+from spectre_jax.core.tree import TokenTree
 from tests.support.simulation import Simulation, plain_decoding
 
 
@@ -27,3 +31,18 @@ def test_youngest_is_preempted_and_resumes():
     assert (old.remaining, young.remaining, simulation.target.scheduler.preemptions) == (0, 8, 1)
     simulation.rate(9)
     assert young.sequence.tokens == plain_decoding(young)
+
+
+@pytest.mark.parametrize(
+    ("prompt_tokens", "elastic", "budget"),
+    [(3, True, 9), (7, True, 5), (8, True, 12), (3, False, 12), (29, True, 12)],
+)
+def test_shared_budget_gives_way_to_a_prefill_that_barely_overflows_the_bucket(prompt_tokens, elastic, budget):
+    """Four decodes and twelve draft nodes fill the bucket of 16. Without any draft, 29 more would pass 32 too."""
+    simulation = Simulation("plain", batch=16)
+    decoding = [simulation.add([index], 50) for index in range(4)]
+    simulation.rate(1)
+    simulation.add(range(prompt_tokens), 50)
+    candidates = [Candidates(each, Source.REMOTE, 2, TokenTree.chain([1, 2, 3]), 3, 0.5) for each in decoding]
+    batch = simulation.target.scheduler.schedule(Proposal(candidates, 12, elastic=elastic), overlapped=False)
+    assert (batch.proposal.budget, batch.num_nodes) == (budget, 4 + prompt_tokens + budget)
