@@ -15,6 +15,8 @@ from spectre_jax.speculation.worker.draft_tree import GrowingTree
 
 _MOST_FOR_A_TARGET = 2048  # Past this, its longest unused request is forgotten.
 _SHARPENING = 0.05  # how far one surprise moves a target's sharpness
+# A batch's surprises all come before the new sharpness has any effect, so in full they would make it swing.
+_MOST_VOTES = 4  # requests' worth of surprise in a round
 _SHARPNESS_RANGE = (0.25, 32.0)
 
 
@@ -143,7 +145,8 @@ class DraftRequests:
     def _advance(self, request: DraftRequest, tree: GrowingTree, tokens: list[int]) -> list[Move]:
         """Keeps the KV of the path that `tokens` took through the tree, and of all below it."""
         advance, (least, most) = tree.advance(tokens), _SHARPNESS_RANGE
-        sharpness = self.sharpness(request.target) * math.exp(_SHARPENING * advance.surprise)
+        vote = min(1.0, _MOST_VOTES / len(self._held[request.target]))
+        sharpness = self.sharpness(request.target) * math.exp(_SHARPENING * vote * advance.surprise)
         self._sharpness[request.target] = min(max(sharpness, least), most)
         moves = _close_up(request.sequence, advance.slots, self._config.page_size)
         request.sequence.computed += advance.computed
