@@ -60,3 +60,8 @@ class SchedulerConfig:
 
     def bucket(self, count: int) -> int:
         return self.buckets[bisect.bisect_left(self.buckets, count)]
+
+    def barely_passed(self, count: int) -> int:
+        """The bucket that `count` overflows by less than half the way to the next, or 0."""
+        index = bisect.bisect_left(self.buckets, count)
+        return self.buckets[index - 1] if index and 2 * count < self.buckets[index - 1] + self.buckets[index] else 0

@@ -68,8 +68,10 @@ class Scheduler:
         running_before = len(self.running)
         spare_nodes = self._config.step_nodes - len(decodes) - proposal.budget
         prefills = self._prefill(min(self._config.prefill_chunk, spare_nodes))
-        if prefills and proposal.elastic:
-            proposal = self._fit_bucket(proposal, len(decodes) + sum(chunk.end - chunk.start for chunk in prefills))
+        if prefills and proposal.elastic:  # The least likely drafts give way, to spare the step a larger bucket.
+            others = len(decodes) + sum(chunk.end - chunk.start for chunk in prefills)
+            if (bucket := self._config.barely_passed(others + proposal.budget)) >= others:
+                proposal = proposal._replace(budget=bucket - others)
         return Batch(decodes, prefills, proposal, self.running[running_before:], self._new_pages())
 
     def commit(self, batch: Batch, result: RunnerOutput) -> list[EngineOutput]:
@@ -128,14 +130,6 @@ class Scheduler:
         for request, nodes in most_nodes.items():
             request.in_flight = 1 + nodes
         return proposal._replace(candidates=candidates, budget=min(proposal.budget, sum(most_nodes.values())))
-
-    def _fit_bucket(self, proposal: Proposal, other_nodes: int) -> Proposal:
-        """Where a prefill tips the step less than halfway into a larger bucket, the least likely drafts give way."""
-        nodes = other_nodes + proposal.budget
-        smaller = max((bucket for bucket in self._config.buckets if bucket < nodes), default=0)
-        if smaller >= other_nodes and nodes - smaller < self._config.bucket(nodes) - nodes:
-            return proposal._replace(budget=smaller - other_nodes)
-        return proposal
 
     def _prefill(self, budget: int) -> list[PrefillChunk]:
         chunks = []

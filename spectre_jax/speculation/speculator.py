@@ -7,7 +7,6 @@ from spectre_jax.core.request import Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.speculation.lookup import LookupProposer
-from spectre_jax.speculation.policy import tuner
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.proposer import Proposer, Round, RoundStats
@@ -35,7 +34,6 @@ class Speculator:
         self.drafters = Drafters(self.sessions, compression)
         self.policy = policy
         self.round = Round(Mode.PLAIN, None, 0, [], False, self.stats)  # the latest
-        self._config = config
         self._remote = RemoteProposer(self.drafters, policy, config, clock)
         self._proposers: list[Proposer] = [self._remote, LookupProposer(policy, config, alone=not links)]
         self._wants_to_wait = False
@@ -47,10 +45,9 @@ class Speculator:
         proposal = Proposal(max_depth=overrides.depth or MAX_DRAFT, max_fan=overrides.fan or MAX_DRAFT)
         for proposer in self._proposers:
             proposal = proposer.propose(self.round, proposal)
-        if proposal.budget and not overrides.draft_tokens:  # The rest of the bucket costs nothing.
-            room = tuner.spare_rows(len(decoding), self._config)
-            rows = self._config.bucket(len(decoding) + min(proposal.budget, room))
-            proposal = proposal._replace(budget=min(rows - len(decoding), room), elastic=True)
+        if proposal.budget and not overrides.draft_tokens:
+            budget = self.policy.shared_budget(len(decoding), proposal.budget, self.round.costs)
+            proposal = proposal._replace(budget=budget, elastic=True)
         return proposal
 
     def observe(self, batch: Batch) -> None:

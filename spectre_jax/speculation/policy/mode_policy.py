@@ -78,6 +78,25 @@ class ModePolicy:
         room = tuner.spare_rows(batch, self._config) - drafted
         return tuner.worth_verifying(offers, batch + drafted, tokens, room, self.target_steps.estimate)
 
+    def shared_budget(self, batch: int, wanted: int, costs: CostModel | None) -> int:
+        """The draft nodes that fill a bucket, for a pass whose sources have asked for `wanted`.
+
+        How many requests bring a draft is a matter of chance, and a few too many must not double the pass.
+        """
+        room = tuner.spare_rows(batch, self._config)
+        rows = batch + min(wanted, room)
+        larger = min(self._config.bucket(rows) - batch, room)
+        smaller = self._config.barely_passed(rows) - batch
+        if not costs or batch == 1 or smaller <= 0:
+            return larger
+
+        def rate(nodes: int) -> float:
+            ranks = nodes * (costs.draft_tokens - 1) / wanted  # of each draft
+            accepted = sum(chance * min(max(ranks - rank, 0), 1) for rank, chance in enumerate(self.acceptance.chances))
+            return (batch + accepted * nodes / ranks) / max(self.target_steps.estimate(batch + nodes), 1e-9)
+
+        return max(larger, smaller, key=rate)
+
     def choose(self, costs: CostModel) -> Mode:
         if self.overrides.mode:
             return self.overrides.mode

@@ -9,11 +9,12 @@ import pytest
 
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.simulation.replay import _sharpened
 from spectre_jax.speculation.policy.estimates import Timings
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode, better_mode
 from spectre_jax.speculation.policy.tuner import Measures, Overrides, Shape, cost_model, tune, usable_shares
-from tests.support.simulation import PAPER, Simulation
+from tests.support.simulation import PAPER, MadeUpModel, Simulation
 
 CONFIG = SchedulerConfig(1000, 4096, 16, 4096, 16, 128, 8, (1, 2, 4, 8, 16, 32, 64, 128))
 
@@ -171,3 +172,30 @@ def test_shared_budget_gives_sure_requests_the_nodes_and_beats_a_fixed_size():
     unsure, sure = (sum(output.drafted for output in shared.outputs[number]) for number in (0, 1))
     assert sure > 2 * unsure
     assert shared_rate > 1.1 * fixed_rate
+
+
+@pytest.mark.parametrize(
+    ("step", "wanted", "budget"),
+    [(cpu, 18, 16), (cpu, 16, 16), (cpu, 40, 48), (pod, 18, 48)],
+    ids=["barely over", "full", "well over", "free rows"],
+)
+def test_shared_budget_fills_the_bucket_that_pays(step, wanted, budget):
+    policy = ModePolicy(Overrides(), CONFIG)
+    for rows in CONFIG.buckets:
+        policy.target_steps.seed(step(rows), rows)
+    costs = dataclasses.replace(policy.tune([100] * 16, lambda *_: 0.001, 0.0), draft_tokens=3)
+    assert policy.shared_budget(16, wanted, costs) == budget
+
+
+def test_honest_drafters_chances_stay_as_they_are_in_a_large_batch(monkeypatch):
+    """The shared budget ranks nodes of different requests by them."""
+    honest, seen = MadeUpModel.guesses, []
+
+    def guesses(*args):
+        seen.append(args[-1])
+        return _sharpened(honest(*args), args[-1])
+
+    monkeypatch.setattr(MadeUpModel, "guesses", guesses)
+    simulation = simulate("parallel", Overrides(width=2), pod, requests=128)
+    assert simulation.stats.accepted > 1000
+    assert 0.8 < min(seen) < max(seen) < 1.25
