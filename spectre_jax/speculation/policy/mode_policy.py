@@ -89,11 +89,12 @@ class ModePolicy:
         smaller = self._config.barely_passed(rows) - batch
         if not costs or batch == 1 or smaller <= 0:
             return larger
+        drafts = wanted / (costs.draft_tokens - 1)
 
         def rate(nodes: int) -> float:
-            ranks = nodes * (costs.draft_tokens - 1) / wanted  # of each draft
+            ranks = nodes / drafts  # of each draft
             accepted = sum(chance * min(max(ranks - rank, 0), 1) for rank, chance in enumerate(self.acceptance.chances))
-            return (batch + accepted * nodes / ranks) / max(self.target_steps.estimate(batch + nodes), 1e-9)
+            return (batch + accepted * drafts) / max(self.target_steps.estimate(batch + nodes), 1e-9)
 
         return max(larger, smaller, key=rate)
 
