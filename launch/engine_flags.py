@@ -4,7 +4,15 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from spectre_jax.core.options import ALGORITHMS, ATTENTION_BACKENDS, DTYPES, MODES, MOE_BACKENDS, QUANTIZATIONS
+from spectre_jax.core.options import (
+    ALGORITHMS,
+    ATTENTION_BACKENDS,
+    DTYPES,
+    MODES,
+    MOE_BACKENDS,
+    PLACEMENTS,
+    QUANTIZATIONS,
+)
 
 
 def add_source_flags(add: Callable[..., Any]) -> None:
@@ -27,22 +35,33 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, required: bool = True) 
     add_model_flags(parser, required=required)
     add = parser.add_argument_group("devices and hosts").add_argument
     add("--tp-size", "--tp", type=int, metavar="N", help="devices to split the model over, on all hosts (default: 1)")
-    add("--draft-tp-size", "--draft-tp", type=int, metavar="N", help="the same for --draft-model (default: 1)")
+    add("--draft-tp-size", "--draft-tp", type=int, metavar="N", help="the same for a drafter process (default: 1)")
     add("--nnodes", type=int, metavar="N", help="hosts, each running this command (default: 1)")
     add("--node-rank", type=int, metavar="R", help="this host's number; 0 leads, and the others follow (default: 0)")
     add("--dist-init-addr", metavar="HOST:PORT", help="where the leader listens: on PORT and PORT + 1")
 
     add = parser.add_argument_group("speculation").add_argument
-    add("--draft-model", metavar="MODEL", help="start a drafter for this model in another process")
+    add_draft_model_flags(add)
+    add("--draft-placement", choices=PLACEMENTS, help="auto is a process on a spare device, or else the target's own")
     add("--drafter", action="append", metavar="HOST:PORT", help="use a running drafter; may be given several times")
     add("--drafter-tls-ca", metavar="PEM", help="reach drafters by TLS, and trust these certificates")
     add("--draft-token", metavar="TOKEN", help="shared by a drafter and its targets (default: $SPECTRE_DRAFT_TOKEN)")
     add("--draft-prompt-share", type=float, metavar="F", help="of a prompt to send to a drafter (default: 1)")
     add("--draft-prompt-cap", type=int, metavar="N", help="the most prompt tokens to send (default: all that fit)")
     add("--mode", choices=MODES, help="(default: hybrid)")
-    add("--speculative-algorithm", choices=ALGORITHMS, help="NGRAM drafts by prompt lookup, and needs no drafter")
     add_shape_flags(add)
     add_memory_flags(parser)
+
+
+def add_draft_model_flags(add: Callable[..., Any]) -> None:
+    add("--draft-model", metavar="MODEL", help="a small model, or an EAGLE-3, DFlash or DSpark head")
+    add(
+        "--speculative-draft-model-path",
+        "--speculative-draft-model",
+        metavar="MODEL",
+        help="the same, and always on the target's devices",
+    )
+    add("--speculative-algorithm", choices=ALGORITHMS, help="NGRAM is lookup alone; the others follow from the models")
 
 
 def add_shape_flags(add: Callable[..., Any]) -> None:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class Source(enum.IntEnum):
 
     REMOTE = 0
     LOOKUP = 1
+    LOCAL = 2  # a model or a head on the target's own devices
 
 
 class Candidates(NamedTuple):
@@ -33,6 +35,18 @@ class Candidates(NamedTuple):
     hit_rate: float  # For a tree without chances: the n-th node on offer is given this to the n-th power.
 
 
+class LocalDraft(NamedTuple):
+    """What the local source is to draft before a pass. It never takes the place of a remote drafter's draft."""
+
+    requests: Sequence[Request]
+    steps: int  # the depth of its trees
+    size: int  # Two drafts for a request are compared by the tokens that this many of their nodes promise.
+    max_nodes: int = MAX_DRAFT  # to verify for a request
+    enough: float = math.inf  # The source doesn't run if every request has a draft that promises so many tokens.
+    sharpness: float = 1.0  # as in `Expansion`
+    timed: bool = False  # whether the host waits for it, to learn its time
+
+
 class Proposal(NamedTuple):
     """A step's candidates. Of several for one request, the first that foresaw its committed tokens counts."""
 
@@ -41,6 +55,7 @@ class Proposal(NamedTuple):
     max_depth: int = MAX_DRAFT
     max_fan: int = MAX_DRAFT  # children of one node
     elastic: bool = False  # whether the scheduler may lower the budget to spare the step a larger bucket
+    local: LocalDraft | None = None
 
 
 class PrefillChunk(NamedTuple):
@@ -48,6 +63,15 @@ class PrefillChunk(NamedTuple):
     start: int
     end: int
     is_last: bool  # A token is sampled after it.
+
+
+@dataclasses.dataclass(slots=True)
+class CatchUp:
+    """A pass of a local draft model over the output that it has yet to read, as far as the device has got."""
+
+    requests: list[Request] = dataclasses.field(default_factory=list)
+    starts: list[int] = dataclasses.field(default_factory=list)
+    num_nodes: int = 0  # an upper bound
 
 
 class Batch:
@@ -60,6 +84,7 @@ class Batch:
         proposal: Proposal | None = None,
         admitted: Sequence[Request] = (),
         new_pages: Sequence[tuple[int, int, int]] = (),
+        catch_ups: Sequence[CatchUp] = (),
     ) -> None:
         """Only the final chunk may stop short of its prompt's end. A new page is (slot, column, page)."""
         self.decodes = decodes
@@ -67,6 +92,7 @@ class Batch:
         self.proposal = proposal or Proposal()
         self.admitted = admitted
         self.new_pages = new_pages
+        self.catch_ups = catch_ups
         self.sampled = [*decodes, *(chunk.request for chunk in prefills if chunk.is_last)]
         # The device may find fewer nodes to verify than the budget allows, so these two are upper bounds.
         self.num_nodes = len(decodes) + self.proposal.budget + sum(chunk.end - chunk.start for chunk in prefills)
@@ -81,6 +107,10 @@ class VerifiedNodes(NamedTuple):
     chance: np.ndarray
     accepted: np.ndarray
 
+    def of(self, source: Source) -> Self:
+        own = self.source == source.value
+        return self._make(column[own] for column in self)
+
 
 @dataclasses.dataclass(slots=True)
 class RunnerOutput:
@@ -92,6 +122,7 @@ class RunnerOutput:
     nodes: VerifiedNodes | None = None  # None if nothing was proposed
     logprobs: dict[int, list[Logprob]] = dataclasses.field(default_factory=dict)
     errors: dict[int, SpectreError] = dataclasses.field(default_factory=dict)
+    local_seconds: float = 0.0  # of the local source's drafting, if that was timed
 
 
 class DraftNode(NamedTuple):

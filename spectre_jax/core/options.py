@@ -1,6 +1,7 @@
 """Engine options: the keyword arguments of `LLM`, and the flags of the `spectre` command."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,9 @@ from spectre_jax.core.overrides import parse_overrides
 from spectre_jax.core.tree import MAX_NODES
 
 MODES = ("hybrid", "ordinary", "parallel", "plain")
-ALGORITHMS = ("SPECTRE", "NGRAM")
+LOCAL_ALGORITHMS = ("STANDALONE", "EAGLE3", "DFLASH", "DSPARK")
+ALGORITHMS = ("SPECTRE", "NGRAM", *LOCAL_ALGORITHMS)
+PLACEMENTS = ("auto", "process", "shared")
 DTYPES = ("auto", "float32", "bfloat16")
 ATTENTION_BACKENDS = ("auto", "pallas", "triton", "xla")
 QUANTIZATIONS = ("int8", "fp8")
@@ -26,6 +29,7 @@ class EngineOptions:
     json_model_override_args: str | dict[str, Any] | None = None
     quantization: str | None = None
     draft_model: str | None = None
+    draft_placement: str = "auto"
     drafter: str | Sequence[str] | None = None
     drafter_tls_ca: str | None = None
     draft_token: str | None = dataclasses.field(default=None, repr=False)
@@ -37,6 +41,7 @@ class EngineOptions:
     draft_prompt_cap: int | None = None
     mode: str = "hybrid"
     speculative_algorithm: str | None = None
+    speculative_draft_model_path: str | None = None
     speculative_num_steps: int | None = None
     speculative_num_draft_tokens: int | None = None
     speculative_eagle_topk: int | None = None
@@ -61,6 +66,7 @@ class EngineOptions:
         if self.quantization is not None:
             check_choice("quantization", self.quantization, QUANTIZATIONS)
         check_choice("mode", self.mode, MODES)
+        check_choice("draft_placement", self.draft_placement, PLACEMENTS)
         check_choice("dtype", self.dtype, DTYPES)
         check_choice("attention_backend", self.attention_backend, ATTENTION_BACKENDS)
         check_choice("moe_runner_backend", self.moe_runner_backend, MOE_BACKENDS)
@@ -87,11 +93,25 @@ class EngineOptions:
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), *bounds)
 
-        if self.draft_model and self.drafter:
-            raise InputError("give draft_model to start a drafter, or drafter to use a running one, not both")
+        self._check_placement()
         if self.draft_tp_size > 1 and not self.draft_model:
             raise InputError("draft_tp_size goes with draft_model; a drafter that runs on its own takes --tp")
         self._check_speculation()
+
+    def _check_placement(self) -> None:
+        if path := self.speculative_draft_model_path:
+            if self.draft_model not in (None, os.fspath(path)):
+                raise InputError("draft_model and speculative_draft_model_path name different models: give only one")
+            object.__setattr__(self, "draft_model", os.fspath(path))
+        if self.speculative_algorithm in LOCAL_ALGORITHMS and not self.draft_model:
+            raise InputError(f"speculative_algorithm {self.speculative_algorithm} needs --speculative-draft-model-path")
+        if self.draft_placement != "auto" and not self.draft_model:
+            raise InputError("draft_placement goes with draft_model")
+        if self.shares_devices and (flag := self.needs_draft_process):
+            reason = "beside --drafter" if self.drafter else "with these flags"
+            raise InputError(
+                f"{flag} is for a drafter process, and {reason} the draft model shares the target's devices"
+            )
 
     def _check_speculation(self) -> None:
         algorithm, has_drafter = self.speculative_algorithm, bool(self.draft_model or self.drafter)
@@ -141,6 +161,23 @@ class EngineOptions:
     @property
     def drafters(self) -> tuple[str, ...]:
         return (self.drafter,) if isinstance(self.drafter, str) else tuple(self.drafter or ())
+
+    @property
+    def shares_devices(self) -> bool:
+        """Whether the flags put `draft_model` on the target's own devices."""
+        is_sglangs = self.speculative_draft_model_path or self.speculative_algorithm in LOCAL_ALGORITHMS
+        return bool(self.draft_model and (self.draft_placement == "shared" or is_sglangs or self.drafter))
+
+    @property
+    def needs_draft_process(self) -> str | None:
+        """A flag that makes no sense unless `draft_model` has a process of its own."""
+        flags = {
+            "--draft-placement process": self.draft_placement == "process",
+            "--draft-tp": self.draft_tp_size > 1,
+            "--mode parallel": self.mode == "parallel" and not self.drafter,
+            "--speculative-algorithm SPECTRE": self.speculative_algorithm == "SPECTRE" and not self.drafter,
+        }
+        return next((flag for flag, given in flags.items() if given), None)
 
     @property
     def speculates(self) -> bool:

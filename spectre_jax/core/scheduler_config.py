@@ -4,7 +4,19 @@ import bisect
 import dataclasses
 import functools
 
-from spectre_jax.core.tree import MAX_GROWN, MAX_NODES, MAX_SENT
+from spectre_jax.core.tree import MAX_DRAFT, MAX_GROWN, MAX_NODES, MAX_SENT
+
+_WIDEST_LOCAL_STEP = 128  # rows, up to which a wider tree costs a small model next to nothing
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalSource:
+    """A draft model or a head on the target's own devices."""
+
+    algorithm: str  # as `--speculative-algorithm` names it
+    width: int  # the nodes that it continues at each depth
+    block_size: int = 0  # the rows of a block head's one pass
+    block_depth: int = 0  # the tokens that those predict
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +30,7 @@ class SchedulerConfig:
     draft_tokens: int  # γ, the positions verified for a request, in a full batch. A smaller one has room for more.
     buckets: tuple[int, ...]  # the node counts that a step is padded to, ascending
     drafts: bool = False  # whether it can draft for targets
+    local: LocalSource | None = None
 
     @property
     def step_nodes(self) -> int:
@@ -57,6 +70,35 @@ class SchedulerConfig:
 
     def candidate_bucket(self, trees: int) -> int:
         return next(count for count in self.candidate_shapes if count >= trees)
+
+    @property
+    def local_algorithm(self) -> str | None:
+        return self.local.algorithm if self.local else None
+
+    @functools.cached_property
+    def local_buckets(self) -> tuple[int, ...]:
+        """The counts of requests that the local source's drafting is padded to."""
+        powers = (1 << bits for bits in range(2, self.max_running.bit_length() + 2))
+        return tuple(sorted({min(count, self.max_running) for count in (1, *powers)}))
+
+    def local_bucket(self, requests: int) -> int:
+        return self.local_buckets[bisect.bisect_left(self.local_buckets, requests)]
+
+    def local_width(self, requests: int) -> int:
+        assert self.local
+        return max(1, min(self.local.width, _WIDEST_LOCAL_STEP // self.local_bucket(requests)))
+
+    def local_depth(self, requests: int) -> int:
+        """The deepest tree. A block gets logits for as many rows as a verify can; other nodes need a bit in a mask."""
+        assert self.local
+        if self.local.block_size:
+            return min(self.local.block_depth, MAX_DRAFT, max(2, self.verified_rows // self.local_bucket(requests)))
+        return min(MAX_DRAFT, 1 + MAX_DRAFT // self.local_width(requests))
+
+    def local_slots(self, steps: int) -> int:
+        """The most KV slots past a request's last token that drafting writes to."""
+        assert self.local
+        return self.local.block_size - 1 if self.local.block_size else min(MAX_DRAFT, (steps - 1) * self.local.width)
 
     def bucket(self, count: int) -> int:
         return self.buckets[bisect.bisect_left(self.buckets, count)]

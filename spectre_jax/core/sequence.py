@@ -10,6 +10,7 @@ class PagedSequence:
     pages: list[int] = dataclasses.field(default_factory=list)
     digests: list[bytes] = dataclasses.field(default_factory=list)  # of the leading pages offered for reuse
     tenant: bytes = b""  # Only sequences of one tenant share pages.
+    draft_computed: int | None = None  # as `computed`, for a local draft model, whose KV has the same page numbers
 
     @property
     def num_uncomputed(self) -> int:

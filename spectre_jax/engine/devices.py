@@ -21,6 +21,7 @@ from spectre_jax.runtime.setup import GPU_MEMORY_SHARE
 _MEMORY_SHARE, _OLD_MEMORY_SHARE = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _DRAFTER_WORKING_BYTES = 5e9  # for its KV and its steps, on a card that it shares
 _CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}  # the parts of a TPU host that a process can own
+_ELSEWHERE = "pass --draft-placement shared, or run the drafter elsewhere and pass --drafter"
 _PROBE = """
 import jax, json
 devices = jax.local_devices()
@@ -46,19 +47,41 @@ class Division:
     summary: str
 
 
-def find_machine(options: EngineOptions) -> Machine:
+def _plugins() -> set[str]:
+    """Those that JAX would try."""
     installed = {"libtpu" for _ in importlib.metadata.distributions(name="libtpu")}
     installed |= {plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")}
-    if not installed or jax.config.values["jax_platforms"] == "cpu":
+    return set() if jax.config.values["jax_platforms"] == "cpu" else installed
+
+
+def is_slice(options: EngineOptions) -> bool:
+    """Whether the target is on several TPU hosts. One of those can't start JAX alone, even to look."""
+    return "libtpu" in _plugins() and options.nnodes > 1
+
+
+def find_machine(options: EngineOptions) -> Machine:
+    if not _plugins():
         return Machine("cpu")
-    if "libtpu" in installed and options.nnodes > 1:  # One host of a slice can't start JAX alone, even to look.
-        raise InputError("a TPU slice of several hosts can't be divided: run the drafter elsewhere, and pass --drafter")
+    if is_slice(options):
+        raise InputError(f"a TPU slice of several hosts can't be divided: {_ELSEWHERE}")
     environment = with_variables({_MEMORY_SHARE: "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
     probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], env=environment, capture_output=True, text=True)
     if probe.returncode:
         reason = probe.stderr.strip().rpartition("\n")[2]
         raise SpectreError(f"cannot list this machine's devices, to give the drafter its own: {reason}")
     return Machine(*json.loads(probe.stdout.splitlines()[-1]))
+
+
+def has_spare(machine: Machine, target: int) -> bool:
+    """Whether a drafter could have a device to itself, beside the target's `target`. On a CPU this starts JAX."""
+    if machine.platform == "cpu":  # A second core will do, unless virtual devices stand for a host that is full.
+        start_jax({})
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return cores > 1 and (target == 1 or target < jax.local_device_count())
+    if machine.platform == "tpu":
+        chips = -(-target * machine.chips // machine.devices)
+        return chips < machine.chips and chips in _CHIP_BOUNDS
+    return target < machine.devices
 
 
 def divide(machine: Machine, target: int, drafter: int, drafter_bytes: int, environment: Mapping[str, str]) -> Division:
@@ -84,7 +107,7 @@ def divide(machine: Machine, target: int, drafter: int, drafter_bytes: int, envi
     if rest < share or rest + share > 0.97:
         raise InputError(
             f"no GPU is spare, and the drafter needs {share:.0%} of a card beside the target's {max(rest, 0):.0%}: "
-            "lower --tp, raise --draft-tp, or run the drafter elsewhere and pass --drafter"
+            f"lower --tp, raise --draft-tp, {_ELSEWHERE}"
         )
     return Division(
         {"CUDA_VISIBLE_DEVICES": own, _MEMORY_SHARE: str(rest)},
@@ -99,7 +122,7 @@ def _divide_chips(machine: Machine, target: int, drafter: int, environment: Mapp
     if own + theirs > len(chips):
         raise InputError(
             f"a TPU chip belongs to one process, and the target needs {own} and the drafter {theirs} of the "
-            f"{len(chips)} here: lower --tp, or run the drafter elsewhere and pass --drafter"
+            f"{len(chips)} here: lower --tp, {_ELSEWHERE}"
         )
     if not {own, theirs} <= _CHIP_BOUNDS.keys():
         raise InputError(f"a TPU host divides into parts of 1, 2 or 4 chips, not {own} and {theirs}")

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from spectre_jax.core.batch import Batch, Proposal
+from spectre_jax.core.batch import Batch, Proposal, Source
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.engine.status import Status
@@ -42,7 +42,7 @@ class Engine:
         config = runner.scheduler_config
         self.runner = runner
         self.speculator = speculator
-        self.pool = PagePool(config.num_pages, config.page_size)
+        self.pool = PagePool(config.num_pages, config.page_size, lookahead=int(config.local_algorithm == "EAGLE3"))
         load_limit = config.max_running if options.draft_load_limit is None else options.draft_load_limit
         self.drafter = Drafter(runner, self.pool, clock, lambda: self._own_load, load_limit)
         self.scheduler = Scheduler(self.pool, config, reclaim=self.drafter.requests.evict)
@@ -76,6 +76,9 @@ class Engine:
             wanted_drafts=stats.wanted_drafts,
             rolled_back=stats.rolled_back,
             looked_up=stats.looked_up,
+            undrafted=stats.undrafted,
+            drafted_tokens={source.name.lower(): stats.drafted_by[source] for source in Source},
+            accepted_tokens={source.name.lower(): stats.accepted_by[source] for source in Source},
             draft_tokens=stats.shape[0],
             branches=max(0, stats.shape[1] - 1),
             waited_seconds=stats.waited_seconds,
@@ -102,9 +105,11 @@ class Engine:
             self.speculator.release(request)
 
     def flush_cache(self) -> bool:
-        """Forgets the cached prefixes, unless requests are under way."""
+        """Forgets the cached prefixes and the answers that lookup has kept, unless requests are under way."""
         if not self._own_load:
             self.pool.flush()
+            if self.speculator:
+                self.speculator.lookup.flush()
         return not self._own_load
 
     def step(self) -> None:
@@ -136,6 +141,7 @@ class Engine:
             return batch
 
         step = self.runner.dispatch(batch)
+        self._blocked_seconds += step.local_seconds
         current = _InFlight(step, speculator.round if speculator else None, self._clock())
         self._in_flight = current
         outputs = self._commit(previous, current) if previous else []
@@ -184,7 +190,7 @@ class Engine:
         result = self.runner.collect(done.step)
         outputs = self.scheduler.commit(batch, result)
         if speculator and done.round:
-            speculator.policy.record_pass(self._passes[-1], exact=was_running)
+            speculator.record_pass(done.round, batch, result, self._passes[-1], exact=was_running)
             speculator.learn(done.round, batch, result)
             for request in batch.sampled:
                 if request.finished:
@@ -212,4 +218,4 @@ class Engine:
         seconds = max(0.0, self._clock() - self._blocked_seconds - stats.waited_seconds - start)
         self._host_steps.record(seconds)
         if speculator and batch.decodes:
-            speculator.policy.host_steps[speculator.round.costs is not None].record(seconds, len(batch.decodes))
+            speculator.policy.host_steps[speculator.round.mode is not Mode.PLAIN].record(seconds, len(batch.decodes))

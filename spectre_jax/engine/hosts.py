@@ -10,16 +10,18 @@ from collections.abc import Callable
 
 import jax
 
-from spectre_jax.core.errors import SpectreError, first_line, split_address
+from spectre_jax.core.errors import InputError, SpectreError, first_line, split_address
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine.devices import start_jax
 from spectre_jax.runtime import setup
+from spectre_jax.runtime.local_model import DraftCheckpoint, load_local
 from spectre_jax.runtime.model_worker import ModelWorker
 from spectre_jax.runtime.worker_config import read_worker_config
 from spectre_jax.transport.follower import Leader
 from spectre_jax.transport.leader import Followers
 from spectre_jax.transport.ports import host_port, listen
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
+from spectre_jax.weights.heads import HeadCheckpoint, fit_head, open_draft
 from spectre_jax.weights.loader import load_decoder
 
 logger = logging.getLogger(__name__)
@@ -64,8 +66,11 @@ def follow(
         with setup.explaining_out_of_memory():
             join_jax(options)
             start_jax({})
-            placement, scheduler_config = read_worker_config(leader.worker_config())
-            worker = ModelWorker(load_decoder(checkpoint, placement, progress=True), scheduler_config, progress=True)
+            placement, scheduler_config, local_placement = read_worker_config(leader.worker_config())
+            target, local = load_decoder(checkpoint, placement, progress=True), None
+            if local_placement:
+                local = load_local(_open_local(checkpoint, options), checkpoint.config, local_placement, progress=True)
+            worker = ModelWorker(target, scheduler_config, local, progress=True)
             on_ready()
             logger.info("following the leader, with %d device(s)", placement.mesh.size // options.nnodes)
             previous = None
@@ -81,6 +86,13 @@ def follow(
         leader.report(first_line(error))
         time.sleep(_REPORT_SECONDS)  # The leader's answer normally ends the process first.
         raise SpectreError(first_line(error)) from error
+
+
+def _open_local(target: Checkpoint, options: EngineOptions) -> DraftCheckpoint:
+    if not options.draft_model:
+        raise InputError("the leader drafts on the devices of all hosts, so every host needs its --draft-model")
+    draft = open_draft(options.draft_model)
+    return fit_head(draft, target) if isinstance(draft, HeadCheckpoint) else draft
 
 
 def _terms(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, str]:

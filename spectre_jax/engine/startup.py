@@ -7,22 +7,24 @@ import os
 import time
 from collections.abc import Callable
 
-import jax
-
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.engine import devices, hosts
+from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.engine import hosts
 from spectre_jax.engine.dispatcher import Dispatcher
+from spectre_jax.engine.draft_placement import open_drafter, start_devices
 from spectre_jax.engine.drafter_process import TOKEN_VARIABLE, DrafterProcess
 from spectre_jax.engine.engine import Engine
 from spectre_jax.engine.loop import EngineLoop
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.parallel.mesh import abstract_mesh, make_mesh
+from spectre_jax.models.layers import Placement
+from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.runtime import setup
 from spectre_jax.runtime.autotuning import choose_kernels, describe
+from spectre_jax.runtime.local_model import DraftCheckpoint, build_local, layers_of, load_local
 from spectre_jax.runtime.model_runner import ModelRunner
 from spectre_jax.runtime.model_worker import ModelWorker
-from spectre_jax.runtime.worker_config import write_worker_config
+from spectre_jax.runtime.worker_config import WorkerConfig, write_worker_config
 from spectre_jax.sampling.grammar import Grammars
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.tuner import Overrides
@@ -33,6 +35,7 @@ from spectre_jax.transport.leader import Followers
 from spectre_jax.transport.security import client_credentials, server_credentials
 from spectre_jax.transport.service import DraftServer
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
+from spectre_jax.weights.heads import HeadCheckpoint, fit_head
 from spectre_jax.weights.loader import load_decoder
 from spectre_jax.weights.tokenizer import Tokenizer
 
@@ -78,23 +81,35 @@ class Deployment:
                 followers.on_failure(on_lost_host)
             drafter = None
             if options.speculates and options.draft_model:
-                drafter = open_drafter(options.draft_model, self.checkpoint.name, self.tokenizer)
-            division = _start_jax(options, drafter)
-            placement = setup.place(options, make_mesh(options.tp_size))
-            self.scheduler_config = setup.choose_scheduler_config(Decoder(config, placement), options, drafts=drafts)
+                drafter = open_drafter(options.draft_model, self.checkpoint, self.tokenizer, options)
+            division = start_devices(options, drafter)
+            local = None if division else drafter
+            portable = setup.place(options, make_mesh(options.tp_size))
+            if isinstance(local, HeadCheckpoint):  # Its size depends on what it can borrow from the target.
+                local = fit_head(local, self.checkpoint)
+            self.scheduler_config = self._choose_sizes(local, portable, drafts=drafts)
             precheck(self.tokenizer, self.scheduler_config.context_length)
 
             self.drafter_process: DrafterProcess | None = None
             links = self.connect_drafters(stack) if options.speculates else []
-            placement = choose_kernels(config, options, placement)
-            if drafter:  # Started after the kernels are timed, since it may share their card.
+            placement = choose_kernels(config, options, portable)
+            local_placement = choose_kernels(layers_of(local.config), options, portable) if local else None
+            if division and isinstance(
+                drafter, Checkpoint
+            ):  # Started after the kernels are timed, since it may share their card.
                 self.drafter_process = DrafterProcess(drafter, options, division.drafter)
                 stack.callback(self.drafter_process.close)
             if followers:
-                followers.send_worker_config(write_worker_config(placement, self.scheduler_config))
+                followers.send_worker_config(
+                    write_worker_config(WorkerConfig(placement, self.scheduler_config, local_placement))
+                )
 
             self.model = load_decoder(self.checkpoint, placement, progress=progress)
-            worker = ModelWorker(self.model, self.scheduler_config, progress=progress)
+            self.local_model = None
+            if local and local_placement:
+                logger.info("%s drafts on the target's own devices", local.name)
+                self.local_model = load_local(local, config, local_placement, progress=progress)
+            worker = ModelWorker(self.model, self.scheduler_config, self.local_model, progress=progress)
             runner = ModelRunner(worker, followers.announce) if followers else ModelRunner(worker)
             if self.drafter_process:
                 logger.info("waiting for the drafter to warm up")
@@ -107,6 +122,9 @@ class Deployment:
             # Timed last, when a drafter of ours no longer competes for cores.
             for bucket, seconds in runner.warm_up().items():
                 self.policy.target_steps.seed(seconds, bucket)
+            if self.policy.local:
+                for requests, seconds in runner.warm_up_local().items():
+                    self.policy.local.passes.seed(seconds, requests)
             self.loop = EngineLoop(Engine(runner, speculator, time.monotonic, options))
             self.dispatcher = Dispatcher(self.loop, self.grammars, self.stop_drafting)
             self.client = self.dispatcher.connect_in_process()
@@ -148,37 +166,14 @@ class Deployment:
         if self._draft_server:
             self._draft_server.close()
 
+    def _choose_sizes(self, local: DraftCheckpoint | None, placement: Placement, *, drafts: bool) -> SchedulerConfig:
+        config = self.checkpoint.config
+        source = build_local(local.config, config, placement) if local else None
+        return setup.choose_scheduler_config(Decoder(config, placement), self.options, drafts=drafts, local=source)
+
     def _gather_followers(self, options: EngineOptions, stack: contextlib.ExitStack) -> Followers:
         followers = hosts.open_to_followers(self.checkpoint, options)
         stack.push(lambda _, error, __: followers.close(error or self.loop.failure))
         followers.wait_until_joined()
         hosts.join_jax(options)
         return followers
-
-
-def open_drafter(model: str, target: str, target_tokenizer: Tokenizer) -> Checkpoint:
-    checkpoint = open_checkpoint(model)
-    if Tokenizer(checkpoint).fingerprint != target_tokenizer.fingerprint:
-        raise InputError(
-            f"{model} can't draft for {target}: their tokenizers differ; a drafter must share its target's vocabulary"
-        )
-    return checkpoint
-
-
-def _start_jax(options: EngineOptions, drafter: Checkpoint | None) -> devices.Division:
-    """Starts JAX on the devices that the target is to have."""
-    if drafter is None:
-        devices.start_jax({})
-        return devices.Division({}, {}, "")
-    machine = devices.find_machine(options)
-    whole = Decoder(drafter.config, setup.place(options, abstract_mesh(1), machine.platform))
-    own = options.tp_size // options.nnodes
-    division = devices.divide(machine, own, options.draft_tp_size, setup.bytes_per_device(whole), os.environ)
-    devices.start_jax(division.target)
-    if jax.default_backend() != machine.platform:
-        raise InputError(
-            f"this process holds the {jax.default_backend()} devices already, so a drafter can't have any: "
-            "load the model before any other use of JAX, or run the drafter elsewhere and pass --drafter"
-        )
-    logger.info("the target and the drafter have %s", division.summary)
-    return division

@@ -20,6 +20,9 @@ class Status:
     wanted_drafts: int  # requests in speculative rounds, so far
     rolled_back: int  # those that began the round without a draft
     looked_up: int  # drafts that prompt lookup has given
+    undrafted: int  # times that a request went through a speculative round with no draft from any source
+    drafted_tokens: dict[str, int]  # by source
+    accepted_tokens: dict[str, int]
     draft_tokens: int  # γ, in the latest round
     branches: int  # in the latest round
     waited_seconds: float  # for drafts, so far

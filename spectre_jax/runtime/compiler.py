@@ -15,6 +15,10 @@ from spectre_jax.parallel.mesh import sharding
 from spectre_jax.runtime import packing
 from spectre_jax.runtime.device_state import apply_updates, state_spec, update_layout
 from spectre_jax.runtime.draft_selection import no_drafts, proposal_layout, select_drafts
+from spectre_jax.runtime.local_draft import draft_locally
+from spectre_jax.runtime.local_extend import extend_head, extend_model, local_state_spec
+from spectre_jax.runtime.local_inputs import extend_layout, local_draft_layout, pack_next_token
+from spectre_jax.runtime.local_model import LocalModel
 from spectre_jax.runtime.programs import Programs
 from spectre_jax.runtime.step_inputs import Rows, prepare_step, step_layout
 from spectre_jax.sampling.masks import apply_masks, pack_masks
@@ -34,16 +38,21 @@ _COMPILER_FLAGS = {
 }
 
 
-def compile_programs(model: Decoder, config: SchedulerConfig, *, progress: bool) -> dict[Key, Any]:
-    work = lowerings_for(model, config).items()
+def compile_programs(
+    model: Decoder, config: SchedulerConfig, local: LocalModel | None = None, *, progress: bool
+) -> dict[Key, Any]:
+    work = lowerings_for(model, config, local).items()
     bar = tqdm(work, desc="Warming up", unit="program", leave=False, disable=not progress)
     return {key: lower().compile() for key, lower in bar}
 
 
-def lowerings_for(model: Decoder, config: SchedulerConfig) -> dict[Key, Callable[[], Any]]:
-    """For each program, a function that lowers it. The model's parameters may be abstract."""
+def lowerings_for(
+    model: Decoder, config: SchedulerConfig, local: LocalModel | None = None
+) -> dict[Key, Callable[[], Any]]:
+    """For each program, a function that lowers it. The models' parameters may be abstract."""
     weights, structure = jax.tree.flatten(model)
-    programs = Programs(structure, model.placement, config)
+    feature_layers = () if local is None or isinstance(local, Decoder) else local.feature_layers
+    programs = Programs(structure, model.placement, config, feature_layers)
     everywhere = sharding(model.placement.mesh)
     by_vocab = sharding(model.placement.mesh, None, "vocab")
     flags = _COMPILER_FLAGS.get(model.placement.platform)
@@ -77,7 +86,8 @@ def lowerings_for(model: Decoder, config: SchedulerConfig) -> dict[Key, Callable
         add(("prepare", size), prepare, requests, drafts, step_layout(size, config).empty(), returns=everywhere)
         forward = functools.partial(programs.forward, size)
         buffer = packing.forward_layout(size, config).empty()
-        add(("forward", size), forward, weights, caches, buffer, returns=(everywhere, as_caches), donates=(1,))
+        returns = (everywhere, everywhere, as_caches)
+        add(("forward", size), forward, weights, caches, buffer, returns=returns, donates=(1,))
         if size > config.scored_rows:
             continue
 
@@ -99,4 +109,35 @@ def lowerings_for(model: Decoder, config: SchedulerConfig) -> dict[Key, Callable
             draft = functools.partial(programs.draft, size)
             buffer = packing.draft_layout(size, config).empty()
             add(("draft", size), draft, weights, caches, buffer, returns=(everywhere, as_caches), donates=(1,))
+    if local is not None:
+        _add_local_programs(add, model, local, config, (requests, drafts, rows))
     return lowerings
+
+
+def _add_local_programs(
+    add: Callable[..., None], model: Decoder, local: LocalModel, config: SchedulerConfig, specs: tuple[Any, Any, Any]
+) -> None:
+    """Each takes both models' weights, and then the local source's state. XLA drops the weights that it doesn't use."""
+    (weights, structure), (requests, drafts, rows) = jax.tree.flatten((model, local)), specs
+    state, everywhere = local_state_spec(local, config), sharding(model.placement.mesh)
+    as_state = jax.tree.map(lambda leaf: leaf.sharding, state)
+
+    def add_program(key: Key, function: Callable[..., Any], *args: Any, returns: Any = as_state) -> None:
+        def program(weights: list[jax.Array], *others: Any) -> Any:
+            return function(*jax.tree.unflatten(structure, weights), *others)
+
+        program.__name__ = key[0]
+        add(key, program, weights, state, requests, *args, returns=returns, donates=(1,))
+
+    for count in config.local_buckets:
+        draft, buffer = functools.partial(draft_locally, count, config), local_draft_layout(count).empty()
+        add_program(("local_draft", count), draft, drafts, buffer, returns=(everywhere, as_state))
+    for size in config.buckets:
+        if isinstance(local, Decoder):
+            extend = functools.partial(extend_model, size, config)
+            add_program(("local_extend", size), extend, extend_layout(size, config).empty())
+        else:
+            shape = (size, len(local.feature_layers) * model.config.hidden_size)
+            features = jax.ShapeDtypeStruct(shape, model.placement.dtype, sharding=everywhere)
+            step = (features, packing.forward_layout(size, config).empty(), rows)
+            add_program(("local_extend", size), functools.partial(extend_head, config), step, pack_next_token(()))

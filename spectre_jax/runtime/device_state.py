@@ -16,7 +16,9 @@ from spectre_jax.core.request import Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_DEPTH
 from spectre_jax.models.decoder import CACHE_AXES, Decoder
+from spectre_jax.models.layers import Placement
 from spectre_jax.parallel.mesh import sharding
+from spectre_jax.parallel.split import Split
 from spectre_jax.runtime.layout import Layout
 from spectre_jax.runtime.packing import SETTINGS_WIDTH, pack_settings
 from spectre_jax.sampling.penalties import PENALTY_SETTINGS_WIDTH, PenaltyState
@@ -52,11 +54,16 @@ def state_spec(model: Decoder, config: SchedulerConfig) -> DeviceState:
     def by_vocab(dtype: type) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((slots, model.split.vocab_size), dtype, sharding=sharding(mesh, None, "vocab"))
 
-    cache_shape = (config.num_pages, model.split.kv_heads, config.page_size, 2 * model.config.head_dim)
-    cache = jax.ShapeDtypeStruct(cache_shape, model.placement.dtype, sharding=sharding(mesh, *CACHE_AXES))
     requests = (table(), table(), table(), table(SETTINGS_WIDTH), table(MAX_DEPTH), table(config.pages_per_sequence))
     penalties = (by_vocab(jnp.int32), by_vocab(jnp.float32), table(), table(PENALTY_SETTINGS_WIDTH))
-    return DeviceState(RequestState._make(requests), PenaltyState._make(penalties), [cache] * model.config.num_layers)
+    caches = cache_specs(model.split, model.placement, config)
+    return DeviceState(RequestState._make(requests), PenaltyState._make(penalties), caches)
+
+
+def cache_specs(split: Split, placement: Placement, config: SchedulerConfig) -> list[Any]:
+    shape = (config.num_pages, split.kv_heads, config.page_size, 2 * split.config.head_dim)
+    cache = jax.ShapeDtypeStruct(shape, placement.dtype, sharding=sharding(placement.mesh, *CACHE_AXES))
+    return [cache] * split.config.num_layers
 
 
 @functools.cache

@@ -59,7 +59,8 @@ def proposal_layout(trees: int, config: SchedulerConfig) -> Layout:
 def pack_proposal(proposal: Proposal, trees: int, config: SchedulerConfig) -> np.ndarray:
     """A tree that is too large loses its last nodes, which are its least likely."""
     buffer, parts = proposal_layout(trees, config).allocate()
-    parts["bounds"][:] = proposal.budget, proposal.max_depth, proposal.max_fan
+    budget = trees * MAX_DRAFT if proposal.local else proposal.budget  # `local_draft` spends it then.
+    parts["bounds"][:] = budget, proposal.max_depth, proposal.max_fan
     parts["slots"][:] = config.max_running
     parts["parents"][:] = _PADDING
     if not proposal.candidates:
@@ -109,7 +110,7 @@ def select_drafts(trees: int, config: SchedulerConfig, state: RequestState, buff
     superseded = ((slots[:, None] == slots) & jnp.tri(trees, k=-1, dtype=bool) & holds).any(axis=1)
     holds &= ~superseded
     sizes = jnp.where(holds, jnp.minimum(sizes, parts["max_nodes"]), 0)
-    counts = _spend(budget, as_float(nodes.chances), sizes)
+    counts = spend(budget, as_float(nodes.chances), sizes)
 
     slots = jnp.where(holds, slots, config.max_running)
     empty = no_drafts(config.max_running)
@@ -120,7 +121,12 @@ def select_drafts(trees: int, config: SchedulerConfig, state: RequestState, buff
     )
 
 
-def _spend(budget: Array, chances: Array, sizes: Array) -> Array:
+def promised_tokens(nodes: DraftNodes, sizes: Array) -> Array:
+    """How many of each tree's first `sizes [B]` nodes should be accepted."""
+    return jnp.where(jnp.arange(MAX_DRAFT) < sizes[:, None], as_float(nodes.chances), 0).sum(axis=1)
+
+
+def spend(budget: Array, chances: Array, sizes: Array) -> Array:
     """How many of each tree's first `sizes [B]` nodes are among the batch's `budget` likeliest, by `chances [B, D]`.
 
     A tie goes to the earlier rank. So each tree keeps leading nodes, and those form a tree.
@@ -153,12 +159,12 @@ def _reroot(
     valid = (parents != _PADDING) & (tokens >= 0) & (tokens < vocab_size)
     elder_siblings = _elder_siblings(parents)
     parents = jnp.maximum(parents, ROOT)
-    depths = _sum_over_path(jnp.ones_like(parents), parents, MAX_DEPTH + 1)
+    depths = sum_over_path(jnp.ones_like(parents), parents, MAX_DEPTH + 1)
 
     foreseen = tokens == committed.at[depths - 1].get(mode="clip")
     allowed = (depths - lag <= max_depth) & (elder_siblings < max_fan)
     faults = ~(valid & (depths <= MAX_DEPTH) & jnp.where(depths <= lag, foreseen, allowed))
-    sound = _sum_over_path(faults.astype(jnp.int32), parents, MAX_DEPTH) == 0
+    sound = sum_over_path(faults.astype(jnp.int32), parents, MAX_DEPTH) == 0
     below = sound & (depths > lag)
 
     numbers = jnp.cumsum(below) - 1
@@ -166,7 +172,7 @@ def _reroot(
     first = jnp.zeros_like(rank).at[jnp.where(below, numbers, MAX_DRAFT)].set(index, mode="drop")
     new_depths = depths[first] - lag
     new_parents = jnp.where(new_depths > 1, numbers[parents[first]], ROOT)
-    masks = _sum_over_path(1 << rank, new_parents, MAX_DRAFT)
+    masks = sum_over_path(1 << rank, new_parents, MAX_DRAFT)
 
     root_chance = jnp.where(lag > 0, jnp.where(sound & (depths == lag), chances, 0).max(), 1)
     new_chances = jnp.where(hit_rate < 0, chances[first] / root_chance, hit_rate ** (rank + 1.0))
@@ -183,7 +189,7 @@ def _elder_siblings(parents: Array) -> Array:
     return jnp.zeros_like(index).at[order].set(index - eldest)
 
 
-def _sum_over_path(values: Array, parents: Array, longest: int) -> Array:
+def sum_over_path(values: Array, parents: Array, longest: int) -> Array:
     """For each node, the sum over itself and its ancestors, on paths of up to `longest` nodes."""
 
     def double_the_reach(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:

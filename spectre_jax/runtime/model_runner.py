@@ -8,11 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from spectre_jax.core.batch import NO_SOURCE, Batch, Call, Expansion, Guesses, Move, RunnerOutput, VerifiedNodes
+from spectre_jax.core.batch import (
+    NO_SOURCE,
+    Batch,
+    Call,
+    CatchUp,
+    Expansion,
+    Guesses,
+    LocalDraft,
+    Move,
+    Proposal,
+    RunnerOutput,
+    VerifiedNodes,
+)
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
-from spectre_jax.core.tree import ROOT, TokenTree
-from spectre_jax.runtime import packing
+from spectre_jax.core.tree import MAX_DRAFT, ROOT, TokenTree
+from spectre_jax.runtime import local_inputs, packing
 from spectre_jax.runtime.device_state import pack_updates
 from spectre_jax.runtime.draft_selection import pack_proposal
 from spectre_jax.runtime.model_worker import ModelWorker
@@ -22,6 +34,7 @@ from spectre_jax.sampling.masks import mask_chunks
 from spectre_jax.sampling.penalties import pack_loads
 
 _SLOW_STEP_SECONDS = 1.0
+_WARM_UP_STEPS = 4
 _NO_BUFFER = np.zeros(0, np.int32)
 
 
@@ -35,6 +48,7 @@ class PendingStep:
     result: Any  # of `sample`; before that, and for a step that samples nothing, of `forward`
     awaits_masks: bool = False
     logprobs: Any = None
+    local_seconds: float = 0.0  # for which the host waited, to time the local source
 
     @property
     def ready(self) -> bool:
@@ -49,6 +63,8 @@ class ModelRunner:
         self.worker = worker
         self.scheduler_config = worker.scheduler_config
         self._announce = announce
+        self._has_draft_model = self.scheduler_config.local_algorithm == "STANDALONE"
+        self._has_head = self.scheduler_config.local is not None and not self._has_draft_model
 
     def dispatch(self, batch: Batch) -> PendingStep:
         """Queues a step, and waits for nothing. If it `awaits_masks`, `sample` must be the next to queue anything."""
@@ -61,14 +77,18 @@ class ModelRunner:
         if batch.proposal.candidates:
             trees = config.candidate_bucket(len(batch.proposal.candidates))
             self._call("select", trees, pack_proposal(batch.proposal, trees, config))
+        local_seconds = self._draft_locally(batch) if config.local else 0.0
 
         special = [index for index, request in enumerate(batch.sampled) if request.sampling.special]
         step = PendingStep(batch, special, *self._forward(batch, config.bucket(batch.num_nodes)))
+        step.local_seconds = local_seconds
         if batch.sampled:
             self._call("logits", config.bucket(batch.num_rows))
             step.awaits_masks = any(batch.sampled[index].sampling.grammar for index in special)
             if not step.awaits_masks:
                 self.sample(step)
+        else:
+            self._extend_local(batch)
         return step
 
     def sample(self, step: PendingStep) -> None:
@@ -89,8 +109,10 @@ class ModelRunner:
             step.logprobs = self._call("logprobs", size)
             step.logprobs.copy_to_host_async()
         # An accepted chain lies where plain decoding would have put it already.
-        if batch.proposal.max_fan > 1 and not all(each.tree.is_chain for each in batch.proposal.candidates):
+        proposal = batch.proposal
+        if proposal.max_fan > 1 and (proposal.local or not all(each.tree.is_chain for each in proposal.candidates)):
             self._call("compact", size)
+        self._extend_local(batch)
         step.awaits_masks = False
 
     def wait(self, step: PendingStep) -> None:
@@ -111,7 +133,8 @@ class ModelRunner:
         sources[rows.sequence] = rows.source
         drafted = np.bincount(rows.sequence[in_draft], minlength=len(sampled))
         output = RunnerOutput([tokens[span] for span in spans], drafted.tolist(), sources.tolist())
-        if step.batch.proposal.candidates:
+        output.local_seconds = step.local_seconds
+        if step.batch.proposal.candidates or step.batch.proposal.local:
             columns = (rows.source, rows.rank, rows.chance.view(np.float32), accepted)
             output.nodes = VerifiedNodes(*(column[in_draft] for column in columns))
 
@@ -164,11 +187,52 @@ class ModelRunner:
                 start = time.perf_counter()
                 self._forward(Batch(), bucket)
                 self._call("logits", rows)
+                if self._has_head:
+                    self._call("local_extend", bucket, local_inputs.pack_next_token(()))
                 self._call("sample", rows).block_until_ready()
                 seconds[bucket] = time.perf_counter() - start
                 if seconds[bucket] > _SLOW_STEP_SECONDS:
                     break
         return seconds
+
+    def warm_up_local(self) -> dict[int, float]:
+        """As `warm_up`, for the local source: the seconds of one of its passes, by the count of requests."""
+        config, seconds = self.scheduler_config, {}
+        for bucket in config.buckets if self._has_draft_model else ():
+            self._call("local_extend", bucket, local_inputs.pack_prompts((), bucket, config))
+        for count in config.local_buckets if config.local else ():
+            is_block = config.local and config.local.block_size
+            steps = min(config.local_depth(count), MAX_DRAFT if is_block else _WARM_UP_STEPS)
+            local = LocalDraft((), steps, 1, timed=True)
+            catch_ups = [CatchUp(num_nodes=count)] if self._has_draft_model else []
+            for _ in range(2):
+                elapsed = self._draft_locally(Batch(proposal=Proposal(local=local), catch_ups=catch_ups), count)
+            seconds[count] = elapsed if is_block else elapsed / steps
+        return seconds
+
+    def _draft_locally(self, batch: Batch, count: int = 0) -> float:
+        """Returns the seconds that it took, if it is to be timed. Otherwise it waits for nothing."""
+        config, local, start = self.scheduler_config, batch.proposal.local, time.perf_counter()
+        for catch_up in batch.catch_ups:
+            nodes = config.bucket(catch_up.num_nodes)
+            self._call("local_extend", nodes, local_inputs.pack_catch_up(catch_up, nodes, config))
+        if not local:
+            return 0.0
+        count = count or config.local_bucket(len(local.requests))
+        drafted = self._call("local_draft", count, local_inputs.pack_local_draft(batch.proposal, local, count, config))
+        if not local.timed:
+            return 0.0
+        drafted.block_until_ready()
+        return time.perf_counter() - start
+
+    def _extend_local(self, batch: Batch) -> None:
+        """Comes last in a step, so that its tokens don't wait for it."""
+        config = self.scheduler_config
+        if self._has_head:
+            self._call("local_extend", config.bucket(batch.num_nodes), local_inputs.pack_next_token(batch.prefills))
+        elif self._has_draft_model and batch.prefills:
+            nodes = config.bucket(sum(chunk.end - chunk.start for chunk in batch.prefills))
+            self._call("local_extend", nodes, local_inputs.pack_prompts(batch.prefills, nodes, config))
 
     def _forward(self, batch: Batch, nodes: int) -> tuple[Any, Any]:
         """Returns the step's `Rows` and its hidden states."""

@@ -13,18 +13,23 @@ from spectre_jax.parallel.mesh import sharding
 from spectre_jax.runtime.compiler import compile_programs
 from spectre_jax.runtime.device_state import state_spec
 from spectre_jax.runtime.draft_selection import no_drafts
+from spectre_jax.runtime.local_extend import local_state_spec
+from spectre_jax.runtime.local_model import LocalModel
 
 
 class ModelWorker:
     """Owns the weights, the device state and the compiled programs."""
 
-    def __init__(self, model: Decoder, config: SchedulerConfig, *, progress: bool = False) -> None:
+    def __init__(
+        self, model: Decoder, config: SchedulerConfig, local: LocalModel | None = None, *, progress: bool = False
+    ) -> None:
         self.scheduler_config = config
-        self.programs = compile_programs(model, config, progress=progress)
+        self.programs = compile_programs(model, config, local, progress=progress)
         self._weights = jax.tree.leaves(model)
-        spec = state_spec(model, config)
+        self._both_weights = jax.tree.leaves((model, local))
+        spec = (*state_spec(model, config), None if local is None else local_state_spec(local, config))
         state = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=like.sharding), spec)
-        self._requests, self._penalties, self._caches = jax.block_until_ready(state)
+        self._requests, self._penalties, self._caches, self._local = jax.block_until_ready(state)
         empty = functools.partial(no_drafts, config.max_running)
         self._no_drafts = jax.jit(empty, out_shardings=sharding(model.placement.mesh))()
         # These pass from one call of a step to the next.
@@ -32,6 +37,7 @@ class ModelWorker:
         self._inputs: Any = None
         self._rows: Any = None
         self._hidden: Any = None
+        self._features: Any = None
         self._logits: Any = None
         self._result: Any = None
         self._moves: Any = None
@@ -49,13 +55,20 @@ class ModelWorker:
                 self._penalties = program(self._penalties, buffer)
             case "select":
                 self._drafts = program(self._requests, buffer)
+            case "local_draft":
+                drafts = self._drafts
+                self._drafts, self._local = program(self._both_weights, self._local, self._requests, drafts, buffer)
+                return self._drafts.counts
+            case "local_extend":
+                step = () if self._features is None else ((self._features, self._inputs, self._rows),)
+                self._local = program(self._both_weights, self._local, self._requests, *step, buffer)
             case "prepare":
                 self._inputs, self._rows = program(self._requests, self._drafts, buffer)
                 self._drafts = self._no_drafts
                 return self._rows
             case "forward":
                 inputs = buffer if buffer.size else self._inputs
-                self._hidden, self._caches = program(self._weights, self._caches, inputs)
+                self._hidden, self._features, self._caches = program(self._weights, self._caches, inputs)
                 return self._hidden
             case "logits":
                 self._logits = program(self._weights, self._hidden)

@@ -2,7 +2,8 @@
 
 A step is `select` if it has drafts, then `prepare`, `forward`, `logits` and `sample`, queued on the device without a
 wait between them. They are apart so that the decoder compiles once for each count of nodes, and not again for each
-count of candidates or of sampled rows, and so that penalties and masks can come in between.
+count of candidates or of sampled rows, and so that penalties and masks can come in between. A local source
+adds `local_draft` before `prepare`, and `local_extend`.
 """
 
 import dataclasses
@@ -43,12 +44,17 @@ class Programs:
     structure: Any  # the decoder's treedef
     placement: Placement
     scheduler_config: SchedulerConfig
+    feature_layers: tuple[int, ...] = ()  # whose hidden states a head reads
 
-    def forward(self, nodes: int, weights: Arrays, caches: Arrays, buffer: Array) -> tuple[Array, Arrays]:
-        """Returns the hidden states of the nodes to sample from, in a shape that all buckets share."""
+    def forward(self, nodes: int, weights: Arrays, caches: Arrays, buffer: Array) -> tuple[Array, Array | None, Arrays]:
+        """Returns the hidden states to sample from, in a shape that all buckets share, and the features for a head."""
         parts = packing.forward_layout(nodes, self.scheduler_config).split(buffer)
-        hidden, caches = self._model(weights)(packing.unpack_nodes(parts), caches)
-        return hidden[parts["sampled_nodes"]], caches
+        model, inputs, features = self._model(weights), packing.unpack_nodes(parts), None
+        if self.feature_layers:
+            hidden, features, caches = model.with_features(inputs, caches, self.feature_layers)
+        else:
+            hidden, caches = model(inputs, caches)
+        return hidden[parts["sampled_nodes"]], features, caches
 
     def logits(self, rows: int, weights: Arrays, hidden: Array) -> Array:
         return self._model(weights).logits(hidden[:rows])

@@ -17,10 +17,11 @@ from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.tree_attention.api import Backend
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.scheduler_config import SchedulerConfig
-from spectre_jax.core.tree import MAX_GROWN
+from spectre_jax.core.scheduler_config import LocalSource, SchedulerConfig
+from spectre_jax.core.tree import MAX_DRAFT, MAX_FAN, MAX_GROWN, MAX_NODES
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.layers import Placement
+from spectre_jax.runtime.local_model import LocalModel
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +41,14 @@ class _Defaults:
     max_running: int
     prefill_chunk: int
     draft_tokens: int
+    local_width: int
 
 
 _DEFAULTS = {
-    "cpu": _Defaults("float32", page_size=16, max_running=16, prefill_chunk=128, draft_tokens=8),
-    "gpu": _Defaults("bfloat16", page_size=64, max_running=128, prefill_chunk=2048, draft_tokens=4),
+    "cpu": _Defaults("float32", page_size=16, max_running=16, prefill_chunk=128, draft_tokens=8, local_width=1),
+    "gpu": _Defaults("bfloat16", page_size=64, max_running=128, prefill_chunk=2048, draft_tokens=4, local_width=4),
     # Large pages make few, long DMAs, and keep the page table within a TPU's scalar memory.
-    "tpu": _Defaults("bfloat16", page_size=128, max_running=128, prefill_chunk=2048, draft_tokens=4),
+    "tpu": _Defaults("bfloat16", page_size=128, max_running=128, prefill_chunk=2048, draft_tokens=4, local_width=4),
 }
 
 
@@ -85,21 +87,34 @@ def bytes_per_device(arrays: Any) -> int:
 
 
 def choose_scheduler_config(
-    model: Decoder, options: EngineOptions, device_bytes: float | None = None, *, drafts: bool = False
+    model: Decoder,
+    options: EngineOptions,
+    device_bytes: float | None = None,
+    *,
+    drafts: bool = False,
+    local: LocalModel | None = None,
 ) -> SchedulerConfig:
-    """`device_bytes` is what JAX may use of each device, for hardware that isn't here to be asked."""
+    """`device_bytes` is what JAX may use of each device, for hardware that isn't here to be asked.
+
+    A `local` source shares that memory, and its KV pool holds as many tokens as the target's.
+    """
     config, placement, shards = model.config, model.placement, model.placement.mesh.size
     defaults = _DEFAULTS[placement.platform]
     page_size = page_size_for(options, placement.platform)
     max_running = options.max_running_requests or defaults.max_running
     prefill_chunk = options.chunked_prefill_size or defaults.prefill_chunk
     draft_tokens = (options.draft_tokens or defaults.draft_tokens) if options.speculates else 1
+    source = None if local is None else _local_source(local, options, defaults)
+    if source and source.block_depth and not options.draft_tokens:
+        # Room for a whole block: for every request if all rounds speculate, and otherwise for one.
+        sharing = 1 if options.mode == "ordinary" else max_running
+        draft_tokens = max(draft_tokens, min(MAX_NODES, 1 + -(-source.block_depth // sharing)))
     context = options.context_length or config.max_positions
     if context > config.max_positions:
         raise InputError(f"context_length {context} is more than the model's {config.max_positions} positions")
 
-    token_bytes = model.kv_bytes_per_token
-    memory, weight_bytes = _memory_bytes(options, placement, device_bytes), shards * bytes_per_device(model)
+    token_bytes = model.kv_bytes_per_token + (0 if local is None else local.kv_bytes_per_token)
+    memory, weight_bytes = _memory_bytes(options, placement, device_bytes), shards * bytes_per_device((model, local))
     spare = memory - weight_bytes
     asked = (options.max_total_tokens or page_size) * token_bytes
     if asked > spare:
@@ -114,7 +129,7 @@ def choose_scheduler_config(
     else:
         if placement.platform == "cpu":  # The host's memory isn't ours alone.
             spare = min(max(token_bytes * (context + page_size), _CPU_POOL_BYTES), spare // 4)
-        longest = context + (MAX_GROWN if drafts else draft_tokens)
+        longest = context + (MAX_GROWN if drafts else MAX_NODES if source else draft_tokens)
         num_pages = min(spare // token_bytes // page_size, max_running * -(-longest // page_size))
     capacity = num_pages * page_size
     if capacity < (options.context_length or 2):
@@ -135,7 +150,18 @@ def choose_scheduler_config(
         draft_tokens,
         buckets,
         drafts,
+        source,
     )
+
+
+def _local_source(local: LocalModel, options: EngineOptions, defaults: _Defaults) -> LocalSource:
+    branches, steps = options.speculative_branches, options.speculative_num_steps
+    width = 1 if options.verifies_chains else options.speculative_eagle_topk or (branches and branches + 1)
+    if not isinstance(local, Decoder) and (head := local.config).block_size:
+        return LocalSource(head.algorithm, min(width or MAX_FAN, MAX_FAN), head.block_size, head.depth)
+    fits = MAX_DRAFT // max(1, (steps or 1) - 1)  # Each node that is run takes a bit of a mask.
+    algorithm = "STANDALONE" if isinstance(local, Decoder) else local.config.algorithm
+    return LocalSource(algorithm, min(width or defaults.local_width, fits))
 
 
 def _memory_bytes(options: EngineOptions, placement: Placement, device_bytes: float | None) -> int:

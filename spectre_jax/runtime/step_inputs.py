@@ -81,16 +81,14 @@ def prepare_step(
     drafted = jnp.where(decodes & ~ended, drafts.counts[slots], 0)
     page_table = state.page_table[slots]
 
-    def kv_slot(sequence: Array, index: Array, live: Array) -> Array:
-        page = page_table.at[sequence, index // config.page_size].get(mode="clip")
-        return jnp.where(live, page * config.page_size + index % config.page_size, config.no_slot)
+    kv_slot = functools.partial(kv_slots, page_table, config=config)
 
     def draft_nodes(sequence: Array, rank: Array) -> DraftNodes:
         """Zeros where `rank` is negative."""
         return DraftNodes(*jnp.where(rank < 0, 0, drafts.nodes.at[:, slots[sequence], rank].get(mode="clip")))
 
     node_counts = known + drafted
-    sequence, offset, live = _ragged(node_counts, nodes)
+    sequence, offset, live = ragged(node_counts, nodes)
     rank = jnp.where(live, offset - known[sequence], ROOT)
     draft = draft_nodes(sequence, rank)
     last_token = state.recent[slots, start % MAX_DEPTH]
@@ -109,7 +107,7 @@ def prepare_step(
     }
 
     row = jnp.arange(config.verified_rows)
-    sequence, offset, live = _ragged(jnp.where(ended, 0, parts["sampled"] * (1 + drafted)), len(row))
+    sequence, offset, live = ragged(jnp.where(ended, 0, parts["sampled"] * (1 + drafted)), len(row))
     rank = jnp.where(live, offset - 1, ROOT)
     draft = draft_nodes(sequence, rank)
     position = end[sequence] + draft.depths
@@ -131,11 +129,17 @@ def prepare_step(
     return forward_layout(nodes, config).join(forward), jnp.stack(rows)
 
 
+def kv_slots(page_table: Array, sequence: Array, index: Array, live: Array, config: SchedulerConfig) -> Array:
+    """Where in the cache each node's KV lies, given its row of `page_table` and its index within that sequence."""
+    page = page_table.at[sequence, index // config.page_size].get(mode="clip")
+    return jnp.where(live, page * config.page_size + index % config.page_size, config.no_slot)
+
+
 def _starts(counts: Array) -> Array:
     return jnp.cumsum(counts) - counts
 
 
-def _ragged(counts: Array, size: int) -> tuple[Array, Array, Array]:
+def ragged(counts: Array, size: int) -> tuple[Array, Array, Array]:
     """Packs runs of `counts [S]` into `size` places. For each place: its run, its offset, and whether it is used."""
     place, starts = jnp.arange(size), _starts(counts)
     run = (place[:, None] >= starts).sum(axis=1) - 1

@@ -63,12 +63,20 @@ def sample(logits: Array, positions: Array, settings: Settings, axis: Axis = ())
 
 
 def guesses(
-    logits: Array, positions: Array, settings: Settings, sharpness: Array, axis: Axis = (), *, count: int
+    logits: Array,
+    positions: Array,
+    settings: Settings,
+    sharpness: Array,
+    axis: Axis = (),
+    *,
+    count: int,
+    token_ids: Array | None = None,
 ) -> tuple[Array, Array]:
     """A drafter's `count` best tokens `[R, count]`, the first being `sample`'s, and the chance of each.
 
     The noise is known, so the only doubt is how the target's logits differ from these. The chances are thus a
     softmax of the noisy scores in units of logits, whatever the temperature, times `sharpness [R]`.
+    A head that covers only part of the vocabulary gives `token_ids`, the token of each column over all shards.
     """
     scale = (sharpness * _divisor(settings))[:, None]
 
@@ -76,7 +84,7 @@ def guesses(
         return jnp.exp(scale * (scores - top)).sum(axis=1, keepdims=True)
 
     def from_candidates() -> tuple[tuple[Array, Array], Array]:
-        scores, ids, settled = _candidate_scores(logits, positions, settings, axis, count=count)
+        scores, ids, settled = _candidate_scores(logits, positions, settings, axis, count=count, token_ids=token_ids)
         negated, ids = lax.sort((-scores, ids), num_keys=2)
         best = -negated[:, :count]
         top = best[:, :1]
@@ -87,7 +95,7 @@ def guesses(
         return (tokens, jnp.exp(scale * (best - top)) / totals), settled
 
     def from_vocabulary() -> tuple[Array, Array]:
-        scores = _scores(logits, positions, settings, axis)
+        scores = _scores(logits, positions, settings, axis, token_ids)
         ids = first_token(scores, axis) + jnp.arange(scores.shape[1])
 
         def take_best(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
@@ -99,8 +107,14 @@ def guesses(
         return tokens.T, jnp.exp(scale * (best.T - top)) / lax.psum(total(scores, top), axis)
 
     if count > min(MAX_CANDIDATE_TOP_K, logits.shape[1]):
-        return from_vocabulary()
-    return _prefer_candidates(settings, from_candidates, from_vocabulary)
+        columns, chances = from_vocabulary()
+    else:
+        columns, chances = _prefer_candidates(settings, from_candidates, from_vocabulary)
+    return _tokens_at(columns, token_ids), chances
+
+
+def _tokens_at(columns: Array, token_ids: Array | None) -> Array:
+    return columns if token_ids is None else token_ids.at[columns].get(mode="clip")
 
 
 def _is_greedy(settings: Settings) -> Array:
@@ -126,7 +140,7 @@ def _prefer_candidates(
 
 
 def _candidate_scores(
-    logits: Array, positions: Array, settings: Settings, axis: Axis, *, count: int
+    logits: Array, positions: Array, settings: Settings, axis: Axis, *, count: int, token_ids: Array | None = None
 ) -> tuple[Array, Array, Array]:
     """`_scores` for the candidates alone `[R, C]`, their ids, and whether that settles every row.
 
@@ -153,7 +167,7 @@ def _candidate_scores(
         passes_top_p = (top_p >= 1) | (scaled == 0) | (weight_above < (1 + error) * needed)
         return passes_top_p & passes_others
 
-    noisy = scaled + _noise_of(settings.seed_high, settings.seed_low, positions, ids)
+    noisy = scaled + _noise_of(settings.seed_high, settings.seed_low, positions, _tokens_at(ids, token_ids))
     is_best = noisy == jnp.where(kept(_TOP_P_ROUNDING), noisy, -jnp.inf).max(axis=1, keepdims=True)
     rounding_decides = is_best & ~kept(-_TOP_P_ROUNDING) & ~greedy
 
@@ -161,14 +175,14 @@ def _candidate_scores(
     return jnp.where(greedy, values, jnp.where(kept(0.0), noisy, -jnp.inf)), ids, settled.all()
 
 
-def _scores(logits: Array, positions: Array, settings: Settings, axis: Axis) -> Array:
+def _scores(logits: Array, positions: Array, settings: Settings, axis: Axis, token_ids: Array | None = None) -> Array:
     """`[R, vocab]`: filtered logits plus noise, or a greedy row's plain logits. The highest is the token."""
     greedy = _is_greedy(settings)
     first = first_token(logits, axis)
 
     def noisy_scores() -> Array:
         scaled = logits / _divisor(settings)[:, None]
-        noise = gumbel_noise(settings.seed_high, settings.seed_low, positions, logits.shape[1], first)
+        noise = gumbel_noise(settings.seed_high, settings.seed_low, positions, logits.shape[1], first, token_ids)
         return jnp.where(greedy[:, None], logits, truncate(scaled, settings, axis) + noise)
 
     # The branch also keeps XLA from fusing the noise into each reduction that follows, which is slower.
@@ -183,9 +197,16 @@ def _best(scores: Array, axis: Axis) -> tuple[Array, Array]:
     return lax.pmin(jnp.where(best < highest, jnp.iinfo(jnp.int32).max, token), axis), highest
 
 
-def gumbel_noise(seed_high: Array, seed_low: Array, positions: Array, tokens: int, first: Array | int = 0) -> Array:
-    """`[R, tokens]`, for the ids from `first` on."""
-    return _noise_of(seed_high, seed_low, positions, first + jnp.arange(tokens))
+def gumbel_noise(
+    seed_high: Array,
+    seed_low: Array,
+    positions: Array,
+    tokens: int,
+    first: Array | int = 0,
+    token_ids: Array | None = None,
+) -> Array:
+    """`[R, tokens]`, for the columns from `first` on."""
+    return _noise_of(seed_high, seed_low, positions, _tokens_at(first + jnp.arange(tokens), token_ids))
 
 
 def _noise_of(seed_high: Array, seed_low: Array, positions: Array, ids: Array) -> Array:

@@ -15,7 +15,9 @@ class PagePool:
     its contents until the pool has no blank page left.
     """
 
-    def __init__(self, num_pages: int, page_size: int) -> None:
+    def __init__(self, num_pages: int, page_size: int, lookahead: int = 0) -> None:
+        """With a `lookahead` of 1 a digest covers the next token too, on which an EAGLE head's KV depends."""
+        self._lookahead = lookahead
         self.num_pages = num_pages
         self._page_size = page_size
         self._ref_counts = [0] * num_pages
@@ -57,7 +59,10 @@ class PagePool:
 
     def publish(self, sequence: PagedSequence, settled: int) -> None:
         """Offers for reuse the full, computed pages within the first `settled` tokens."""
-        for index in range(len(sequence.digests), min(settled, sequence.computed) // self._page_size):
+        end = min(settled, sequence.computed, len(sequence.tokens) - self._lookahead)
+        if sequence.draft_computed is not None:
+            end = min(end, sequence.draft_computed)
+        for index in range(len(sequence.digests), end // self._page_size):
             digest = self._next_digest(sequence)
             sequence.digests.append(digest)
             if digest not in self._page_of:
@@ -105,5 +110,5 @@ class PagePool:
 
     def _next_digest(self, sequence: PagedSequence) -> bytes:
         start = len(sequence.digests) * self._page_size
-        tokens = array.array("q", sequence.tokens[start : start + self._page_size])
+        tokens = array.array("q", sequence.tokens[start : start + self._page_size + self._lookahead])
         return hashlib.sha256((sequence.digests[-1] if start else sequence.tenant) + tokens.tobytes()).digest()

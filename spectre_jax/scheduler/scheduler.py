@@ -3,9 +3,10 @@
 import collections
 from collections.abc import Callable
 
-from spectre_jax.core.batch import Batch, PrefillChunk, Proposal, RunnerOutput
+from spectre_jax.core.batch import Batch, CatchUp, LocalDraft, PrefillChunk, Proposal, RunnerOutput
 from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.scheduler.catch_up import plan_catch_ups, record_catch_ups
 from spectre_jax.scheduler.page_pool import PagePool
 
 
@@ -23,6 +24,8 @@ class Scheduler:
         self._config = config
         self._reclaim = reclaim
         self._free_slots = list(reversed(range(config.max_running)))
+        self._has_draft_model = config.local_algorithm == "STANDALONE"
+        self._latest = Batch()
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Request] = []  # oldest first
         self.preemptions = 0
@@ -63,7 +66,9 @@ class Scheduler:
         if not overlapped:
             self._make_room_to_decode()
         decodes = self.decoding(overlapped=overlapped)
+        unseen = {request: request.in_flight for request in decodes} if overlapped and self._has_draft_model else {}
         proposal = self._reserve_drafts(decodes, proposal, overlapped)
+        catch_ups = self._catch_ups(decodes, proposal.local, unseen) if self._has_draft_model else []
 
         running_before = len(self.running)
         spare_nodes = self._config.step_nodes - len(decodes) - proposal.budget
@@ -72,11 +77,13 @@ class Scheduler:
             others = len(decodes) + sum(chunk.end - chunk.start for chunk in prefills)
             if (bucket := self._config.barely_passed(others + proposal.budget)) >= others:
                 proposal = proposal._replace(budget=bucket - others)
-        return Batch(decodes, prefills, proposal, self.running[running_before:], self._new_pages())
+        self._latest = Batch(decodes, prefills, proposal, self.running[running_before:], self._new_pages(), catch_ups)
+        return self._latest
 
     def commit(self, batch: Batch, result: RunnerOutput) -> list[EngineOutput]:
         """Takes in a step's tokens. Those of a request that ended while the step was in flight are dropped."""
         outputs, page_size = [], self._config.page_size
+        record_catch_ups(batch)
         for index, (request, tokens) in enumerate(zip(batch.sampled, result.tokens, strict=True)):
             if request.finished:
                 continue
@@ -117,19 +124,32 @@ class Scheduler:
 
     def _reserve_drafts(self, decodes: list[Request], proposal: Proposal, overlapped: bool) -> Proposal:
         """Returns the candidates that have pages. A guess is not worth a preemption."""
-        page_size, candidates = self._config.page_size, []
-        most_nodes = dict.fromkeys(decodes, 0)
-        for each in proposal.candidates:
-            request, nodes = each.request, each.max_nodes
+        page_size, most_nodes = self._config.page_size, dict.fromkeys(decodes, 0)
+
+        def reserve(request: Request, nodes: int, slots: int) -> bool:
             longest = len(request.sequence.tokens) + request.in_flight * overlapped
-            has_pages = longest + nodes <= len(request.sequence.pages) * page_size
-            if request.decoding and (has_pages or self._reserve(request, min(longest, request.max_len) + nodes)):
-                candidates.append(each)
-                if nodes > most_nodes[request]:
-                    most_nodes[request] = nodes
+            has_pages = longest + slots <= len(request.sequence.pages) * page_size
+            if not (request.decoding and (has_pages or self._reserve(request, min(longest, request.max_len) + slots))):
+                return False
+            if nodes > most_nodes[request]:
+                most_nodes[request] = nodes
+            return True
+
+        candidates = [each for each in proposal.candidates if reserve(each.request, each.max_nodes, each.max_nodes)]
+        if local := proposal.local:
+            nodes = min(local.max_nodes, proposal.budget)
+            slots = max(nodes, self._config.local_slots(local.steps))
+            requests = [request for request in local.requests if reserve(request, nodes, slots)]
+            local = local._replace(requests=requests, max_nodes=nodes) if requests and nodes else None
+        budget = min(proposal.budget, sum(most_nodes.values()))
         for request, nodes in most_nodes.items():
-            request.in_flight = 1 + nodes
-        return proposal._replace(candidates=candidates, budget=min(proposal.budget, sum(most_nodes.values())))
+            request.in_flight = 1 + (nodes if nodes < budget else budget)
+        return proposal._replace(candidates=candidates, budget=budget, local=local)
+
+    def _catch_ups(self, decodes: list[Request], local: LocalDraft | None, unseen: dict[Request, int]) -> list[CatchUp]:
+        if unseen:
+            record_catch_ups(self._latest)
+        return plan_catch_ups(decodes, local.requests if local else (), unseen, self._latest.num_rows, self._config)
 
     def _prefill(self, budget: int) -> list[PrefillChunk]:
         chunks = []
@@ -139,6 +159,8 @@ class Scheduler:
             start = sequence.computed
             sequence.computed += min(budget, sequence.num_uncomputed)
             budget -= sequence.computed - start
+            if self._has_draft_model:
+                sequence.draft_computed = sequence.computed
             request.decoding = not sequence.num_uncomputed
             request.in_flight = 1
             chunks.append(PrefillChunk(request, start, sequence.computed, request.decoding))

@@ -19,7 +19,7 @@ from spectre_jax.weights.checkpoint import read_config
 
 
 class Step(NamedTuple):
-    kind: str  # "prefill" or "decode"; and on a drafter "chain" or "tree"
+    kind: str  # "prefill" or "decode"; on a drafter "chain" or "tree"; and for a local source "extend" or "draft"
     rows: int  # after padding
     sampled: int
     sequences: int
@@ -33,6 +33,7 @@ class Cost:
     scheduler_config: SchedulerConfig
     seconds: Callable[[Step], float]  # on the device
     host_seconds: float = 0.0  # for each round
+    local_seconds: Callable[[Step], float] | None = None  # of one pass of a source on the same devices
 
 
 def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost]:

@@ -13,11 +13,12 @@ from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import MAX_NODES
+from spectre_jax.engine.draft_placement import open_drafter
 from spectre_jax.engine.engine import Engine
-from spectre_jax.engine.startup import Deployment, open_drafter
+from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.generation import check_length, stream
 from spectre_jax.simulation.trace import Answer, Trace
-from spectre_jax.weights.checkpoint import open_checkpoint
+from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 
 
@@ -27,8 +28,14 @@ def record(
     """Request `i` has the seed `i`, as in `spectre bench`."""
     if not options.draft_model or options.nnodes > 1:
         raise InputError("a trace is recorded on one host, and needs --draft-model")
-    tokenizer = Tokenizer(open_checkpoint(model, options))
-    context = open_drafter(options.draft_model, model, tokenizer).config.max_positions
+    checkpoint = open_checkpoint(model, options)
+    tokenizer = Tokenizer(checkpoint)
+    draft = open_drafter(options.draft_model, checkpoint, tokenizer, options)
+    if not isinstance(draft, Checkpoint):
+        raise InputError(
+            f"{draft.name} is a head, and a trace is a whole model's; `spectre simulate` takes --acceptance"
+        )
+    context = draft.config.max_positions
     prompts = [example.encode(tokenizer, raw=raw) for example in examples]
 
     def check(_: Tokenizer, target_context: int) -> None:

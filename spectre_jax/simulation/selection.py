@@ -1,23 +1,32 @@
 """The device's choice of drafts, in plain Python. Tests hold it and `runtime.draft_selection` to the same results."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from spectre_jax.core.batch import Candidates, Proposal, Source
+from spectre_jax.core.batch import Candidates, LocalDraft, Proposal, Source
 from spectre_jax.core.request import Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
-from spectre_jax.core.tree import MAX_DEPTH, MAX_DRAFT, ROOT, TokenTree
+from spectre_jax.core.tree import MAX_DEPTH, MAX_DRAFT, NO_DRAFT, ROOT, TokenTree
 
 
 def select_drafts(
-    proposal: Proposal, committed: Mapping[Request, list[int]], config: SchedulerConfig
+    proposal: Proposal,
+    committed: Mapping[Request, list[int]],
+    config: SchedulerConfig,
+    draft_locally: Callable[[list[Request]], list[TokenTree]] | None = None,
 ) -> dict[Request, tuple[Source, TokenTree]]:
-    """For each request whose candidates hold, given its `committed` tokens. Its draft may be empty."""
+    """For each request whose candidates hold, given its `committed` tokens. Its draft may be empty.
+
+    `draft_locally` gives the local source's trees, and is called only if the device would run that source.
+    """
     width = config.candidate_shapes[config.candidate_bucket(len(proposal.candidates))]
     offers: dict[Request, tuple[Source, TokenTree]] = {}
     for each in proposal.candidates:
         if each.request not in offers and (tree := _reroot(each, committed[each.request], proposal, width, config)):
             offers[each.request] = (each.source, _first(tree, each.max_nodes))
+
+    if proposal.local and draft_locally:
+        _fill_in(offers, proposal.local, committed, draft_locally)
 
     counts = {request: len(tree) for request, (_, tree) in offers.items()}
     if sum(counts.values()) > proposal.budget:
@@ -29,6 +38,23 @@ def select_drafts(
         nodes.sort(key=lambda node: node[:2])
         counts = collections.Counter(request for *_, request in nodes[: proposal.budget])
     return {request: (source, _first(tree, counts[request])) for request, (source, tree) in offers.items()}
+
+
+def _fill_in(
+    offers: dict[Request, tuple[Source, TokenTree]],
+    local: LocalDraft,
+    committed: Mapping[Request, list[int]],
+    draft_locally: Callable[[list[Request]], list[TokenTree]],
+) -> None:
+    promised = {}
+    for request in local.requests:
+        source, held = offers.get(request, (Source.LOCAL, NO_DRAFT))
+        if source is not Source.REMOTE and len(committed[request]) + 1 < request.max_len:
+            promised[request] = sum(held.chances[: local.size])
+    if min(promised.values(), default=local.enough) < local.enough:
+        for request, tree in zip(promised, draft_locally(list(promised)), strict=True):
+            if sum(tree.chances[: min(local.size, local.max_nodes)]) > promised[request]:
+                offers[request] = (Source.LOCAL, _first(tree, local.max_nodes))
 
 
 def _first(tree: TokenTree, count: int) -> TokenTree:

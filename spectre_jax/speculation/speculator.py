@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
-from spectre_jax.core.batch import Batch, Proposal, RunnerOutput
+import numpy as np
+
+from spectre_jax.core.batch import NO_SOURCE, Batch, Proposal, RunnerOutput, Source
 from spectre_jax.core.request import Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_DRAFT
+from spectre_jax.speculation.history import Pass
+from spectre_jax.speculation.local import LocalProposer
 from spectre_jax.speculation.lookup import LookupProposer
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
-from spectre_jax.speculation.policy.threshold import Mode
+from spectre_jax.speculation.policy.threshold import CostModel, LocalCost, Mode
 from spectre_jax.speculation.proposer import Proposer, Round, RoundStats
 from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.speculation.remote.drafters import Drafters
@@ -35,7 +39,10 @@ class Speculator:
         self.policy = policy
         self.round = Round(Mode.PLAIN, None, 0, [], False, self.stats)  # the latest
         self._remote = RemoteProposer(self.drafters, policy, config, clock)
-        self._proposers: list[Proposer] = [self._remote, LookupProposer(policy, config, alone=not links)]
+        self.lookup = LookupProposer(policy, config, alone=not (links or policy.local))
+        self._proposers: list[Proposer] = [self._remote, self.lookup]
+        if policy.local:
+            self._proposers.append(LocalProposer(policy))
         self._wants_to_wait = False
 
     def propose(self, decoding: list[Request], *, overlapped: bool) -> Proposal:
@@ -57,17 +64,23 @@ class Speculator:
 
     def ready_ahead(self, batch: Batch, started_at: float) -> bool:
         """Whether the next round can be queued while `batch` runs. It waits for drafts until that pass should end."""
+        if self.round.local and self.policy.local and self.policy.local.timing_due(self.round.batch):
+            return False
         if not (costs := self.round.costs):
             return True
         if self._wants_to_wait or not costs.overlaps:
             return False
-        return self._remote.wait_until(started_at + self.policy.target_steps.estimate(batch.num_nodes), self.stats)
+        seconds = self.policy.target_steps.estimate(batch.num_nodes) + _untimed_drafting(self.round, batch)
+        return self._remote.wait_until(started_at + seconds, self.stats)
+
+    def record_pass(self, round_: Round, batch: Batch, output: RunnerOutput, timed: Pass, *, exact: bool) -> None:
+        drafting = _untimed_drafting(round_, batch) if Source.LOCAL in output.sources else 0.0
+        self.policy.record_pass(timed, exact=exact, drafting=drafting)
 
     def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
         for proposer in self._proposers:
             proposer.learn(round_, batch, output)
-        if output.nodes:
-            round_.stats.accepted += int(output.nodes.accepted.sum())
+        _count(round_, batch, output)
 
     def release(self, request: Request) -> None:
         for proposer in self._proposers:
@@ -76,17 +89,47 @@ class Speculator:
     def _begin_round(self, decoding: list[Request], overlapped: bool) -> Round:
         self._remote.poll()
         remaining = [request.max_len - len(request.sequence.tokens) - overlapped for request in decoding]
-        mode, costs = Mode.PLAIN, None
+        mode, costs, local = self._choose(remaining)
+        self._wants_to_wait = mode is Mode.ORDINARY
+        if (
+            costs and overlapped
+        ):  # Nobody knows yet who has rolled back, so a change of mode takes effect a round later.
+            mode = Mode.PARALLEL
+        self.stats.shape = (costs.draft_tokens, costs.width) if costs else (local.draft_tokens if local else 1, 0)
+        requests = [request for request, tokens in zip(decoding, remaining, strict=True) if tokens >= 2]
+        return Round(mode, costs, len(decoding), requests, overlapped, self.stats, local)
+
+    def _choose(self, remaining: list[int]) -> tuple[Mode, CostModel | None, LocalCost | None]:
+        """The fastest of: the remote drafters, with or without the local source; that source alone; and neither."""
+        policy, pinned = self.policy, self.policy.overrides.mode
+        has_local = policy.local and remaining and pinned is not Mode.PLAIN
+        alone, speed_up = policy.tune_local(remaining) if has_local else (None, 1.0)
         if self.drafters.respond:
-            costs = self.policy.tune(remaining, self.drafters.step_seconds, self.drafters.round_trip())
-            mode = self.policy.choose(costs)
+            costs = policy.tune(remaining, self.drafters.step_seconds, self.drafters.round_trip())
+            mode = policy.choose(costs, max(1.0, speed_up))
             self.stats.rollback = costs.rollback_ratio
             self.stats.threshold = costs.threshold
-        self._wants_to_wait = mode is Mode.ORDINARY
-        if mode is Mode.PLAIN:
-            costs = None
-        elif overlapped:  # Nobody knows yet who has rolled back, so a change of mode takes effect a round later.
-            mode = Mode.PARALLEL
-        self.stats.shape = (costs.draft_tokens, costs.width) if costs else (1, 0)
-        requests = [request for request, tokens in zip(decoding, remaining, strict=True) if tokens >= 2]
-        return Round(mode, costs, len(decoding), requests, overlapped, self.stats)
+            if mode is not Mode.PLAIN:
+                return mode, costs, costs.fill if alone else None
+        if alone and policy.local and (pinned or policy.local.drafts_alone(speed_up)):
+            return Mode.ORDINARY, None, alone
+        return Mode.PLAIN, None, None
+
+
+def _untimed_drafting(round_: Round, batch: Batch) -> float:
+    """The seconds of drafting that the host can't tell apart from the pass that follows."""
+    local = batch.proposal.local
+    return round_.local.seconds if round_.local and local and not local.timed else 0.0
+
+
+def _count(round_: Round, batch: Batch, output: RunnerOutput) -> None:
+    stats = round_.stats
+    if nodes := output.nodes:
+        drafted, accepted = np.bincount(nodes.source), np.bincount(nodes.source, nodes.accepted)
+        for source in map(Source, np.flatnonzero(drafted).tolist()):
+            stats.drafted_by[source] += int(drafted[source])
+            stats.accepted_by[source] += int(accepted[source])
+    if round_.mode is not Mode.PLAIN:
+        stats.speculated += len(round_.requests)
+        sources = zip(batch.decodes, output.sources, strict=False)
+        stats.undrafted += sum([source == NO_SOURCE and not request.finished for request, source in sources])

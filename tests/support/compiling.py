@@ -34,16 +34,16 @@ class ProgramCache:
         self._programs = {}
         self.enabled = True
 
-    def __call__(self, model, *args, progress=False, **options):
+    def __call__(self, model, config, local=None, *, progress=False):
         import jax
 
         if progress or not self.enabled:
-            return self._compile_programs(model, *args, progress=progress, **options)
+            return self._compile_programs(model, config, local, progress=progress)
         # The structure holds the model's config and placement. Weights are arguments, so their values don't count.
-        weights, structure = jax.tree.flatten(model)
+        weights, structure = jax.tree.flatten((model, local))
         shapes = tuple((weight.shape, weight.dtype, weight.sharding) for weight in weights)
-        key = (structure, shapes, args, tuple(options.items()))
-        programs = self._programs.pop(key, None) or self._compile_programs(model, *args, progress=False, **options)
+        key = (structure, shapes, config)
+        programs = self._programs.pop(key, None) or self._compile_programs(model, config, local, progress=False)
         self._programs[key] = programs
         if len(self._programs) > _MOST_ENGINES:
             del self._programs[next(iter(self._programs))]  # the least recently used

@@ -10,6 +10,7 @@ from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import Request, SamplingMetadata
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.core.tree import MAX_DEPTH
 from spectre_jax.simulation.costs import Cost
 from spectre_jax.simulation.runner import SimulatedRunner
 from spectre_jax.simulation.server import SimulatedLink, SimulatedServer
@@ -70,8 +71,11 @@ class AuditedRunner(SimulatedRunner):
     Like the device, it knows a running request's pages only from the changes that batches bring.
     """
 
-    def __init__(self, config, world, seconds, acceptance=1.0, audit=False, host_step=0.0):
-        super().__init__(MadeUpModel(acceptance), Cost(config, lambda step: self.seconds(step.rows), host_step), world)
+    def __init__(self, config, world, seconds, acceptance=1.0, audit=False, host_step=0.0, local_step=0.0):
+        cost = Cost(config, lambda step: self.seconds(step.rows), host_step, lambda step: self._local_seconds(step))
+        super().__init__(MadeUpModel(acceptance), cost, world)
+        self.local_step = local_step
+        self.draft_memory = {}  # of a local draft model
         self.seconds = seconds
         self.audit = audit
         self.calls = []  # a Batch, the chunks of a drafter's prefill, "draft" or "grow"
@@ -90,7 +94,32 @@ class AuditedRunner(SimulatedRunner):
             self.page_table[slot][column : column + 1] = [page]
         for request, start, end, _ in batch.prefills:
             self._write(self.page_table[request.slot], request.sequence.tokens[:end], start)
+        if self.audit and config.local_algorithm == "STANDALONE":
+            self._audit_draft_model(batch)
         return super().dispatch(batch)
+
+    def _local_seconds(self, step):
+        return self.local_step if step.kind == "draft" or self.scheduler_config.local_algorithm == "STANDALONE" else 0.0
+
+    def _audit_draft_model(self, batch):
+        """It must have read all that it drafts from, and only what the device still remembers."""
+        config, local, caught_up = self.scheduler_config, batch.proposal.local, set()
+        for catch_up in batch.catch_ups:
+            nodes = 0
+            for request, start in zip(catch_up.requests, catch_up.starts, strict=True):
+                tokens = self._tokens[request.slot]
+                assert 0 < len(tokens) - start <= MAX_DEPTH
+                self._write(self.page_table[request.slot], tokens, start, self.draft_memory)
+                nodes += len(tokens) - start
+                caught_up.add(request)
+            assert nodes <= catch_up.num_nodes <= config.step_nodes
+        for request in local.requests if local else ():
+            assert request in caught_up
+            if len(tokens := self._tokens[request.slot]) < request.max_len:
+                scratch = [None] * config.local_slots(local.steps)
+                self._write(self.page_table[request.slot], tokens + scratch, len(tokens), self.draft_memory)
+        for request, start, end, _ in batch.prefills:
+            self._write(self.page_table[request.slot], request.sequence.tokens[:end], start, self.draft_memory)
 
     def verify(self, request, tokens, draft):
         self.drafts.append(draft)
@@ -142,12 +171,13 @@ class AuditedRunner(SimulatedRunner):
         for position, (parent, child) in enumerate(itertools.pairwise(path), root + 1 + sampling.skipped):
             assert (child - next_token(sampling.seed, position, parent) + 4) % VOCAB < 8
 
-    def _write(self, pages, tokens, computed):
+    def _write(self, pages, tokens, computed, memory=None):
         if self.audit:
+            memory = self.memory if memory is None else memory
             size = self.scheduler_config.page_size
             cells = [(pages[slot // size], slot % size) for slot in range(len(tokens))]
-            assert [self.memory[cell] for cell in cells[:computed]] == tokens[:computed]
-            self.memory.update(zip(cells[computed:], tokens[computed:], strict=True))
+            assert [memory[cell] for cell in cells[:computed]] == tokens[:computed]
+            memory.update(zip(cells[computed:], tokens[computed:], strict=True))
 
 
 def deliver(message):
@@ -204,6 +234,8 @@ class Simulation:
         audit=False,
         options=None,
         overrides=PAPER,
+        local_acceptance=0.8,
+        local_step=0.05,
         **sizes,
     ):
         options = EngineOptions(**options or {})
@@ -216,7 +248,7 @@ class Simulation:
         self.links = []
         draft_seconds = draft_step if callable(draft_step) else lambda _: draft_step
         for number in range(drafters):
-            remote_config = dataclasses.replace(config, drafts=True, **drafter_sizes or {})
+            remote_config = dataclasses.replace(config, drafts=True, local=None, **drafter_sizes or {})
             runner = AuditedRunner(remote_config, self.world, draft_seconds, acceptance, audit)
             server = SimulatedServer(self.world, runner, None, options)
             self.links.append(FaultyLink(self.world, server, str(number), round_trip))
@@ -228,9 +260,11 @@ class Simulation:
         policy = ModePolicy(dataclasses.replace(overrides, mode=None if mode == "hybrid" else Mode(mode)), config)
         for bucket in config.buckets:
             policy.target_steps.seed(target_step(bucket), bucket)
+        for requests in config.local_buckets if config.local else ():
+            policy.local.passes.seed(local_step, requests)
         compression = Compression(options.draft_prompt_share, options.draft_prompt_cap)
         speculator = Speculator(self.links, policy, config, self.world.clock, compression)
-        runner = AuditedRunner(config, self.world, target_step, audit=audit, host_step=host_step)
+        runner = AuditedRunner(config, self.world, target_step, local_acceptance, audit, host_step, local_step)
         self.target = SimulatedServer(self.world, runner, speculator, EngineOptions()).engine
         self.target.send_outputs = self._receive
         self.sessions = speculator.sessions

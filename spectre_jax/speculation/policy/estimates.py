@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from spectre_jax.core.tree import MAX_NODES
 
 _DECAY = 0.99  # of counts, each time that more are recorded
+_NOISE = 0.5  # roughly the standard deviation of a speed-up that is estimated from one draft
 
 
 class Timings:
@@ -94,6 +95,11 @@ class Acceptance:
     def weight(self) -> float:
         """How many drafts the estimate rests on."""
         return self._tried[0]
+
+    @property
+    def break_even(self) -> float:
+        """The estimated speed-up below which speculation loses by more than the noise, which evidence shrinks."""
+        return 1 - _NOISE / math.sqrt(self.weight)
 
     def record(self, drafts: Sequence[tuple[int, Sequence[int]]]) -> None:
         """Takes drafts' sizes, each with the nodes that were accepted."""

@@ -1,23 +1,41 @@
 """Holds the measurements that the tuner needs, and decides when to stop speculating and when to try again."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
 
+from spectre_jax.core.batch import Source
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.speculation.history import Pass
 from spectre_jax.speculation.policy import tuner
 from spectre_jax.speculation.policy.estimates import Acceptance, Reach, Timings
-from spectre_jax.speculation.policy.threshold import CostModel, Mode, better_mode, overlap_pays
+from spectre_jax.speculation.policy.local_policy import LocalPolicy
+from spectre_jax.speculation.policy.threshold import CostModel, LocalCost, Mode, better_mode, overlap_pays
 from spectre_jax.speculation.policy.tuner import Measures, Overrides, Shape
 
 _WORTHWHILE = 1.05  # the speed-up at which speculation starts: the drafter must catch up, and step times are noisy
 _MODE_MARGIN = 1.01  # by which the other mode must win, or a pair that lies on the threshold would flap
-_NOISE = 0.5  # roughly the standard deviation of a speed-up that is estimated from one draft
 _HOPELESS = 0.05  # a drafter that guesses right less often is left to its own users, even if it costs us nothing
 _FIRST_PROBE_GAP, _LONGEST_PROBE_GAP = 8, 64  # plain rounds between probes
 _SEARCH_GAP = 16  # rounds between comparisons of all shapes, where the host's time counts
+
+
+@dataclasses.dataclass
+class _Search:
+    """When all of a source's shapes were last compared."""
+
+    conditions: tuple[int, Overrides] | None = None  # with a batch size
+    rounds_since: int = 0
+
+    def due(self, conditions: tuple[int, Overrides], *, sparing: bool) -> bool:
+        self.rounds_since += 1
+        if sparing and conditions == self.conditions and self.rounds_since < _SEARCH_GAP:
+            return False
+        self.conditions = conditions
+        self.rounds_since = 0
+        return True
 
 
 class ModePolicy:
@@ -25,29 +43,53 @@ class ModePolicy:
         self.overrides = overrides
         self.acceptance = Acceptance()
         self.reach = Reach()
+        self.local = LocalPolicy(config) if config.local else None
         self.target_steps = Timings(config.bucket)
         self.host_steps = {speculative: Timings(int.bit_length) for speculative in (False, True)}  # by batch
         self.last_step = 0.0  # the seconds of the target's latest pass
         self._config = config
         self._shape: Shape | None = None
-        self._searched_for: tuple[int, Overrides] | None = None  # a batch size
-        self._rounds_since_search = 0
+        self._searches = {source: _Search() for source in (Source.REMOTE, Source.LOCAL)}
         self._mode: Mode | None = None
         self._rounds_since_probe = 0
         self._streak = 1  # of speculative rounds; a new drafter gets the benefit of the doubt
         self._probe_gap = _FIRST_PROBE_GAP
 
-    def record_pass(self, timed: Pass, *, exact: bool) -> None:
-        """A pass that had ended before the host looked has no `exact` time, only an upper bound."""
+    def record_pass(self, timed: Pass, *, exact: bool, drafting: float = 0.0) -> None:
+        """A pass that had ended before the host looked has no `exact` time, only an upper bound.
+
+        `drafting` is the part of its time that the local source is thought to have taken.
+        """
         self.last_step = timed.seconds
         if not timed.prefill:  # A prefill chunk has another cost per node.
             bound = math.inf if exact else self.target_steps.estimate(timed.rows) or math.inf
-            self.target_steps.record(min(timed.seconds, bound), timed.rows)
+            self.target_steps.record(min(max(timed.seconds - drafting, timed.seconds / 8), bound), timed.rows)
 
     def tune(self, remaining: list[int], draft_step: Callable[[int, int], float], round_trip: float) -> CostModel:
         """`remaining` has the tokens that each request has left. `draft_step` takes a batch size and a width."""
+        known = self._measures(remaining, draft_step, round_trip)
+        if self.local:
+            local_cost = functools.partial(self.local.cost, known=known, overrides=self.overrides)
+            known = dataclasses.replace(known, local_cost=functools.cache(local_cost))
+        if not self._search_due(Source.REMOTE, known) and self._shape:
+            return tuner.cost_model(self._shape, known, self.overrides)
+        costs = tuner.tune(known, self._config, self.overrides, self._shape)
+        self._shape = Shape(costs.draft_tokens, costs.width)
+        return costs
+
+    def tune_local(self, remaining: list[int]) -> tuple[LocalCost, float]:
+        """The best way to draft with the local source alone, and its speed-up over plain decoding."""
+        assert self.local
+        known = self._measures(remaining, lambda *_: 0.0, 0.0)
+        return self.local.tune(known, self.overrides, search=self._search_due(Source.LOCAL, known))
+
+    def _search_due(self, source: Source, known: Measures) -> bool:
+        sparing = overlap_pays(known.host_step, self.last_step)
+        return self._searches[source].due((known.batch, self.overrides), sparing=sparing)
+
+    def _measures(self, remaining: list[int], draft_step: Callable[[int, int], float], round_trip: float) -> Measures:
         batch = len(remaining) or 1
-        known = Measures(
+        return Measures(
             batch=batch,
             chances=self.acceptance.chances,
             reach=self.reach.odds,
@@ -58,15 +100,6 @@ class ModePolicy:
             plain_host_step=self.host_steps[False].estimate(batch),
             usable=tuner.usable_shares(remaining),
         )
-        self._rounds_since_search += 1
-        recent = self._searched_for == (batch, self.overrides) and self._rounds_since_search < _SEARCH_GAP
-        if self._shape and recent and overlap_pays(known.host_step, self.last_step):
-            return tuner.cost_model(self._shape, known, self.overrides)
-        costs = tuner.tune(known, self._config, self.overrides, self._shape)
-        self._shape = Shape(costs.draft_tokens, costs.width)
-        self._searched_for = (batch, self.overrides)
-        self._rounds_since_search = 0
-        return costs
 
     def worth_verifying(
         self, offers: Sequence[tuple[int, Sequence[float]]], batch: int, drafted: int, costs: CostModel | None
@@ -98,7 +131,8 @@ class ModePolicy:
 
         return max(larger, smaller, key=rate)
 
-    def choose(self, costs: CostModel) -> Mode:
+    def choose(self, costs: CostModel, rival: float = 1.0) -> Mode:
+        """PLAIN leaves the remote drafters out. `rival` is the speed-up that a round would have without them."""
         if self.overrides.mode:
             return self.overrides.mode
         mode, speed_up = better_mode(costs)
@@ -107,8 +141,8 @@ class ModePolicy:
         self._mode = mode
         # Stopping is easier than starting again, for which the drafter must catch up. So speculation goes on
         # until it loses by more than the noise in the estimate, which shrinks with the evidence.
-        needed = 1 - _NOISE / math.sqrt(self.acceptance.weight) if self._streak else _WORTHWHILE
-        if speed_up < needed or costs.first_hit < _HOPELESS:
+        needed = self.acceptance.break_even if self._streak else _WORTHWHILE
+        if speed_up < needed * rival or costs.first_hit < _HOPELESS:
             self._streak = 0
             return Mode.PLAIN
         self._streak += 1

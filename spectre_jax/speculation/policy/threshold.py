@@ -5,6 +5,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 # Of a round. Overlap has its price: a pass for a request that has stopped, and a later start for a new one.
 _WORTH_HIDING = 0.02
@@ -16,20 +17,38 @@ class Mode(enum.StrEnum):
     PLAIN = "plain"  # don't speculate
 
 
-def rollback_threshold(accept_length: float, parallel_seconds: float, ordinary_seconds: float) -> float:
+def rollback_threshold(
+    accept_length: float, parallel_seconds: float, ordinary_seconds: float, fill_length: float = 1.0
+) -> float:
     """r*, the share of requests rolled back at which both modes commit tokens equally fast.
 
-    It solves (r + (1 − r)·L) / T_par = L / T_ord, and is clipped to [0, 1].
+    It solves (r·F + (1 − r)·L) / T_par = L / T_ord, and is clipped to [0, 1]. A request that has rolled back commits
+    F tokens: one in the paper, and more where a local source fills in.
     """
-    if accept_length <= 1:  # Drafts add nothing, so the shorter round wins whatever r is.
+    if accept_length <= fill_length:  # A rollback loses nothing, so the shorter round wins whatever r is.
         return float(parallel_seconds <= ordinary_seconds)
-    threshold = accept_length * (1 - parallel_seconds / ordinary_seconds) / (accept_length - 1)
+    threshold = accept_length * (1 - parallel_seconds / ordinary_seconds) / (accept_length - fill_length)
     return min(max(threshold, 0.0), 1.0)
 
 
 def overlap_pays(host_seconds: float, pass_seconds: float) -> bool:
     """Whether to queue a plain step while the one before it runs."""
     return host_seconds > _WORTH_HIDING * pass_seconds
+
+
+def round_seconds(device_seconds: float, host_seconds: float) -> float:
+    """Of a round that waits for no remote drafter."""
+    overlaps = overlap_pays(host_seconds, device_seconds)
+    return max(device_seconds, host_seconds) if overlaps else device_seconds + host_seconds
+
+
+class LocalCost(NamedTuple):
+    """One way for a source on the target's own devices to draft."""
+
+    draft_tokens: int  # γ
+    steps: int
+    accept_length: float
+    seconds: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +72,7 @@ class CostModel:
     ahead_steps: int | None = None  # the fewest while the target verifies; γ
     ahead_step: float | None = None  # T_D, at that width
     rescued: float = 0.0  # the share of a chain's rollbacks that a branch foresees
+    fill: LocalCost | None = None  # how a local source fills in for the requests that roll back in a parallel round
 
     @functools.cached_property
     def plain_step(self) -> float:
@@ -60,8 +80,7 @@ class CostModel:
 
     @functools.cached_property
     def plain_round(self) -> float:
-        step, host = self.plain_step, self.plain_host_step
-        return max(step, host) if overlap_pays(host, step) else step + host
+        return round_seconds(self.plain_step, self.plain_host_step)
 
     @functools.cached_property
     def verify_step(self) -> float:
@@ -94,7 +113,19 @@ class CostModel:
         ordinary rounds show a higher r than parallel ones would, and would keep choosing themselves.
         """
         miss = self.miss
+        if self.fill:  # Every request has a draft, and runs as far ahead of the drafter.
+            return miss
         return miss / (miss + 1 - (1 - self.first_hit) * (1 - self.rescued))
+
+    @property
+    def fill_length(self) -> float:
+        """F."""
+        return self.fill.accept_length if self.fill else 1.0
+
+    @property
+    def _filling(self) -> float:
+        """The local source runs only in rounds in which some request has rolled back."""
+        return (1 - (1 - self.miss) ** self.batch) * self.fill.seconds if self.fill else 0.0
 
     def blind_drafts(self, offered: int) -> int:
         """For how many of the drafts on offer a pass has rows, when it is queued before the rollbacks are known."""
@@ -113,12 +144,14 @@ class CostModel:
     @functools.cached_property
     def _overlapped_round(self) -> float:
         """The host's work is hidden too, but it shortens the drafter's time, and the bucket is chosen blind."""
-        rows = self.batch + self.blind_drafts(self.batch) * (self.draft_tokens - 1)
-        return max(self.target_step(rows), self.drafting_ahead + self.host_step)
+        rows = self.batch + (self.batch if self.fill else self.blind_drafts(self.batch)) * (self.draft_tokens - 1)
+        return max(self.target_step(rows) + self._filling, self.drafting_ahead + self.host_step)
 
     @functools.cached_property
     def _serial_round(self) -> float:
         """Requests that rolled back make the pass cheaper, but only where they let it take a smaller bucket."""
+        if self.fill:
+            return self.host_step + self._filling + max(self.verify_step, self.drafting_ahead)
         drafting, r, batch = self.drafting_ahead, self.rollback_ratio, self.batch
         mean, spread, nobody = batch * (1 - r), math.sqrt(batch * r * (1 - r)), r**batch
         # The number of requests with a draft is binomial. Two of its values stand for all but zero.
@@ -138,13 +171,13 @@ class CostModel:
 
     @property
     def threshold(self) -> float:
-        return rollback_threshold(self.accept_length, self.parallel_round, self.ordinary_round)
+        return rollback_threshold(self.accept_length, self.parallel_round, self.ordinary_round, self.fill_length)
 
     def speed_up(self, mode: Mode) -> float:
         """Over plain decoding."""
         if mode is Mode.PARALLEL:
             r = self.rollback_ratio
-            return (r + (1 - r) * self.accept_length) * self.plain_round / self.parallel_round
+            return (r * self.fill_length + (1 - r) * self.accept_length) * self.plain_round / self.parallel_round
         return self.accept_length * self.plain_round / self.ordinary_round if mode is Mode.ORDINARY else 1.0
 
 

@@ -11,7 +11,7 @@ from spectre_jax.core.messages import Growth
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_DRAFT, MAX_NODES
-from spectre_jax.speculation.policy.threshold import CostModel, Mode, better_mode
+from spectre_jax.speculation.policy.threshold import CostModel, LocalCost, Mode, better_mode
 
 _MARGIN = 1.03  # by which a change must win, so that noise causes none
 _SIZES = (2, 3, 4, 6, 8)
@@ -59,6 +59,7 @@ class Measures:
     host_step: float = 0.0
     plain_host_step: float = 0.0
     usable: Sequence[float] = (1.0,) * MAX_DRAFT  # by rank: the share of requests that have that many tokens left
+    local_cost: Callable[[int], LocalCost] | None = None  # by γ, where there is a local source
 
 
 def spare_rows(batch: int, config: SchedulerConfig) -> int:
@@ -66,21 +67,30 @@ def spare_rows(batch: int, config: SchedulerConfig) -> int:
     return config.verified_rows - max(config.max_running, batch)
 
 
-def shapes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[Shape]:
-    """Those worth comparing, simplest first: small sizes, and the ones that fill a bucket."""
+def accept_length(chances: Sequence[float], usable: Sequence[float]) -> float:
+    """L, for a draft whose nodes have these chances."""
+    return 1 + sum(map(operator.mul, chances, usable))
+
+
+def sizes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[int]:
+    """The values of γ worth comparing, ascending: small ones, and the ones that fill a bucket."""
     most = min(MAX_NODES, spare_rows(batch, config) // batch + 1)
     if overrides.fan == 1 and overrides.depth:
         most = min(most, overrides.depth + 1)
     fitting = {size for size in (*_SIZES, *(bucket // batch for bucket in config.buckets)) if 2 <= size <= most}
-    sizes = [overrides.draft_tokens] if overrides.draft_tokens else sorted(fitting) or [2]
+    return [overrides.draft_tokens] if overrides.draft_tokens else sorted(fitting) or [2]
+
+
+def shapes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[Shape]:
+    """Simplest first."""
     widths = (int((overrides.fan or 1) > 1), *_WIDTHS) if overrides.width is None else (overrides.width,)
-    return [Shape(size, width) for size in sizes for width in widths]
+    return [Shape(size, width) for size in sizes(batch, config, overrides) for width in widths]
 
 
 def cost_model(shape: Shape, known: Measures, overrides: Overrides) -> CostModel:
-    """With a width of 0, these are the paper's."""
+    """With a width of 0, these are the paper's. A local source fills in if that pays, or if the mode is pinned."""
     size, width = shape
-    length = 1 + sum(map(operator.mul, known.chances[: size - 1], known.usable))
+    length = accept_length(known.chances[: size - 1], known.usable)
     waited_steps, ahead_steps = size - 1, size
     if width and overrides.depth:
         waited_steps, ahead_steps = overrides.depth, overrides.depth + 1
@@ -88,7 +98,7 @@ def cost_model(shape: Shape, known: Measures, overrides: Overrides) -> CostModel
         waited_steps = min(waited_steps, math.ceil(length) + known.batch.bit_length())
         ahead_steps = min(ahead_steps, math.ceil(length) + 2)
     odds = known.reach * math.log2(width or 1)
-    return CostModel(
+    costs = CostModel(
         batch=known.batch,
         draft_tokens=size,
         accept_length=length,
@@ -106,6 +116,10 @@ def cost_model(shape: Shape, known: Measures, overrides: Overrides) -> CostModel
         ahead_step=known.draft_step(width),
         rescued=odds / (1 + odds),
     )
+    if not known.local_cost:
+        return costs
+    filled = dataclasses.replace(costs, fill=known.local_cost(size))
+    return filled if overrides.mode or filled.speed_up(Mode.PARALLEL) >= costs.speed_up(Mode.PARALLEL) else costs
 
 
 def tune(known: Measures, config: SchedulerConfig, overrides: Overrides, current: Shape | None) -> CostModel:

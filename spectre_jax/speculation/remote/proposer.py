@@ -3,16 +3,14 @@
 import math
 from collections.abc import Callable, Iterable
 
-import numpy as np
-
-from spectre_jax.core.batch import Batch, Candidates, Proposal, RunnerOutput, Source, VerifiedNodes
+from spectre_jax.core.batch import Batch, Candidates, Proposal, RunnerOutput, Source
 from spectre_jax.core.request import Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.speculation.policy import tuner
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import CostModel, Mode
-from spectre_jax.speculation.proposer import Round, RoundStats
+from spectre_jax.speculation.proposer import Round, RoundStats, learn_acceptance
 from spectre_jax.speculation.remote.drafters import Drafters
 from spectre_jax.speculation.remote.request_state import DraftRequestState, DraftSpec
 
@@ -47,7 +45,7 @@ class RemoteProposer:
 
     def propose(self, round_: Round, proposal: Proposal) -> Proposal:
         if not (costs := round_.costs):
-            return self._propose_probes(round_, proposal)
+            return proposal if round_.local else self._propose_probes(round_, proposal)
         size = costs.draft_tokens - 1
         if round_.overlapped:
             states = [state for state in self._drafters.states_of(round_.requests) if state.candidates.tokens]
@@ -79,8 +77,8 @@ class RemoteProposer:
             return
         remote = Source.REMOTE.value
         if output.nodes and (drafts := output.sources.count(remote)):
-            own = output.nodes.source == remote
-            self._learn_acceptance(VerifiedNodes(*(column[own] for column in output.nodes)), drafts)
+            shared = not self._policy.overrides.draft_tokens
+            learn_acceptance(self._policy.acceptance, output.nodes.of(Source.REMOTE), drafts, shared=shared)
         if round_.overlapped:  # Only the device has seen who rolled back.
             sources = dict(zip(batch.sampled, output.sources, strict=True))
             self._count_rollbacks(
@@ -131,17 +129,6 @@ class RemoteProposer:
     def _tips(self, requests: Iterable[Request]) -> Tips:
         return {state: tip for state in self._drafters.states_of(requests) if (tip := state.tip()) is not None}
 
-    def _learn_acceptance(self, nodes: VerifiedNodes, drafts: int) -> None:
-        """Under a shared budget, one more node for each request buys the batch's next `drafts` likeliest nodes.
-
-        So those count as one rank, whichever requests they belong to.
-        """
-        ranks, accepted = nodes.rank, nodes.accepted
-        if not self._policy.overrides.draft_tokens:
-            accepted = accepted[np.lexsort((nodes.rank, -nodes.chance))]
-            ranks = np.arange(len(ranks)) // drafts
-        self._policy.acceptance.record_counts(np.bincount(ranks).tolist(), np.bincount(ranks, accepted).tolist())
-
     def _count_rollbacks(self, round_: Round, has_draft: dict[Request, bool]) -> None:
         rolled_back = [request for request, held in has_draft.items() if not held]
         round_.stats.wanted_drafts += len(has_draft)
@@ -176,7 +163,7 @@ class RemoteProposer:
         for request in batch.decodes:
             length, guessed = len(request.sequence.tokens), guesses.get(request) or []
             if request.max_len - length >= len(guessed) + 3 and not request.finished:
-                may_have_draft = round_.overlapped or self._had_draft.get(request, False)
+                may_have_draft = round_.overlapped or bool(round_.local) or self._had_draft.get(request, False)
                 specs.append((request, length, guessed, steps + draft_depth * may_have_draft))
         for request, _, end, is_last in batch.prefills:
             if request.remaining >= 3:

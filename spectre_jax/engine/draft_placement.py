@@ -1,0 +1,72 @@
+"""Opens `--draft-model`, and decides where it runs: in a process of its own, or on the target's devices."""
+
+import logging
+import os
+
+import jax
+
+from spectre_jax.core.config import ModelConfig
+from spectre_jax.core.errors import InputError
+from spectre_jax.core.head_config import HeadConfig
+from spectre_jax.core.options import LOCAL_ALGORITHMS, EngineOptions
+from spectre_jax.engine import devices
+from spectre_jax.models.decoder import Decoder
+from spectre_jax.parallel.mesh import abstract_mesh
+from spectre_jax.runtime import setup
+from spectre_jax.runtime.local_model import DraftCheckpoint, DraftConfig
+from spectre_jax.weights.checkpoint import Checkpoint
+from spectre_jax.weights.heads import open_draft
+from spectre_jax.weights.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def open_drafter(name: str, target: Checkpoint, tokenizer: Tokenizer, options: EngineOptions) -> DraftCheckpoint:
+    """Refuses one that can't draft for this target."""
+    draft = open_draft(name)
+    check_drafter(draft.config, target.config, options, name, target.name)
+    if isinstance(draft, Checkpoint) and Tokenizer(draft).fingerprint != tokenizer.fingerprint:
+        raise InputError(
+            f"{name} can't draft for {target.name}: their tokenizers differ; "
+            "a drafter must share its target's vocabulary"
+        )
+    return draft
+
+
+def check_drafter(draft: DraftConfig, target: ModelConfig, options: EngineOptions, name: str, target_name: str) -> None:
+    """All that the two configs can tell."""
+    algorithm = options.speculative_algorithm if options.speculative_algorithm in LOCAL_ALGORITHMS else None
+    if not isinstance(draft, HeadConfig):
+        if algorithm not in (None, "STANDALONE"):
+            raise InputError(f"{name} is a whole model, not a head: its algorithm is STANDALONE, not {algorithm}")
+        return
+    if algorithm:
+        draft.check_algorithm(algorithm, name)
+    if flag := options.needs_draft_process:
+        raise InputError(f"{name} is a head, which runs on its target's devices, and {flag} is for a drafter process")
+    draft.check_target(target, name, target_name)
+
+
+def start_devices(options: EngineOptions, draft: DraftCheckpoint | None) -> devices.Division | None:
+    """Starts JAX on the devices that the target is to have. Returns their division, if `draft` gets a process."""
+    if not isinstance(draft, Checkpoint) or options.shares_devices:
+        devices.start_jax({})
+        return None
+    own = options.tp_size // options.nnodes
+    # A flag that only a drafter process heeds asks for one.
+    is_free = not (options.needs_draft_process or options.draft_prompt_share < 1 or options.draft_prompt_cap)
+    machine = None if is_free and devices.is_slice(options) else devices.find_machine(options)
+    if machine is None or (is_free and not devices.has_spare(machine, own)):
+        devices.start_jax({})
+        return None
+
+    whole = Decoder(draft.config, setup.place(options, abstract_mesh(1), machine.platform))
+    division = devices.divide(machine, own, options.draft_tp_size, setup.bytes_per_device(whole), os.environ)
+    devices.start_jax(division.target)
+    if jax.default_backend() != machine.platform:
+        raise InputError(
+            f"this process holds the {jax.default_backend()} devices already, so a drafter can't have any: "
+            "load the model before any other use of JAX, or pass --draft-placement shared"
+        )
+    logger.info("the target and the drafter have %s", division.summary)
+    return division

@@ -1,0 +1,61 @@
+"""What the host sends to the local source's programs: `local_draft`, and `local_extend`, which keeps its KV current."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from spectre_jax.core.batch import CatchUp, LocalDraft, PrefillChunk, Proposal
+from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.runtime.layout import Layout
+
+TO_THE_END = -1  # as a count of tokens: all that the device has sampled
+
+
+@functools.cache
+def local_draft_layout(requests: int) -> Layout:
+    return Layout({"bounds": (6,), "floats": (2,), "slots": (requests,)})
+
+
+def pack_local_draft(proposal: Proposal, local: LocalDraft, requests: int, config: SchedulerConfig) -> np.ndarray:
+    """Padding has a slot that is out of range."""
+    buffer, parts = local_draft_layout(requests).allocate()
+    parts["bounds"][:] = proposal.budget, proposal.max_depth, proposal.max_fan, local.steps, local.size, local.max_nodes
+    parts["floats"].view(np.float32)[:] = local.enough, local.sharpness
+    parts["slots"][:] = config.max_running
+    parts["slots"][: len(local.requests)] = [request.slot for request in local.requests]
+    return buffer
+
+
+@functools.cache
+def extend_layout(nodes: int, config: SchedulerConfig) -> Layout:
+    """For a draft model. `tokens` has those of prefill chunks, end to end."""
+    sequences = min(nodes, config.max_running)
+    return Layout({**dict.fromkeys(("slots", "starts", "counts"), (sequences,)), "tokens": (nodes,)})
+
+
+def pack_catch_up(catch_up: CatchUp, nodes: int, config: SchedulerConfig) -> np.ndarray:
+    buffer, parts = extend_layout(nodes, config).allocate()
+    count = len(catch_up.requests)
+    parts["slots"][:count] = [request.slot for request in catch_up.requests]
+    parts["starts"][:count] = catch_up.starts
+    parts["counts"][:count] = TO_THE_END
+    return buffer
+
+
+def pack_prompts(chunks: Sequence[PrefillChunk], nodes: int, config: SchedulerConfig) -> np.ndarray:
+    buffer, parts = extend_layout(nodes, config).allocate()
+    tokens: list[int] = []
+    for row, (request, start, end, _) in enumerate(chunks):
+        parts["slots"][row] = request.slot
+        parts["starts"][row] = start
+        parts["counts"][row] = end - start
+        tokens += request.sequence.tokens[start:end]
+    parts["tokens"][: len(tokens)] = tokens
+    return buffer
+
+
+def pack_next_token(chunks: Sequence[PrefillChunk]) -> np.ndarray:
+    """For a head: the prompt's token after a step's last node, which the device has not seen."""
+    unfinished = chunks and not chunks[-1].is_last
+    return np.array([chunks[-1].request.sequence.tokens[chunks[-1].end] if unfinished else 0], np.int32)

@@ -1,0 +1,51 @@
+"""Keeps the KV of a draft model on the target's devices up with the committed tokens.
+
+The draft model reads a prompt when the target does. It reads output only when it is about to draft, or when it would
+fall further behind than the device remembers. So a plain round costs it almost nothing.
+"""
+
+from collections.abc import Sequence
+
+from spectre_jax.core.batch import Batch, CatchUp
+from spectre_jax.core.request import Request
+from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.core.tree import MAX_DEPTH
+
+
+def record_catch_ups(batch: Batch) -> None:
+    """Call it when every step before `batch` is committed, and `batch` is not."""
+    for catch_up in batch.catch_ups:
+        for request in catch_up.requests:
+            if request.slot is not None:
+                request.sequence.draft_computed = len(request.sequence.tokens)
+
+
+def plan_catch_ups(
+    decodes: Sequence[Request],
+    drafting: Sequence[Request],
+    unseen: dict[Request, int],
+    most_unseen: int,
+    config: SchedulerConfig,
+) -> list[CatchUp]:
+    """The passes that read the output of `drafting`, or of all `decodes` if one of them can't wait another step.
+
+    A step in flight can add `unseen` tokens to each request, and `most_unseen` to all of them together.
+    """
+    lags = {request: len(request.sequence.tokens) - (request.sequence.draft_computed or 0) for request in decodes}
+    longest, due = min(MAX_DEPTH, config.step_nodes), set(drafting)
+    if any(lags[each] + unseen.get(each, 0) + each.in_flight > longest for each in decodes if each not in due):
+        drafting = decodes
+
+    passes: list[CatchUp] = []
+    known = unknown = 0
+    for request in drafting:
+        known += lags[request]
+        unknown += unseen.get(request, 0)
+        if not passes or known + min(unknown, most_unseen) > config.step_nodes:
+            passes.append(CatchUp())
+            known = lags[request]
+            unknown = unseen.get(request, 0)
+        passes[-1].requests.append(request)
+        passes[-1].starts.append(request.sequence.draft_computed or 0)
+        passes[-1].num_nodes = known + min(unknown, most_unseen)
+    return passes

@@ -1,0 +1,57 @@
+"""Drafts from a model or a head on the target's own devices. The host only says for whom, and how deep."""
+
+import math
+
+from spectre_jax.core.batch import Batch, LocalDraft, Proposal, RunnerOutput, Source
+from spectre_jax.core.request import Request
+from spectre_jax.core.tree import MAX_DRAFT
+from spectre_jax.speculation.policy.mode_policy import ModePolicy
+from spectre_jax.speculation.proposer import Round, learn_acceptance
+
+
+class LocalProposer:
+    """A `Proposer`, and the last one: it fills in wherever the others have no draft, or lookup has a poor one."""
+
+    def __init__(self, policy: ModePolicy) -> None:
+        assert policy.local
+        self._policy = policy
+        self._local = policy.local
+        self._was_plain = False  # the last round
+
+    def propose(self, round_: Round, proposal: Proposal) -> Proposal:
+        cost, overrides, was_plain = round_.local, self._policy.overrides, self._was_plain
+        self._was_plain = cost is None
+        requests = round_.requests
+        if not round_.overlapped:  # Otherwise only the device will know whose drafts hold.
+            covered = {each.request for each in proposal.candidates if each.source is Source.REMOTE}
+            requests = [request for request in requests if request not in covered]
+        if not (cost and requests):
+            return proposal
+        size = cost.draft_tokens - 1
+        local = LocalDraft(
+            requests,
+            cost.steps,
+            size,
+            max_nodes=size if overrides.draft_tokens else MAX_DRAFT,
+            enough=math.inf if overrides.mode else cost.accept_length - 1,
+            sharpness=self._local.sharpness,
+            timed=not (round_.overlapped or was_plain),
+        )
+        return proposal._replace(local=local, budget=max(proposal.budget, size * len(round_.requests)))
+
+    def observe(self, round_: Round, batch: Batch) -> None:
+        """It works on the device, between passes."""
+
+    def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
+        local, drafts = batch.proposal.local, output.sources.count(Source.LOCAL)
+        if not (local and drafts and output.nodes):
+            return
+        if output.local_seconds:
+            self._local.record_time(output.local_seconds, len(local.requests), local.steps)
+        nodes = output.nodes.of(Source.LOCAL)
+        learn_acceptance(self._local.acceptance, nodes, drafts, shared=not self._policy.overrides.draft_tokens)
+        first = nodes.rank == 0
+        self._local.calibrate(float(nodes.accepted[first].sum() - nodes.chance[first].sum()), drafts)
+
+    def release(self, request: Request) -> None:
+        """Its KV lies in the request's own pages."""

@@ -1,0 +1,118 @@
+"""How much a source on the target's own devices drafts, and whether it does. Its time is added to the round's."""
+
+import collections
+import math
+
+from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.core.tree import MAX_NODES
+from spectre_jax.speculation.policy import tuner
+from spectre_jax.speculation.policy.estimates import Acceptance, Timings
+from spectre_jax.speculation.policy.threshold import LocalCost, Mode, round_seconds
+from spectre_jax.speculation.policy.tuner import Measures, Overrides
+
+_MARGIN = 1.02  # by which another size, or speculation after plain rounds, must win
+_FIRST_PROBE_GAP, _LONGEST_PROBE_GAP = 16, 512  # plain rounds between probes
+_PROBE_ROUNDS = 2  # The first is not timed: a draft model spends it catching up.
+_FIRST_TIMINGS, _FIRST_TIMING_GAP, _TIMING_GAP = 3, 4, 128  # for each bucket; gaps are in rounds
+_SHARPENING, _MOST_VOTES, _SHARPNESS_RANGE = 0.1, 4, (0.25, 32.0)
+
+
+def worthwhile_steps(first_hit: float, last_chance: float, step_cost: float) -> int:
+    """How deep to draft with a source that runs once for each depth.
+
+    One more step adds a node that holds about as often as that many first guesses in a row. It must pay for the
+    step, which takes as long as `step_cost` tokens do, and for the less likely node that it pushes out.
+    """
+    needed = step_cost + last_chance / 2
+    if first_hit <= needed:
+        return 1
+    return int(math.log(max(needed, 1e-9)) / math.log(min(first_hit, 0.999)))
+
+
+class LocalPolicy:
+    def __init__(self, config: SchedulerConfig) -> None:
+        assert config.local
+        self.acceptance = Acceptance()
+        self.passes = Timings(config.local_bucket)  # of the source, by the requests that it drafts for
+        self.sharpness = 1.0  # scales its scores, so that first guesses hold as often as they claim
+        self._config = config
+        self._source = config.local
+        self._size = 0
+        self._streak = 1  # of rounds that paid; a new source gets the benefit of the doubt
+        self._probe_gap = _FIRST_PROBE_GAP
+        self._plain_rounds = 0
+        self._untimed_rounds = 0
+        self._timings = collections.Counter[int]()
+
+    def cost(self, size: int, known: Measures, overrides: Overrides) -> LocalCost:
+        """Of drafting for a pass that verifies `size` positions for each request."""
+        chances, pass_seconds = self.acceptance.chances, self.passes.estimate(known.batch)
+        steps = min(self._config.local_depth(known.batch), overrides.depth or MAX_NODES)
+        nodes = min(size - 1, steps) if overrides.fan == 1 else size - 1
+        length = tuner.accept_length(chances[:nodes], known.usable)
+        if self._source.block_size:
+            return LocalCost(size, steps, length, pass_seconds)
+        if not overrides.depth:
+            steps = min(steps, size - 1)
+        if not overrides.depth and overrides.fan != 1:
+            rate = length / max(known.target_step(known.batch * size) + steps * pass_seconds, 1e-9)
+            steps = min(steps, worthwhile_steps(chances[0], chances[size - 2], rate * pass_seconds))
+        return LocalCost(size, steps, length, steps * pass_seconds)
+
+    def tune(self, known: Measures, overrides: Overrides, *, search: bool) -> tuple[LocalCost, float]:
+        """The best way to draft with this source alone, and its speed-up. Without `search`, the size stays."""
+        plain = round_seconds(known.target_step(known.batch), known.plain_host_step)
+
+        def speed_up(cost: LocalCost) -> float:
+            seconds = known.target_step(known.batch * cost.draft_tokens) + cost.seconds
+            return cost.accept_length * plain / max(round_seconds(seconds, known.host_step), 1e-9)
+
+        sizes = self._sizes(known.batch, overrides) if search else [self._size]
+        costs = [self.cost(size, known, overrides) for size in sizes]
+        best = max(costs, key=lambda cost: speed_up(cost) * (_MARGIN if cost.draft_tokens == self._size else 1))
+        self._size = best.draft_tokens
+        return best, speed_up(best)
+
+    def drafts_alone(self, speed_up: float) -> bool:
+        """Asked in each round that has no remote drafter. A source that doesn't pay is still tried now and then."""
+        if speed_up >= (self.acceptance.break_even if self._streak else _MARGIN):
+            self._streak += 1
+            if self._streak > _FIRST_PROBE_GAP:
+                self._probe_gap = _FIRST_PROBE_GAP
+            return True
+        self._streak = 0
+        self._plain_rounds += 1
+        if self._plain_rounds <= self._probe_gap:
+            return False
+        if self._plain_rounds >= self._probe_gap + _PROBE_ROUNDS:
+            self._plain_rounds = 0
+            self._probe_gap = min(2 * self._probe_gap, _LONGEST_PROBE_GAP)
+        self.acceptance.age()
+        return True
+
+    def timing_due(self, batch: int) -> bool:
+        """Asked before an overlapped round. Only in a round that runs in series can the host time the source."""
+        bucket = self._config.local_bucket(batch)
+        self._untimed_rounds += 1
+        if self._untimed_rounds < (_FIRST_TIMING_GAP if self._timings[bucket] < _FIRST_TIMINGS else _TIMING_GAP):
+            return False
+        self._untimed_rounds = 0
+        self._timings[bucket] += 1
+        return True
+
+    def record_time(self, seconds: float, requests: int, steps: int) -> None:
+        self.passes.record(seconds if self._source.block_size else seconds / steps, requests)
+
+    def calibrate(self, surprise: float, drafts: int) -> None:
+        """`surprise` is how many more of `drafts` first guesses held than their chances added up to."""
+        least, most = _SHARPNESS_RANGE
+        vote = min(1.0, _MOST_VOTES / drafts)
+        self.sharpness = min(max(self.sharpness * math.exp(_SHARPENING * vote * surprise), least), most)
+
+    def _sizes(self, batch: int, overrides: Overrides) -> list[int]:
+        """`--mode ordinary` verifies at least as much as a block head's authors do."""
+        sizes = tuner.sizes(batch, self._config, overrides)
+        if overrides.mode is not Mode.ORDINARY or overrides.draft_tokens:
+            return sizes
+        least = min(self._source.block_depth + 1, sizes[-1])
+        return [size for size in sizes if size >= least]
