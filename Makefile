@@ -4,6 +4,9 @@ PYTEST_FLAGS ?=
 NEWEST_PYTHON ?= python3.12
 # jax[cuda13-local] is smaller, where CUDA 13 is installed.
 CUDA_COMPILER ?= jax[cuda13]
+# The tests' references for draft heads. Their models need nothing beyond the dev extra, and their own requirements
+# would bring in training stacks and other versions of torch.
+HEAD_PACKAGES = dflash==0.1.0 specforge==0.2.0 speculators==0.9.0
 # libtpu can ask a cloud metadata address about its host. It is told not to, and gets no network either.
 # Without root, use "unshare -rn".
 ISOLATE ?= unshare -n
@@ -43,11 +46,13 @@ proto: .venv/installed
 
 .venv-demo/installed: PACKAGES = .
 .venv/installed: PACKAGES = '.[dev]'
+.venv/installed: WITHOUT_DEPENDENCIES = $(HEAD_PACKAGES)
 .venv-compilers/installed .venv-newest/installed: PACKAGES = '.[test]' '$(CUDA_COMPILER)'
 .venv-newest/installed: override PYTHON = $(NEWEST_PYTHON)
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet --editable $(PACKAGES)
+	$(if $(WITHOUT_DEPENDENCIES),$*/bin/pip install --quiet --no-deps $(WITHOUT_DEPENDENCIES))
 	touch $@
 
 .venv-compilers/libtpu .venv-newest/libtpu: %/libtpu: %/installed

@@ -25,13 +25,15 @@ class RaggedBatch(NamedTuple):
     """A step's nodes, packed sequence after sequence, with any padding at the end. All int32.
 
     A node sees every slot below its `prefix`, and slot `prefix + j` if bit `j` of its `ancestors` is set. A
-    prefill or decode node needs no bits; a tree's nodes share a prefix and differ in their bits.
+    prefill or decode node needs no bits; a tree's nodes share a prefix and differ in their bits. A sliding
+    window also hides every slot below a node's `start`; see `windowed`.
     """
 
     node_counts: Array  # [S], 0 for an unused row
     page_table: Array  # [S, P], anything past a sequence's live pages
     prefix: Array  # [T]
     ancestors: Array  # [T], or [T, W] for trees of over 32 slots, lowest bits first
+    start: Array | None = None  # [T]
 
 
 class Tiles(NamedTuple):
@@ -45,6 +47,22 @@ class Tiles(NamedTuple):
     prefix: Array  # [N, Q], 0 in an empty place
     ancestors: Array  # [N, Q, W], 0 in an empty place
     places: Array  # [T], where each node went, as an index into N * Q; out of range for padding
+    start: Array | None  # [N, Q]
+
+
+def windowed(batch: RaggedBatch, start: Array, page_size: int) -> RaggedBatch:
+    """The batch with each node's slots below `start [T]` hidden, which may be negative.
+
+    A sequence's pages that lie wholly below all its nodes' windows leave its page table, so no back end reads them.
+    """
+    num_seqs, width = batch.page_table.shape
+    start = jnp.maximum(start, 0)
+    sequence = (jnp.arange(len(start))[:, None] >= jnp.cumsum(batch.node_counts)).sum(axis=1)  # S for padding
+    first_page = jnp.maximum(jnp.minimum(start, batch.prefix), 0) // page_size
+    skipped = jnp.full(num_seqs, width - 1).at[sequence].min(first_page, mode="drop")
+    page_table = jnp.take_along_axis(batch.page_table, skipped[:, None] + jnp.arange(width), axis=1, mode="clip")
+    shift = skipped.at[sequence].get(mode="fill", fill_value=0) * page_size
+    return RaggedBatch(batch.node_counts, page_table, batch.prefix - shift, batch.ancestors, start - shift)
 
 
 def make_tiles(batch: RaggedBatch, tile_size: int) -> Tiles:
@@ -68,23 +86,26 @@ def make_tiles(batch: RaggedBatch, tile_size: int) -> Tiles:
     places = jnp.full(num_nodes, nodes.size).at[nodes.ravel()].set(jnp.arange(nodes.size), mode="drop")
     reach = jnp.where(ancestors == 0, 0, 32 * jnp.arange(1, ancestors.shape[2] + 1) - lax.clz(ancestors))
     kv_len = (prefix + reach.max(axis=2)).max(axis=1)
-    return Tiles(tile_ends[-1], kv_len, sequence, batch.page_table, nodes, prefix, ancestors, places)
+    start = None if batch.start is None else batch.start.at[nodes].get(mode="fill", fill_value=0)
+    return Tiles(tile_ends[-1], kv_len, sequence, batch.page_table, nodes, prefix, ancestors, places, start)
 
 
-def visible(slots: Array, prefix: Array, ancestors: Sequence[Array]) -> Array:
-    """The tree mask. `slots`, `prefix` and each word of `ancestors` broadcast against each other."""
+def visible(slots: Array, prefix: Array, words: Sequence[Array], *, has_start: bool) -> Array:
+    """The tree mask, from a row's `words` as `pack_rows` gives them. All the arrays broadcast against each other."""
+    ancestors = words[:-1] if has_start else words
     offset, word = slots - prefix, ancestors[0]
     for index in range(1, len(ancestors)):
         word = jnp.where(offset >= 32 * index, ancestors[index], word)
     bit = (word >> (offset & 31)) & 1
-    return (offset < 0) | ((offset < 32 * len(ancestors)) & (bit == 1))
+    seen = (offset < 0) | ((offset < 32 * len(ancestors)) & (bit == 1))
+    return seen & (slots >= words[-1]) if has_start else seen
 
 
 def pack_rows(queries: Array, tiles: Tiles, kv_heads: int, rows: int) -> tuple[Array, Array, Array]:
     """Lays a tile's nodes and a GQA group's heads along one axis, so that they share each read of a page.
 
-    Returns queries `[N, K, rows, D]`, each row's prefix `[N, rows]`, and its ancestors `[N, W, rows]`. Rows
-    past Q * G are padding, and see nothing.
+    Returns queries `[N, K, rows, D]`, each row's prefix `[N, rows]`, and its words `[N, W, rows]`: its
+    ancestors, and then its start if the batch has one. Rows past Q * G are padding, and see nothing.
     """
     num_tiles, tile_size = tiles.nodes.shape
     _, heads, head_dim = queries.shape
@@ -97,7 +118,8 @@ def pack_rows(queries: Array, tiles: Tiles, kv_heads: int, rows: int) -> tuple[A
         return jnp.pad(jnp.repeat(per_node, group, axis=-1), [*[(0, 0)] * (per_node.ndim - 1), padding])
 
     packed = jnp.pad(packed, ((0, 0), (0, 0), padding, (0, 0)))
-    return packed, per_row(tiles.prefix), per_row(tiles.ancestors.swapaxes(1, 2))
+    words = tiles.ancestors if tiles.start is None else jnp.dstack([tiles.ancestors, tiles.start])
+    return packed, per_row(tiles.prefix), per_row(words.swapaxes(1, 2))
 
 
 def unpack_rows(packed: Array, tiles: Tiles, heads: int) -> Array:

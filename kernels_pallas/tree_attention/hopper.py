@@ -74,11 +74,11 @@ def _kernel(
     kv_lens: Any,  # [N]
     shares: Any,  # [N]
     sequences: Any,  # [N]
-    common_lens: Any,  # [N], slots that every node of the tile sees
+    common_lens: Any,  # [N], slots from 0 on that every node of the tile sees
     live_rows: Any,  # [N]
     page_table: Any,  # [S, P]
     queries: Any,  # [N, K, rows, D]
-    masks: Any,  # [N, 1 + W, warpgroups * 64], each row's prefix and ancestors
+    masks: Any,  # [N, 1 + W, warpgroups * 64], each row's prefix and words
     cache: Any,  # [pages, K, page_size, 2 * D]
     # Outputs, in global memory: each share's softmax state.
     peaks: Any,  # [splits, N, K, warpgroups * 64]
@@ -91,6 +91,7 @@ def _kernel(
     *,
     block: int,
     stages: int,
+    has_start: bool,
 ) -> None:
     split, tile, head, warpgroup = (lax.axis_index(name) for name in ("split", "tile", "head", "warpgroup"))
     page_size, head_dim = cache.shape[2], queries.shape[3]
@@ -125,7 +126,7 @@ def _kernel(
 
         per_row = functools.partial(plgpu.layout_cast, new_layout=plgpu.Layout.WGMMA.reduce(1))
         plgpu.barrier_wait(tile_arrived)
-        prefix, *ancestors = (per_row(tile_masks[line, my_rows]) for line in range(masks.shape[1]))
+        prefix, *words = (per_row(tile_masks[line, my_rows]) for line in range(masks.shape[1]))
 
         def absorb_block(index: Array, running: _Running) -> _Running:
             stage, first = lax.rem(index, stages), start + index * block
@@ -143,7 +144,8 @@ def _kernel(
 
             def mask(scores: Array) -> Array:
                 slots = first + _iota(scores.shape, 1)
-                seen = visible(slots, _across(prefix, scores), [_across(word, scores) for word in ancestors])
+                row_words = [_across(word, scores) for word in words]
+                seen = visible(slots, _across(prefix, scores), row_words, has_start=has_start)
                 return jnp.where(seen, scores, -jnp.inf)
 
             scores = _scores(tile_queries.at[my_rows], keys.at[stage])
@@ -195,12 +197,13 @@ def attend(queries: Array, cache: Array, tiles: Tiles, block: int, interpret: An
     warpgroups = pl.cdiv(rows, _ROWS)
     stages = max(2, warpgroups * _RING_BYTES // (block * 2 * head_dim * cache.dtype.itemsize))
     plan = splits.plan(tiles, kv_heads, page_size, block)
-    packed, prefix, ancestors = pack_rows(queries, tiles, kv_heads, rows)
+    packed, prefix, words = pack_rows(queries, tiles, kv_heads, rows)
     filled = tiles.nodes < num_nodes
+    unmasked = tiles.prefix if tiles.start is None else jnp.where(tiles.start > 0, 0, tiles.prefix)
 
     grid = (plan.splits, num_tiles, kv_heads)
     peaks, totals, weighted = plgpu.kernel(
-        functools.partial(_kernel, block=block, stages=stages),
+        functools.partial(_kernel, block=block, stages=stages, has_start=tiles.start is not None),
         out_type=[jax.ShapeDtypeStruct((*grid, warpgroups * _ROWS, *d), jnp.float32) for d in ((), (), (head_dim,))],
         scratch_types=[
             plgpu.Barrier(num_arrivals=2),
@@ -222,11 +225,11 @@ def attend(queries: Array, cache: Array, tiles: Tiles, block: int, interpret: An
         tiles.kv_len,
         plan.share,
         tiles.sequence,
-        jnp.where(filled, tiles.prefix, tiles.kv_len[:, None]).min(axis=1),
+        jnp.where(filled, unmasked, tiles.kv_len[:, None]).min(axis=1),
         filled.sum(axis=1) * group,
         tiles.page_table,
         packed,
-        jnp.pad(jnp.concatenate([prefix[:, None], ancestors], axis=1), ((0, 0), (0, 0), (0, -rows % _ROWS))),
+        jnp.pad(jnp.concatenate([prefix[:, None], words], axis=1), ((0, 0), (0, 0), (0, -rows % _ROWS))),
         cache,
     )
     return splits.merge(peaks, totals, weighted, tiles, plan.share, heads).astype(queries.dtype)

@@ -19,6 +19,8 @@ def reference_attention(queries: Array, cache: Array, batch: RaggedBatch) -> Arr
         bits = (batch.ancestors[node].reshape(-1, 1) >> jnp.arange(32)).ravel() & 1
         seen = jnp.arange(len(context)) < batch.prefix[node]
         seen = seen.at[batch.prefix[node] + jnp.arange(len(bits))].set(bits == 1, mode="drop")
+        if batch.start is not None:
+            seen &= jnp.arange(len(context)) >= batch.start[node]
         context = jnp.repeat(jnp.where(seen[:, None, None], context, 0.0), heads // kv_heads, axis=1)
         keys, values = context[..., :head_dim], context[..., head_dim:]
         scores = (keys * queries[node].astype(jnp.float32)).sum(axis=-1) / head_dim**0.5

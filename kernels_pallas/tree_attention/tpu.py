@@ -28,13 +28,14 @@ def _kernel(
     # Operands.
     queries: Any,  # [K, rows, D]
     prefix: Any,  # [rows, 1]
-    ancestors: Any,  # [W, rows, 1]
+    words: Any,  # [W, rows, 1]
     cache: Any,  # [pages, K, page_size, 2 * D], in HBM
     out: Any,  # [K, rows, D]
     # Scratch.
     buffers: Any,  # [2, K, block, 2 * D]
     semaphores: Any,  # [2]
     *running: Any,  # the softmax state of every head
+    has_start: bool,
 ) -> None:
     _, kv_heads, block, _ = buffers.shape
     page_size, head_dim = cache.shape[2], queries.shape[2]
@@ -78,7 +79,7 @@ def _kernel(
             kv = buffers[buffer, head]
             # Selecting in float32 works on the generations whose vector unit has no bfloat16.
             values = jnp.where(live, kv[:, head_dim:].astype(jnp.float32), 0.0).astype(kv.dtype)
-            mask = visible(slots, prefix[...], [ancestors[word] for word in range(ancestors.shape[0])])
+            mask = visible(slots, prefix[...], [words[word] for word in range(words.shape[0])], has_start=has_start)
             before = (running[0][head], running[1][head], running[2][head])
             after = softmax.absorb(before, queries[head], kv[:, :head_dim], values, mask)
             for ref, value in zip(running, after, strict=True):
@@ -92,14 +93,14 @@ def attend(queries: Array, cache: Array, tiles: Tiles, block: int, interpret: An
     _, kv_heads, _, width = cache.shape
     num_tiles, tile_size = tiles.nodes.shape
     rows = pl.cdiv(tile_size * heads // kv_heads, _SUBLANES) * _SUBLANES
-    packed, prefix, ancestors = pack_rows(queries, tiles, kv_heads, rows)
+    packed, prefix, words = pack_rows(queries, tiles, kv_heads, rows)
     blocks = -(-tiles.kv_len // block)
 
     per_head = pl.BlockSpec((None, kv_heads, rows, head_dim), lambda tile, *_: (tile, 0, 0, 0))
     per_row = pl.BlockSpec((None, rows, 1), lambda tile, *_: (tile, 0, 0))
-    per_word = pl.BlockSpec((None, ancestors.shape[1], rows, 1), lambda tile, *_: (tile, 0, 0, 0))
+    per_word = pl.BlockSpec((None, words.shape[1], rows, 1), lambda tile, *_: (tile, 0, 0, 0))
     out = pl.pallas_call(
-        _kernel,
+        functools.partial(_kernel, has_start=tiles.start is not None),
         out_shape=jax.ShapeDtypeStruct(packed.shape, packed.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=4,
@@ -122,7 +123,7 @@ def attend(queries: Array, cache: Array, tiles: Tiles, block: int, interpret: An
         tiles.page_table.ravel(),
         packed,
         prefix[..., None],
-        ancestors[..., None],
+        words[..., None],
         cache,
     )
     return unpack_rows(out, tiles, heads)

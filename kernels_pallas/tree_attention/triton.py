@@ -25,17 +25,18 @@ def _kernel(
     page_table: Any,  # [S, P]
     queries: Any,  # [rows, D]
     prefix: Any,  # [rows]
-    ancestors: Any,  # [W, rows]
+    words: Any,  # [W, rows]
     cache: Any,  # [pages, K, page_size, 2 * D]
     *outs: Any,  # this share's softmax state
     block: int,
+    has_start: bool,
 ) -> None:
     split, tile, head = pl.program_id(0), pl.program_id(1), pl.program_id(2)
     page_size, head_dim = cache.shape[2], queries.shape[1]
     kv_len, share, sequence = kv_lens[tile], shares[tile], sequences[tile]
     start = split * share
     tile_queries, row_prefix = queries[...], prefix[...][:, None]
-    row_ancestors = [ancestors[word, :][:, None] for word in range(ancestors.shape[0])]
+    row_words = [words[word, :][:, None] for word in range(words.shape[0])]
 
     def absorb_block(index: Array, running: softmax.Running) -> softmax.Running:
         first = start + index * block
@@ -46,7 +47,7 @@ def _kernel(
         values = pltriton.load(
             cache.at[page, head, in_page, pl.ds(head_dim, head_dim)], mask=slots[:, None] < kv_len, other=0.0
         )
-        mask = visible(slots[None, :], row_prefix, row_ancestors)
+        mask = visible(slots[None, :], row_prefix, row_words, has_start=has_start)
         return softmax.absorb(running, tile_queries, keys, values, mask)
 
     @pl.when(start < kv_len)
@@ -63,15 +64,15 @@ def attend(queries: Array, cache: Array, tiles: Tiles, block: int, interpret: An
     num_tiles, tile_size = tiles.nodes.shape
     rows = max(_MIN_ROWS, pl.next_power_of_2(tile_size * heads // kv_heads))
     plan = splits.plan(tiles, kv_heads, page_size, block)
-    packed, prefix, ancestors = pack_rows(queries, tiles, kv_heads, rows)
+    packed, prefix, words = pack_rows(queries, tiles, kv_heads, rows)
 
     whole = pl.BlockSpec()
     per_head = pl.BlockSpec((None, None, rows, head_dim), lambda _, tile, head: (tile, head, 0, 0))
     per_row = pl.BlockSpec((None, rows), lambda _, tile, head: (tile, 0))
-    per_word = pl.BlockSpec((None, ancestors.shape[1], rows), lambda _, tile, head: (tile, 0, 0))
+    per_word = pl.BlockSpec((None, words.shape[1], rows), lambda _, tile, head: (tile, 0, 0))
     grid, widths = (plan.splits, num_tiles, kv_heads), (1, 1, head_dim)
     peaks, totals, weighted = pl.pallas_call(
-        functools.partial(_kernel, block=block),
+        functools.partial(_kernel, block=block, has_start=tiles.start is not None),
         out_shape=[jax.ShapeDtypeStruct((*grid, rows, w), jnp.float32) for w in widths],
         grid=grid,
         in_specs=[whole, whole, whole, whole, per_head, per_row, per_word, whole],
@@ -79,5 +80,5 @@ def attend(queries: Array, cache: Array, tiles: Tiles, block: int, interpret: An
         compiler_params=pltriton.CompilerParams(num_warps=8 if rows > 64 else 4, num_stages=2),
         interpret=interpret,
         name="tree_attention_triton",
-    )(tiles.kv_len, plan.share, tiles.sequence, tiles.page_table, packed, prefix, ancestors, cache)
+    )(tiles.kv_len, plan.share, tiles.sequence, tiles.page_table, packed, prefix, words, cache)
     return splits.merge(peaks[..., 0], totals[..., 0], weighted, tiles, plan.share, heads).astype(queries.dtype)

@@ -14,7 +14,7 @@ def attend(queries: Array, cache: Array, tiles: Tiles) -> Array:
     _, kv_heads, page_size, _ = cache.shape
     block_pages = max(1, _BLOCK_SLOTS // page_size)
     block = block_pages * page_size
-    packed, prefix, ancestors = pack_rows(queries, tiles, kv_heads, tiles.nodes.shape[1] * heads // kv_heads)
+    packed, prefix, words = pack_rows(queries, tiles, kv_heads, tiles.nodes.shape[1] * heads // kv_heads)
 
     def attend_tile(tile: Array, out: Array) -> Array:
         kv_len, tile_queries = tiles.kv_len[tile], packed[tile]
@@ -25,7 +25,9 @@ def attend(queries: Array, cache: Array, tiles: Tiles) -> Array:
             kv = pages.swapaxes(0, 1).reshape(kv_heads, block, 2 * head_dim)
             slots = index * block + jnp.arange(block)
             values = jnp.where(slots[:, None] < kv_len, kv[..., head_dim:], 0)
-            mask = visible(slots, prefix[tile][:, None], list(ancestors[tile][..., None]))
+            mask = visible(
+                slots, prefix[tile][:, None], list(words[tile][..., None]), has_start=tiles.start is not None
+            )
             return softmax.absorb(running, tile_queries, kv[..., :head_dim], values, mask)
 
         _, total, weighted = lax.fori_loop(0, -(-kv_len // block), absorb_block, softmax.start(packed.shape[1:]))

@@ -87,6 +87,16 @@ class ModelConfig:
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> Self:
         """Raises InputError, naming the field, for anything that we would compute wrongly."""
+        if is_head(raw):
+            raise InputError(
+                f"this is a draft head ({architecture(raw)}), which cannot run alone: "
+                "pass it as --draft-model, and the model that it was trained for as --model"
+            )
+        return cls.of_family(raw)
+
+    @classmethod
+    def of_family(cls, raw: dict[str, Any]) -> Self:
+        """The layers that `raw` describes, whether they are a model's or a draft head's."""
         family = _family(raw)
         _refuse_unimplemented(raw)
         size = functools.partial(_size, raw)
@@ -140,9 +150,19 @@ def _mixture(raw: dict[str, Any]) -> Mixture | None:
     return Mixture(layers, experts, per_token, width, bool(raw.get("norm_topk_prob"))) if layers else None
 
 
-def _family(raw: dict[str, Any]) -> Family:
+def architecture(raw: dict[str, Any]) -> str:
     names = raw.get("architectures") or [f"{str(raw.get('model_type', 'unnamed')).title().replace('_', '')}ForCausalLM"]
-    name = str(names[0] if isinstance(names, list) else names)
+    return str(names[0] if isinstance(names, list) else names)
+
+
+def is_head(raw: dict[str, Any]) -> bool:
+    """Whether a config.json is a draft head's, be it of a kind that we run or not."""
+    named = any(method in architecture(raw).lower() for method in ("eagle", "dflash", "dspark"))
+    return named or bool(raw.keys() & {"speculators_model_type", "dflash_config", "draft_vocab_size"})
+
+
+def _family(raw: dict[str, Any]) -> Family:
+    name = architecture(raw)
     if name not in FAMILIES:
         raise InputError(f"unsupported architecture {name}; supported are {', '.join(FAMILIES)}")
     return FAMILIES[name]

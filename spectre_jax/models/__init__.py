@@ -1,1 +1,1 @@
-"""One config-driven decoder for every supported family."""
+"""One config-driven decoder for every supported family, and the draft heads."""

@@ -28,7 +28,7 @@ class Nodes(NamedTuple):
     batch: RaggedBatch
 
 
-class _Shared(NamedTuple):
+class Shared(NamedTuple):
     """What every layer needs, computed once a step."""
 
     angles: tuple[Array, Array]
@@ -36,30 +36,52 @@ class _Shared(NamedTuple):
     tiles: Tiles
     live: Array  # [T], false for padding
 
+    @classmethod
+    def of(cls, nodes: Nodes, split: Split, placement: Placement, *, decode_only: bool = False) -> "Shared":
+        shards = placement.mesh.size
+        tile_size = placement.attention.tile_size(
+            1 if decode_only else len(nodes.tokens),
+            len(nodes.batch.node_counts),
+            split.heads // shards,
+            split.kv_heads // shards,
+        )
+        angles = rope_angles(nodes.positions, split.config.rope)
+        live = jnp.arange(len(nodes.tokens)) < nodes.batch.node_counts.sum()
+        return cls(angles, nodes.slot_mapping, make_tiles(nodes.batch, tile_size), live)
+
 
 class Attention(nnx.Module):
     def __init__(self, split: Split, placement: Placement) -> None:
         config = split.config
-        head_dim, hidden = config.head_dim, config.hidden_size
         # Fused by KV head, as its G queries, its key and its value, so that a shard holds whole groups.
-        fused = (split.kv_heads, (split.group + 2) * head_dim, hidden)
+        fused = (split.kv_heads, (split.group + 2) * config.head_dim, config.hidden_size)
         self.qkv = projection(fused, ("heads", None, "hidden"), placement, config.qkv_bias, config)
+        self._init_rest(split, placement)
+
+    def _init_rest(self, split: Split, placement: Placement) -> None:
+        """Everything but the input's projection, which draft heads lay out differently."""
+        config = split.config
+        head_dim, hidden = config.head_dim, config.hidden_size
         self.out = projection((hidden, split.heads * head_dim), ("hidden", "heads"), placement, config.out_bias, config)
         self.q_norm = RMSNorm(head_dim, config.rms_norm_eps, placement) if config.qk_norm else None
         self.k_norm = RMSNorm(head_dim, config.rms_norm_eps, placement) if config.qk_norm else None
         self.head_dim = head_dim
         self.placement = placement
 
-    def __call__(self, x: Array, cache: Array, shared: _Shared) -> tuple[Array, Array]:
+    def _project(self, x: Array) -> tuple[Array, Array, Array]:
+        """Queries `[T, K, G, D]`, and keys and values `[T, K, 1, D]`."""
         fused = self.qkv(x)
         fused = fused.reshape(*fused.shape[:2], -1, self.head_dim)  # [T, K, G + 2, D]
-        queries, keys, values = fused[:, :, :-2], fused[:, :, -2:-1], fused[:, :, -1:]
+        return fused[:, :, :-2], fused[:, :, -2:-1], fused[:, :, -1:]
+
+    def __call__(self, x: Array, cache: Array, shared: Shared) -> tuple[Array, Array]:
+        queries, keys, values = self._project(x)
         if self.q_norm is not None and self.k_norm is not None:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         queries = rotate(queries, shared.angles).reshape(len(x), -1, self.head_dim)
         kv = jnp.concatenate([rotate(keys, shared.angles), values], axis=-1)[:, :, 0]
 
-        def attend(queries: Array, kv: Array, cache: Array, shared: _Shared) -> tuple[Array, Array]:
+        def attend(queries: Array, kv: Array, cache: Array, shared: Shared) -> tuple[Array, Array]:
             cache = write_kv(cache, shared.slot_mapping, kv)
             return tree_attention(queries, cache, shared.tiles, self.placement.attention), cache
 
@@ -86,16 +108,18 @@ class MLP(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, split: Split, placement: Placement, sparse: bool) -> None:
+    def __init__(
+        self, split: Split, placement: Placement, sparse: bool, attention: type[Attention] = Attention
+    ) -> None:
         config = split.config
         self.attention_norm = RMSNorm(config.hidden_size, config.rms_norm_eps, placement)
-        self.attention = Attention(split, placement)
+        self.attention = attention(split, placement)
         self.mlp_norm = RMSNorm(config.hidden_size, config.rms_norm_eps, placement)
         self.mlp = None if sparse else MLP(split, placement)
         self.experts = Experts(split, placement) if sparse else None
 
     @jax.jit  # A step traces one block of each structure, and not every block.
-    def __call__(self, x: Array, cache: Array, shared: _Shared) -> tuple[Array, Array]:
+    def __call__(self, x: Array, cache: Array, shared: Shared) -> tuple[Array, Array]:
         attended, cache = self.attention(self.attention_norm(x), cache, shared)
         x = x + attended
         if self.experts is not None:
@@ -132,22 +156,25 @@ class Decoder(nnx.Module):
 
         `decode_only` promises at most one node for each sequence, which allows the smallest tiles.
         """
-        config, shards = self.config, self.placement.mesh.size
-        tile_size = self.placement.attention.tile_size(
-            1 if decode_only else len(nodes.tokens),
-            len(nodes.batch.node_counts),
-            self.split.heads // shards,
-            self.split.kv_heads // shards,
-        )
-        angles = rope_angles(nodes.positions, config.rope)
-        live = jnp.arange(len(nodes.tokens)) < nodes.batch.node_counts.sum()
-        shared = _Shared(angles, nodes.slot_mapping, make_tiles(nodes.batch, tile_size), live)
-        x = self.embedding.weight[...].at[nodes.tokens].get(mode="clip")
-        written = []
+        hidden, _, caches = self._run(nodes, caches, decode_only)
+        return hidden, caches
+
+    def with_features(
+        self, nodes: Nodes, caches: list[Array], layers: tuple[int, ...], *, decode_only: bool = False
+    ) -> tuple[Array, Array, list[Array]]:
+        """Also returns the residual stream as it enters each of `layers`, side by side: `[T, len(layers) * hidden]`."""
+        hidden, entering, caches = self._run(nodes, caches, decode_only)
+        return hidden, jnp.concatenate([entering[layer] for layer in layers], axis=1), caches
+
+    def _run(self, nodes: Nodes, caches: list[Array], decode_only: bool) -> tuple[Array, list[Array], list[Array]]:
+        shared = Shared.of(nodes, self.split, self.placement, decode_only=decode_only)
+        x = self.embedding.rows(nodes.tokens)
+        entering, written = [], []
         for block, cache in zip(self.blocks, caches, strict=True):
+            entering.append(x)
             x, cache = block(x, cache, shared)
             written.append(cache)
-        return self.norm(x), written
+        return self.norm(x), entering, written
 
     def logits(self, hidden: Array) -> Array:
         """`[R, hidden]` to float32 `[R, vocab]`, with -inf for the padding that evens out the shards."""

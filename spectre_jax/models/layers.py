@@ -59,6 +59,10 @@ class Linear(nnx.Module):
         y = jnp.moveaxis(product, -1, 0)
         return (y if self.bias is None else y + self.bias[...]).astype(dtype)
 
+    def rows(self, tokens: Array) -> Array:
+        """The weight as an embedding table: `[T]` to `[T, in]`."""
+        return self.weight[...].at[tokens].get(mode="clip")
+
 
 class QuantizedLinear(nnx.Module):
     """`Linear` with 8-bit weights, and scales `[in / block, *out]`.

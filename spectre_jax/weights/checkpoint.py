@@ -32,17 +32,13 @@ _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_pena
 
 
 @dataclasses.dataclass(frozen=True)
-class Checkpoint:
-    """A checkpoint whose config has been accepted. Its weights may not be downloaded yet."""
+class CheckpointFiles:
+    """Where the weights of a model or a draft head are. They may not be downloaded yet."""
 
     name: str
     folder: Path
     raw_config: dict[str, Any]  # with the user's overrides
-    stored_config: ModelConfig
-    config: ModelConfig  # after `--quantization`
-    eos_ids: frozenset[int]
     manifest: dict[str, Any] | None  # of a converted checkpoint
-    sampling_defaults: dict[str, Any]  # the options of `SamplingParams` that generation_config.json sets
 
     @property
     def on_hub(self) -> bool:
@@ -88,17 +84,34 @@ class Checkpoint:
             _download(self.name, names, revision=self.folder.name)
 
 
-def small_files(name: str) -> Path:
-    """The folder with a model's tokenizer, whether or not we can run the model."""
-    return _find_folder(name, _SMALL_FILES, None)
+@dataclasses.dataclass(frozen=True)
+class Checkpoint(CheckpointFiles):
+    """A model whose config has been accepted."""
+
+    stored_config: ModelConfig
+    config: ModelConfig  # after `--quantization`
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]  # the options of `SamplingParams` that generation_config.json sets
+
+
+def small_files(name: str, revision: str | None = None) -> Path:
+    """The folder with a model's config and tokenizer, whether or not we can run the model."""
+    return _find_folder(name, _SMALL_FILES, revision)
+
+
+def read_manifest(folder: Path, name: str) -> dict[str, Any] | None:
+    """None unless the checkpoint is a converted one."""
+    if not (folder / MANIFEST).exists():
+        return None
+    manifest = read_json(folder / MANIFEST)
+    check_version(manifest, name)
+    return manifest
 
 
 def open_checkpoint(name: str, options: EngineOptions = _AS_IT_IS) -> Checkpoint:
     """Takes a folder or a hub id. Only small files are fetched, so a model that we can't run fails fast."""
-    folder = _find_folder(name, _SMALL_FILES, options.revision)
-    manifest = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else None
-    if manifest is not None:
-        check_version(manifest, name)
+    folder = small_files(name, options.revision)
+    manifest = read_manifest(folder, name)
     overrides = parse_overrides(options.json_model_override_args)
     raw = apply_overrides(read_json(folder / "config.json"), overrides)
     config = ModelConfig.from_json(raw)
@@ -109,7 +122,7 @@ def open_checkpoint(name: str, options: EngineOptions = _AS_IT_IS) -> Checkpoint
     for token in eos_ids:
         check_int("eos_token_id", token, 0)
     quantized = config.quantized(options.quantization)
-    return Checkpoint(name, folder, raw, config, quantized, frozenset(eos_ids), manifest, _sampling(generation, name))
+    return Checkpoint(name, folder, raw, manifest, config, quantized, frozenset(eos_ids), _sampling(generation, name))
 
 
 def _sampling(generation: dict[str, Any], name: str) -> dict[str, Any]:
@@ -123,12 +136,18 @@ def _sampling(generation: dict[str, Any], name: str) -> dict[str, Any]:
     return defaults
 
 
-def read_config(name: str, options: EngineOptions) -> ModelConfig:
+def config_file(name: str, revision: str | None = None) -> Path:
     """Takes a folder, a hub id, or the config file itself."""
     path = Path(name).expanduser()
-    if path.suffix != ".json" or not path.is_file():
-        path = _find_folder(name, ["config.json"], options.revision) / "config.json"
-    raw = apply_overrides(read_json(path), parse_overrides(options.json_model_override_args))
+    if path.suffix == ".json" and path.is_file():
+        return path
+    return _find_folder(name, ["config.json"], revision) / "config.json"
+
+
+def read_config(name: str, options: EngineOptions) -> ModelConfig:
+    """Takes whatever `config_file` does."""
+    raw = read_json(config_file(name, options.revision))
+    raw = apply_overrides(raw, parse_overrides(options.json_model_override_args))
     return ModelConfig.from_json(raw).quantized(options.quantization)
 
 

@@ -19,7 +19,9 @@ from spectre_jax.weights.name_map import EMBEDDING, HEAD, parameters
 from spectre_jax.weights.quantized import SCALES, is_projection
 from spectre_jax.weights.stored import Box, Stored, Tensors, bands
 
-_FLOATS = ("bfloat16", "float16", "float32", "float64")
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+
+Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]  # each tensor's shape, and the types that it may have
 
 
 def take_inventory(found: Tensors, config: ModelConfig, model: str) -> tuple[Tensors, bool]:
@@ -38,6 +40,11 @@ def take_inventory(found: Tensors, config: ModelConfig, model: str) -> tuple[Ten
         found.pop(HEAD, None)
 
     expected = _expected(dataclasses.replace(config, tied_embeddings=tied))
+    check_tensors(found, expected, model)
+    return {name: found[name] for name in expected}, tied
+
+
+def check_tensors(found: Tensors, expected: Expected, model: str) -> None:
     unknown = [name for name in found if name not in expected]
     for name, (shape, dtypes) in expected.items():
         if name not in found:
@@ -49,26 +56,28 @@ def take_inventory(found: Tensors, config: ModelConfig, model: str) -> tuple[Ten
             raise InputError(f"{name} in {model} is {found[name].dtype}, but config.json implies {' or '.join(dtypes)}")
     if unknown:
         raise InputError(f"{model} holds the tensor {unknown[0]}, for which its config.json has no place")
-    return {name: found[name] for name in expected}, tied
 
 
-def _expected(config: ModelConfig) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
-    """Each tensor's shape, and the types that it may have."""
-    nowhere = Placement(abstract_mesh(1), "cpu", jnp.dtype("float32"), Backend("xla"), MatmulBackend("xla"))
-    model = Decoder(dataclasses.replace(config, quantization=None), nowhere)
+def sizing_placement() -> Placement:
+    """For a model that is built only to list its parameters."""
+    return Placement(abstract_mesh(1), "cpu", jnp.dtype("float32"), Backend("xla"), MatmulBackend("xla"))
+
+
+def _expected(config: ModelConfig) -> Expected:
+    model = Decoder(dataclasses.replace(config, quantization=None), sizing_placement())
     shapes = {piece.name: piece.stored_shape for _, pieces in parameters(model) for piece in pieces}
-    expected: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {}
+    expected: Expected = {}
     for name, shape in shapes.items():
         if config.quantization and is_projection(name):
             blocks = tuple(-(-size // block) for size, block in zip(shape, config.quantization.block, strict=True))
-            expected |= {name: (shape, (config.quantization.dtype,)), name + SCALES: (blocks, _FLOATS)}
+            expected |= {name: (shape, (config.quantization.dtype,)), name + SCALES: (blocks, FLOATS)}
         else:
-            expected[name] = (shape, _FLOATS)
+            expected[name] = (shape, FLOATS)
     return expected
 
 
 def _equal(left: Stored, right: Stored) -> bool:
-    comparable = left.shape == right.shape and len(left.shape) == 2 and {left.dtype, right.dtype} <= set(_FLOATS)
+    comparable = left.shape == right.shape and len(left.shape) == 2 and {left.dtype, right.dtype} <= set(FLOATS)
     return left is right or (comparable and all(np.array_equal(left.read(b), right.read(b)) for b in bands(left.whole)))
 
 

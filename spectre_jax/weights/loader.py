@@ -7,6 +7,7 @@ import os
 
 import jax
 import numpy as np
+from flax import nnx
 from tqdm import tqdm
 
 from spectre_jax.models.decoder import Decoder
@@ -26,12 +27,17 @@ def load_decoder(checkpoint: Checkpoint, placement: Placement, *, progress: bool
     model = Decoder(config, placement)
     tensors = requantize(tensors, checkpoint.stored_config, config)
     tensors = with_row_scales(tensors, config) if model.config.quantization else widened(tensors, config)
+    fill_parameters(parameters(model), tensors, progress=progress)
+    return model
+
+
+def fill_parameters(params: list[tuple[nnx.Param, list[Piece]]], tensors: Tensors, *, progress: bool) -> None:
+    """Replaces each abstract parameter with an array of its pieces."""
     with concurrent.futures.ThreadPoolExecutor(_READERS, thread_name_prefix="spectre-load") as pool:
-        for param, pieces in tqdm(parameters(model), desc="Loading", unit="tensor", leave=False, disable=not progress):
+        for param, pieces in tqdm(params, desc="Loading", unit="tensor", leave=False, disable=not progress):
             like = param.get_value()
             read = functools.partial(_shard, like, pieces, tensors, pool)
             param.set_value(jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready())
-    return model
 
 
 def _shard(

@@ -42,17 +42,22 @@ def _pieces(path: list[str], split: Split) -> list[Piece]:
     if path[0] != "blocks":
         table = (config.vocab_size, config.hidden_size)
         outside = {"embedding": (EMBEDDING, table), "head": (HEAD, table), "norm": ("model.norm.weight", table[1:])}
-        return [_whole(*outside[path[0]])]
+        return [whole(*outside[path[0]])]
 
     _, layer, *module, kind = path
-    pieces = _block_pieces(".".join(module), split)
+    pieces = block_pieces(".".join(module), split)
+    if kind == "scales":
+        pieces = [_scales_of(piece, config.scale_block, int(module[0] == "experts")) for piece in pieces]
+    return finish_pieces(pieces, f"model.layers.{layer}.", kind)
+
+
+def finish_pieces(pieces: list[Piece], prefix: str, kind: str) -> list[Piece]:
+    """From pieces named by their module, those of its parameter `kind`: "weight", "bias" or "scales"."""
     if kind == "bias":
         # Cut as its matrix's rows are. A matrix that is cut by columns has the same rows in each piece.
         pieces = list(dict.fromkeys(Piece(p.name, p.stored_shape[:1], p.box[:1], p.corner[:-1]) for p in pieces))
-    elif kind == "scales":
-        pieces = [_scales_of(piece, config.scale_block, int(module[0] == "experts")) for piece in pieces]
     suffix = "weight" + SCALES if kind == "scales" else kind
-    return [dataclasses.replace(piece, name=f"model.layers.{layer}.{piece.name}.{suffix}") for piece in pieces]
+    return [dataclasses.replace(piece, name=f"{prefix}{piece.name}.{suffix}") for piece in pieces]
 
 
 def _scales_of(piece: Piece, block: int, columns_at: int) -> Piece:
@@ -65,31 +70,32 @@ def _scales_of(piece: Piece, block: int, columns_at: int) -> Piece:
     )
 
 
-def _whole(name: str, shape: tuple[int, ...], corner: tuple[int, ...] | None = None) -> Piece:
+def whole(name: str, shape: tuple[int, ...], corner: tuple[int, ...] | None = None) -> Piece:
     return Piece(name, shape, tuple(map(range, shape)), corner or (0,) * len(shape))
 
 
-def _block_pieces(module: str, split: Split) -> list[Piece]:
+def block_pieces(module: str, split: Split) -> list[Piece]:
     config = split.config
     hidden, width = config.hidden_size, config.intermediate_size
     if module.startswith("experts."):
         return list(_expert_pieces(module, config))
     if module in ("attention.qkv", "attention.out"):
-        return list(_head_pieces(module, split))
+        return list(attention_pieces(module, split, hidden))
     return {
-        "attention_norm": [_whole("input_layernorm", (hidden,))],
-        "attention.q_norm": [_whole("self_attn.q_norm", (config.head_dim,))],
-        "attention.k_norm": [_whole("self_attn.k_norm", (config.head_dim,))],
-        "mlp_norm": [_whole("post_attention_layernorm", (hidden,))],
+        "attention_norm": [whole("input_layernorm", (hidden,))],
+        "attention.q_norm": [whole("self_attn.q_norm", (config.head_dim,))],
+        "attention.k_norm": [whole("self_attn.k_norm", (config.head_dim,))],
+        "mlp_norm": [whole("post_attention_layernorm", (hidden,))],
         "mlp.gate_up": [
-            _whole("mlp.gate_proj", (width, hidden), (0, 0, 0)),
-            _whole("mlp.up_proj", (width, hidden), (1, 0, 0)),
+            whole("mlp.gate_proj", (width, hidden), (0, 0, 0)),
+            whole("mlp.up_proj", (width, hidden), (1, 0, 0)),
         ],
-        "mlp.down": [_whole("mlp.down_proj", (hidden, width))],
+        "mlp.down": [whole("mlp.down_proj", (hidden, width))],
     }[module]
 
 
-def _head_pieces(module: str, split: Split) -> Iterator[Piece]:
+def attention_pieces(module: str, split: Split, inputs: int) -> Iterator[Piece]:
+    """`inputs` is the width that queries, keys and values are projected from."""
     config, size = split.config, split.config.head_dim
     hidden, queries, keys = config.hidden_size, config.num_heads * size, config.num_kv_heads * size
     for index, (kv_head, heads) in enumerate(split.head_sources()):
@@ -101,20 +107,20 @@ def _head_pieces(module: str, split: Split) -> Iterator[Piece]:
         if module == "attention.out":
             yield Piece("self_attn.o_proj", (hidden, queries), (range(hidden), own_queries), (0, index * group))
         else:
-            yield Piece("self_attn.q_proj", (queries, hidden), (own_queries, range(hidden)), (index, 0, 0))
-            yield Piece("self_attn.k_proj", (keys, hidden), (own_keys, range(hidden)), (index, group, 0))
-            yield Piece("self_attn.v_proj", (keys, hidden), (own_keys, range(hidden)), (index, group + size, 0))
+            yield Piece("self_attn.q_proj", (queries, inputs), (own_queries, range(inputs)), (index, 0, 0))
+            yield Piece("self_attn.k_proj", (keys, inputs), (own_keys, range(inputs)), (index, group, 0))
+            yield Piece("self_attn.v_proj", (keys, inputs), (own_keys, range(inputs)), (index, group + size, 0))
 
 
 def _expert_pieces(module: str, config: ModelConfig) -> Iterator[Piece]:
     assert config.mixture
     hidden, width, experts = config.hidden_size, config.mixture.width, config.mixture.num_experts
     if module == "experts.router":
-        yield _whole("mlp.gate", (experts, hidden))
+        yield whole("mlp.gate", (experts, hidden))
         return
     for expert in range(experts):
         if module == "experts.down":
-            yield _whole(f"mlp.experts.{expert}.down_proj", (hidden, width), (expert, 0, 0))
+            yield whole(f"mlp.experts.{expert}.down_proj", (hidden, width), (expert, 0, 0))
         else:
-            yield _whole(f"mlp.experts.{expert}.gate_proj", (width, hidden), (expert, 0, 0))
-            yield _whole(f"mlp.experts.{expert}.up_proj", (width, hidden), (expert, width, 0))
+            yield whole(f"mlp.experts.{expert}.gate_proj", (width, hidden), (expert, 0, 0))
+            yield whole(f"mlp.experts.{expert}.up_proj", (width, hidden), (expert, width, 0))

@@ -1,0 +1,97 @@
+"""What every draft head has. H is a head's width; other shapes are as in `kernels_pallas.tree_attention.batch`."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from kernels_pallas.tree_attention.api import write_kv
+from spectre_jax.core.config import ModelConfig
+from spectre_jax.core.head_config import HeadConfig
+from spectre_jax.models.decoder import CACHE_AXES, Attention, Decoder
+from spectre_jax.models.layers import Linear, Placement, RMSNorm, rotate
+from spectre_jax.parallel.mesh import sharding, spec
+from spectre_jax.parallel.split import Split
+
+
+def padded(size: int, placement: Placement) -> int:
+    """The least size that every device gets an equal part of."""
+    return -(-size // placement.mesh.size) * placement.mesh.size
+
+
+class HeadAttention(Attention):
+    """Queries have a matrix of their own, since a context row needs none and slicing a fused one would copy it."""
+
+    def __init__(self, split: Split, placement: Placement, inputs: int | None = None) -> None:
+        config, axes = split.config, ("heads", None, "hidden")
+        head_dim, inputs = config.head_dim, inputs or config.hidden_size
+        self.q = Linear((split.kv_heads, split.group * head_dim, inputs), axes, placement, config.qkv_bias)
+        self.kv = Linear((split.kv_heads, 2 * head_dim, inputs), axes, placement, config.qkv_bias)
+        self._init_rest(split, placement)
+
+    def _project(self, x: Array) -> tuple[Array, Array, Array]:
+        queries = self.q(x)
+        return queries.reshape(*queries.shape[:2], -1, self.head_dim), *self._keys_and_values(x)
+
+    def _keys_and_values(self, x: Array) -> tuple[Array, Array]:
+        keys, values = jnp.split(self.kv(x)[:, :, None], 2, axis=-1)
+        return keys, values
+
+    def write(self, x: Array, angles: tuple[Array, Array], slot_mapping: Array, cache: Array) -> Array:
+        """Stores the keys and values of `x [T, inputs]`, and attends to nothing."""
+        keys, values = self._keys_and_values(x)
+        if self.k_norm is not None:
+            keys = self.k_norm(keys)
+        kv = jnp.concatenate([rotate(keys, angles), values], axis=-1)[:, :, 0]
+        return jax.shard_map(
+            write_kv,
+            mesh=self.placement.mesh,
+            in_specs=(spec(*CACHE_AXES), spec(), spec(None, "heads", None)),
+            out_specs=spec(*CACHE_AXES),
+            check_vma=False,
+        )(cache, slot_mapping, kv)
+
+
+class HeadBase(nnx.Module):
+    """The target is an argument wherever its embedding or output layer may be needed, so neither is held twice."""
+
+    def __init__(self, config: HeadConfig, target: ModelConfig, placement: Placement) -> None:
+        split, hidden = Split.of(config.layers, placement.mesh.size), config.layers.hidden_size
+        draft_vocab, table = padded(config.draft_vocab_size, placement), ("vocab", "hidden")
+        features = padded(config.num_taps * config.target_hidden_size, placement)
+        self.fc = Linear((hidden, features), ("hidden", "mlp"), placement)
+        self.norm = RMSNorm(hidden, config.layers.rms_norm_eps, placement)
+        self.embedding = Linear((split.vocab_size, hidden), table, placement) if config.own_embedding else None
+        self.output_layer = Linear((draft_vocab, hidden), table, placement) if config.own_output_layer else None
+        self.draft_tokens = placement.param((draft_vocab,), None, dtype="int32") if config.reduced_vocab else None
+        self.feature_layers = config.feature_layers(target.num_layers)
+        self.config = config
+        self.split = split
+        self.placement = placement
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """Over all layers and devices."""
+        layers = self.config.layers
+        return layers.num_layers * self.split.kv_heads * 2 * layers.head_dim * self.placement.dtype.itemsize
+
+    def token_ids(self) -> Array | None:
+        """The target's token for each column of the logits, or None if the head has the whole vocabulary."""
+        return None if self.draft_tokens is None else self.draft_tokens[...]
+
+    def logits(self, target: Decoder, hidden: Array) -> Array:
+        """`[N, H]` to float32 `[N, draft vocab]`, with -inf for the padding that evens out the shards."""
+        config = self.config
+        layer = target.output_layer if self.output_layer is None else self.output_layer
+        logits = layer(hidden, jnp.float32) * config.output_multiplier
+        if config.softcap:
+            logits = jnp.tanh(logits / config.softcap) * config.softcap
+        return jnp.where(jnp.arange(logits.shape[1]) < config.draft_vocab_size, logits, -jnp.inf)
+
+    def _embed(self, target: Decoder, tokens: Array) -> Array:
+        return (target.embedding if self.embedding is None else self.embedding).rows(tokens)
+
+    def _project_features(self, features: Array) -> Array:
+        """Each device multiplies its own columns, and an all-reduce adds them up."""
+        features = jnp.pad(features, ((0, 0), (0, -features.shape[1] % self.placement.mesh.size)))
+        return self.fc(lax.with_sharding_constraint(features, sharding(self.placement.mesh, None, "mlp")))

@@ -1,0 +1,136 @@
+"""Finds a draft head's checkpoint, holds its tensors against its config, and loads it."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from spectre_jax.core.config import ModelConfig, is_head
+from spectre_jax.core.errors import InputError
+from spectre_jax.core.head_config import HeadConfig
+from spectre_jax.models.heads import Head, build_head
+from spectre_jax.models.layers import Placement
+from spectre_jax.weights import name_map
+from spectre_jax.weights.checkpoint import (
+    Checkpoint,
+    CheckpointFiles,
+    config_file,
+    open_checkpoint,
+    read_json,
+    read_manifest,
+    small_files,
+)
+from spectre_jax.weights.head_layouts import parse_head_config
+from spectre_jax.weights.head_name_map import D2T, EMBEDDING, OUTPUT_LAYER, head_parameters
+from spectre_jax.weights.inventory import FLOATS, Expected, check_tensors, sizing_placement
+from spectre_jax.weights.loader import fill_parameters
+from spectre_jax.weights.stored import Stored, Tensors
+
+# Training needs these, and some checkpoints keep them.
+_UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
+_BANDS, _BAND_ROWS = 8, 16  # of a table, compared with the target's
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadCheckpoint(CheckpointFiles):
+    """A head whose config has been accepted. It has no tokenizer, and its weights may not be downloaded yet."""
+
+    config: HeadConfig
+
+
+def open_head(name: str, folder: Path) -> HeadCheckpoint:
+    """`folder` holds the small files of the head called `name`."""
+    manifest, raw = read_manifest(folder, name), read_json(folder / "config.json")
+    return HeadCheckpoint(name, folder, raw, manifest, parse_head_config(raw))
+
+
+def open_draft(name: str) -> Checkpoint | HeadCheckpoint:
+    """Takes a folder or a hub id, of a model or of a head. Only small files are fetched."""
+    folder = small_files(name)
+    return open_head(name, folder) if is_head(read_json(folder / "config.json")) else open_checkpoint(name)
+
+
+def read_draft_config(name: str) -> ModelConfig | HeadConfig:
+    """Takes a folder, a hub id, or the config file itself."""
+    raw = read_json(config_file(name))
+    return parse_head_config(raw) if is_head(raw) else ModelConfig.from_json(raw)
+
+
+def fit_head(head: HeadCheckpoint, target: Checkpoint) -> HeadCheckpoint:
+    """The head with tables of its own only where it stores one that differs from the target's."""
+    head.config.check_target(target.config, head.name, target.name)
+    ours, theirs = take_head_inventory(head.tensors(), head.config, head.name), target.tensors()
+    # Under tied embeddings, either name may hold both.
+    embedding = theirs.get(name_map.EMBEDDING) or theirs.get(name_map.HEAD)
+    output_layer = theirs.get(name_map.HEAD) or embedding
+
+    def differs(name: str, original: Stored | None) -> bool:
+        return name in ours and not (original and _is_copy(ours[name], original, head.config.mask_token_id))
+
+    config = head.config.with_tables(
+        embedding=differs(EMBEDDING, embedding), output_layer=differs(OUTPUT_LAYER, output_layer)
+    )
+    return dataclasses.replace(head, config=config)
+
+
+def load_head(head: HeadCheckpoint, target: ModelConfig, placement: Placement, *, progress: bool) -> Head:
+    """`head` comes from `fit_head`."""
+    tensors = take_head_inventory(head.tensors(), head.config, head.name)
+    if D2T in tensors:
+        tokens = _draft_tokens(tensors[D2T])
+        tensors[D2T] = Stored(tokens.shape, tokens.dtype.name, tokens.__getitem__)
+    model = build_head(head.config, target, placement)
+    fill_parameters(head_parameters(model), tensors, progress=progress)
+    return model
+
+
+def take_head_inventory(found: Tensors, config: HeadConfig, name: str) -> Tensors:
+    """The tensors that the head can use, under one spelling. One that is missing, misshapen or unknown is an error."""
+    found = {
+        key.removeprefix("logit_head."): tensor  # Early SpecForge files nest the Markov and confidence heads.
+        for key, tensor in found.items()
+        if key not in _UNUSED and not key.endswith("rotary_emb.inv_freq")
+    }
+    if any(tensor.dtype in ("float8_e4m3fn", "int8") or key.endswith(".qweight") for key, tensor in found.items()):
+        raise InputError(f"{name} is a quantized head, which is not supported: use its original release")
+    # An EAGLE-3 head's output layer is trained with it, so the target's would not do in its place.
+    output_layer = OUTPUT_LAYER in found or config.algorithm == "EAGLE3"
+    config = config.with_tables(embedding=EMBEDDING in found, output_layer=output_layer)
+    pieces = [
+        piece for _, each in head_parameters(build_head(config, config.layers, sizing_placement())) for piece in each
+    ]
+    expected: Expected = {piece.name: (piece.stored_shape, FLOATS) for piece in pieces}
+    if config.reduced_vocab or D2T in found:
+        expected[D2T] = ((config.draft_vocab_size,), ("int64", "int32"))
+
+    layer = "midlayer." if any(key.startswith("midlayer.") for key in found) else "layers.0."
+    spelling = {key: key.replace("layers.0.", layer) for key in expected}
+    check_tensors(found, {spelling[key]: wanted for key, wanted in expected.items()}, name)
+    if D2T in found:
+        _check_d2t(found[D2T], config, name)
+    return {key: found[spelling[key]] for key in expected}
+
+
+def _draft_tokens(d2t: Stored) -> np.ndarray:
+    return np.arange(d2t.shape[0]) + d2t.read(d2t.whole)
+
+
+def _check_d2t(d2t: Stored, config: HeadConfig, name: str) -> None:
+    tokens, vocab = _draft_tokens(d2t), config.layers.vocab_size
+    if tokens.min() < 0 or tokens.max() >= vocab or len(np.unique(tokens)) < len(tokens):
+        raise InputError(f"d2t in {name} must hold offsets, so that i + d2t[i] are distinct tokens below {vocab}")
+    if not config.reduced_vocab and (tokens != np.arange(vocab)).any():
+        raise InputError(f"d2t in {name} reorders the whole vocabulary, which is not supported")
+
+
+def _is_copy(copy: Stored, original: Stored, mask_token: int) -> bool:
+    """By a sample of rows, which includes the mask token's: a head may have trained that one alone."""
+    if copy.shape != original.shape or original.dtype not in FLOATS:
+        return False
+    rows, columns = copy.whole
+    for start in (mask_token, *np.linspace(0, max(0, rows.stop - _BAND_ROWS), _BANDS, dtype=int).tolist()):
+        band = (slice(start, min(start + _BAND_ROWS, rows.stop)), columns)
+        ours = copy.read(band)
+        if not np.array_equal(ours, original.read(band).astype(np.float32).astype(ours.dtype)):
+            return False
+    return True

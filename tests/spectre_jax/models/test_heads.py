@@ -1,0 +1,192 @@
+"""Each head, in each layout, against its authors' package on random weights."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from kernels_pallas.tree_attention.batch import RaggedBatch
+from spectre_jax.models.decoder import CACHE_AXES, Nodes
+from spectre_jax.parallel.mesh import sharding
+from spectre_jax.weights.checkpoint import open_checkpoint
+from spectre_jax.weights.heads import fit_head, load_head, open_draft
+from tests.support import forward
+from tests.support.head_references import open_reference
+from tests.support.heads import LAYOUTS, write_deep_target, write_head
+
+PAGES, PAGE_SIZE = 8, 16
+TOKENS = np.random.default_rng(0).integers(0, 256, 48, dtype=np.int32)
+TABLE = np.array([[5, 1, 6], [3, 3, 3], [2, 7, 0]], np.int32)  # The middle row is not in use.
+ROWS, ANCHORS = (0, 2), (41, 13)  # Both sequences begin with TOKENS. The second one's block crosses a page.
+WINDOW = dict(use_sliding_window=True, sliding_window=9, layer_types=["sliding_attention", "full_attention"])
+SCALES = dict(input_embedding_scale=1.5, output_multiplier=0.7, final_logit_softcapping=3.0)
+BLOCK_CASES = {
+    **{layout: (layout, {}) for layout, algorithm in LAYOUTS.items() if algorithm != "EAGLE3"},
+    "default taps, scales, biases and a causal window": (
+        "zlab-dflash",
+        dict(WINDOW, attention_bias=True, dflash_config=dict(SCALES, target_layer_ids=None)),
+    ),
+    "a two-sided window inside a block of 32": (
+        "zlab-dflash",
+        dict(WINDOW, sliding_window=4, is_causal=False, dflash_config=dict(block_size=32)),
+    ),
+    "speculators' window, and the whole vocabulary": (
+        "speculators-dflash",
+        dict(transformer_layer_config=WINDOW, draft_vocab_size=264),
+    ),
+    "speculators' other switches": (
+        "speculators-dspark",
+        dict(
+            transformer_layer_config=dict(WINDOW, model_type="llama", head_dim=None),
+            sliding_window_non_causal=True,
+            sample_from_anchor=False,
+            confidence_head_with_markov=False,
+        ),
+    ),
+}
+EAGLE3_CASES = {
+    **{layout: (layout, {}) for layout, algorithm in LAYOUTS.items() if algorithm == "EAGLE3"},
+    "SpecForge's taps, and another width": (
+        "specforge-eagle3",
+        dict(
+            eagle_config=dict(eagle_aux_hidden_state_layer_ids=[0, 4, 5]),
+            hidden_size=48,
+            target_hidden_size=64,
+            fc_norm=True,
+        ),
+    ),
+    "AngelSlim's taps, and the whole vocabulary": (
+        "angelslim-eagle3",
+        dict(aux_hidden_states_layer_ids=[0, 4, 5], draft_vocab_size=264),
+    ),
+    "a Qwen3 layer with a window, and speculators' norms": (
+        "speculators-eagle3",
+        dict(
+            transformer_layer_config=dict(WINDOW, model_type="qwen3", layer_types=["sliding_attention"]),
+            eagle_aux_hidden_state_layer_ids=None,
+            norm_before_residual=True,
+            norm_before_fc=True,
+            norm_output=True,
+        ),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def target_folder(tmp_path_factory):
+    return write_deep_target(tmp_path_factory.mktemp("deep"))
+
+
+@functools.cache
+def load_target(folder, devices):
+    return forward.load(folder, tp_size=devices)
+
+
+def load_both(folder, target_folder, devices, layout, overrides):
+    """The target, our head and the authors'."""
+    folder, target = write_head(folder, target_folder, layout, **overrides), load_target(target_folder, devices)
+    fitted = fit_head(open_draft(folder), open_checkpoint(target_folder))
+    assert fitted.config.algorithm == LAYOUTS[layout]
+    return (
+        target,
+        load_head(fitted, target.config, target.placement, progress=False),
+        open_reference(folder, target_folder),
+    )
+
+
+def empty_caches(model):
+    """Full of NaN, so that reading a slot that was never written shows."""
+    layers = model.split.config
+    cache = np.full((PAGES, model.split.kv_heads, PAGE_SIZE, 2 * layers.head_dim), np.nan, np.float32)
+    return [jax.device_put(cache, sharding(model.placement.mesh, *CACHE_AXES))] * layers.num_layers
+
+
+def addresses(row, slots):
+    return TABLE[row, slots // PAGE_SIZE] * PAGE_SIZE + slots % PAGE_SIZE
+
+
+@functools.cache
+def features_of(target_folder, devices, layers):
+    target, slots = load_target(target_folder, devices), np.arange(len(TOKENS))
+    nodes = Nodes(
+        TOKENS, slots, addresses(0, slots), RaggedBatch(np.array([len(slots)]), TABLE[:1], slots + 1, 0 * slots)
+    )
+    return jax.jit(type(target).with_features, static_argnums=3)(target, nodes, empty_caches(target), layers)[1]
+
+
+def context(lengths):
+    """Positions and slots for both sequences' features, with each slot from its length on skipped."""
+    slots = np.arange(len(TOKENS))
+    mapping = [
+        np.where(slots < n, addresses(row, slots), PAGES * PAGE_SIZE) for row, n in zip(ROWS, lengths, strict=True)
+    ]
+    return np.tile(slots, 2), np.concatenate(mapping)
+
+
+def check_logits(head, reference, ours, theirs):
+    size, ours = theirs.shape[-1], np.asarray(ours)
+    np.testing.assert_allclose(ours[..., :size], theirs, atol=2e-4, rtol=0)
+    assert np.isneginf(ours[..., size:]).all()
+    tokens = np.arange(size) if head.token_ids() is None else np.asarray(head.token_ids())[:size]
+    np.testing.assert_array_equal(tokens, reference.token_of(torch.arange(size)))
+
+
+@pytest.mark.parametrize(
+    ("case", "devices"), [*((case, 1) for case in BLOCK_CASES), ("zlab-dflash", 8), ("speculators-dspark", 8)]
+)
+@torch.no_grad()
+def test_block_head_matches_its_authors_package(target_folder, tmp_path, case, devices):
+    target, head, reference = load_both(tmp_path, target_folder, devices, *BLOCK_CASES[case])
+    config = head.config
+    anchors = [min(anchor, len(TOKENS) - config.block_size) for anchor in ANCHORS]
+    positions, previous = np.array([anchors[0], 20, anchors[1]]), TOKENS[: 2 * config.depth]
+
+    @jax.jit
+    def draft(target, head, features, caches):
+        caches = head.write_context(jnp.tile(features, (2, 1)), *context(anchors), caches)
+        live = jnp.array([True, False, True])
+        hidden, caches = head(target, *map(jnp.asarray, (TOKENS[positions], positions, TABLE)), live, caches)
+        hidden = hidden[np.array(ROWS)].reshape(2 * config.depth, -1)
+        bias = head.markov_bias(previous) if config.markov_rank else 0
+        confidence = head.confidence(hidden, previous) if config.has_confidence else None
+        return head.logits(target, hidden) + bias, confidence, caches
+
+    features = features_of(target_folder, devices, head.feature_layers)
+    logits, confidence, caches = draft(target, head, features, empty_caches(head))
+
+    tokens, previous = torch.tensor(TOKENS).long(), torch.tensor(previous).long()
+    blocks = [reference.blocks(reference.states(tokens), tokens, torch.tensor([anchor])) for anchor in anchors]
+    hidden, expected = (torch.cat(parts, dim=1)[0] for parts in zip(*blocks, strict=True))
+    is_dspark = config.algorithm == "DSPARK"
+    check_logits(head, reference, logits, expected + (reference.markov_bias(previous) if is_dspark else 0))
+    if BLOCK_CASES[case][0].endswith("dspark"):
+        np.testing.assert_allclose(confidence, reference.confidence(hidden, previous), atol=1e-4)
+    assert all(np.isnan(np.asarray(cache)[TABLE[1]]).all() for cache in caches), "the unused row wrote to its pages"
+
+
+@pytest.mark.parametrize(("case", "devices"), [*((case, 1) for case in EAGLE3_CASES), ("specforge-eagle3", 8)])
+@torch.no_grad()
+def test_eagle3_head_matches_its_authors_package_at_two_depths(target_folder, tmp_path, case, devices):
+    target, head, reference = load_both(tmp_path, target_folder, devices, *EAGLE3_CASES[case])
+    roots = np.array(ANCHORS)
+
+    @jax.jit
+    def draft(target, head, features, caches):
+        fused = head.fuse(features)
+        next_tokens = np.tile(np.roll(TOKENS, -1), 2)
+        caches = head.write_context(target, jnp.tile(fused, (2, 1)), next_tokens, *context(roots), caches)
+        carry, logits = fused[roots], []
+        for depth in range(2):
+            slots = roots + 2 * depth  # As in a tree, a node's slot is not its position.
+            batch = RaggedBatch(*map(jnp.array, ([1, 0, 1], TABLE, roots + 1, [2 * depth] * 2)))
+            nodes = Nodes(TOKENS[roots + depth + 1], roots + depth, addresses(np.array(ROWS), slots), batch)
+            carry, caches = head(target, carry, nodes, [jnp.nan_to_num(caches[0], nan=9.0)] if depth else caches)
+            logits.append(head.logits(target, carry))
+        return jnp.stack(logits)
+
+    logits = draft(target, head, features_of(target_folder, devices, head.feature_layers), empty_caches(head))
+    tokens = torch.tensor(TOKENS).long()
+    check_logits(head, reference, logits, reference.depths(reference.states(tokens), tokens, 2)[:, roots])
