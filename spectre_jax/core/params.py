@@ -1,6 +1,7 @@
 """Per-request sampling options."""
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from spectre_jax.core.errors import InputError, check_int, check_number
 
 MAX_TOP_LOGPROBS = 20
+MAX_SALT_LENGTH = 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,7 @@ class SamplingParams:
         None  # how many of the likeliest tokens to report beside each chosen one; None reports nothing
     )
     json_schema: str | Mapping[str, Any] | None = None
+    cache_salt: str | None = None  # Only requests with the same one share cached prefixes and earlier answers.
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0, 1_000_000)
@@ -52,6 +55,10 @@ class SamplingParams:
             check_int("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
         if not isinstance(self.ignore_eos, bool):
             raise InputError(f"ignore_eos must be true or false, not {self.ignore_eos!r}")
+        if not (self.cache_salt is None or isinstance(self.cache_salt, str)):
+            raise InputError(f"cache_salt must be a string, not {type(self.cache_salt).__name__}")
+        if self.cache_salt and len(self.cache_salt) > MAX_SALT_LENGTH:
+            raise InputError(f"cache_salt has {len(self.cache_salt)} characters, and the limit is {MAX_SALT_LENGTH}")
 
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
@@ -70,6 +77,17 @@ class SamplingParams:
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))
         if self.json_schema is not None:
             object.__setattr__(self, "json_schema", _schema_text(self.json_schema))
+
+
+def salt_digest(params: SamplingParams) -> bytes:
+    """What stands for `cache_salt` in the engine and on the wire. Empty without one."""
+    # JSON allows half a surrogate pair.
+    return hashlib.sha256(params.cache_salt.encode(errors="surrogatepass")).digest() if params.cache_salt else b""
+
+
+def tenant_of(params: SamplingParams) -> bytes:
+    """For `PagedSequence.tenant`. The label makes it longer than a page's digest, so no salt can pose as a prefix."""
+    return b"salt " + digest if (digest := salt_digest(params)) else b""
 
 
 def _schema_text(schema: object) -> str:

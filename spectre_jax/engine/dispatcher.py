@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, assert_never
 
 from spectre_jax.core.errors import SpectreError, first_line
+from spectre_jax.core.params import tenant_of
 from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.engine import messages
@@ -95,7 +96,8 @@ class Dispatcher:
         if new.grammar_source:
             grammar = self._grammars.load(new.grammar_source, stop_ids=sampling.stop_ids, after=new.grammar_after)
             sampling = dataclasses.replace(sampling, grammar=grammar)
-        return Request(new.id, PagedSequence(list(new.prompt)), sampling, new.max_len)
+        sequence = PagedSequence(list(new.prompt), tenant=tenant_of(sampling.params))
+        return Request(new.id, sequence, sampling, new.max_len)
 
     def _abort(self, request_id: int) -> None:
         with self._lock:

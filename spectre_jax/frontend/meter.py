@@ -38,6 +38,11 @@ class Meter:
     def rate(self) -> float:
         return self.rate_less(0.0)
 
+    @property
+    def tokens_per_pass(self) -> float:
+        """For a request, after prefill."""
+        return self._decoded / self._passes if self._passes else 0.0
+
     def rate_less(self, seconds: float) -> float:
         """Tokens a second, had they taken that much less time."""
         return self._timed / (self.seconds - seconds) if self.seconds > seconds else 0.0
@@ -48,7 +53,7 @@ class Meter:
             [
                 f"{self.tokens} tokens",
                 f"{self.rate:.2f} tokens/s",
-                f"{self._decoded / self._passes:.2f} tokens per verify" if self._passes else "- tokens per verify",
+                f"{self.tokens_per_pass:.2f} tokens per verify" if self._passes else "- tokens per verify",
                 f"rollback ratio {stats.rolled_back / stats.wanted_drafts:.2f}" if speculated else "rollback ratio -",
                 f"r* {stats.threshold:.2f}" if speculated and stats.threshold is not None else "r* -",
                 "rounds: " + ", ".join(f"{stats.rounds[mode]} {mode}" for mode in Mode),

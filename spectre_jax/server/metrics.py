@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
+from spectre_jax.core.batch import Source
 from spectre_jax.frontend.generation import Generation
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.remote.breaker import State
@@ -82,6 +83,7 @@ class _EngineCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         if status := self._status():
             yield from _engine(status)
+            yield from _sources(status)
             yield from _drafters(status)
 
 
@@ -105,6 +107,7 @@ def _engine(status: Status) -> Iterator[Metric]:
         ("num_retracted_requests", "Preemptions for lack of KV.", status["preemptions"]),
         ("spec_wanted_drafts", "Times that a request began a speculative round.", status["wanted_drafts"]),
         ("spec_rollbacks", "Times that it had no draft ready then.", status["rolled_back"]),
+        ("spec_undrafted", "Times that no source gave it a draft.", status["undrafted"]),
         ("spec_looked_up", "Drafts that prompt lookup gave.", status["looked_up"]),
         ("draft_wait_seconds", "Time that rounds have waited for drafts.", status["waited_seconds"]),
         ("lending_steps", "Steps spent drafting for targets.", status["lending"]["steps"]),
@@ -118,6 +121,17 @@ def _engine(status: Status) -> Iterator[Metric]:
         rounds.add_metric([mode.value], status["rounds"].get(mode, 0))
         latest.add_metric([mode.value], mode == status["mode"])
     yield from (rounds, latest)
+
+
+def _sources(status: Status) -> Iterator[Metric]:
+    for name, meaning in (
+        ("drafted_tokens", "Draft tokens that the target verified."),
+        ("accepted_tokens", "Draft tokens that the target accepted."),
+    ):
+        tokens = CounterMetricFamily(f"spectre_spec_{name}", meaning, labels=["source"])
+        for source in (each.name.lower() for each in Source):
+            tokens.add_metric([source], status[name].get(source, 0))
+        yield tokens
 
 
 def _drafters(status: Status) -> Iterator[Metric]:

@@ -55,6 +55,7 @@ class OpenAIBody(SamplingBody):
     )
 
     rid: RequestId | None = None
+    cache_salt: str | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     max_tokens: pydantic.NonNegativeInt | None = None
@@ -73,7 +74,8 @@ class OpenAIBody(SamplingBody):
         if self.min_tokens and self.min_tokens > max_tokens:
             raise InputError(f"min_tokens must be at most max_tokens, {max_tokens}")
         defaults = service.loaded().checkpoint.sampling_defaults
-        return self.choices(service.options, defaults, max_new_tokens=max_tokens, min_new_tokens=self.min_tokens, **own)
+        own |= {"max_new_tokens": max_tokens, "min_new_tokens": self.min_tokens, "cache_salt": self.cache_salt}
+        return self.choices(service.options, defaults, **own)
 
 
 class Choice(abc.ABC):

@@ -51,6 +51,7 @@ class _GenerateBody(Body):
     # Each of these is one value for all the prompts, or a list with one for each.
     sampling_params: Any = pydantic.Field({})
     rid: RequestId | Many[RequestId] | None = None
+    cache_salt: str | Many[str] | None = None
     return_logprob: bool | Many[bool] = False
     top_logprobs_num: TopCount | Many[TopCount] = 0
     logprob_start_len: int | Many[int] = -1
@@ -80,10 +81,11 @@ class Generate(Exchange):
             rids = each("rid", body.rid)
         self.jobs = []
         self._names: list[tuple[str, str]] = []  # of each job's prompt, and of the job
-        for prompt, sampling, rid, wanted, top, start in zip(
+        for prompt, sampling, rid, salt, wanted, top, start in zip(
             prompts,
             options,
             rids,
+            each("cache_salt", body.cache_salt),
             each("return_logprob", body.return_logprob),
             each("top_logprobs_num", body.top_logprobs_num),
             each("logprob_start_len", body.logprob_start_len),
@@ -96,6 +98,7 @@ class Generate(Exchange):
                 max_new_tokens=sampling.max_new_tokens,
                 min_new_tokens=sampling.min_new_tokens,
                 logprobs=top if wanted else None,
+                cache_salt=salt,
             )
             tokens = encode_prompt(deployment, prompt)
             if wanted and 0 <= start < len(tokens):

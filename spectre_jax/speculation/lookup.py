@@ -1,7 +1,11 @@
-"""Prompt lookup: a draft copied from where the request's last few tokens stood before."""
+"""Lookup: a draft copied from where the request's last tokens stood before, in its own text or in another answer."""
 
+import bisect
 import collections
+import functools
+import itertools
 import math
+import operator
 import sys
 from collections.abc import Mapping
 
@@ -9,17 +13,21 @@ from spectre_jax.core.batch import Batch, Candidates, Proposal, RunnerOutput, So
 from spectre_jax.core.request import Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.sequence import common_prefix
-from spectre_jax.core.tree import TokenTree
+from spectre_jax.core.tree import MAX_DEPTH, MAX_DRAFT, ROOT, TokenTree
+from spectre_jax.speculation.answer_index import AnswerIndex
 from spectre_jax.speculation.policy.estimates import Acceptance
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.proposer import Round
+from spectre_jax.speculation.suffix_lookup import Match, SuffixLookup
 
-_SHORTEST = 2  # tokens that must match
-_PRIORS = (0.3, 0.45, 0.6)  # that the next token follows too, for each length of match from there
+_KINDS = tuple(enumerate((2, 3, 4)))  # of match in a request's own text, with their lengths
+_PRIORS = (0.3, 0.45, 0.6)  # that the next token follows too, for each of those
 _WINDOW = 8192  # tokens searched
 _SCORED_DEPTH = 7
 _SCORED_EACH_ROUND = 4  # requests, where rounds are slow enough not to overlap
+_NEGLIGIBLE = 0.01  # a node's chance
+_CHAIN = tuple(range(ROOT, MAX_DEPTH))
 
 
 class LookupProposer:
@@ -31,32 +39,48 @@ class LookupProposer:
         self._config = config
         self._alone = alone
         self._lookup = Lookup()
+        self._suffixes = SuffixLookup(AnswerIndex())
+        self._kinds = self._lookup.kinds + self._suffixes.kinds
+        self._turn = 0
 
     def propose(self, round_: Round, proposal: Proposal) -> Proposal:
         if not self._enabled:
             return proposal
         covered = {each.request for each in proposal.candidates}
-        found = ((request, self._lookup.find(request)) for request in self._seekers(round_, covered))
-        matches = {request: match for request, match in found if match}
+        seekers = self._seekers(round_, covered)
+        matches = self._matches(seekers, round_.overlapped) if seekers else []
         if not matches:
             return proposal
-        counts = collections.Counter(kind for request, (kind, _) in matches.items() if request not in covered)
+        counts = collections.Counter(kind for request, kind, _ in matches if request not in covered)
         depths, nodes = self._depths(round_, proposal, counts)
 
         candidates = list(proposal.candidates)
-        for request, (kind, distance) in matches.items():
+        chances_of = functools.cache(lambda kind: _path_chances(self._kinds[kind].chances))
+        for request, kind, match in matches:
             # A stand-in takes the rows of the draft that it replaces.
             depth = round_.costs.draft_tokens - 1 if round_.costs and request in covered else depths[kind]
             if depth := min(depth, request.remaining - 1):
-                tokens, lag = request.sequence.tokens, request.in_flight if round_.overlapped else 0
-                chain = TokenTree.chain(continuation(tokens, distance, lag + depth))
-                hit_rate = self._lookup.kinds[kind].chances[0]
-                candidates.append(Candidates(request, Source.LOOKUP, len(tokens), chain, depth, hit_rate))
+                tokens = request.sequence.tokens
+                count = min(depth + request.in_flight * round_.overlapped, MAX_DEPTH)
+                if isinstance(match, Match):
+                    draft = self._suffixes.draft(match, count)
+                else:
+                    draft = continuation(tokens, match, count)
+                chances, size = chances_of(kind), len(draft)
+                chain = TokenTree(tuple(draft), _CHAIN[:size], chances[:size])
+                candidates.append(Candidates(request, Source.LOOKUP, len(tokens), chain, min(depth, size), chances[0]))
         return proposal._replace(candidates=candidates, budget=proposal.budget + nodes)
 
     def observe(self, round_: Round, batch: Batch) -> None:
-        if self._enabled:
-            self._lookup.learn(batch.sampled, 1 if round_.overlapped else _SCORED_EACH_ROUND)
+        if not self._enabled:
+            return
+        self._suffixes.record(batch)
+        count = min(len(batch.sampled), 1 if round_.overlapped else _SCORED_EACH_ROUND)
+        scored = [batch.sampled[(self._turn + offset) % len(batch.sampled)] for offset in range(count)]
+        scored = [request for request in scored if request.has_output and not request.finished]
+        self._turn += count
+        self._lookup.learn(scored)
+        self._suffixes.learn(scored)
 
     def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
         if nodes := output.nodes:
@@ -64,20 +88,47 @@ class LookupProposer:
 
     def release(self, request: Request) -> None:
         self._lookup.release(request)
+        self._suffixes.release(request)
+
+    def flush(self) -> None:
+        """Forgets the earlier answers. The hit rates stay."""
+        self._suffixes.flush()
 
     @property
     def _enabled(self) -> bool:
         overrides = self._policy.overrides
         return overrides.looks_up and overrides.mode is not Mode.PLAIN
 
+    def _matches(self, requests: list[Request], overlapped: bool) -> list[tuple[Request, int, Match | int]]:
+        """For each request that has one, the match that promises more tokens, with its index in `_kinds`.
+
+        A match in the request's own text is given as how far back it is.
+        """
+        promise = functools.cache(lambda kind, nodes: sum(self._kinds[kind].chances[:nodes]))
+        own_promises = [sum(acceptance.chances) for acceptance in self._lookup.kinds]
+        best_own = max(own_promises)
+        matches: list[tuple[Request, int, Match | int]] = []
+        for request, match in zip(requests, self._suffixes.find(requests), strict=True):
+            kind, tokens = 0, 0.0
+            if match:  # A step in flight commits at least the first of its tokens.
+                kind = len(own_promises) + match.kind
+                tokens = promise(kind, min(match.available - overlapped, MAX_DRAFT))
+            own = self._lookup.find(request) if tokens < best_own else None
+            if own and own_promises[own[0]] >= tokens:
+                matches.append((request, *own))
+            elif match and tokens:
+                matches.append((request, kind, match))
+        return matches
+
     def _depths(self, round_: Round, proposal: Proposal, counts: Mapping[int, int]) -> tuple[list[int], int]:
         """The nodes to verify for each kind of match, of which there are `counts`; and the budget for all of them."""
-        offers = [(counts[kind], acceptance.chances) for kind, acceptance in enumerate(self._lookup.kinds)]
+        offers = [(counts.get(kind, 0), acceptance.chances) for kind, acceptance in enumerate(self._kinds)]
         if self._alone and (pinned := self._policy.overrides.draft_tokens):
             depths = [min(pinned - 1, proposal.max_depth)] * len(offers)
         else:
             if round_.overlapped:  # The tokens in flight must follow the match too.
                 offers = [(math.ceil(count * chances[0]), chances) for count, chances in offers]
+            offers = [(count, _likely(chances) if count else []) for count, chances in offers]
             depths = self._policy.worth_verifying(offers, round_.batch, proposal.budget, round_.costs)
         return depths, sum(count * depth for (count, _), depth in zip(offers, depths, strict=True))
 
@@ -93,35 +144,31 @@ class LookupProposer:
 
 
 class Lookup:
-    """Tokens are kept as the characters of a string, so that a search is one `rfind`."""
+    """In a request's own text. Tokens are kept as the characters of a string, so that a search is one `rfind`."""
 
     def __init__(self) -> None:
         self.kinds = [Acceptance(prior) for prior in _PRIORS]  # by length of match
         self._texts: dict[int, tuple[str, int]] = {}  # with the number of tokens that each ends at
-        self._turn = 0
 
     def find(self, request: Request, back: int = 0) -> tuple[int, int] | None:
         """The longest, latest match: its kind, and how far back it is. `back` pretends that the last tokens are due."""
         text = self._text(request)
         end, found = len(text) - back, None
         limit = end - 1
-        for kind in range(min(len(_PRIORS), end - _SHORTEST)):
-            length = _SHORTEST + kind
-            start = text.rfind(text[end - length : end], 0, limit)
+        for kind, length in _KINDS:
+            start = text.rfind(text[end - length : end], 0, limit) if length < end else -1
             if start < 0:
                 break
             limit = start + length
             found = (kind, end - limit)
         return found
 
-    def learn(self, requests: list[Request], count: int) -> None:
+    def learn(self, requests: list[Request]) -> None:
         """Scores in hindsight what lookup would have drafted for a few requests, so it needs no verify to improve."""
-        for _ in range(min(len(requests), count)):
-            self._turn += 1
-            request = requests[self._turn % len(requests)]
+        for request in requests:
             tokens = request.sequence.tokens
             end = len(tokens) - _SCORED_DEPTH
-            if request.finished or end <= request.sampling.prompt_len:
+            if end <= request.sampling.prompt_len:
                 continue
             if found := self.find(request, _SCORED_DEPTH):
                 kind, distance = found
@@ -134,10 +181,28 @@ class Lookup:
     def _text(self, request: Request) -> str:
         tokens = request.sequence.tokens
         text, known = self._texts.get(request.id) or ("", max(0, len(tokens) - _WINDOW))
-        if known < len(tokens):
-            text = (text + "".join([chr(token % sys.maxunicode) for token in tokens[known:]]))[-_WINDOW:]
-            self._texts[request.id] = (text, len(tokens))
+        if new := tokens[known:]:
+            try:
+                text += "".join(map(chr, new))
+            except ValueError:  # A vocabulary may be larger than Unicode.
+                text += "".join([chr(token % sys.maxunicode) for token in new])
+            text = text[-_WINDOW:]
+            self._texts[request.id] = (text, known + len(new))
         return text
+
+
+def _likely(chances: list[float]) -> list[float]:
+    """Without the nodes that are not worth the host's time to weigh. The first always is: it may ride in padding."""
+    return chances[: max(1, bisect.bisect(chances, -_NEGLIGIBLE, key=operator.neg))]
+
+
+def _path_chances(chances: list[float]) -> tuple[float, ...]:
+    """For a chain of `MAX_DEPTH`, whose first tokens may be in flight. Nodes past those measured go on as the last."""
+    share = chances[-1] / chances[-2] if chances[-2] else 0.0
+    return (
+        *chances[:-1],
+        *itertools.accumulate([share] * (MAX_DEPTH - len(chances)), operator.mul, initial=chances[-1]),
+    )
 
 
 def continuation(tokens: list[int], distance: int, count: int) -> list[int]:

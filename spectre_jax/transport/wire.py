@@ -5,7 +5,7 @@ import math
 
 from spectre_jax.core.errors import check_int
 from spectre_jax.core.messages import MAX_WIDTH, DraftJob, DraftOrder, DraftReply, Growth
-from spectre_jax.core.params import SamplingParams
+from spectre_jax.core.params import SamplingParams, salt_digest
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.tree import MAX_SENT, TokenTree
 from spectre_jax.transport import drafter_pb2 as pb
@@ -99,11 +99,18 @@ def _sampling(sampling: SamplingMetadata) -> pb.Sampling:
         top_p=p.top_p,
         min_p=p.min_p,
         skipped=sampling.skipped,
+        salt_digest=salt_digest(p),
     )
 
 
 def _sampler(sampling: pb.Sampling) -> SamplingMetadata:
     top_p = sampling.top_p if sampling.HasField("top_p") else 1.0
-    params = SamplingParams(temperature=sampling.temperature, top_k=sampling.top_k, top_p=top_p, min_p=sampling.min_p)
+    params = SamplingParams(
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        top_p=top_p,
+        min_p=sampling.min_p,
+        cache_salt=sampling.salt_digest.hex() or None,
+    )
     check_int("skipped", sampling.skipped, 0, 2**30)
     return SamplingMetadata(params, sampling.seed, skipped=sampling.skipped)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from spectre_jax.core.batch import Move
 from spectre_jax.core.messages import IDLE_SECONDS, MAX_DRAFT_STEPS, DraftJob
+from spectre_jax.core.params import tenant_of
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.sequence import PagedSequence, common_prefix
@@ -41,7 +42,7 @@ class DraftRequest:
 
 
 class DraftRequests:
-    """Request ids and cached prefixes belong to a target, so none can reach or detect another's."""
+    """Request ids and cached prefixes belong to a target, and prefixes to a salt too, so none can detect another's."""
 
     def __init__(self, pool: PagePool, config: SchedulerConfig) -> None:
         self._pool = pool
@@ -65,7 +66,7 @@ class DraftRequests:
         held = self._held.setdefault(target, collections.OrderedDict())
         if job.sampling and job.tokens:
             self.release(target, job.request_id)
-            sequence = PagedSequence([], tenant=b"target %d" % target)
+            sequence = PagedSequence([], tenant=b"target %d" % target + tenant_of(job.sampling.params))
             held[job.request_id] = DraftRequest(target, job.request_id, sequence, job.sampling)
         request = held.get(job.request_id)
         if not (

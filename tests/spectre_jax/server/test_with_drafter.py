@@ -1,6 +1,7 @@
 """Through HTTP, a perfect drafter changes nothing but the speculation figures."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import re
@@ -117,6 +118,27 @@ def test_speculation_figures_agree_with_each_other_and_the_metrics(drafted):
         assert {name: client.metric(name) for name in expected} == expected
         assert client.metric("breaker_state", state="closed") == client.metric("mode", mode="ordinary") == 1
         assert client.metric("draft_latency_seconds_sum") > 0
+
+
+def test_metrics_count_each_sources_tokens(drafted):
+    def counts():
+        return [drafted.metric(f"spec_{name}_tokens_total", source="remote") for name in ("drafted", "accepted")]
+
+    before = counts()
+    meta = drafted.generate(input_ids=prompt(11), sampling_params=SAMPLED | {"frequency_penalty": -2})["meta_info"]
+    assert_every_page_free(drafted.service.deployment)
+    gained = [after - earlier for after, earlier in zip(counts(), before, strict=True)]
+    assert gained == [meta["spec_draft_token_num"], meta["spec_accept_token_num"]]
+    assert gained[0] > gained[1] > 0
+    sources = [sample.labels for sample in drafted.samples() if sample.name == "spectre_spec_drafted_tokens_total"]
+    assert sorted(labels["source"] for labels in sources) == ["local", "lookup", "remote"]
+
+
+def test_metrics_count_rounds_without_a_draft(drafted, monkeypatch):
+    loop = drafted.service.deployment.loop
+    status = dataclasses.replace(loop.status(), undrafted=7)
+    monkeypatch.setattr(loop, "status", lambda: status)
+    assert drafted.metric("spec_undrafted_total") == 7
 
 
 def test_dashboard_queries_only_metrics_that_are_exported(drafted):

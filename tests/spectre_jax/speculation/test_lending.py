@@ -1,11 +1,14 @@
 """A drafter between its own users and several targets, on a simulated clock."""
 
+import hashlib
+
 import pytest
 
 from spectre_jax.core.batch import Batch
 from spectre_jax.core.messages import DraftJob, DraftOrder
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import SamplingMetadata
+from spectre_jax.transport import wire
 from tests.support.simulation import Simulation, plain_decoding
 
 SAMPLING = SamplingMetadata(SamplingParams(), 0)
@@ -116,6 +119,19 @@ def test_target_cannot_extend_release_or_detect_anothers_request():
     assert ask(drafter, 0, job(7, [], keep=41)).drafts[7] == draft
     ask(drafter, 0, job(8, secret))
     assert tokens_read(drafter) == 0
+
+
+def test_salt_scopes_a_drafters_prefixes_and_only_its_digest_is_sent():
+    drafter, read = Simulation("plain").drafter, []
+    for request_id, salt in enumerate(["secret", "other", None, "secret", None]):
+        sampling = SamplingMetadata(SamplingParams(cache_salt=salt), 0)
+        order = wire.encode_order(DraftOrder(1, [DraftJob(request_id, 0, list(range(41)), 4, sampling)], []))
+        assert b"secret" not in order.SerializeToString()
+        assert order.jobs[0].sampling.salt_digest == (hashlib.sha256(salt.encode()).digest() if salt else b"")
+        ask(drafter, 0, *wire.decode_order(order).jobs)
+        ask(drafter, 0, released=[request_id])
+        read.append(tokens_read(drafter))
+    assert read == [40, 40, 40, 0, 0]
 
 
 def test_order_that_was_overtaken_changes_nothing():
