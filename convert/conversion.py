@@ -18,12 +18,22 @@ from tqdm import tqdm
 from convert import parts, verify
 from convert.pytorch_files import open_pytorch
 from convert.staging import Staging, check_destination
+from spectre_jax.core.config import is_head
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.overrides import parse_overrides
 from spectre_jax.core.quantization import INT8_METHOD
-from spectre_jax.weights.checkpoint import COMPANION_FILES, Checkpoint, open_checkpoint, read_json, read_text
+from spectre_jax.weights.checkpoint import (
+    COMPANION_FILES,
+    Checkpoint,
+    CheckpointFiles,
+    open_model,
+    read_json,
+    read_text,
+    small_files,
+)
 from spectre_jax.weights.converted import FORMAT_VERSION, MANIFEST, WEIGHTS
+from spectre_jax.weights.heads import HeadCheckpoint, open_head, take_head_inventory
 from spectre_jax.weights.inventory import take_inventory
 from spectre_jax.weights.quantized import requantize
 from spectre_jax.weights.stored import Tensors
@@ -47,27 +57,57 @@ def convert(
     """Of `options`, only the revision, the overrides and the quantization count."""
     with _explaining_disk_errors(given):
         destination = check_destination(given, overwrite=overwrite)
-    checkpoint = open_checkpoint(source, options)
+    checkpoint = _open_source(source, options, compare=compare)
     if checkpoint.manifest is not None:
         raise InputError(f"{source} is a converted checkpoint already; give the Hugging Face one")
     if checkpoint.folder.resolve().is_relative_to(destination):
         raise InputError(f"{source} lies inside {given}, and would be lost with it")
-    Tokenizer(checkpoint)  # A broken one is reported now, and not after hours.
-    if compare:
-        verify.check_possible(checkpoint)
+    model = checkpoint if isinstance(checkpoint, Checkpoint) else None
+    if model:
+        Tokenizer(model)  # A broken one is reported now, and not after hours.
+        if compare:
+            verify.check_possible(model)
     staging = Staging(destination)
     _check_disk_for_download(checkpoint, staging)
 
-    tensors, tied = take_inventory(checkpoint.tensors(open_pytorch), checkpoint.stored_config, source)
-    plan = parts.plan_parts(requantize(tensors, checkpoint.stored_config, checkpoint.config))
+    tensors, config = _contents(checkpoint)
+    plan = parts.plan_parts(tensors)
     manifest = _manifest(checkpoint, plan)
     with _explaining_disk_errors(given), staging.claimed(_job(checkpoint, manifest)):
         _write_weights(staging.folder / WEIGHTS, plan)
-        _write_small_files(staging.folder, checkpoint, options, tied=tied)
+        _write_small_files(staging.folder, checkpoint, config)
+        if model and "eos_token_id" in parse_overrides(options.json_model_override_args):
+            _override_eos(staging.folder, model)
         _write_json(staging.folder / MANIFEST, manifest)
-        comparison = verify.compare(checkpoint, staging.folder) if compare else None
+        comparison = verify.compare(model, staging.folder) if model and compare else None
         staging.publish(overwrite=overwrite)
     return Result(sum(map(len, plan.values())), sum(map(_nbytes, plan.values())), comparison)
+
+
+def _open_source(source: str, options: EngineOptions, *, compare: bool) -> Checkpoint | HeadCheckpoint:
+    folder = small_files(source, options.revision)
+    if not is_head(read_json(folder / "config.json")):
+        return open_model(source, folder, options)
+    for flag, given, reason in (
+        ("--quantization", options.quantization, "a head is never quantized, whatever its target is"),
+        ("--verify", compare, "transformers cannot run a head"),
+        ("--json-model-override-args", parse_overrides(options.json_model_override_args), "edit its config.json"),
+    ):
+        if given:
+            raise InputError(f"{flag} does not apply to {source}, which is a draft head: {reason}")
+    return open_head(source, folder)
+
+
+def _contents(checkpoint: Checkpoint | HeadCheckpoint) -> tuple[Tensors, dict[str, Any]]:
+    """The tensors to write, and the config.json that goes with them."""
+    found = checkpoint.tensors(open_pytorch)
+    if isinstance(checkpoint, HeadCheckpoint):
+        return take_head_inventory(found, checkpoint.config, checkpoint.name), checkpoint.raw_config
+    tensors, tied = take_inventory(found, checkpoint.stored_config, checkpoint.name)
+    config = checkpoint.raw_config | {"tie_word_embeddings": tied}
+    if (quantization := checkpoint.config.quantization) and quantization.dtype == "int8":
+        config["quantization_config"] = {"quant_method": INT8_METHOD, "weight_block_size": list(quantization.block)}
+    return requantize(tensors, checkpoint.stored_config, checkpoint.config), config
 
 
 def _write_weights(folder: Path, plan: dict[str, Tensors]) -> None:
@@ -83,22 +123,22 @@ def _write_weights(folder: Path, plan: dict[str, Tensors]) -> None:
             bar.update(_nbytes(part))
 
 
-def _write_small_files(folder: Path, checkpoint: Checkpoint, options: EngineOptions, *, tied: bool) -> None:
+def _write_small_files(folder: Path, checkpoint: CheckpointFiles, config: dict[str, Any]) -> None:
     for source in (checkpoint.folder / name for name in COMPANION_FILES):
         if source.is_file():
             (folder / source.name).write_text(read_text(source), encoding="utf-8", newline="")
     for licence in filter(Path.is_file, checkpoint.folder.glob("LICENSE*")):
         shutil.copyfile(licence, folder / licence.name)
-    config = checkpoint.raw_config | {"tie_word_embeddings": tied}
-    if (quantization := checkpoint.config.quantization) and quantization.dtype == "int8":
-        config["quantization_config"] = {"quant_method": INT8_METHOD, "weight_block_size": list(quantization.block)}
     _write_json(folder / "config.json", config)
-    if "eos_token_id" in parse_overrides(options.json_model_override_args):  # This file's would win otherwise.
-        generation = read_json(folder / "generation_config.json", optional=True)
-        _write_json(folder / "generation_config.json", generation | {"eos_token_id": sorted(checkpoint.eos_ids)})
 
 
-def _manifest(checkpoint: Checkpoint, plan: dict[str, Tensors]) -> dict[str, Any]:
+def _override_eos(folder: Path, model: Checkpoint) -> None:
+    """In generation_config.json, whose own would otherwise win over config.json's."""
+    generation = read_json(folder / "generation_config.json", optional=True)
+    _write_json(folder / "generation_config.json", generation | {"eos_token_id": sorted(model.eos_ids)})
+
+
+def _manifest(checkpoint: CheckpointFiles, plan: dict[str, Tensors]) -> dict[str, Any]:
     origin = {"id": checkpoint.name, "commit": checkpoint.folder.name} if checkpoint.on_hub else None
     return {
         "format_version": FORMAT_VERSION,
@@ -111,7 +151,7 @@ def _manifest(checkpoint: Checkpoint, plan: dict[str, Tensors]) -> dict[str, Any
     }
 
 
-def _job(checkpoint: Checkpoint, manifest: dict[str, Any]) -> str:
+def _job(checkpoint: CheckpointFiles, manifest: dict[str, Any]) -> str:
     """Changes whenever the parts would: with the plan, or with any file that holds weights."""
     files = [
         (str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns)
@@ -120,14 +160,18 @@ def _job(checkpoint: Checkpoint, manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps([manifest, files]).encode()).hexdigest()
 
 
-def _check_disk_for_download(checkpoint: Checkpoint, staging: Staging) -> None:
+def _check_disk_for_download(checkpoint: CheckpointFiles, staging: Staging) -> None:
     """A sharded checkpoint's index gives its size, so a download that is bound to be in vain never starts."""
     index = checkpoint.index() or checkpoint.index("pytorch_model.bin")
     size = index["metadata"].get("total_size") if isinstance(index.get("metadata"), dict) else None
     if not checkpoint.on_hub or not isinstance(size, int) or not (download := max(0, size - _used(checkpoint.folder))):
         return
-    written, stored = size, checkpoint.stored_config
-    if checkpoint.config.quantization and not stored.quantization:
+    written = size
+    if (
+        isinstance(checkpoint, Checkpoint)
+        and checkpoint.config.quantization
+        and not checkpoint.stored_config.quantization
+    ):
         written //= 4 if "float32" in (checkpoint.raw_config.get(key) for key in ("dtype", "torch_dtype")) else 2
     written = max(0, written - _used(staging.folder))
     one_disk = _existing(checkpoint.folder).stat().st_dev == _existing(staging.folder).stat().st_dev

@@ -86,8 +86,8 @@ def candidates(name: Name, head_dim: int, page_size: int, kv_heads: int, dtype: 
 def tree_attention(queries: Array, cache: Array, tiles: Tiles, backend: Backend) -> Array:
     """Attends `queries [T, H, D]` to the slots that each node sees, and returns `[T, H, D]`.
 
-    The step's own keys and values must be in `cache` already, and every live node must see at least one slot.
-    Only pages that some node sees are read. Padding nodes give zeros.
+    The step's own keys and values must be in `cache` already. No page past the last slot that a sequence's nodes see
+    is read. Padding nodes give zeros, and so do nodes that see no slot.
     """
     _, heads, head_dim = queries.shape
     _, kv_heads, page_size, width = cache.shape

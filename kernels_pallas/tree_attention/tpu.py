@@ -61,6 +61,8 @@ def _kernel(
                 copy.start()
 
     pl.when(tile == 0)(functools.partial(transfer, tile, 0, 0, wait=False))
+    # A tile that sees nothing has no last block, during which the next tile's first would be fetched.
+    pl.when(num_blocks == 0)(lambda: transfer(tile + 1, 0, lax.rem(blocks_before[tile], 2), wait=False))
     for ref, value in zip(running, softmax.start(queries.shape), strict=True):
         ref[...] = value
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from kernels_pallas.tree_attention.batch import RaggedBatch, windowed
 from spectre_jax.core.config import ModelConfig
@@ -32,6 +32,8 @@ class BlockHead(HeadBase):
         written = []
         for block, cache in zip(self.blocks, caches, strict=True):
             assert isinstance(block.attention, HeadAttention)
+            # XLA merges products that share an input, and on a GPU would concatenate their weights at every step.
+            context = lax.optimization_barrier(context)
             written.append(block.attention.write(context, angles, slot_mapping, cache))
         return written
 

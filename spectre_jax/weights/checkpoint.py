@@ -110,7 +110,11 @@ def read_manifest(folder: Path, name: str) -> dict[str, Any] | None:
 
 def open_checkpoint(name: str, options: EngineOptions = _AS_IT_IS) -> Checkpoint:
     """Takes a folder or a hub id. Only small files are fetched, so a model that we can't run fails fast."""
-    folder = small_files(name, options.revision)
+    return open_model(name, small_files(name, options.revision), options)
+
+
+def open_model(name: str, folder: Path, options: EngineOptions = _AS_IT_IS) -> Checkpoint:
+    """`folder` holds the small files of the model called `name`."""
     manifest = read_manifest(folder, name)
     overrides = parse_overrides(options.json_model_override_args)
     raw = apply_overrides(read_json(folder / "config.json"), overrides)
@@ -139,7 +143,7 @@ def _sampling(generation: dict[str, Any], name: str) -> dict[str, Any]:
 def config_file(name: str, revision: str | None = None) -> Path:
     """Takes a folder, a hub id, or the config file itself."""
     path = Path(name).expanduser()
-    if path.suffix == ".json" and path.is_file():
+    if path.suffix.lower() == ".json" and path.is_file():
         return path
     return _find_folder(name, ["config.json"], revision) / "config.json"
 

@@ -15,7 +15,7 @@ from spectre_jax.weights.checkpoint import (
     Checkpoint,
     CheckpointFiles,
     config_file,
-    open_checkpoint,
+    open_model,
     read_json,
     read_manifest,
     small_files,
@@ -47,7 +47,7 @@ def open_head(name: str, folder: Path) -> HeadCheckpoint:
 def open_draft(name: str) -> Checkpoint | HeadCheckpoint:
     """Takes a folder or a hub id, of a model or of a head. Only small files are fetched."""
     folder = small_files(name)
-    return open_head(name, folder) if is_head(read_json(folder / "config.json")) else open_checkpoint(name)
+    return open_head(name, folder) if is_head(read_json(folder / "config.json")) else open_model(name, folder)
 
 
 def read_draft_config(name: str) -> ModelConfig | HeadConfig:

@@ -14,7 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from kernels_pallas.tree_attention import splits
 from kernels_pallas.tree_attention.api import Backend, candidates, move_kv, tree_attention, write_kv
-from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles
+from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles, windowed
 from kernels_pallas.tree_attention.reference import reference_attention
 
 pytestmark = pytest.mark.optimized  # These programs run for longer than they compile.
@@ -59,8 +59,11 @@ def sequences(draw):
 batches = st.lists(sequences(), max_size=SEQUENCES)
 
 
-def build(specs, seed, heads, kv_heads, head_dim, page_size, dtype, words=1):
-    """A batch on scattered pages, with NaN wherever it must not look, and its answer by a NumPy loop."""
+def build(specs, seed, heads, kv_heads, head_dim, page_size, dtype, words=1, window=None):
+    """A batch on scattered pages, with NaN wherever it must not look, and its answer by a NumPy loop.
+
+    With a `window`, a node sees only that many slots, up to its own.
+    """
     rng = np.random.default_rng(seed)
     per_sequence = -(-LONGEST // page_size)
     free = list(rng.permutation(SEQUENCES * per_sequence))
@@ -72,7 +75,7 @@ def build(specs, seed, heads, kv_heads, head_dim, page_size, dtype, words=1):
     queries, expected = normal(NODES, heads, head_dim), np.zeros((NODES, heads, head_dim))
     table = np.full((SEQUENCES, per_sequence), 10**6, np.int32)  # Following one of these is out of bounds.
     counts, prefix, bits = np.zeros(SEQUENCES, np.int32), np.zeros(NODES, np.int32), np.zeros((NODES, 32 * words), bool)
-    node = 0
+    node, starts = 0, np.zeros(NODES, np.int32)
     for row, (cached, chain, parents, skipped) in enumerate(specs):
         base, paths = cached + chain, []
         for index, parent in enumerate(parents):
@@ -87,33 +90,41 @@ def build(specs, seed, heads, kv_heads, head_dim, page_size, dtype, words=1):
         counts[row] = len(views)
         for below, path in views:
             prefix[node], bits[node, path] = below, True
-            seen = context[[*range(below), *(below + index for index in path)]].astype(np.float64)
+            slots = [*range(below), *(below + index for index in path)]
+            starts[node] = slots[-1] + 1 - window if window else 0
+            seen = context[[slot for slot in slots if slot >= starts[node]]].astype(np.float64)
             for head in range(heads):
                 keys, values = np.split(seen[:, head * kv_heads // heads], 2, axis=1)
                 weights = np.exp(keys @ queries[node, head] / np.sqrt(head_dim))
                 expected[node, head] = weights @ values / weights.sum()
             node += 1
+        if window and views:
+            own = slice(node - len(views), node)
+            cache[table[row, : max(0, min(*starts[own], *prefix[own])) // page_size]] = np.nan
     ancestors = np.packbits(bits, axis=1, bitorder="little").view(np.int32)
     batch = RaggedBatch(counts, table, prefix, ancestors if words > 1 else ancestors[:, 0])
+    batch = batch._replace(start=starts if window else None)
     return queries.astype(jnp.dtype(dtype)), cache.astype(jnp.dtype(dtype)), batch, expected
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def run(queries, cache, batch, tile_size, backend):
+    if batch.start is not None:
+        batch = windowed(batch, batch.start, cache.shape[2])
     if backend is None:
         return reference_attention(queries, cache, batch)
     return tree_attention(queries, cache, make_tiles(batch, tile_size), backend)
 
 
-def trace(backend, shape):
+def trace(backend, shape, window=None):
     *sizes, tile_size, dtype = shape
-    queries, cache, batch, _ = build([], 0, *sizes, dtype)
+    queries, cache, batch, _ = build([], 0, *sizes, dtype, window=window)
     return run.trace(queries, cache, batch, tile_size, backend)
 
 
-def check(backend, shape, specs, seed, words=1):
+def check(backend, shape, specs, seed, words=1, window=None):
     *sizes, tile_size, dtype = shape
-    queries, cache, batch, expected = build(specs, seed, *sizes, dtype, words)
+    queries, cache, batch, expected = build(specs, seed, *sizes, dtype, words, window)
     actual = np.asarray(run(queries, cache, batch, tile_size, backend), np.float32)
     np.testing.assert_allclose(actual, expected, atol=TOLERANCE[dtype], rtol=0)
 
@@ -132,6 +143,21 @@ def test_masks_of_four_words_reach_every_slot_of_a_drafters_tree(name):
     specs = [(450, 0, parents, 120), (3, 0, parents[:66], 60), (9, 2, [], 0), (0, 0, parents[:34], 30)]
     backend = None if name == "reference" else interpreted(name)
     check(backend, HOPPER_SHAPES[0] if name == "hopper" else SHAPES[0], specs, 0, words=4)
+
+
+@pytest.mark.parametrize("name", ["reference", *BACKENDS, pytest.param("hopper", marks=interprets_wgmma)])
+def test_a_window_hides_earlier_slots_and_its_skipped_pages_are_not_read(name):
+    backend = None if name == "reference" else interpreted(name)
+    for window in (2, 300):  # The first ends inside a tree. The second spans blocks, and is longer than one sequence.
+        check(backend, HOPPER_SHAPES[0] if name == "hopper" else SHAPES[0], MIXED, 0, window=window)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_a_sequence_that_sees_nothing_gives_zeros_and_disturbs_no_other(name):
+    *sizes, tile_size, dtype = SHAPES[0]
+    queries, cache, batch, expected = build([(20, 2, [], 0), (5, 3, [], 0), (40, 1, [], 0)], 0, *sizes, dtype)
+    batch.prefix[2:5], expected[2:5] = 0, 0
+    np.testing.assert_allclose(run(queries, cache, batch, tile_size, BACKENDS[name]), expected, atol=TOLERANCE[dtype])
 
 
 @interprets_wgmma
@@ -186,16 +212,20 @@ def test_tpu_kernel_has_no_race_and_reads_no_dead_page(dma, capfd):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"),
-    [(name, shape) for name in ("tpu", "triton") for shape in SHAPES] + [("hopper", shape) for shape in HOPPER_SHAPES],
+    ("name", "shape", "window"),
+    [
+        *((name, shape, None) for name in ("tpu", "triton") for shape in SHAPES),
+        *(("hopper", shape, None) for shape in HOPPER_SHAPES),
+        *((name, HOPPER_SHAPES[0], 100) for name in ("tpu", "triton", "hopper")),
+    ],
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
-def test_kernel_lowers_for_its_hardware(name, shape):
+def test_kernel_lowers_for_its_hardware(name, shape, window):
     platform, kind = ("tpu", "TPU v5 lite") if name == "tpu" else ("cuda", "NVIDIA H100")
     device = jax.sharding.AbstractDevice(kind, 1, platform)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)):
-        lowered = trace(Backend(name), shape).lower(lowering_platforms=(platform,))
+        lowered = trace(Backend(name), shape, window).lower(lowering_platforms=(platform,))
     assert f"tree_attention_{name}" in lowered.as_text()
 
 

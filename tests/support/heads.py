@@ -1,5 +1,6 @@
 """Tiny draft heads in each published layout, written by their authors' packages: random, or trained by heart."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -194,6 +195,17 @@ def reference_passes(head_folder, target_folder, prompt, new_tokens, steps=3):
         tokens += verified[: accepted + 1]
         passes.append(1)
     return len(passes)
+
+
+@torch.no_grad()
+def reference_draft(head_folder, target_folder, tokens, steps=3):
+    """The greedy chain that the authors' modules draft after `tokens`."""
+    head = _cached_reference(head_folder, target_folder)
+    is_eagle3 = "eagle3" in type(head.module).__name__.lower()
+    return _eagle3_draft(head, tokens, steps) if is_eagle3 else _block_draft(head, tokens)
+
+
+_cached_reference = functools.cache(open_reference)
 
 
 def _block_draft(head, tokens):

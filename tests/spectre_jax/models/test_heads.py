@@ -126,6 +126,12 @@ def context(lengths):
     return np.tile(slots, 2), np.concatenate(mapping)
 
 
+def run(program, *arguments):
+    compiled = jax.jit(program).lower(*arguments).compile()
+    assert "all-gather" not in compiled.as_text()  # Weights and KV stay where they are.
+    return compiled(*arguments)
+
+
 def check_logits(head, reference, ours, theirs):
     size, ours = theirs.shape[-1], np.asarray(ours)
     np.testing.assert_allclose(ours[..., :size], theirs, atol=2e-4, rtol=0)
@@ -144,7 +150,6 @@ def test_block_head_matches_its_authors_package(target_folder, tmp_path, case, d
     anchors = [min(anchor, len(TOKENS) - config.block_size) for anchor in ANCHORS]
     positions, previous = np.array([anchors[0], 20, anchors[1]]), TOKENS[: 2 * config.depth]
 
-    @jax.jit
     def draft(target, head, features, caches):
         caches = head.write_context(jnp.tile(features, (2, 1)), *context(anchors), caches)
         live = jnp.array([True, False, True])
@@ -155,7 +160,7 @@ def test_block_head_matches_its_authors_package(target_folder, tmp_path, case, d
         return head.logits(target, hidden) + bias, confidence, caches
 
     features = features_of(target_folder, devices, head.feature_layers)
-    logits, confidence, caches = draft(target, head, features, empty_caches(head))
+    logits, confidence, caches = run(draft, target, head, features, empty_caches(head))
 
     tokens, previous = torch.tensor(TOKENS).long(), torch.tensor(previous).long()
     blocks = [reference.blocks(reference.states(tokens), tokens, torch.tensor([anchor])) for anchor in anchors]
@@ -173,7 +178,6 @@ def test_eagle3_head_matches_its_authors_package_at_two_depths(target_folder, tm
     target, head, reference = load_both(tmp_path, target_folder, devices, *EAGLE3_CASES[case])
     roots = np.array(ANCHORS)
 
-    @jax.jit
     def draft(target, head, features, caches):
         fused = head.fuse(features)
         next_tokens = np.tile(np.roll(TOKENS, -1), 2)
@@ -187,6 +191,6 @@ def test_eagle3_head_matches_its_authors_package_at_two_depths(target_folder, tm
             logits.append(head.logits(target, carry))
         return jnp.stack(logits)
 
-    logits = draft(target, head, features_of(target_folder, devices, head.feature_layers), empty_caches(head))
+    logits = run(draft, target, head, features_of(target_folder, devices, head.feature_layers), empty_caches(head))
     tokens = torch.tensor(TOKENS).long()
     check_logits(head, reference, logits, reference.depths(reference.states(tokens), tokens, 2)[:, roots])
