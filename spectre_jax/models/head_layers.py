@@ -30,7 +30,8 @@ class HeadAttention(Attention):
         self._init_rest(split, placement)
 
     def _project(self, x: Array) -> tuple[Array, Array, Array]:
-        queries = self.q(x)
+        # XLA merges products that share an input, and on a GPU would concatenate their weights at every step.
+        queries = self.q(lax.optimization_barrier(x))
         return queries.reshape(*queries.shape[:2], -1, self.head_dim), *self._keys_and_values(x)
 
     def _keys_and_values(self, x: Array) -> tuple[Array, Array]:
