@@ -24,13 +24,17 @@ def main() -> bool:
     args = parser.parse_args()
     prompts = itertools.cycle(chosen_prompts(args))
     params = SamplingParams(temperature=0, max_new_tokens=args.max_new_tokens, ignore_eos=True)
-    options = EngineOptions(draft_model=args.draft_model, max_running_requests=1, chunked_prefill_size=32)
+    options = EngineOptions(
+        draft_model=args.draft_model, draft_placement="process", max_running_requests=1, chunked_prefill_size=32
+    )
 
     with contextlib.closing(Deployment(args.model, options, progress=True)) as target:
         engine, speculator, same = target.loop.engine, target.loop.engine.speculator, True
         assert target.drafter_process
+        assert speculator
 
         def timed(prompt: str, *, plain: bool) -> tuple[float, list[int]]:
+            speculator.lookup.flush()  # Prompts repeat.
             engine.speculator, start = None if plain else speculator, time.monotonic()
             *_, generation = stream(target, [(encode_question(target.tokenizer, prompt), params)])
             return time.monotonic() - start, generation.output_ids

@@ -8,6 +8,7 @@ trees, prompt lookup and the choice of mode. The defaults of `spectre simulate` 
 
 import argparse
 import dataclasses
+from typing import Any
 
 from benchmarks.script import run
 from spectre_jax.bench.method import Method
@@ -32,7 +33,7 @@ def mixed_trace(acceptances: list[float], answers: int, new_tokens: int) -> Trac
 def throughput(args: argparse.Namespace, trace: Trace, method: Method, mode: str, draft_tokens: int | None) -> float:
     context = _PROMPT_TOKENS + method.max_new_tokens + 2 * MAX_NODES
     options = EngineOptions(drafter="simulated:1", context_length=context, speculative_num_draft_tokens=draft_tokens)
-    assumed = {"efficiency": 0.7, "overhead": 1e-3}
+    assumed: dict[str, Any] = {"efficiency": 0.7, "overhead": 1e-3}
     target = costs.from_roofline(args.model, args.hardware, options, drafts=False, **assumed)
     own = EngineOptions(context_length=context)
     drafter = costs.from_roofline(args.draft_model, args.draft_hardware, own, drafts=True, **assumed)

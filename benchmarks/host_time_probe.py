@@ -31,6 +31,7 @@ def measure(llm: LLM, batch: int) -> dict[str, float]:
         if engine.status().running == batch:
             samples.append((seconds, link_seconds() - link_start))
 
+    llm._deployment.loop.flush_cache().result()  # Prompts repeat, and must not be looked up.
     vars(engine)["step"] = timed_step
     prompts = [random.Random(seed).choices(range(256), k=4) for seed in range(batch)]
     completions = llm.generate(prompts, SamplingParams(temperature=0, max_new_tokens=_NEW_TOKENS, ignore_eos=True))

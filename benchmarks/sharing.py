@@ -68,11 +68,15 @@ class Record:
     latencies: list[float] = dataclasses.field(default_factory=list)  # of the users
 
 
-def _generate(target: ServerProcess, prompt: list[int], new_tokens: int, record: Record) -> None:
+def _generate(target: ServerProcess, prompt: list[int], new_tokens: int, tenant: str, record: Record) -> None:
     def waited() -> float:
         return target.call("/server_info")["internal_states"][0]["waited_seconds"]
 
-    body = {"input_ids": prompt, "sampling_params": {"temperature": 0, "max_new_tokens": new_tokens}}
+    body = {
+        "input_ids": prompt,
+        "cache_salt": tenant,
+        "sampling_params": {"temperature": 0, "max_new_tokens": new_tokens},
+    }
     before, start = waited(), time.monotonic()
     answer = target.call("/generate", body)
     record.seconds.append(time.monotonic() - start)
@@ -87,11 +91,12 @@ def _compare(args: argparse.Namespace, prompts: list[str], target: ServerProcess
     print(f"A user's request takes {users.seconds_alone:.2f} s alone, and {users.rate:.2f} arrive a second.")
     for number, text in enumerate(prompts):
         prompt, names = encode_question(drafter.tokenizer, text), list(_CONDITIONS)
-        _generate(target, prompt, 4, Record())  # Both sides cache the prompt.
         for name in names[number % 3 :] + names[: number % 3]:
+            # Both sides cache the prompt, for a tenant that has no earlier answer to look up.
+            _generate(target, prompt, 4, name, Record())
             drafter.loop.engine.priority_steps = _CONDITIONS[name] or 1
             with users.arriving(number, records[name].latencies) if _CONDITIONS[name] else contextlib.nullcontext():
-                _generate(target, prompt, args.max_new_tokens, records[name])
+                _generate(target, prompt, args.max_new_tokens, name, records[name])
 
     alone = records["no users"]
     for name, record in records.items():

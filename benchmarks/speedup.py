@@ -2,6 +2,8 @@
 
 python -m benchmarks.speedup --show            # `make demo`
 python -m benchmarks.speedup --pin --prompts gsm8k_test.jsonl --modes default paper
+python -m benchmarks.speedup --pin --draft-placement shared                                   # one core for both
+python -m benchmarks.speedup --pin --remote-model SMALL --modes default local remote          # two sources
 """
 
 import argparse
@@ -19,7 +21,7 @@ from benchmarks.matmul_floor import output_major_seconds, report_floor
 from benchmarks.script import chosen_prompts, pair_parser, run
 from spectre_jax.bench.contenders import CONTENDERS, Contenders
 from spectre_jax.core.errors import check_int
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.core.options import PLACEMENTS, EngineOptions
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.chat import encode_question
@@ -41,8 +43,10 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--speculative-num-draft-tokens", type=int)
     parser.add_argument("--speculative-eagle-topk", type=int)
     parser.add_argument("--speculative-branches", type=int)
+    parser.add_argument("--draft-placement", choices=PLACEMENTS, default="auto")
+    parser.add_argument("--remote-model", help="a drafter process, beside --draft-model on the target's device")
     parser.add_argument("--max-total-tokens", type=int, help="the KV pool, which must hold a batch")
-    parser.add_argument("--pin", action="store_true", help="a CPU core for each model; also times the bare matmuls")
+    parser.add_argument("--pin", action="store_true", help="a CPU core for each process; also times the bare matmuls")
     parser.add_argument("--show", action="store_true", help="stream the answers, at batch 1")
     return parser.parse_args()
 
@@ -50,6 +54,7 @@ def _arguments() -> argparse.Namespace:
 def _options(args: argparse.Namespace) -> EngineOptions:
     return EngineOptions(
         draft_model=args.draft_model,
+        draft_placement=args.draft_placement,
         max_running_requests=max(args.batches),
         max_total_tokens=args.max_total_tokens,
         chunked_prefill_size=32 if args.batches == [1] else None,  # Fewer buckets, for a shorter wait.
@@ -58,8 +63,11 @@ def _options(args: argparse.Namespace) -> EngineOptions:
 
 
 def _turns(prompts: list[list[int]], batch: int, params: SamplingParams) -> Iterator[list[Job]]:
-    """Batches that use up the prompts. The last is filled from the first."""
-    jobs = ((prompt, dataclasses.replace(params, seed=seed)) for seed, prompt in enumerate(itertools.cycle(prompts), 1))
+    """Batches that use up the prompts. The last is filled from the first, under another salt."""
+    jobs = (
+        (prompt, dataclasses.replace(params, seed=index + 1, cache_salt=f"lap {index // len(prompts)}"))
+        for index, prompt in enumerate(itertools.cycle(prompts))
+    )
     for _ in range(0, len(prompts), batch):
         yield list(itertools.islice(jobs, batch))
 
@@ -96,7 +104,7 @@ def _compare(args: argparse.Namespace, target: Deployment, contenders: Contender
     """Modes take turns on each batch, so that a noisy machine slows them alike."""
     scores, same, floors = {mode: _Score() for mode in ("plain", *args.modes)}, True, []
     batch, temperature = len(turns[0]), turns[0][0][1].temperature
-    checks_baseline = args.pin and (batch, temperature) == (1, args.temperatures[0])
+    checks_baseline = args.pin and not target.local_model and (batch, temperature) == (1, args.temperatures[0])
     for number, jobs in enumerate(turns):
         if batch > 1:  # Reading that many prompts for each mode would take most of the run.
             contenders.use("plain", RoundStats())
@@ -128,6 +136,8 @@ def _report_speed(scores: dict[str, _Score]) -> None:
 
     for mode, ratio in ratios({mode: score.meter.rate for mode, score in scores.items()}).items():
         print(f"{mode:>8}: {ratio} | {scores[mode].meter.summary(scores[mode].stats)}")
+    stats = {mode: score.stats for mode, score in scores.items() if score.stats.speculated}
+    print("Rounds without a draft: " + ", ".join(f"{m} {s.undrafted / s.speculated:.1%}" for m, s in stats.items()))
     excess = excess_seconds({mode: score.passes for mode, score in scores.items()})
     views = {
         "With prefill": {mode: 1 / score.whole_seconds for mode, score in scores.items()},
@@ -155,7 +165,7 @@ def main() -> bool:
     settings = [SamplingParams(temperature=each, max_new_tokens=args.max_new_tokens) for each in args.temperatures]
     texts, same = chosen_prompts(args), True
     with contextlib.ExitStack() as stack:
-        contenders = Contenders(args.model, _options(args), stack, pin=args.pin)
+        contenders = Contenders(args.model, _options(args), stack, pin=args.pin, remote_model=args.remote_model)
         target = contenders.target
         print(f"{args.model} and its drafter {args.draft_model} are ready after {time.monotonic() - start:.0f} s.")
         prompts = [encode_question(target.tokenizer, text) for text in texts]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from launch.arguments import engine_options, given_fields
-from launch.evidence_flags import SWEEP_MODES, shared_settings
+from launch.evidence_flags import shared_settings, sweep_modes
 from launch.reports import ReportFiles
 from launch.sweep_server import SweepServer
 from spectre_jax.bench.client import Client
@@ -25,6 +25,7 @@ from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.options import EngineOptions
 
 _BACKGROUND_PROMPTS = 256
+_PINNED = {True: ", a core for each model", False: ", one core for both models"}
 _ALWAYS_DRAFT = ("ordinary", "parallel")
 
 
@@ -35,14 +36,13 @@ def run(args: argparse.Namespace) -> None:
     examples = read_dataset(args.dataset, args.category)
     needed = method.prompts_needed(batches)
     examples = examples[: max(needed, _BACKGROUND_PROMPTS * bool(args.background_url))]
-    modes = list(dict.fromkeys(args.modes or SWEEP_MODES)) if args.sweep else ["server"]
+    modes = ["server"]
     about = {"prompts": f"{args.dataset.name if args.dataset else 'built in'}; {method.describe()}"}
     if needed > len(examples):
-        about["caution"] = f"{len(examples)} prompts serve {needed} requests, so some may be found in a prefix cache"
+        about["caution"] = f"{len(examples)} prompts serve {needed} requests, so some may be cached or looked up"
     if args.background_url:
         about["the drafter's own users"] = f"{args.background_rate:g} requests a second"
     report = Report(format=1, kind="measured", about=about, method=method, settings=shared_settings(args))
-    report.runs = [Run(mode=mode, batch=batch) for batch in batches for mode in modes]
     histories: list[dict[str, Any]] = []
 
     with contextlib.ExitStack() as stack:
@@ -50,14 +50,17 @@ def run(args: argparse.Namespace) -> None:
         if args.sweep:
             options = _sweep_options(args, max(batches))
             server = SweepServer(args.model, options, args.pin, stack)
-            report.about["hardware"] = server.hardware + (", a core for each model" if args.pin else "")
-            report.about["drafter"] = options.draft_model or ", ".join(options.drafters)
+            report.about["hardware"] = server.hardware + (_PINNED[server.has_remote] if args.pin else "")
+            own = [f"{options.draft_model}{' (shared)' * server.has_local}"] if options.draft_model else []
+            report.about["drafter"] = ", ".join([*own, *options.drafters])
+            modes = sweep_modes(args.modes, local=server.has_local, remote=server.has_remote)
+        report.runs = [Run(mode=mode, batch=batch) for batch in batches for mode in modes]
         try:
             asyncio.run(_measure(args, server, examples, report, histories.append))
         finally:  # What an error or an interruption leaves is still reported.
             if any(each.figures for each in report.runs):
                 report.add_speed_ups()
-                report.step_times = StepTable.of(server.sizes, histories) if server else None
+                report.step_times = StepTable.of(server.sizes, histories) if server and not server.has_local else None
                 files.write(report)
                 print(as_text(report))
     if errors := [error for each in report.runs for error in each.errors]:
@@ -65,13 +68,14 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
+    draft_model = args.draft_model or args.speculative_draft_model_path
     if args.url and (args.model or args.modes or args.pin or given_fields(args, EngineOptions)):
         raise InputError("the model's flags, --modes and --pin go with --sweep; the server at --url has its own")
-    if args.sweep and not (args.model and (args.draft_model or args.drafter)):
+    if args.sweep and not (args.model and (draft_model or args.drafter)):
         raise InputError("--sweep needs --model, and --draft-model or --drafter")
     if args.mode:
         raise InputError("a sweep takes --modes, not --mode")
-    if args.pin and not args.draft_model:
+    if args.pin and not draft_model:
         raise InputError("--pin goes with --draft-model, on a CPU")
     if not 0 <= (args.background_rate or 0) < math.inf or bool(args.background_url) != bool(args.background_rate):
         raise InputError("--background-url and a --background-rate above 0 go together")
@@ -115,7 +119,8 @@ async def _measure(
                     if server or args.flush_cache:
                         await driver.client.flush_cache()
                     await driver.repeat(each, numbers, background, asks_server=not server)
-                    if each.mode in _ALWAYS_DRAFT and each.history and not each.history["errands"]:
+                    needs_drafter = server and not server.has_local and each.mode in _ALWAYS_DRAFT
+                    if needs_drafter and each.history and not each.history["errands"]:
                         each.errors.append(f"no drafter answered, so {each.mode} decoded plainly")
                     if each.history:
                         keep_history(each.history)

@@ -1,13 +1,16 @@
 """The flags of `spectre bench`, `compare`, `trace` and `simulate`."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from launch.engine_flags import add_engine_flags, add_shape_flags
+from launch.engine_flags import add_draft_model_flags, add_engine_flags, add_shape_flags
+from spectre_jax.core.errors import InputError
+from spectre_jax.core.options import PLACEMENTS
 
 SWEEP_MODES = ("plain", "ordinary", "parallel", "paper", "default")
+SOURCE_MODES = ("local", "remote")  # one source alone, where there are two
 Add = Callable[..., Any]
 
 
@@ -26,6 +29,18 @@ def shared_settings(args: argparse.Namespace) -> dict[str, int | float]:
     names = ("speculative_num_steps", "speculative_num_draft_tokens", "speculative_eagle_topk", "speculative_branches")
     settings = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     return settings | ({"background_rate": args.background_rate} if args.background_rate else {})
+
+
+def sweep_modes(given: Sequence[str] | None, *, local: bool, remote: bool) -> list[str]:
+    """Those to run with these sources of drafts."""
+    possible = [*SWEEP_MODES, *(SOURCE_MODES if local and remote else ())]
+    if not remote:
+        possible.remove("parallel")
+    if impossible := [mode for mode in given or () if mode not in possible]:
+        needs = "a remote drafter" if impossible[0] == "parallel" else "both a remote drafter and a shared one"
+        raise InputError(f"the mode {impossible[0]} needs {needs}")
+    usual = ["plain", *(SOURCE_MODES if remote else ()), "default"] if local else SWEEP_MODES
+    return list(dict.fromkeys(given or usual))
 
 
 def _bench(parser: argparse.ArgumentParser) -> None:
@@ -85,7 +100,10 @@ def _simulate(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("with --hardware").add_argument
     add("--model", "--model-path", help="only its config.json is read")
-    add("--draft-model", metavar="MODEL")
+    add_draft_model_flags(add)
+    add("--draft-placement", choices=PLACEMENTS, help="auto is a process for a model, and shared for a head")
+    add("--remote-model", metavar="MODEL", help="a remote drafter, beside a shared --draft-model")
+    add("--remote-acceptance", type=float, metavar="P", help="its --acceptance (default: the same)")
     add("--draft-hardware", metavar="KIND:DEVICES", help="(default: one device of the target's kind)")
     add("--efficiency", type=float, metavar="F", help="the share of the roofline that a step reaches (default: 0.7)")
     add("--step-overhead-ms", type=float, metavar="MS", help="added to each step of either model (default: 1)")
@@ -121,7 +139,7 @@ def _load_flags(add: Add, batches: str) -> None:
         metavar="N",
         help=f"caps on concurrency, to run in turn (default: {batches})",
     )
-    add("--modes", nargs="+", choices=SWEEP_MODES, help="of a sweep (default: all)")
+    add("--modes", nargs="+", choices=SWEEP_MODES + SOURCE_MODES, help="of a sweep (default: all that apply)")
     add("--max-new-tokens", type=int, metavar="N", help="every answer's length (default: 128)")
     add("--num-prompts", type=int, metavar="N", help="in a repeat; never fewer than the batch (default: two batches)")
     add("--repeats", type=int, metavar="N", help="(default: 3 measured, 1 simulated)")

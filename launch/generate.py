@@ -29,7 +29,9 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         file = None
         if args.output:
-            settings = [args.model, options.revision, options.quantization, args.raw, dataclasses.asdict(params)]
+            sampling = dataclasses.asdict(params)
+            del sampling["cache_salt"]  # It changes no token, and format 1 hashes the settings without it.
+            settings = [args.model, options.revision, options.quantization, args.raw, sampling]
             file = stack.enter_context(AnswerFile(args.output, [example.prompt for example in examples], settings))
             if file.done:
                 print(f"{args.output} has {len(file.done)} of the {len(examples)} answers already.", file=sys.stderr)

@@ -28,7 +28,7 @@ class SweepServer:
         self._process.start()
         theirs.close()
         stack.callback(self._close)
-        self.url, self.hardware, self.sizes = self._receive()
+        self.url, self.hardware, self.sizes, self.has_local, self.has_remote = self._receive()
 
     def use(self, mode: str) -> None:
         with contextlib.suppress(OSError):
@@ -65,7 +65,8 @@ def _serve(pipe: Connection, model: str, options: EngineOptions, pin: bool) -> N
             sizes = {
                 name: getattr(config, name) for name in ("max_running", "prefill_chunk", "draft_tokens", "buckets")
             }
-            pipe.send((f"http://127.0.0.1:{http.port}", hardware, sizes))
+            has_remote = bool(target.drafter_process or target.options.drafters)
+            pipe.send((f"http://127.0.0.1:{http.port}", hardware, sizes, config.local is not None, has_remote))
             while True:
                 contenders.use(pipe.recv(), RoundStats())
                 pipe.send(None)

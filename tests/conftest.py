@@ -23,6 +23,8 @@ from tests.support.compiling import ProgramCache, optimize_machine_code, use_qui
 SLOWEST_FILES = [
     "test_real_models.py",
     "test_hosts.py",
+    "test_heads.py",
+    "test_shared_drafter.py",
     "test_speculation.py",
     "test_modes.py",
     "test_families.py",

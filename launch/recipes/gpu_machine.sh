@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A target over the GPUs of one machine. Its drafter takes a spare card, or else shares the last one.
+# A target over the GPUs of one machine. Its drafter takes a spare card, or else runs inside the target's process.
 #
 #   [MODEL=...] [DRAFT_MODEL=...] [GPUS=8] gpu_machine.sh [flags for the target]
 set -euo pipefail

@@ -19,7 +19,8 @@ from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.proposer import RoundStats
 from spectre_jax.speculation.speculator import Speculator
 from spectre_jax.transport.client import GrpcLink
-from spectre_jax.weights.checkpoint import open_checkpoint
+from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
+from spectre_jax.weights.heads import open_draft
 
 CONTENDERS = {
     "plain": "no speculation",
@@ -28,6 +29,8 @@ CONTENDERS = {
     "ordinary": "the paper's chains, always waited for",
     "parallel": "the paper's chains, never waited for",
     "ngram": "prompt lookup alone",
+    "local": "the default, without the remote drafter",
+    "remote": "the default, without the source on the target's devices",
     "useless": "the default, with every token of the drafter's replaced",
 }
 
@@ -59,22 +62,43 @@ def overrides_for(name: str, given: Overrides, config: SchedulerConfig) -> Overr
     return Overrides(mode=mode, draft_tokens=config.draft_tokens, fan=1, width=0, looks_up=False)
 
 
+def _start_drafter(model: str, options: EngineOptions, stack: contextlib.ExitStack, *, pin: bool) -> dict[str, Any]:
+    """Returns the options that reach it."""
+    if pin:
+        target_core, drafter_core = two_cores()
+        os.sched_setaffinity(0, drafter_core)
+    drafter = DrafterProcess(open_checkpoint(model), options, {"JAX_PLATFORMS": "cpu"})
+    stack.callback(drafter.close)
+    if pin:
+        os.sched_setaffinity(0, target_core)
+    return {"drafter": drafter.wait_for_address(), "draft_token": drafter.token}
+
+
 class Contenders:
     def __init__(
-        self, model: str, options: EngineOptions, stack: contextlib.ExitStack, *, pin: bool = False, **hooks: Any
+        self,
+        model: str,
+        options: EngineOptions,
+        stack: contextlib.ExitStack,
+        *,
+        pin: bool = False,
+        remote_model: str | None = None,
+        **hooks: Any,
     ) -> None:
-        """Loads the target, and its drafter unless that runs already. `pin` gives each a CPU core.
+        """Loads the target, and its drafter unless that runs already. `pin` gives each process a CPU core.
 
-        `hooks` are `Deployment`'s.
+        `remote_model` starts a drafter on the CPU, beside a `draft_model` that is shared. `hooks` are `Deployment`'s.
         """
-        if pin and options.draft_model:
-            target_core, drafter_core = two_cores()
-            os.sched_setaffinity(0, drafter_core)
-            drafter = DrafterProcess(open_checkpoint(options.draft_model), options, {"JAX_PLATFORMS": "cpu"})
-            stack.callback(drafter.close)
-            os.sched_setaffinity(0, target_core)
-            address = drafter.wait_for_address()
-            options = dataclasses.replace(options, draft_model=None, drafter=address, draft_token=drafter.token)
+        name, is_shared = options.draft_model, options.shares_devices or remote_model
+        if name and not is_shared and isinstance(open_draft(name), Checkpoint):  # The paper's modes need a process.
+            options = dataclasses.replace(options, draft_placement="process")
+        if pin and name and options.draft_placement == "process":
+            drafter = _start_drafter(name, options, stack, pin=True)
+            options = dataclasses.replace(options, draft_model=None, draft_placement="auto", **drafter)
+        elif remote_model:
+            options = dataclasses.replace(options, **_start_drafter(remote_model, options, stack, pin=pin))
+        elif pin:
+            os.sched_setaffinity(0, two_cores()[0])
         self.target = stack.enter_context(contextlib.closing(Deployment(model, options, progress=True, **hooks)))
         if pin and self.target.model.placement.platform != "cpu":
             raise InputError("--pin is for models on a CPU: leave it out, or set JAX_PLATFORMS=cpu")
@@ -89,12 +113,16 @@ class Contenders:
         engine.speculator, engine.stats = self._speculators[name], stats
         if engine.speculator:
             engine.speculator.stats = stats
+            engine.speculator.lookup.flush()  # Or a prompt's second turn would be drafted from its first.
 
     def _speculator(self, name: str) -> Speculator:
-        target = self.target
-        policy = ModePolicy(
-            overrides_for(name, target.policy.overrides, target.scheduler_config), target.scheduler_config
-        )
+        target, config = self.target, self.target.scheduler_config
+        if name in ("ngram", "remote"):
+            config = dataclasses.replace(config, local=None)
+        policy = ModePolicy(overrides_for(name, target.policy.overrides, config), config)
+        if policy.local:
+            policy.local = copy.deepcopy(target.policy.local)
         policy.target_steps = copy.deepcopy(target.policy.target_steps)
         kind = _ScramblingLink if name == "useless" else GrpcLink
-        return target.make_speculator([] if name == "ngram" else target.connect_drafters(self._stack, kind), policy)
+        links = [] if name in ("ngram", "local") else target.connect_drafters(self._stack, kind)
+        return target.make_speculator(links, policy)

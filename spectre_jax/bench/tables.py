@@ -4,6 +4,7 @@ from spectre_jax.bench.results import Figure, Report, Run
 
 _COLUMNS = {
     "tokens/s": ("throughput",),
+    "per device": ("throughput_per_device",),
     "speed-up": ("speed_up",),
     "accepted length": ("accept_length",),
     "first token, ms (p50 / p90 / p99)": ("ttft_p50", "ttft_p90", "ttft_p99"),

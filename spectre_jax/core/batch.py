@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -107,9 +107,9 @@ class VerifiedNodes(NamedTuple):
     chance: np.ndarray
     accepted: np.ndarray
 
-    def of(self, source: Source) -> Self:
+    def of(self, source: Source) -> "VerifiedNodes":
         own = self.source == source.value
-        return self._make(column[own] for column in self)
+        return VerifiedNodes(*(column[own] for column in self))
 
 
 @dataclasses.dataclass(slots=True)

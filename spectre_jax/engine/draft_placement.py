@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 
 import jax
 
@@ -47,14 +48,25 @@ def check_drafter(draft: DraftConfig, target: ModelConfig, options: EngineOption
     draft.check_target(target, name, target_name)
 
 
-def start_devices(options: EngineOptions, draft: DraftCheckpoint | None) -> devices.Division | None:
-    """Starts JAX on the devices that the target is to have. Returns their division, if `draft` gets a process."""
-    if not isinstance(draft, Checkpoint) or options.shares_devices:
+def start_devices(
+    options: EngineOptions, draft: DraftCheckpoint | None, ranks_without: Sequence[int] = ()
+) -> devices.Division | None:
+    """Starts JAX on the devices that the target is to have. Returns their division, if `draft` gets a process.
+
+    It can share the target's devices only if no other host is without it.
+    """
+    is_shared = not isinstance(draft, Checkpoint) or options.shares_devices
+    if draft and ranks_without and (is_shared or devices.is_slice(options)):
+        raise InputError(
+            f"{draft.name} runs on the devices of all hosts, so the host of rank {ranks_without[0]} needs it too, "
+            "as its --draft-model"
+        )
+    if not isinstance(draft, Checkpoint) or is_shared:
         devices.start_jax({})
         return None
     own = options.tp_size // options.nnodes
-    # A flag that only a drafter process heeds asks for one.
-    is_free = not (options.needs_draft_process or options.draft_prompt_share < 1 or options.draft_prompt_cap)
+    compresses = options.draft_prompt_share < 1 or options.draft_prompt_cap  # Only a drafter process heeds these.
+    is_free = not (options.needs_draft_process or compresses or ranks_without)
     machine = None if is_free and devices.is_slice(options) else devices.find_machine(options)
     if machine is None or (is_free and not devices.has_spare(machine, own)):
         devices.start_jax({})

@@ -14,15 +14,14 @@ from spectre_jax.core.errors import InputError, SpectreError, first_line, split_
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine.devices import start_jax
 from spectre_jax.runtime import setup
-from spectre_jax.runtime.local_model import DraftCheckpoint, load_local
+from spectre_jax.runtime.local_model import DraftCheckpoint
 from spectre_jax.runtime.model_worker import ModelWorker
-from spectre_jax.runtime.worker_config import read_worker_config
+from spectre_jax.runtime.worker_config import load_models, read_worker_config
 from spectre_jax.transport.follower import Leader
 from spectre_jax.transport.leader import Followers
 from spectre_jax.transport.ports import host_port, listen
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.heads import HeadCheckpoint, fit_head, open_draft
-from spectre_jax.weights.loader import load_decoder
 
 logger = logging.getLogger(__name__)
 
@@ -61,18 +60,19 @@ def follow(
     setup.enable_compile_cache()
     checkpoint = open_checkpoint(model, options)
     host, port = split_address("dist_init_addr", options.dist_init_addr)
-    leader = Leader(host_port(host, port + 1), options.node_rank, _terms(checkpoint, options), on_failure)
+    draft, address, terms = _open_own_draft(options), host_port(host, port + 1), _terms(checkpoint, options)
+    leader = Leader(address, options.node_rank, terms, on_failure, draft_model=_digest(draft) if draft else "")
     try:
         with setup.explaining_out_of_memory():
             join_jax(options)
             start_jax({})
-            placement, scheduler_config, local_placement = read_worker_config(leader.worker_config())
-            target, local = load_decoder(checkpoint, placement, progress=True), None
-            if local_placement:
-                local = load_local(_open_local(checkpoint, options), checkpoint.config, local_placement, progress=True)
-            worker = ModelWorker(target, scheduler_config, local, progress=True)
+            plan = read_worker_config(leader.worker_config())
+            if isinstance(draft, HeadCheckpoint) and plan.local_placement:
+                draft = fit_head(draft, checkpoint)
+            target, local = load_models(checkpoint, draft, plan, progress=True)
+            worker = ModelWorker(target, plan.scheduler_config, local, progress=True)
             on_ready()
-            logger.info("following the leader, with %d device(s)", placement.mesh.size // options.nnodes)
+            logger.info("following the leader, with %d device(s)", options.tp_size // options.nnodes)
             previous = None
             for call in leader.calls():
                 result = worker.call(call)
@@ -88,22 +88,33 @@ def follow(
         raise SpectreError(first_line(error)) from error
 
 
-def _open_local(target: Checkpoint, options: EngineOptions) -> DraftCheckpoint:
-    if not options.draft_model:
-        raise InputError("the leader drafts on the devices of all hosts, so every host needs its --draft-model")
-    draft = open_draft(options.draft_model)
-    return fit_head(draft, target) if isinstance(draft, HeadCheckpoint) else draft
+def ranks_without(draft: DraftCheckpoint, followers: Followers) -> list[int]:
+    """The followers that could not run this model or head on their devices."""
+    return sorted(rank for rank, digest in followers.draft_models.items() if digest != _digest(draft))
+
+
+def _open_own_draft(options: EngineOptions) -> DraftCheckpoint | None:
+    """A follower needs it only if the leader puts it on the target's devices."""
+    try:
+        return open_draft(options.draft_model) if options.draft_model else None
+    except InputError as error:
+        logger.warning("this host can't use its --draft-model: %s", error)
+        return None
+
+
+def _digest(checkpoint: DraftCheckpoint) -> str:
+    config = json.dumps(checkpoint.raw_config, sort_keys=True)  # Floats derived from it can differ between CPUs.
+    return hashlib.sha256(config.encode()).hexdigest()[:8]
 
 
 def _terms(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, str]:
-    config = json.dumps(checkpoint.raw_config, sort_keys=True)  # Floats derived from it can differ between CPUs.
     return {
         "spectre-jax": importlib.metadata.version("spectre-jax"),
         "jax": jax.__version__,
         "--nnodes": str(options.nnodes),
         "--tp": str(options.tp_size),
         "quantization": str(checkpoint.config.quantization),
-        "a model config with the digest": hashlib.sha256(config.encode()).hexdigest()[:8],
+        "a model config with the digest": _digest(checkpoint),
     }
 
 

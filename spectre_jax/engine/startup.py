@@ -21,10 +21,10 @@ from spectre_jax.models.layers import Placement
 from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.runtime import setup
 from spectre_jax.runtime.autotuning import choose_kernels, describe
-from spectre_jax.runtime.local_model import DraftCheckpoint, build_local, layers_of, load_local
+from spectre_jax.runtime.local_model import DraftCheckpoint, build_local, layers_of
 from spectre_jax.runtime.model_runner import ModelRunner
 from spectre_jax.runtime.model_worker import ModelWorker
-from spectre_jax.runtime.worker_config import WorkerConfig, write_worker_config
+from spectre_jax.runtime.worker_config import WorkerConfig, load_models, write_worker_config
 from spectre_jax.sampling.grammar import Grammars
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.tuner import Overrides
@@ -36,7 +36,6 @@ from spectre_jax.transport.security import client_credentials, server_credential
 from spectre_jax.transport.service import DraftServer
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.heads import HeadCheckpoint, fit_head
-from spectre_jax.weights.loader import load_decoder
 from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -82,7 +81,8 @@ class Deployment:
             drafter = None
             if options.speculates and options.draft_model:
                 drafter = open_drafter(options.draft_model, self.checkpoint, self.tokenizer, options)
-            division = start_devices(options, drafter)
+            ranks_without = hosts.ranks_without(drafter, followers) if drafter and followers else []
+            division = start_devices(options, drafter, ranks_without)
             local = None if division else drafter
             portable = setup.place(options, make_mesh(options.tp_size))
             if isinstance(local, HeadCheckpoint):  # Its size depends on what it can borrow from the target.
@@ -94,21 +94,15 @@ class Deployment:
             links = self.connect_drafters(stack) if options.speculates else []
             placement = choose_kernels(config, options, portable)
             local_placement = choose_kernels(layers_of(local.config), options, portable) if local else None
-            if division and isinstance(
-                drafter, Checkpoint
-            ):  # Started after the kernels are timed, since it may share their card.
+            # Started after the kernels are timed, since it may share their card.
+            if division and isinstance(drafter, Checkpoint):
                 self.drafter_process = DrafterProcess(drafter, options, division.drafter)
                 stack.callback(self.drafter_process.close)
+            plan = WorkerConfig(placement, self.scheduler_config, local_placement)
             if followers:
-                followers.send_worker_config(
-                    write_worker_config(WorkerConfig(placement, self.scheduler_config, local_placement))
-                )
+                followers.send_worker_config(write_worker_config(plan))
 
-            self.model = load_decoder(self.checkpoint, placement, progress=progress)
-            self.local_model = None
-            if local and local_placement:
-                logger.info("%s drafts on the target's own devices", local.name)
-                self.local_model = load_local(local, config, local_placement, progress=progress)
+            self.model, self.local_model = load_models(self.checkpoint, local, plan, progress=progress)
             worker = ModelWorker(self.model, self.scheduler_config, self.local_model, progress=progress)
             runner = ModelRunner(worker, followers.announce) if followers else ModelRunner(worker)
             if self.drafter_process:
@@ -119,12 +113,7 @@ class Deployment:
 
             self.policy = ModePolicy(Overrides.of(options), self.scheduler_config)
             speculator = self.make_speculator(links, self.policy) if options.speculates else None
-            # Timed last, when a drafter of ours no longer competes for cores.
-            for bucket, seconds in runner.warm_up().items():
-                self.policy.target_steps.seed(seconds, bucket)
-            if self.policy.local:
-                for requests, seconds in runner.warm_up_local().items():
-                    self.policy.local.passes.seed(seconds, requests)
+            self._warm_up(runner)  # Last, when a drafter of ours no longer competes for cores.
             self.loop = EngineLoop(Engine(runner, speculator, time.monotonic, options))
             self.dispatcher = Dispatcher(self.loop, self.grammars, self.stop_drafting)
             self.client = self.dispatcher.connect_in_process()
@@ -170,6 +159,13 @@ class Deployment:
         config = self.checkpoint.config
         source = build_local(local.config, config, placement) if local else None
         return setup.choose_scheduler_config(Decoder(config, placement), self.options, drafts=drafts, local=source)
+
+    def _warm_up(self, runner: ModelRunner) -> None:
+        for bucket, seconds in runner.warm_up().items():
+            self.policy.target_steps.seed(seconds, bucket)
+        if self.policy.local:
+            for requests, seconds in runner.warm_up_local().items():
+                self.policy.local.passes.seed(seconds, requests)
 
     def _gather_followers(self, options: EngineOptions, stack: contextlib.ExitStack) -> Followers:
         followers = hosts.open_to_followers(self.checkpoint, options)

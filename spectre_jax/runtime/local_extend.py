@@ -16,7 +16,7 @@ from spectre_jax.models.decoder import Decoder, Nodes
 from spectre_jax.models.heads import BlockHead, Head
 from spectre_jax.parallel.mesh import sharding
 from spectre_jax.runtime.device_state import RequestState, cache_specs
-from spectre_jax.runtime.local_inputs import TO_THE_END, extend_layout
+from spectre_jax.runtime.local_inputs import extend_layout
 from spectre_jax.runtime.local_model import LocalModel
 from spectre_jax.runtime.packing import forward_layout
 from spectre_jax.runtime.step_inputs import PADDING, Rows, kv_slots, ragged
@@ -45,11 +45,12 @@ def extend_model(
     buffer: Array,
 ) -> LocalState:
     parts = extend_layout(nodes, config).split(buffer)
-    slots, starts, from_device = parts["slots"], parts["starts"], parts["counts"] == TO_THE_END
-    counts = jnp.where(from_device, requests.length[slots] - starts, parts["counts"])
+    slots, starts, given = parts["slots"], parts["starts"], parts["counts"]
+    counts = jnp.where(parts["to_the_end"], requests.length[slots] - starts, given)
     sequence, offset, live = ragged(counts, nodes)
     positions = jnp.where(live, starts[sequence] + offset, 0)
-    tokens = jnp.where(from_device[sequence], requests.recent[slots[sequence], positions % MAX_DEPTH], parts["tokens"])
+    from_host = parts["tokens"].at[(jnp.cumsum(given) - given)[sequence] + offset].get(mode="clip")
+    tokens = jnp.where(offset < given[sequence], from_host, requests.recent[slots[sequence], positions % MAX_DEPTH])
 
     page_table = requests.page_table[slots]
     batch = RaggedBatch(counts, page_table, jnp.where(live, positions + 1, 0), jnp.zeros_like(positions))

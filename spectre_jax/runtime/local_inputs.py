@@ -9,8 +9,6 @@ from spectre_jax.core.batch import CatchUp, LocalDraft, PrefillChunk, Proposal
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.runtime.layout import Layout
 
-TO_THE_END = -1  # as a count of tokens: all that the device has sampled
-
 
 @functools.cache
 def local_draft_layout(requests: int) -> Layout:
@@ -29,28 +27,26 @@ def pack_local_draft(proposal: Proposal, local: LocalDraft, requests: int, confi
 
 @functools.cache
 def extend_layout(nodes: int, config: SchedulerConfig) -> Layout:
-    """For a draft model. `tokens` has those of prefill chunks, end to end."""
+    """For a draft model. The host gives the tokens that it knows, and the device may go on `to_the_end`."""
     sequences = min(nodes, config.max_running)
-    return Layout({**dict.fromkeys(("slots", "starts", "counts"), (sequences,)), "tokens": (nodes,)})
+    return Layout({**dict.fromkeys(("slots", "starts", "counts", "to_the_end"), (sequences,)), "tokens": (nodes,)})
 
 
 def pack_catch_up(catch_up: CatchUp, nodes: int, config: SchedulerConfig) -> np.ndarray:
-    buffer, parts = extend_layout(nodes, config).allocate()
-    count = len(catch_up.requests)
-    parts["slots"][:count] = [request.slot for request in catch_up.requests]
-    parts["starts"][:count] = catch_up.starts
-    parts["counts"][:count] = TO_THE_END
-    return buffer
+    spans = zip(catch_up.requests, catch_up.starts, strict=True)
+    chunks = [PrefillChunk(request, start, len(request.sequence.tokens), False) for request, start in spans]
+    return pack_chunks(chunks, nodes, config, to_the_end=True)
 
 
-def pack_prompts(chunks: Sequence[PrefillChunk], nodes: int, config: SchedulerConfig) -> np.ndarray:
+def pack_chunks(
+    chunks: Sequence[PrefillChunk], nodes: int, config: SchedulerConfig, *, to_the_end: bool = False
+) -> np.ndarray:
     buffer, parts = extend_layout(nodes, config).allocate()
-    tokens: list[int] = []
-    for row, (request, start, end, _) in enumerate(chunks):
-        parts["slots"][row] = request.slot
-        parts["starts"][row] = start
-        parts["counts"][row] = end - start
-        tokens += request.sequence.tokens[start:end]
+    tokens = [token for request, start, end, _ in chunks for token in request.sequence.tokens[start:end]]
+    parts["slots"][: len(chunks)] = [chunk.request.slot for chunk in chunks]
+    parts["starts"][: len(chunks)] = [chunk.start for chunk in chunks]
+    parts["counts"][: len(chunks)] = [chunk.end - chunk.start for chunk in chunks]
+    parts["to_the_end"][: len(chunks)] = to_the_end
     parts["tokens"][: len(tokens)] = tokens
     return buffer
 

@@ -199,7 +199,7 @@ class ModelRunner:
         """As `warm_up`, for the local source: the seconds of one of its passes, by the count of requests."""
         config, seconds = self.scheduler_config, {}
         for bucket in config.buckets if self._has_draft_model else ():
-            self._call("local_extend", bucket, local_inputs.pack_prompts((), bucket, config))
+            self._call("local_extend", bucket, local_inputs.pack_chunks((), bucket, config))
         for count in config.local_buckets if config.local else ():
             is_block = config.local and config.local.block_size
             steps = min(config.local_depth(count), MAX_DRAFT if is_block else _WARM_UP_STEPS)
@@ -232,7 +232,7 @@ class ModelRunner:
             self._call("local_extend", config.bucket(batch.num_nodes), local_inputs.pack_next_token(batch.prefills))
         elif self._has_draft_model and batch.prefills:
             nodes = config.bucket(sum(chunk.end - chunk.start for chunk in batch.prefills))
-            self._call("local_extend", nodes, local_inputs.pack_prompts(batch.prefills, nodes, config))
+            self._call("local_extend", nodes, local_inputs.pack_chunks(batch.prefills, nodes, config))
 
     def _forward(self, batch: Batch, nodes: int) -> tuple[Any, Any]:
         """Returns the step's `Rows` and its hidden states."""

@@ -1,7 +1,7 @@
 """Keeps the KV of a draft model on the target's devices up with the committed tokens.
 
-The draft model reads a prompt when the target does. It reads output only when it is about to draft, or when it would
-fall further behind than the device remembers. So a plain round costs it almost nothing.
+The draft model reads a prompt when the target does. It reads output only when it is about to draft, or has fallen
+far behind. So a round in which it doesn't draft costs it little.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from spectre_jax.core.batch import Batch, CatchUp
 from spectre_jax.core.request import Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
-from spectre_jax.core.tree import MAX_DEPTH
+
+_LONGEST_LAG = 64  # tokens. Pages join the prefix cache only once both models have read them.
 
 
 def record_catch_ups(batch: Batch) -> None:
@@ -27,14 +28,16 @@ def plan_catch_ups(
     most_unseen: int,
     config: SchedulerConfig,
 ) -> list[CatchUp]:
-    """The passes that read the output of `drafting`, or of all `decodes` if one of them can't wait another step.
+    """The passes that read the output of `drafting`, or of all `decodes` if one of them is too far behind.
 
     A step in flight can add `unseen` tokens to each request, and `most_unseen` to all of them together.
     """
     lags = {request: len(request.sequence.tokens) - (request.sequence.draft_computed or 0) for request in decodes}
-    longest, due = min(MAX_DEPTH, config.step_nodes), set(drafting)
-    if any(lags[each] + unseen.get(each, 0) + each.in_flight > longest for each in decodes if each not in due):
-        drafting = decodes
+    for request in set(decodes).difference(drafting):
+        next_lag = lags[request] + unseen.get(request, 0) + request.in_flight  # at most; one pass must hold it
+        if lags[request] >= _LONGEST_LAG or next_lag > config.step_nodes:
+            drafting = decodes
+            break
 
     passes: list[CatchUp] = []
     known = unknown = 0

@@ -10,11 +10,13 @@ from spectre_jax.bench.step_table import StepTable
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.heads import Head
 from spectre_jax.parallel.mesh import abstract_mesh
-from spectre_jax.preflight.hardware import parse_hardware
+from spectre_jax.preflight.hardware import Hardware, parse_hardware
 from spectre_jax.preflight.rehearsal import usable_bytes
 from spectre_jax.preflight.roofline import Workload
 from spectre_jax.runtime import setup
+from spectre_jax.runtime.local_model import DraftConfig, build_local
 from spectre_jax.weights.checkpoint import read_config
 
 
@@ -34,6 +36,7 @@ class Cost:
     seconds: Callable[[Step], float]  # on the device
     host_seconds: float = 0.0  # for each round
     local_seconds: Callable[[Step], float] | None = None  # of one pass of a source on the same devices
+    devices: int = 1
 
 
 def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost]:
@@ -65,16 +68,51 @@ def _look_up(seconds: Mapping[int, float], rows: int) -> float:
 
 
 def from_roofline(
-    model: str, hardware: str, options: EngineOptions, *, drafts: bool, efficiency: float, overhead: float
+    model: str,
+    hardware: str,
+    options: EngineOptions,
+    *,
+    drafts: bool,
+    efficiency: float,
+    overhead: float,
+    local: DraftConfig | None = None,
 ) -> Cost:
-    """A step takes `overhead` seconds, plus its roofline divided by `efficiency`."""
+    """A step takes `overhead` seconds, plus its roofline divided by `efficiency`. `local` shares the devices."""
     device, count = parse_hardware(hardware)
-    decoder = Decoder(read_config(model, options), setup.place(options, abstract_mesh(count), device.platform))
-    scheduler_config = setup.choose_scheduler_config(decoder, options, usable_bytes(device), drafts=drafts)
-    workload = Workload(decoder, device)
+    config, placement = read_config(model, options), setup.place(options, abstract_mesh(count), device.platform)
+    decoder, source = Decoder(config, placement), build_local(local, config, placement) if local else None
+    sizes = setup.choose_scheduler_config(decoder, options, usable_bytes(device), drafts=drafts, local=source)
+    seconds = _pass_seconds(decoder, device, efficiency, overhead)
+    local_seconds = None
+    if isinstance(source, Decoder):
+        local_seconds = _pass_seconds(source, device, efficiency, overhead)
+    elif source is not None:
+        local_seconds = _head_seconds(source, device, efficiency, overhead / config.num_layers)
+    return Cost(sizes, seconds, local_seconds=local_seconds, devices=count)
+
+
+def _pass_seconds(model: Decoder, device: Hardware, efficiency: float, overhead: float) -> Callable[[Step], float]:
+    workload = Workload(model, device)
 
     def seconds(step: Step) -> float:
         bounds = workload.seconds(sequences=step.sequences, nodes=step.rows, sampled=step.sampled, context=step.context)
         return overhead + max(bounds.values()) / efficiency
 
-    return Cost(scheduler_config, seconds)
+    return seconds
+
+
+def _head_seconds(head: Head, device: Hardware, efficiency: float, layer_overhead: float) -> Callable[[Step], float]:
+    """It drafts as a model of its layers and its vocabulary would. To extend its cache takes only projections."""
+    layers = dataclasses.replace(head.config.layers, vocab_size=head.config.draft_vocab_size)
+    draft = _pass_seconds(Decoder(layers, head.placement), device, efficiency, layer_overhead * layers.num_layers)
+    keys_and_values = 2 * layers.num_layers * layers.num_kv_heads * layers.head_dim
+    weights = layers.hidden_size * (head.config.num_taps * head.config.target_hidden_size + keys_and_values)
+    weights //= head.placement.mesh.size
+    reading = weights * head.placement.dtype.itemsize / device.bytes_per_second
+
+    def seconds(step: Step) -> float:
+        if step.kind != "extend":
+            return draft(step)
+        return layer_overhead + max(reading, 2 * weights * step.rows / device.flops) / efficiency
+
+    return seconds

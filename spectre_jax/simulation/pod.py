@@ -5,7 +5,7 @@ import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from spectre_jax.bench.results import Sample
 from spectre_jax.core.options import EngineOptions
@@ -27,22 +27,42 @@ from spectre_jax.speculation.speculator import Speculator
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
     target: Cost
-    drafter: Cost
-    round_trip: float
+    drafter: Cost | None = None  # a remote one
+    round_trip: float = 0.0
     targets: int = 1
     drafters: int = 1  # Targets are dealt to them in turn.
     background_rate: float = 0.0  # requests a second, from each drafter's own users
 
+    @property
+    def devices(self) -> int:
+        return self.targets * self.target.devices + (self.drafters * self.drafter.devices if self.drafter else 0)
+
+    def without(self, *, local: bool = False, remote: bool = False) -> Self:
+        """The target keeps the size of its pool and of its steps."""
+        config = self.target.scheduler_config
+        target = dataclasses.replace(self.target, scheduler_config=dataclasses.replace(config, local=None))
+        return dataclasses.replace(
+            self, target=target if local else self.target, drafter=None if remote else self.drafter
+        )
+
 
 class Pod:
-    def __init__(self, layout: Layout, trace: Trace, overrides: Overrides | None, new_tokens: int) -> None:
-        """Without `overrides`, the targets decode plainly."""
+    def __init__(
+        self, layout: Layout, trace: Trace, overrides: Overrides | None, new_tokens: int, remote: Trace | None = None
+    ) -> None:
+        """Without `overrides`, the targets decode plainly. `remote` has other guesses at the same answers."""
         self.world = World()
         self.background: list[Sample] = []
         self._trace, self._new_tokens, self._unused_token = trace, new_tokens, trace.vocab_size
+        if remote:
+            self._unused_token = max(self._unused_token, remote.vocab_size)
         self._ids = itertools.count()
         self._receivers: dict[int, Callable[[EngineOutput], None]] = {}  # by request id
-        self._drafters = [self._start(self._runner(layout.drafter), None) for _ in range(layout.drafters)]
+        self._drafters = [
+            self._start(self._runner(cost, remote or trace), None)
+            for cost in [layout.drafter] * layout.drafters
+            if cost
+        ]
         self._targets = [self._target(layout, number, overrides) for number in range(layout.targets)]
         for number, drafter in enumerate(self._drafters if layout.background_rate else ()):
             self.world.spawn(functools.partial(self._visit, drafter, layout.background_rate, random.Random(number)))
@@ -50,7 +70,7 @@ class Pod:
     @property
     def drafter_busy_seconds(self) -> float:
         """Their mean."""
-        return sum(each.runner.busy_seconds for each in self._drafters) / len(self._drafters)
+        return sum(each.runner.busy_seconds for each in self._drafters) / max(1, len(self._drafters))
 
     def history(self, since: float) -> dict[str, Any]:
         return self._targets[0].engine.history(since)
@@ -72,20 +92,24 @@ class Pod:
         self.world.run(until=lambda: len(samples) == len(answers) * len(self._targets))
         return samples
 
-    def _runner(self, cost: Cost) -> SimulatedRunner:
+    def _runner(self, cost: Cost, trace: Trace) -> SimulatedRunner:
         config = dataclasses.replace(cost.scheduler_config, vocab_size=self._unused_token + MAX_FAN)
-        model = Replay(self._trace, self._unused_token)
+        model = Replay(trace, self._unused_token)
         return SimulatedRunner(model, dataclasses.replace(cost, scheduler_config=config), self.world)
 
     def _target(self, layout: Layout, number: int, overrides: Overrides | None) -> SimulatedServer:
-        runner, speculator = self._runner(layout.target), None
+        runner, speculator = self._runner(layout.target, self._trace), None
         if overrides:
             config = runner.scheduler_config
             policy = ModePolicy(overrides, config)
             for rows in config.buckets:  # As a warm-up times them: with no context.
                 policy.target_steps.seed(layout.target.seconds(Step("decode", rows, rows, 0, 0)), rows)
-            link = SimulatedLink(self.world, self._drafters[number % len(self._drafters)], number, layout.round_trip)
-            speculator = Speculator([link], policy, config, self.world.clock)
+            if policy.local:
+                for requests in config.local_buckets:
+                    policy.local.passes.seed(runner.local_pass_seconds(requests), requests)
+            drafters = self._drafters and [self._drafters[number % len(self._drafters)]]
+            links = [SimulatedLink(self.world, drafter, number, layout.round_trip) for drafter in drafters]
+            speculator = Speculator(links, policy, config, self.world.clock)
         return self._start(runner, speculator)
 
     def _start(self, runner: SimulatedRunner, speculator: Speculator | None) -> SimulatedServer:
@@ -106,7 +130,7 @@ class Pod:
     def _send(self, server: SimulatedServer, index: int, new_tokens: int, done: Callable[[Sample], None]) -> None:
         lap, answer = divmod(index, len(self._trace.answers))
         prompt, sample = list(self._trace.answers[answer].prompt), Sample(start=self.world.now)
-        prompt[0] = (prompt[0] + lap) % self._unused_token  # Or a short trace would find its prompts cached.
+        tenant = b"lap %d" % lap  # Or a short trace would find its prompts cached, and its answers looked up.
 
         def emit(output: EngineOutput) -> None:
             sample.passes = 0 if sample.passes is None else sample.passes + 1
@@ -115,6 +139,6 @@ class Pod:
                 done(sample)
 
         sampling = SamplingMetadata(SamplingParams(), index, len(prompt))
-        request = Request(next(self._ids), PagedSequence(prompt), sampling, len(prompt) + new_tokens)
+        request = Request(next(self._ids), PagedSequence(prompt, tenant=tenant), sampling, len(prompt) + new_tokens)
         self._receivers[request.id] = emit
         server.inbox.put(functools.partial(server.engine.add, request))

@@ -12,15 +12,22 @@ from spectre_jax.speculation.policy.tuner import Overrides
 
 
 def predict(
-    layout: Layout, trace: Trace, method: Method, modes: Sequence[str], batches: list[int], overrides: Overrides
+    layout: Layout,
+    trace: Trace,
+    method: Method,
+    modes: Sequence[str],
+    batches: list[int],
+    overrides: Overrides,
+    remote: Trace | None = None,
 ) -> Iterator[Run]:
-    """Throughput is each target's."""
+    """Throughput is each target's. `remote` has a remote drafter's guesses, if they are not those of `trace`."""
     for batch, turns in method.turns(batches).items():
         for mode in modes:
             chosen = None if mode == "plain" else overrides_for(mode, overrides, layout.target.scheduler_config)
-            pod = Pod(layout, trace, chosen, method.max_new_tokens)
+            used = layout.without(local=mode in ("plain", "remote"), remote=mode == "local")
+            pod = Pod(used, trace, chosen, method.max_new_tokens, remote)
             with contextlib.closing(pod.world):
-                yield _run(pod, layout, method, turns, Run(mode=mode, batch=batch))
+                yield _run(pod, used, method, turns, Run(mode=mode, batch=batch))
 
 
 def _run(pod: Pod, layout: Layout, method: Method, turns: list[range], run: Run) -> Run:
@@ -29,7 +36,9 @@ def _run(pod: Pod, layout: Layout, method: Method, turns: list[range], run: Run)
         start, busy = pod.world.now, pod.drafter_busy_seconds
         pod.background.clear()
         found = figures(pod.load(numbers, run.batch), pod.background)
+        found["throughput_per_device"] = found["throughput"] / layout.without(remote=run.mode == "plain").devices
         found["throughput"] /= layout.targets
-        found["drafter_busy"] = (pod.drafter_busy_seconds - busy) / (pod.world.now - start)
+        if layout.drafter:
+            found["drafter_busy"] = (pod.drafter_busy_seconds - busy) / (pod.world.now - start)
         run.add(found, pod.history(start))
     return run

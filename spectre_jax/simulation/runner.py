@@ -44,9 +44,8 @@ class SimulatedStep:
 class SimulatedRunner:
     """Has `ModelRunner`'s methods. Like a device, it runs ahead of what the host has committed."""
 
-    def __init__(self, model: Model, cost: Cost, world: World, local_model: Model | None = None) -> None:
-        """`local_model` gives the guesses of a source on the same devices."""
-        self.local_model = local_model or model
+    def __init__(self, model: Model, cost: Cost, world: World) -> None:
+        """On a target, the guesses of `model` are those of its local source."""
         self.scheduler_config = cost.scheduler_config
         self.model = model
         self.cost = cost
@@ -150,7 +149,7 @@ class SimulatedRunner:
 
         def tree(request: Request, known: list[int]) -> TokenTree:
             def guess(depth: int, token: int) -> Guesses:
-                return self.local_model.guesses(request.sampling, len(known) + depth, token, local.sharpness)
+                return self.model.guesses(request.sampling, len(known) + depth, token, local.sharpness)
 
             depth = min(steps, proposal.max_depth, request.max_len - len(known) - 1)
             return grow_tree(guess, known[-1], depth=depth, width=config.local_width(count), fan=proposal.max_fan)

@@ -70,11 +70,13 @@ class Speculator:
             return True
         if self._wants_to_wait or not costs.overlaps:
             return False
-        seconds = self.policy.target_steps.estimate(batch.num_nodes) + _untimed_drafting(self.round, batch)
+        seconds = self.policy.target_steps.estimate(batch.num_nodes) + _untimed_drafting(
+            self.round, batch, drafted=False
+        )
         return self._remote.wait_until(started_at + seconds, self.stats)
 
     def record_pass(self, round_: Round, batch: Batch, output: RunnerOutput, timed: Pass, *, exact: bool) -> None:
-        drafting = _untimed_drafting(round_, batch) if Source.LOCAL in output.sources else 0.0
+        drafting = _untimed_drafting(round_, batch, drafted=Source.LOCAL in output.sources)
         self.policy.record_pass(timed, exact=exact, drafting=drafting)
 
     def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
@@ -106,7 +108,7 @@ class Speculator:
         alone, speed_up = policy.tune_local(remaining) if has_local else (None, 1.0)
         if self.drafters.respond:
             costs = policy.tune(remaining, self.drafters.step_seconds, self.drafters.round_trip())
-            mode = policy.choose(costs, max(1.0, speed_up))
+            mode = policy.choose(costs, speed_up)
             self.stats.rollback = costs.rollback_ratio
             self.stats.threshold = costs.threshold
             if mode is not Mode.PLAIN:
@@ -116,10 +118,12 @@ class Speculator:
         return Mode.PLAIN, None, None
 
 
-def _untimed_drafting(round_: Round, batch: Batch) -> float:
+def _untimed_drafting(round_: Round, batch: Batch, *, drafted: bool) -> float:
     """The seconds of drafting that the host can't tell apart from the pass that follows."""
     local = batch.proposal.local
-    return round_.local.seconds if round_.local and local and not local.timed else 0.0
+    if not (round_.local and local) or local.timed:
+        return 0.0
+    return round_.local.seconds if drafted else round_.local.standby
 
 
 def _count(round_: Round, batch: Batch, output: RunnerOutput) -> None:

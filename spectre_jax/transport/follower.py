@@ -28,6 +28,7 @@ class Leader:
         terms: dict[str, str],
         on_failure: Callable[[SpectreError], None],
         seconds: float = JOIN_SECONDS,
+        draft_model: str = "",
     ) -> None:
         """Returns when every host has joined.
 
@@ -37,7 +38,7 @@ class Leader:
         logger.info("waiting for the leader at %s", address)
         self._channel = _connect(address, seconds)
         self._outbox: queue.SimpleQueue[pb.FollowerMessage | None] = queue.SimpleQueue()
-        self._outbox.put(pb.FollowerMessage(join=pb.Join(rank=rank, terms=terms)))
+        self._outbox.put(pb.FollowerMessage(join=pb.Join(rank=rank, terms=terms, draft_model=draft_model)))
         self._inbox: queue.SimpleQueue[pb.LeaderMessage] = queue.SimpleQueue()
         self._stream = self._channel.stream_stream(
             f"/{SERVICE}/{METHOD}", pb.FollowerMessage.SerializeToString, pb.LeaderMessage.FromString

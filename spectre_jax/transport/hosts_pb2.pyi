@@ -17,7 +17,7 @@ class FollowerMessage(_message.Message):
     def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[bool] = ..., failure: _Optional[str] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("rank", "terms")
+    __slots__ = ("rank", "terms", "draft_model")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -27,9 +27,11 @@ class Join(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     RANK_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_MODEL_FIELD_NUMBER: _ClassVar[int]
     rank: int
     terms: _containers.ScalarMap[str, str]
-    def __init__(self, rank: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    draft_model: str
+    def __init__(self, rank: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ..., draft_model: _Optional[str] = ...) -> None: ...
 
 class LeaderMessage(_message.Message):
     __slots__ = ("all_joined", "worker_config", "call", "stop", "failure")

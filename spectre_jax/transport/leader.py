@@ -31,6 +31,7 @@ class Followers:
     def __init__(self, host: str, port: int, nnodes: int, terms: dict[str, str]) -> None:
         self._ranks, self._terms = set(range(1, nnodes)), terms
         self._outboxes: dict[int, queue.SimpleQueue[pb.LeaderMessage]] = {}
+        self.draft_models: dict[int, str] = {}  # by rank, as in `Join`
         self._ready: set[int] = set()
         self._changed = threading.Condition()
         self._failure: SpectreError | None = None
@@ -127,6 +128,7 @@ class Followers:
                 self._fail(problems[0])
             if self._failure:
                 raise InputError(str(self._failure))
+            self.draft_models[join.rank] = join.draft_model
             self._outboxes[join.rank] = outbox
             self._changed.notify_all()
 

@@ -33,6 +33,24 @@ def test_speedup_compares_tokens(target_model, draft_model):
         assert max(map(float, re.findall(rf"{mode}: .* ([\d.]+) tokens per verify", output))) > 1
 
 
+@needs_two_cores
+def test_speedup_compares_two_sources(target_model, draft_model):
+    flags = [
+        f"--remote-model={draft_model}",
+        "--pin",
+        "--num-prompts=2",
+        "--modes",
+        "default",
+        "local",
+        "remote",
+        "parallel",
+    ]
+    output = bench("speedup", target_model, draft_model, *flags)
+    assert "The tokens are the same in every mode." in output
+    assert re.search(r"Rounds without a draft: .*parallel 0.0%", output)
+    assert float(re.search(r"parallel: .* ([\d.]+) tokens per verify", output)[1]) > 1
+
+
 def test_dead_drafter_compares_tokens(target_model, draft_model):
     output = bench("dead_drafter", target_model, draft_model, "--turns=2")
     assert re.fullmatch(r"frozen: .*\nkilled: .*\nThe tokens are the same.\n", output)

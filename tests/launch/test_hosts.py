@@ -40,13 +40,20 @@ def greedy(server, prompts, **options):
 
 
 @pytest.mark.parametrize(
-    ("model", "drafted"), [("target_model", False), ("target_model", True), ("moe_model", False), ("moe_model", True)]
+    ("model", "drafted"),
+    [
+        ("target_model", None),
+        ("target_model", "remote"),
+        ("moe_model", None),
+        ("moe_model", "remote"),
+        ("moe_model", "shared"),
+    ],
 )
 def test_two_hosts_give_the_tokens_of_transformers_and_then_drain(model, drafted, request):
     model, prompts = request.getfixturevalue(model), [prompt(1), prompt(37)]
     with contextlib.ExitStack() as stack:
-        flags = []
-        if drafted:
+        flags = [f"--draft-model={model}", "--mode=ordinary"] if drafted == "shared" else []
+        if drafted == "remote":
             drafter = stack.enter_context(contextlib.closing(deploy(model, draft_port=0)))
             flags = [f"--drafter=127.0.0.1:{drafter.draft_port}", "--mode=ordinary"]
         leader, follower = stack.enter_context(two_hosts(model, *flags))
@@ -57,6 +64,7 @@ def test_two_hosts_give_the_tokens_of_transformers_and_then_drain(model, drafted
             return not drafted or max(answer["meta_info"]["spec_accept_length"] for answer in answers) > 2
 
         eventually(speculates_as_asked)  # Drafts can be late on a busy machine.
+        assert ("drafts on the target's own devices" in follower.log) == (drafted == "shared")
 
         # As a scheduler does, signal both at once, in the middle of a request.
         options = {"temperature": 0, "max_new_tokens": 12, "repetition_penalty": 1.5}
@@ -96,6 +104,12 @@ def test_follower_that_cannot_load_tells_the_leader_why(target_model, tmp_path):
     with two_hosts(target_model, follower_flags=[f"--model={tmp_path}"]) as hosts:
         for host in hosts:
             assert_ends_with(host, f"the host of rank 1 failed: {tmp_path} has no model.safetensors")
+
+
+def test_shared_drafter_that_a_follower_lacks_is_refused(target_model, draft_model, moe_model):
+    flags = [f"--draft-model={draft_model}", "--draft-placement=shared"]
+    with two_hosts(target_model, *flags, follower_flags=[f"--draft-model={moe_model}"]) as (leader, _):
+        assert_ends_with(leader, f"{draft_model} runs on the devices of all hosts, so the host of rank 1 needs it too")
 
 
 def test_hosts_with_different_models_are_refused(target_model, moe_model):

@@ -141,6 +141,39 @@ def test_killed_http_process_ends_the_command_and_its_drafter(target_model, draf
         assert_gone(drafter)
 
 
+def test_shared_drafter_is_in_the_one_jax_process_and_takes_over_from_a_killed_remote_one(target_model, draft_model):
+    def accepted(source):
+        families = text_string_to_metric_families(get(server, "/metrics").text)
+        (family,) = (each for each in families if each.name == "spectre_spec_accepted_tokens")
+        return next(sample.value for sample in family.samples if sample.labels["source"] == source)
+
+    body = {"input_ids": prompt(5), "sampling_params": {"temperature": 0, "max_new_tokens": 240, "ignore_eos": True}}
+    sizes = ["--max-running-requests=1", "--chunked-prefill-size=4"]
+    with serve("--model", draft_model, "--draft-port=0", *sizes) as remote:
+        flags = ["--tp=4", f"--draft-model={draft_model}", f"--drafter={remote.draft_address}", "--mode=ordinary"]
+        with start(
+            f"--model={target_model}", *flags, *sizes, "--speculative-branches=0", JAX_NUM_CPU_DEVICES="4"
+        ) as server:
+            assert server.url
+            family = [
+                server.process.pid,
+                *(pid for pid, (parent, _) in processes().items() if parent == server.process.pid),
+            ]
+            assert [pid for pid in family if "jaxlib" in Path(f"/proc/{pid}/maps").read_text()] == family[:1]
+
+            eventually(lambda: server.post(body) and accepted("remote"))
+            with streaming(server, body) as events:
+                remote.process.kill()
+                *_, last, _ = events
+            before = accepted("remote"), accepted("local")
+            after = server.post(body).json()
+            assert accepted("remote") == before[0]
+            assert accepted("local") > before[1] + 60
+    assert json.loads(last)["output_ids"] == after["output_ids"]
+    assert after["output_ids"][:40] == reference_greedy(target_model, prompt(5), 40, eos_token_id=None)
+    assert min(answer["meta_info"]["spec_accept_length"] for answer in (json.loads(last), after)) > 1.5
+
+
 def test_killed_http_process_fails_every_host(target_model):
     hosts = [f"--model={target_model}", "--tp=2", "--nnodes=2", f"--dist-init-addr=127.0.0.1:{free_port_pair()}"]
     with (

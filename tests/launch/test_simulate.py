@@ -61,6 +61,35 @@ def test_plain_step_takes_the_time_to_read_the_weights(simulate, tmp_path):
     assert found["plain"]["tpot_p50"] == pytest.approx(2 + 1e3 * read / 4.8e12 / 0.5, rel=0.01)
 
 
+@pytest.fixture
+def configs(tmp_path):
+    head = dict(architectures=["DFlashDraftModel"], num_hidden_layers=5, num_target_layers=64, block_size=16)
+    head = QWEN3_32B | head | dict(dflash_config=dict(mask_token_id=151669))
+    for name, config in (("model", QWEN3_32B), ("draft", QWEN3_06B), ("head", head)):
+        (tmp_path / f"{name}.json").write_text(json.dumps(config))
+    return lambda name: tmp_path / f"{name}.json"
+
+
+def test_a_shared_drafter_takes_the_targets_time_and_a_remote_one_a_device(simulate, configs):
+    pair = [f"--model={configs('model')}", f"--draft-model={configs('draft')}", "--hardware=h200:2"]
+    load = ["--acceptance=0.8", "--prompt-tokens=8", "--max-new-tokens=800", "--batch-sizes=1", "--modes=ordinary"]
+    remote, shared = simulate(*pair, *load), simulate(*pair, *load, "--draft-placement=shared")
+    for found, devices in ((remote["plain"], 2), (remote["ordinary"], 3), (shared["ordinary"], 2)):
+        assert found["throughput_per_device"] == pytest.approx(found["throughput"] / devices)
+    draft_step = 1 + 1e3 * parameter_count(QWEN3_06B) / 4.8e12 / 0.7  # Each device reads half, at two bytes a weight.
+    round_ms = shared["plain"]["tpot_p50"] + 3 * draft_step
+    assert shared["ordinary"]["tpot_p50"] == pytest.approx(round_ms / (1 + 0.8 + 0.8**2 + 0.8**3), rel=0.04)
+
+
+def test_a_head_and_a_remote_drafter_are_shown_alone_and_together(simulate, configs):
+    models = [f"--model={configs('model')}", f"--draft-model={configs('head')}", f"--remote-model={configs('draft')}"]
+    load = ["--acceptance=0.85", "--remote-acceptance=0.5", "--prompt-tokens=8", "--batch-sizes=1"]
+    found = simulate(*models, *load, "--hardware=h200:1")
+    assert list(found) == ["plain", "local", "remote", "default"]
+    assert found["local"]["accept_length"] > 4 > found["remote"]["accept_length"] > 1.5
+    assert found["default"]["throughput"] > 0.97 * found["local"]["throughput"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

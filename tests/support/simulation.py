@@ -10,7 +10,6 @@ from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import Request, SamplingMetadata
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.sequence import PagedSequence
-from spectre_jax.core.tree import MAX_DEPTH
 from spectre_jax.simulation.costs import Cost
 from spectre_jax.simulation.runner import SimulatedRunner
 from spectre_jax.simulation.server import SimulatedLink, SimulatedServer
@@ -102,13 +101,13 @@ class AuditedRunner(SimulatedRunner):
         return self.local_step if step.kind == "draft" or self.scheduler_config.local_algorithm == "STANDALONE" else 0.0
 
     def _audit_draft_model(self, batch):
-        """It must have read all that it drafts from, and only what the device still remembers."""
+        """It must have read all that it drafts from, in passes that have the rows for it."""
         config, local, caught_up = self.scheduler_config, batch.proposal.local, set()
         for catch_up in batch.catch_ups:
             nodes = 0
             for request, start in zip(catch_up.requests, catch_up.starts, strict=True):
                 tokens = self._tokens[request.slot]
-                assert 0 < len(tokens) - start <= MAX_DEPTH
+                assert start <= len(request.sequence.tokens) <= len(tokens) > start
                 self._write(self.page_table[request.slot], tokens, start, self.draft_memory)
                 nodes += len(tokens) - start
                 caught_up.add(request)

@@ -13,6 +13,7 @@ from spectre_jax.speculation.policy.tuner import Measures, Overrides
 _MARGIN = 1.02  # by which another size, or speculation after plain rounds, must win
 _FIRST_PROBE_GAP, _LONGEST_PROBE_GAP = 16, 512  # plain rounds between probes
 _PROBE_ROUNDS = 2  # The first is not timed: a draft model spends it catching up.
+_TRIAL_ROUNDS = 24  # for which it drafts alone at first, where it seems to pay
 _FIRST_TIMINGS, _FIRST_TIMING_GAP, _TIMING_GAP = 3, 4, 128  # for each bucket; gaps are in rounds
 _SHARPENING, _MOST_VOTES, _SHARPNESS_RANGE = 0.1, 4, (0.25, 32.0)
 
@@ -41,8 +42,14 @@ class LocalPolicy:
         self._streak = 1  # of rounds that paid; a new source gets the benefit of the doubt
         self._probe_gap = _FIRST_PROBE_GAP
         self._plain_rounds = 0
+        self._trial_rounds = _TRIAL_ROUNDS
         self._untimed_rounds = 0
         self._timings = collections.Counter[int]()
+
+    @property
+    def on_trial(self) -> bool:
+        """Filling in gives it too few nodes to show what it could do alone."""
+        return self._trial_rounds > 0
 
     def cost(self, size: int, known: Measures, overrides: Overrides) -> LocalCost:
         """Of drafting for a pass that verifies `size` positions for each request."""
@@ -57,7 +64,8 @@ class LocalPolicy:
         if not overrides.depth and overrides.fan != 1:
             rate = length / max(known.target_step(known.batch * size) + steps * pass_seconds, 1e-9)
             steps = min(steps, worthwhile_steps(chances[0], chances[size - 2], rate * pass_seconds))
-        return LocalCost(size, steps, length, steps * pass_seconds)
+        catches_up = self._source.algorithm == "STANDALONE"
+        return LocalCost(size, steps, length, steps * pass_seconds, standby=catches_up * pass_seconds)
 
     def tune(self, known: Measures, overrides: Overrides, *, search: bool) -> tuple[LocalCost, float]:
         """The best way to draft with this source alone, and its speed-up. Without `search`, the size stays."""
@@ -77,6 +85,7 @@ class LocalPolicy:
         """Asked in each round that has no remote drafter. A source that doesn't pay is still tried now and then."""
         if speed_up >= (self.acceptance.break_even if self._streak else _MARGIN):
             self._streak += 1
+            self._trial_rounds -= 1
             if self._streak > _FIRST_PROBE_GAP:
                 self._probe_gap = _FIRST_PROBE_GAP
             return True

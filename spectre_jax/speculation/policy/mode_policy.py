@@ -142,7 +142,9 @@ class ModePolicy:
         # Stopping is easier than starting again, for which the drafter must catch up. So speculation goes on
         # until it loses by more than the noise in the estimate, which shrinks with the evidence.
         needed = self.acceptance.break_even if self._streak else _WORTHWHILE
-        if speed_up < needed * rival or costs.first_hit < _HOPELESS:
+        if self.local and rival > 1:  # That is no worse a bet, and it leaves the drafter to its own users.
+            needed = math.inf if self.local.on_trial else rival * max(needed, 1)
+        if speed_up < needed or costs.first_hit < _HOPELESS:
             self._streak = 0
             return Mode.PLAIN
         self._streak += 1

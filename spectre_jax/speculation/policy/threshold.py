@@ -49,6 +49,7 @@ class LocalCost(NamedTuple):
     steps: int
     accept_length: float
     seconds: float
+    standby: float = 0.0  # of `seconds`, what an overlapped round pays even if the source turns out not to be needed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,10 +123,12 @@ class CostModel:
         """F."""
         return self.fill.accept_length if self.fill else 1.0
 
-    @property
-    def _filling(self) -> float:
-        """The local source runs only in rounds in which some request has rolled back."""
-        return (1 - (1 - self.miss) ** self.batch) * self.fill.seconds if self.fill else 0.0
+    def _filling(self, *, overlapped: bool) -> float:
+        """The local source drafts only in rounds in which some request has rolled back."""
+        if not self.fill:
+            return 0.0
+        nobody = (1 - self.miss) ** self.batch
+        return (1 - nobody) * self.fill.seconds + nobody * overlapped * self.fill.standby
 
     def blind_drafts(self, offered: int) -> int:
         """For how many of the drafts on offer a pass has rows, when it is queued before the rollbacks are known."""
@@ -145,13 +148,13 @@ class CostModel:
     def _overlapped_round(self) -> float:
         """The host's work is hidden too, but it shortens the drafter's time, and the bucket is chosen blind."""
         rows = self.batch + (self.batch if self.fill else self.blind_drafts(self.batch)) * (self.draft_tokens - 1)
-        return max(self.target_step(rows) + self._filling, self.drafting_ahead + self.host_step)
+        return max(self.target_step(rows) + self._filling(overlapped=True), self.drafting_ahead + self.host_step)
 
     @functools.cached_property
     def _serial_round(self) -> float:
         """Requests that rolled back make the pass cheaper, but only where they let it take a smaller bucket."""
         if self.fill:
-            return self.host_step + self._filling + max(self.verify_step, self.drafting_ahead)
+            return self.host_step + self._filling(overlapped=False) + max(self.verify_step, self.drafting_ahead)
         drafting, r, batch = self.drafting_ahead, self.rollback_ratio, self.batch
         mean, spread, nobody = batch * (1 - r), math.sqrt(batch * r * (1 - r)), r**batch
         # The number of requests with a draft is binomial. Two of its values stand for all but zero.

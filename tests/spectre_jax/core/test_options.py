@@ -38,7 +38,12 @@ def test_bad_sampling_option_is_named(name, value):
     [
         (dict(mode="fast"), "mode must be one of"),
         (dict(mode="parallel"), "needs a drafter"),
-        (dict(draft_model="a", drafter="b:1"), "not both"),
+        (dict(draft_model="a", drafter="b:1", draft_placement="process"), "beside --drafter"),
+        (dict(draft_model="a", draft_placement="shared", mode="parallel"), "--mode parallel is for a drafter process"),
+        (dict(speculative_draft_model_path="a", draft_tp_size=2), "--draft-tp is for a drafter process"),
+        (dict(speculative_draft_model_path="a", draft_model="b"), "different models"),
+        (dict(speculative_algorithm="DFLASH"), "needs --speculative-draft-model-path"),
+        (dict(draft_placement="shared"), "goes with draft_model"),
         (
             dict(speculative_num_steps=3, speculative_num_draft_tokens=8, speculative_eagle_topk=1),
             "speculative_num_draft_tokens 4",

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from spectre_jax import SpectreError
-from spectre_jax.engine.devices import Machine, divide, start_jax
+from spectre_jax.engine.devices import Machine, divide, has_spare, start_jax
 
 H100S, DRAFTER_BYTES = Machine("gpu", 8, 8, 85 * 10**9), 1.2e9
 V6E, TPU7X = Machine("tpu", 8, 8), Machine("tpu", 8, 4)
@@ -29,6 +29,14 @@ def test_with_no_card_spare_both_models_fit_on_the_last_one():
     assert target + drafter < 0.95 * H100S.device_bytes
     assert 0.9 * target > 470e9 / 8 + 5e9  # Qwen3-235B-A22B, and some KV
     assert 0.8 * drafter > DRAFTER_BYTES + 3e9
+
+
+@pytest.mark.parametrize(
+    ("machine", "target", "spare"),
+    [(H100S, 4, True), (H100S, 8, False), (V6E, 4, True), (V6E, 8, False), (TPU7X, 8, False)],
+)
+def test_a_drafter_gets_a_process_only_where_a_device_is_left_for_it(machine, target, spare):
+    assert has_spare(machine, target) == spare
 
 
 def test_memory_share_that_the_user_set_is_kept():

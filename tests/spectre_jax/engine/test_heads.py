@@ -1,0 +1,125 @@
+"""Heads in the engine: tokens against plain decoding, and drafts and passes against their authors' code."""
+
+import contextlib
+import dataclasses
+
+import pytest
+
+from spectre_jax import SamplingParams
+from spectre_jax.core.batch import Source
+from spectre_jax.core.errors import InputError
+from spectre_jax.speculation.policy.threshold import Mode
+from tests.support.checkpoints import reference_greedy
+from tests.support.engines import answers, assert_every_page_free, complete, deploy, prompt
+from tests.support.heads import reference_draft, reference_passes, train_head, write_deep_target, write_head
+from tests.support.jobs import MIXED
+from tests.support.sources import drafting, recorded_drafts
+
+PROMPTS = [prompt(19), prompt(33)]
+GREEDY = SamplingParams(temperature=0, max_new_tokens=24, ignore_eos=True)
+SEEDED = dataclasses.replace(GREEDY, temperature=0.3, seed=1)
+LEARNT = [(each, params) for params in (GREEDY, SEEDED) for each in PROMPTS]
+SIZES = dict(max_running_requests=2, chunked_prefill_size=8, page_size=4, speculative_num_draft_tokens=None)
+
+
+@pytest.fixture(scope="module")
+def deep_model(tmp_path_factory):
+    return write_deep_target(tmp_path_factory.mktemp("deep"))
+
+
+@pytest.fixture(scope="module")
+def remote(deep_model):
+    """The target itself. It serves as the plain engine too."""
+    with contextlib.closing(deploy(deep_model, draft_port=0, max_running_requests=2, chunked_prefill_size=8)) as each:
+        yield each
+
+
+@pytest.fixture(scope="module", params=["DFLASH", "DSPARK", "EAGLE3"])
+def head(request, deep_model, tmp_path_factory):
+    learnt = [(each, reference_greedy(deep_model, each, 24, eos_token_id=None)) for each in PROMPTS]
+    return request.param, train_head(tmp_path_factory.mktemp("head"), deep_model, request.param, learnt)
+
+
+def deploy_head(deep_model, head, remote, **options):
+    algorithm, folder = head
+    flags = dict(speculative_algorithm=algorithm, speculative_draft_model_path=folder, speculative_eagle_topk=2)
+    return contextlib.closing(deploy(deep_model, drafter=f"127.0.0.1:{remote.draft_port}", **flags, **SIZES | options))
+
+
+@pytest.fixture(scope="module")
+def target(deep_model, head, remote):
+    with deploy_head(deep_model, head, remote) as deployment:
+        yield deployment
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["in series", "overlapped"])
+def test_trees_give_plain_tokens(target, remote, overlap):
+    with drafting(target, overlap=overlap) as stats:
+        assert answers(target, LEARNT + MIXED[4:]) == answers(remote, LEARNT + MIXED[4:])
+    assert stats.accepted_by[Source.LOCAL] > 30
+    assert_every_page_free(target)
+
+
+@pytest.mark.parametrize("shape", [{}, dict(fan=1)], ids=["trees", "chains"])
+def test_a_learnt_answer_takes_no_more_passes_than_in_the_authors_loop(target, deep_model, head, shape):
+    algorithm, folder = head
+    if algorithm == "EAGLE3":
+        shape = shape | dict(depth=3, draft_tokens=4 if shape else 8)
+    target.loop.flush_cache().result()
+    for tokens in PROMPTS:
+        theirs = reference_passes(folder, deep_model, tokens, 24)
+        assert theirs <= 6
+        for cached in (False, True):
+            with drafting(target, **shape):
+                (answer,) = complete(target, [(tokens, GREEDY)])
+            assert (answer.cached_tokens >= 16) == cached
+            assert answer.spec_verify_ct <= theirs
+
+
+def test_drafts_are_the_authors_after_accepted_branches_and_on_pages_that_another_text_left(target, deep_model, head):
+    """The second prompt leaves the first one's answer at a page's end, where EAGLE's last row no longer holds."""
+    target.loop.flush_cache().result()
+    with drafting(target):
+        (learnt,) = complete(target, [(PROMPTS[0], GREEDY)])
+    known = (PROMPTS[0] + learnt.output_ids)[:40]
+    jobs = [(tokens, dataclasses.replace(GREEDY, max_new_tokens=7)) for tokens in (known + prompt(1), prompt(3))]
+    with drafting(target, overlap=True, draft_tokens=4, fan=1), recorded_drafts(target) as drafts:
+        assert complete(target, jobs)[0].cached_tokens == (36 if head[0] == "EAGLE3" else 40)
+    assert len(drafts) > 6
+    for tokens, draft in drafts:
+        assert draft == reference_draft(head[1], deep_model, tokens)[: len(draft)]
+
+
+def test_head_and_remote_drafter_together_give_plain_tokens_on_8_devices(deep_model, head, remote):
+    with deploy_head(deep_model, head, remote, tp_size=8, speculative_num_draft_tokens=4) as target:
+        expected = answers(remote, LEARNT)
+        with drafting(target, draft_tokens=4) as stats:
+            assert answers(target, LEARNT) == expected
+        assert stats.accepted_by[Source.LOCAL] > 30
+        assert_both_sources_give(target, expected)
+
+
+def test_head_and_remote_drafter_together_give_plain_tokens(target, remote):
+    assert_both_sources_give(target, answers(remote, LEARNT))
+
+
+def assert_both_sources_give(target, expected):
+    with drafting(target, remote=True, mode=Mode.PARALLEL, draft_tokens=3, width=1) as stats:
+        for _ in range(20):  # Drafts can be late on a busy machine.
+            assert answers(target, LEARNT) == expected
+            if stats.accepted_by[Source.REMOTE] and stats.accepted_by[Source.LOCAL]:
+                return
+    raise AssertionError(stats)
+
+
+def test_flags_that_do_not_fit_a_head_are_refused_before_anything_loads(deep_model, target_model, tmp_path):
+    head = write_head(tmp_path, deep_model, "zlab-dflash")
+    for model, options, message in [
+        (target_model, dict(draft_model=head), r"depth \(num_hidden_layers\) of 7, and .* has 2"),
+        (deep_model, dict(draft_model=head, speculative_algorithm="EAGLE3"), "is a head for DFLASH"),
+        (deep_model, dict(draft_model=head, draft_placement="process"), "runs on its target's devices"),
+        (deep_model, dict(draft_model=head, mode="parallel"), "--mode parallel is for a drafter process"),
+        (deep_model, dict(draft_model=target_model, speculative_algorithm="DFLASH"), "its algorithm is STANDALONE"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            deploy(model, **options)

@@ -1,0 +1,54 @@
+"""Engines with a source of drafts on their own devices, and ways to look at what it drafts."""
+
+import contextlib
+import copy
+
+import numpy as np
+
+from spectre_jax.core.batch import Source
+from spectre_jax.runtime.step_inputs import Rows
+from spectre_jax.speculation.policy.mode_policy import ModePolicy
+from spectre_jax.speculation.policy.threshold import Mode
+from spectre_jax.speculation.policy.tuner import Overrides
+from tests.support.engines import eventually
+
+
+@contextlib.contextmanager
+def drafting(target, *, remote=False, overlap=None, mode=Mode.ORDINARY, looks_up=False, **overrides):
+    """Gives the engine a fresh speculator, and yields its statistics. `overlap` pins whether rounds overlap."""
+    engine = target.loop.engine
+    policy = ModePolicy(Overrides(mode=mode, looks_up=looks_up, **overrides), target.scheduler_config)
+    policy.target_steps = copy.deepcopy(target.policy.target_steps)
+    policy.local = copy.deepcopy(target.policy.local)
+    with contextlib.ExitStack() as stack:
+        links = target.connect_drafters(stack) if remote else []
+        eventually(lambda: not engine.busy and all(link.connection for link in links))
+        stack.callback(setattr, engine, "speculator", engine.speculator)
+        stack.callback(eventually, lambda: not engine.busy)
+        engine.speculator = target.make_speculator(links, policy)
+        if overlap is not None:
+            vars(engine)["_can_run_ahead"] = lambda _: overlap and engine.scheduler.reserve_ahead()
+            stack.callback(vars(engine).pop, "_can_run_ahead")
+        engine.stats = engine.speculator.stats
+        yield engine.stats
+
+
+@contextlib.contextmanager
+def recorded_drafts(target):
+    """Yields a list that gets (a request's tokens, the local source's draft for them) for each verify."""
+    runner, drafts = target.loop.engine.runner, []
+    collect = runner.collect
+
+    def recording(step):
+        rows = Rows(*np.asarray(step.rows))
+        for index, request in enumerate(step.batch.decodes):
+            own = (rows.sequence == index) & (rows.rank >= 0) & (rows.source == Source.LOCAL)
+            if own.any() and not request.finished:
+                drafts.append((list(request.sequence.tokens), rows.token[own].tolist()))
+        return collect(step)
+
+    runner.collect = recording
+    try:
+        yield drafts
+    finally:
+        del runner.collect
