@@ -6,7 +6,13 @@ import importlib.metadata
 from pathlib import Path
 from typing import Any
 
-from launch.engine_flags import add_engine_flags, add_memory_flags, add_model_flags, add_source_flags
+from launch.engine_flags import (
+    add_draft_model_flags,
+    add_engine_flags,
+    add_memory_flags,
+    add_model_flags,
+    add_source_flags,
+)
 from launch.evidence_flags import add_evidence_commands
 from launch.reference_flags import add_reference_flags
 from launch.serve_flags import add_http_flags
@@ -58,6 +64,7 @@ def build_parser() -> argparse.ArgumentParser:
     preflight.add_argument("--hardware", required=True, metavar="KIND:DEVICES", help=f"KIND is {', '.join(HARDWARE)}")
     preflight.add_argument("--json", action="store_true", help="print the report as JSON")
     add_model_flags(preflight)
+    add_draft_model_flags(preflight.add_argument_group("a drafter on the model's own devices").add_argument)
     add_memory_flags(preflight)
 
     check = commands.add_parser("check", help="check and time the kernels on this machine", allow_abbrev=False)

@@ -3,12 +3,20 @@
 import argparse
 import dataclasses
 import json
+import math
 import sys
+from typing import TYPE_CHECKING
 
 from launch.arguments import engine_options
-from spectre_jax.core.errors import SpectreError
+from spectre_jax.core.config import ModelConfig
+from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.core.options import EngineOptions
 from spectre_jax.preflight.hardware import isolate_from_hardware, parse_hardware
 from spectre_jax.weights.checkpoint import read_config
+
+if TYPE_CHECKING:
+    from spectre_jax.preflight.report import Report
+    from spectre_jax.runtime.local_model import DraftConfig
 
 
 def run(args: argparse.Namespace) -> None:
@@ -19,12 +27,34 @@ def run(args: argparse.Namespace) -> None:
     from spectre_jax.preflight.rehearsal import rehearse
     from spectre_jax.preflight.report import Report
 
-    print(f"Trying {args.model} for {args.hardware}. Nothing runs: its steps are only compiled.", file=sys.stderr)
-    report = Report.of(rehearse(config, options, hardware, count))
+    draft = _read_drafter(options.draft_model, config, options, args.model) if options.draft_model else None
+    models = f"{args.model} with {options.draft_model}" if draft else args.model
+    print(f"Trying {models} for {args.hardware}. Nothing runs: its steps are only compiled.", file=sys.stderr)
+    report = Report.of(rehearse(config, options, hardware, count, draft))
     print(json.dumps(dataclasses.asdict(report), indent=2) if args.json else report.text())
+    _advise(report, config, options)
+
+
+def _read_drafter(name: str, target: ModelConfig, options: EngineOptions, target_name: str) -> "DraftConfig":
+    from spectre_jax.engine.draft_placement import check_drafter
+    from spectre_jax.weights.heads import read_draft_config
+
+    draft = read_draft_config(name)
+    check_drafter(draft, target, options, name, target_name)
+    if flag := options.needs_draft_process:
+        raise InputError(f"preflight puts {name} on its target's devices, and {flag} is for a drafter process")
+    return draft
+
+
+def _advise(report: "Report", config: ModelConfig, options: EngineOptions) -> None:
+    """Names the largest --mem-fraction-static, if the steps have no room or the KV pool cuts the context short."""
+    fraction = options.mem_fraction_static + report.spare_bytes / report.usable_bytes - 0.01
     if report.spare_bytes < 0:
-        fraction = options.mem_fraction_static + report.spare_bytes / report.usable_bytes - 0.01
         raise SpectreError(
             f"the largest step is {-report.spare_bytes / 1e9:.2f} GB short on each device: it would fit with "
             f"--mem-fraction-static {fraction:.2f}, or with a lower --max-running-requests or --chunked-prefill-size"
         )
+    fraction = math.floor(100 * fraction) / 100
+    is_cut = report.kv_tokens < (options.context_length or config.max_positions)
+    if is_cut and not options.max_total_tokens and fraction > options.mem_fraction_static:
+        print(f"For a longer context, there is room for --mem-fraction-static {fraction:.2f}.", file=sys.stderr)

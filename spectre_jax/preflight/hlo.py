@@ -24,13 +24,19 @@ class Instruction(NamedTuple):
         return set(re.findall(r"%([\w.-]+)", self.rest))
 
 
-def instructions(text: str) -> list[Instruction]:
-    """Those that can run. XLA leaves some computations behind that nothing calls."""
+def computations(text: str) -> dict[str, list[Instruction]]:
+    """Those that can run, by name. XLA leaves some behind that nothing calls."""
     found = _COMPUTATION.findall(text)
-    unvisited = {name: body for _, name, body in found}
-    result, reached = [], [name for is_entry, name, _ in found if is_entry]
+    bodies = {name: body for _, name, body in found}
+    result: dict[str, list[Instruction]] = {}
+    reached = [name for is_entry, name, _ in found if is_entry]
     while reached:
-        for parts in _INSTRUCTION.findall(unvisited.pop(reached.pop(), "")):
-            result.append(Instruction(*parts))
-            reached += [name for name in result[-1].mentions if name in unvisited]
+        if (name := reached.pop()) not in result:
+            result[name] = [Instruction(*parts) for parts in _INSTRUCTION.findall(bodies[name])]
+            reached += [called for each in result[name] for called in each.mentions if called in bodies]
     return result
+
+
+def instructions(text: str) -> list[Instruction]:
+    """Those that can run, with those inside fusions."""
+    return [each for body in computations(text).values() for each in body]

@@ -1,7 +1,7 @@
-"""Sizes a model for absent hardware and compiles its steps, by the same code that serving uses."""
+"""Sizes a model and its drafter for absent hardware and compiles their steps, by the same code that serving uses."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -10,14 +10,24 @@ from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.layers import Placement
 from spectre_jax.parallel.mesh import abstract_mesh, mesh_of
 from spectre_jax.preflight.hardware import DEVICE_COUNTS, HARDWARE, Hardware
 from spectre_jax.preflight.topology import absent_devices
 from spectre_jax.runtime import setup
 from spectre_jax.runtime.autotuning import autotune_jobs
-from spectre_jax.runtime.compiler import lowerings_for
+from spectre_jax.runtime.compiler import Key, lowerings_for
+from spectre_jax.runtime.local_model import DraftConfig, LocalModel, build_local, layers_of
 
 _TPU_MEMORY_SHARE = 0.97  # The runtime keeps the rest.
+
+
+class Plan(NamedTuple):
+    """What serving would compile its programs for. The weights are abstract."""
+
+    model: Decoder
+    scheduler_config: SchedulerConfig
+    local: LocalModel | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +35,9 @@ class Rehearsal:
     hardware: Hardware
     model: Decoder  # with abstract weights
     scheduler_config: SchedulerConfig
+    local: LocalModel | None  # a drafter on the same devices
     programs: dict[str, Any]  # the compiled "prefill" and "verify" passes, then the other programs of a step
+    local_programs: dict[str, Any]  # the drafter's
 
 
 def usable_bytes(hardware: Hardware) -> float:
@@ -33,53 +45,90 @@ def usable_bytes(hardware: Hardware) -> float:
     return hardware.memory_bytes * (_TPU_MEMORY_SHARE if hardware.platform == "tpu" else setup.GPU_MEMORY_SHARE)
 
 
-def rehearse(config: ModelConfig, options: EngineOptions, hardware: Hardware, count: int) -> Rehearsal:
-    """Raises SpectreError if the model doesn't fit, which takes no compiler to find out, or doesn't compile."""
-    options = dataclasses.replace(options, drafter="any:1")  # A target's steps, which verify drafts.
-    try:
-        scheduler_config = _config(config, options, hardware, count)
-    except setup.DoesNotFit as error:
-        raise SpectreError(f"{error}. {_what_would_fit(config, options)}") from error
-
-    placement = setup.place(options, mesh_of(absent_devices(hardware, count)), hardware.platform)
-    kernels = {field: job.candidates[0] for field, job in autotune_jobs(config, options, placement).items()}
-    model = Decoder(config, dataclasses.replace(placement, **kernels))
-    rows, lowerings = scheduler_config.verified_rows, lowerings_for(model, scheduler_config)
-    keys = {
-        "prefill": ("forward", scheduler_config.step_nodes),
-        "verify": ("forward", rows),
-        "logits": ("logits", rows),
-        "sampling": ("sample", rows),
-        "selection": ("select", scheduler_config.candidate_bucket(scheduler_config.max_running)),
-        "layout": ("prepare", rows),
-        "penalties": ("penalize", rows),
-    }
+def rehearse(
+    config: ModelConfig, options: EngineOptions, hardware: Hardware, count: int, draft: DraftConfig | None = None
+) -> Rehearsal:
+    """Raises SpectreError if the models don't fit, which takes no compiler to find out, or don't compile."""
+    planned = plan(config, options, hardware, count, draft)
+    lowerings, sizes = lowerings_for(*planned), planned.scheduler_config
+    groups = (_target_keys(sizes), local_keys(sizes))
+    keys = dict.fromkeys(key for group in groups for key in group.values())
     try:
         with setup.explaining_out_of_memory():
             # One at a time, as in serving: libtpu has crashed when two threads compiled at once.
-            compiled = {key: lowerings[key]().compile() for key in dict.fromkeys(keys.values())}
-            return Rehearsal(hardware, model, scheduler_config, {name: compiled[key] for name, key in keys.items()})
+            compiled = {key: lowerings[key]().compile() for key in keys}
     except jax.errors.JaxRuntimeError as error:
         raise SpectreError(f"the steps don't compile for {hardware.name}: {first_line(error)}") from error
+    programs, local_programs = ({name: compiled[key] for name, key in group.items()} for group in groups)
+    return Rehearsal(hardware, planned.model, sizes, planned.local, programs, local_programs)
 
 
-def _config(config: ModelConfig, options: EngineOptions, hardware: Hardware, count: int) -> SchedulerConfig:
-    model = Decoder(config, setup.place(options, abstract_mesh(count), hardware.platform))
-    return setup.choose_scheduler_config(model, options, usable_bytes(hardware))
+def plan(
+    config: ModelConfig, options: EngineOptions, hardware: Hardware, count: int, draft: DraftConfig | None = None
+) -> Plan:
+    """Compiles nothing. Raises SpectreError if the models don't fit."""
+    if not options.speculates:
+        options = dataclasses.replace(options, drafter="any:1")  # A target's steps, which verify drafts.
+    try:
+        scheduler_config = _config(config, draft, options, hardware, count)
+    except setup.DoesNotFit as error:
+        raise SpectreError(f"{error}. {_what_would_fit(config, draft, options)}") from error
+
+    portable = setup.place(options, mesh_of(absent_devices(hardware, count)), hardware.platform)
+    model = Decoder(config, with_first_kernels(config, options, portable))
+    local = build_local(draft, config, with_first_kernels(layers_of(draft), options, portable)) if draft else None
+    return Plan(model, scheduler_config, local)
 
 
-def _what_would_fit(config: ModelConfig, options: EngineOptions) -> str:
+def with_first_kernels(config: ModelConfig, options: EngineOptions, portable: Placement) -> Placement:
+    """Serving would time the candidates, which takes the hardware."""
+    kernels: dict[str, Any] = {
+        field: job.candidates[0] for field, job in autotune_jobs(config, options, portable).items()
+    }
+    return dataclasses.replace(portable, **kernels)
+
+
+def local_keys(config: SchedulerConfig) -> dict[str, Key]:
+    """The drafter's largest programs."""
+    if config.local is None:
+        return {}
+    # Trees narrow as the batch grows, so the most requests need not make the most rows.
+    rows = {count: count * (config.local.block_size or config.local_width(count)) for count in config.local_buckets}
+    requests = max(rows, key=lambda count: (rows[count], count))
+    return {"local_draft": ("local_draft", requests), "local_extend": ("local_extend", config.step_nodes)}
+
+
+def _target_keys(config: SchedulerConfig) -> dict[str, Key]:
+    rows = config.verified_rows
+    return {
+        "prefill": ("forward", config.step_nodes),
+        "verify": ("forward", rows),
+        "logits": ("logits", rows),
+        "sampling": ("sample", rows),
+        "selection": ("select", config.candidate_bucket(config.max_running)),
+        "layout": ("prepare", rows),
+        "penalties": ("penalize", rows),
+    }
+
+
+def _config(
+    config: ModelConfig, draft: DraftConfig | None, options: EngineOptions, hardware: Hardware, count: int
+) -> SchedulerConfig:
+    placement = setup.place(options, abstract_mesh(count), hardware.platform)
+    local = build_local(draft, config, placement) if draft else None
+    return setup.choose_scheduler_config(Decoder(config, placement), options, usable_bytes(hardware), local=local)
+
+
+def _what_would_fit(config: ModelConfig, draft: DraftConfig | None, options: EngineOptions) -> str:
     """The fewest devices of each kind that hold the weights and one whole context."""
     whole = dataclasses.replace(options, context_length=options.context_length or config.max_positions)
 
     def fits(hardware: Hardware, count: int) -> bool:
         try:
-            return bool(_config(config, whole, hardware, count))
+            return bool(_config(config, draft, whole, hardware, count))
         except setup.DoesNotFit:
             return False
 
     fewest = {kind: next((n for n in DEVICE_COUNTS if fits(each, n)), None) for kind, each in HARDWARE.items()}
-    choices = ", ".join(f"{kind}:{count}" for kind, count in fewest.items() if count)
-    return (
-        f"With a context of {whole.context_length} tokens it would fit on {choices or 'none of the hardware we know'}"
-    )
+    choices = ", ".join(f"{kind}:{count}" for kind, count in fewest.items() if count) or "none of the hardware we know"
+    return f"With a context of {whole.context_length} tokens {'the pair' if draft else 'it'} would fit on {choices}"

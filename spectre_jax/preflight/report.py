@@ -2,13 +2,15 @@
 
 import collections
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
+from spectre_jax.models.decoder import Decoder
 from spectre_jax.preflight.hlo import instructions
 from spectre_jax.preflight.rehearsal import Rehearsal, usable_bytes
 from spectre_jax.preflight.roofline import Roofline, roofline
 from spectre_jax.runtime.autotuning import describe
 from spectre_jax.runtime.device_state import state_spec
+from spectre_jax.runtime.local_extend import local_state_spec
 from spectre_jax.runtime.setup import bytes_per_device
 
 _ROOFLINE_CONTEXT = 1024
@@ -16,8 +18,47 @@ _COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "col
 
 
 @dataclasses.dataclass(frozen=True)
+class DrafterReport:
+    """A drafter on the target's devices. Bytes are for each device."""
+
+    algorithm: str
+    weight_bytes: int
+    kv_bytes: int  # for as many tokens as the target's pool
+    feature_bytes: int  # the target's hidden states that a head reads, in the largest step
+    temporary_bytes: dict[str, int]  # of its largest programs
+    step_bytes: int  # that it adds to the target's largest step
+
+    @classmethod
+    def of(cls, rehearsal: Rehearsal) -> Self | None:
+        local, config, target = rehearsal.local, rehearsal.scheduler_config, rehearsal.model
+        if local is None or config.local is None:
+            return None
+        state, temporaries = local_state_spec(local, config), _temporary_bytes(rehearsal.local_programs)
+        taps = 0 if isinstance(local, Decoder) else len(local.feature_layers)
+        features = config.step_nodes * taps * target.config.hidden_size * target.placement.dtype.itemsize
+        # Programs run in turn, so only the largest temporaries count. Features live until the next step has its own.
+        excess = max(temporaries.values()) - max(_temporary_bytes(rehearsal.programs).values())
+        return cls(
+            algorithm=config.local.algorithm,
+            weight_bytes=bytes_per_device(local),
+            kv_bytes=bytes_per_device(state.caches),
+            feature_bytes=features,
+            temporary_bytes=temporaries,
+            step_bytes=2 * features + bytes_per_device(state.latest) + max(0, excess),
+        )
+
+    @property
+    def memory(self) -> dict[str, int]:
+        return {
+            f"drafter's weights ({self.algorithm})": self.weight_bytes,
+            "drafter's KV pool": self.kv_bytes,
+            "drafter's addition to a step": self.step_bytes,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
 class Report:
-    """Bytes are for each device."""
+    """Bytes are for each device, and leave out the `drafter`."""
 
     devices: int
     dtype: str
@@ -32,6 +73,7 @@ class Report:
     collectives_per_layer: dict[str, dict[str, float]]  # in the prefill and the verify pass
     roofline_context: int
     rooflines: list[Roofline]
+    drafter: DrafterReport | None
 
     @classmethod
     def of(cls, rehearsal: Rehearsal) -> Self:
@@ -41,7 +83,6 @@ class Report:
         if model.config.mixture or model.config.quantization:
             kernels["grouped matmul"] = describe(placement.matmul)
         state = state_spec(model, config)
-        memories = [program.memory_analysis() for program in programs.values()]
         # The logits stay alive beside whatever a step needs for itself.
         logits = programs["logits"].memory_analysis().output_size_in_bytes
         tokens, context = config.num_pages * config.page_size, min(_ROOFLINE_CONTEXT, config.context_length)
@@ -61,7 +102,7 @@ class Report:
             kv_bytes=bytes_per_device(state.caches),
             step_bytes=logits
             + bytes_per_device([state.requests, state.penalties])
-            + max(memory.temp_size_in_bytes for memory in memories),
+            + max(_temporary_bytes(programs).values()),
             usable_bytes=int(usable_bytes(rehearsal.hardware)),
             kv_tokens=tokens,
             context_length=config.context_length,
@@ -73,19 +114,24 @@ class Report:
                 roofline(name, model, rehearsal.hardware, sequences=s, nodes=n, sampled=r, context=context)
                 for name, (s, n, r) in steps.items()
             ],
+            drafter=DrafterReport.of(rehearsal),
         )
 
     @property
-    def spare_bytes(self) -> int:
-        return self.usable_bytes - self.weight_bytes - self.kv_bytes - self.step_bytes
-
-    def text(self) -> str:
-        memory = {
+    def memory(self) -> dict[str, int]:
+        return {
             f"weights ({self.weight_dtype})": self.weight_bytes,
             "KV pool": self.kv_bytes,
             "largest step": self.step_bytes,
-            "spare": self.spare_bytes,
+            **(self.drafter.memory if self.drafter else {}),
         }
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.usable_bytes - sum(self.memory.values())
+
+    def text(self) -> str:
+        memory = self.memory | {"spare": self.spare_bytes}
         collectives = {
             step: ", ".join(f"{count:g} {name}" for name, count in counts.items()) or "none"
             for step, counts in self.collectives_per_layer.items()
@@ -103,6 +149,10 @@ class Report:
             "\n".join([title, *(f"  {name:<34}{value}" for name, value in rows.items())])
             for title, rows in sections.items()
         )
+
+
+def _temporary_bytes(programs: dict[str, Any]) -> dict[str, int]:
+    return {name: program.memory_analysis().temp_size_in_bytes for name, program in programs.items()}
 
 
 def _collectives_per_layer(program: str, layers: int) -> dict[str, float]:

@@ -22,7 +22,7 @@ from spectre_jax.preflight.topology import absent_devices
 from spectre_jax.runtime.autotuning import autotune_jobs
 from spectre_jax.runtime.compiler import lowerings_for
 from spectre_jax.runtime.setup import choose_scheduler_config, place
-from tests.support.configs import QWEN3_32B, write_config
+from tests.support.configs import EAGLE3_HEAD, QWEN3_32B, write_config
 
 
 def preflight(folder, *flags):
@@ -31,12 +31,19 @@ def preflight(folder, *flags):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_preflight_needs_only_a_config_and_spans_hosts(tmp_path):
-    result = preflight(tmp_path, "--hardware=h200:16", "--json", "--max-total-tokens=64000")
+def test_preflight_needs_only_configs_and_spans_hosts(tmp_path):
+    head = tmp_path / "head.json"
+    head.write_text(json.dumps(EAGLE3_HEAD | {"eagle_aux_hidden_state_layer_ids": [0, 1]}))
+    flags = ["--hardware=h200:16", "--json", "--max-total-tokens=64000", "--speculative-algorithm=EAGLE3"]
+    result = preflight(tmp_path, *flags, f"--speculative-draft-model-path={head}")
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert (report["devices"], report["kv_tokens"]) == (16, 64000)
     assert report["kv_bytes"] == 64000 * 2 * 256 * 2  # layers, a key and a value, bfloat16
+    drafter = report["drafter"]
+    assert (drafter["algorithm"], drafter["kv_bytes"]) == ("EAGLE3", report["kv_bytes"] / 2)
+    assert drafter["step_bytes"] > drafter["feature_bytes"] == 2048 * 2 * 5120 * 2  # a prefill chunk, at two layers
+    assert drafter["temporary_bytes"].keys() == {"local_draft", "local_extend"}
 
 
 def test_preflight_fails_when_the_steps_have_no_room_and_its_advice_works(tmp_path):

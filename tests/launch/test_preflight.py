@@ -15,7 +15,7 @@ from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.preflight.hardware import HARDWARE
 from spectre_jax.preflight.roofline import roofline
 from spectre_jax.runtime.setup import place
-from tests.support.configs import QWEN3_32B, QWEN3_235B, parameter_count, write_config
+from tests.support.configs import QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head, parameter_count, write_config
 
 
 @pytest.fixture
@@ -33,6 +33,38 @@ def test_model_that_does_not_fit_is_refused_with_what_would(refusal):
     message = refusal(QWEN3_235B, "--hardware=v5e:8")
     assert "don't fit" in message
     assert "would fit on v5e:64, v6e:32, v5p:8, tpu7x:8, h100:8, h200:4" in message
+
+
+@pytest.fixture
+def drafter_file(tmp_path):
+    def write(config):
+        (path := tmp_path / "drafter.json").write_text(json.dumps(config))
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize("flag", ["--draft-model", "--speculative-draft-model-path"])
+def test_what_would_fit_counts_the_drafter(refusal, drafter_file, flag):
+    """On an H100, the target leaves 5.5 GB. This context takes 4.3 GB, and the drafter's weights and KV 3.1 GB more."""
+    flags = ["--context-length=16384", "--hardware=v5e:1"]
+    assert "h100:1," in refusal(QWEN3_32B, *flags).partition("it would fit on")[2]
+    message = refusal(QWEN3_32B, *flags, f"{flag}={drafter_file(QWEN3_06B)}")
+    assert "h100:2," in message.partition("the pair would fit on")[2]
+    assert f"the weights ({2 * (parameter_count(QWEN3_32B) + parameter_count(QWEN3_06B)) / 1e9:.1f} GB" in message
+
+
+@pytest.mark.parametrize(
+    ("drafter", "flags", "reason"),
+    [
+        (dflash_head(QWEN3_235B), [], "depth (num_hidden_layers) of 94"),
+        (dflash_head(QWEN3_32B), ["--speculative-algorithm=EAGLE3"], "is a head for DFLASH"),
+        (QWEN3_06B, ["--speculative-algorithm=DFLASH"], "is a whole model"),
+        (QWEN3_06B, ["--speculative-algorithm=SPECTRE"], "is for a drafter process"),
+    ],
+)
+def test_drafter_that_cannot_share_the_targets_devices_is_refused(refusal, drafter_file, drafter, flags, reason):
+    assert reason in refusal(QWEN3_32B, "--hardware=h100:8", f"--draft-model={drafter_file(drafter)}", *flags)
 
 
 @pytest.mark.parametrize("hardware", ["v6e", "v9:8", "h100:3", "h100:0", ""])

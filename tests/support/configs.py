@@ -26,6 +26,33 @@ QWEN3_235B = _QWEN3 | dict(
 )
 
 
+def dflash_head(target, num_layers=5):
+    """In z-lab's layout. Its layers have the shape of Qwen3-32B's, and it reads the target's at even spaces."""
+    return QWEN3_32B | dict(
+        architectures=["DFlashDraftModel"],
+        num_hidden_layers=num_layers,
+        num_target_layers=target["num_hidden_layers"],
+        block_size=16,
+        dflash_config=dict(mask_token_id=151669),
+    )
+
+
+def dspark_head(target, num_layers=5):
+    """In DeepSpec's layout, with a Markov head and a confidence head."""
+    return dflash_head(target, num_layers) | dict(
+        architectures=["Qwen3DSparkModel"],
+        block_size=7,
+        mask_token_id=151669,
+        dflash_config=None,
+        markov_rank=256,
+        enable_confidence_head=True,
+        confidence_head_with_markov=True,
+    )
+
+
+EAGLE3_HEAD = QWEN3_32B | dict(architectures=["Eagle3LlamaForCausalLM"], num_hidden_layers=1, draft_vocab_size=32000)
+
+
 def write_config(folder, config):
     """A model folder that holds nothing else."""
     (folder / "config.json").write_text(json.dumps(config))
@@ -38,4 +65,7 @@ def parameter_count(config):
     mlp = 3 * config["intermediate_size"]
     if "num_experts" in config:
         mlp = config["num_experts"] * (3 * config["moe_intermediate_size"] + 1)
-    return hidden * (2 * config["vocab_size"] + config["num_hidden_layers"] * (2 * heads * config["head_dim"] + mlp))
+    tables = 1 if config.get("tie_word_embeddings") else 2
+    return hidden * (
+        tables * config["vocab_size"] + config["num_hidden_layers"] * (2 * heads * config["head_dim"] + mlp)
+    )

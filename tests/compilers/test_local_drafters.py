@@ -1,0 +1,163 @@
+"""Drafters on the target's own devices, compiled by the real GPU compiler. Nothing here runs them.
+
+Their programs don't depend on the target's depth, so only sizes come from the whole models.
+"""
+
+import math
+import re
+
+import jax
+import pytest
+
+from spectre_jax.core.config import ModelConfig, is_head
+from spectre_jax.core.options import EngineOptions
+from spectre_jax.preflight import hlo
+from spectre_jax.preflight.hardware import parse_hardware
+from spectre_jax.preflight.rehearsal import local_keys, plan, usable_bytes
+from spectre_jax.runtime.compiler import lowerings_for
+from spectre_jax.runtime.device_state import state_spec
+from spectre_jax.runtime.local_extend import local_state_spec
+from spectre_jax.runtime.setup import bytes_per_device
+from spectre_jax.sampling.sampler import CANDIDATES
+from spectre_jax.weights.head_layouts import parse_head_config
+from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head, dspark_head
+
+PAIRS = {
+    "DFlash on h100:1": (QWEN3_32B, dflash_head(QWEN3_32B)),
+    "0.6B on h100:1": (QWEN3_32B, QWEN3_06B),
+    "0.6B on h100:8": (QWEN3_235B, QWEN3_06B),
+    "EAGLE-3 on h100:8": (QWEN3_32B, EAGLE3_HEAD),
+    "DSpark on h100:8": (QWEN3_32B, dspark_head(QWEN3_32B, num_layers=2)),
+}
+WITH_FEWER_LAYERS = ("DFlash on h100:1",)  # the pairs that --layers has time for
+WITH_FORWARD = ("DFlash on h100:1", "EAGLE-3 on h100:8")  # The target's pass is alike for every head.
+TARGET_LAYERS = 4  # the fewest that have every layer a head reads by default
+DRAFT_MODEL_LAYERS = 2
+PASSES_ON = ("parameter", "get-tuple-element", "bitcast", "tuple", "while")
+
+pytestmark = pytest.mark.timeout(900)
+
+
+class Program:
+    def __init__(self, compiled, model, caches):
+        """`model` is whose weights it may read, and `caches` is what it updates."""
+        self.memory, self.caches = compiled.memory_analysis(), caches
+        self.matrix_sizes = {elements(each) for each in jax.tree.leaves(model) if each.size > each.shape[-1]}
+        self._bodies = hlo.computations(compiled.as_text())
+        everything = [each for body in self._bodies.values() for each in body]
+        fused = {name for each in everything if each.op == "fusion" for name in self._called(each)}
+        # Only these write their results to memory.
+        self.unfused = [each for name, body in self._bodies.items() if name not in fused for each in body]
+
+    def _called(self, instruction):
+        own = instruction.mentions & self._bodies.keys()
+        return own.union(*(self._called(each) for name in own for each in self._bodies[name]))
+
+    def ops(self, instruction):
+        """Its own, or those that it fuses."""
+        if instruction.op != "fusion":
+            return {"dot" if "__cublas" in instruction.rest else instruction.op}
+        return {each.op for name in self._called(instruction) for each in self._bodies[name]}
+
+    def weight_readers(self):
+        """A loop's body gets the weights as parts of its parameter."""
+        views, readers = set(), []
+        for each in self.unfused:
+            if each.op == "parameter" or (each.op in ("get-tuple-element", "bitcast") and each.mentions & views):
+                if each.result.startswith("(") or (each.result.startswith("bf16") and each.sizes & self.matrix_sizes):
+                    views.add(each.name)
+            elif each.op not in (*PASSES_ON, "conditional") and each.mentions & views:
+                readers.append(each)
+        return readers
+
+
+class Pair:
+    def __init__(self, name, layers):
+        (target, draft), (self.hardware, self.devices) = PAIRS[name], parse_hardware(name.split()[-1])
+        self.whole, self.is_head = self._plan(target, draft), is_head(draft)
+        self.layers = min(draft["num_hidden_layers"], layers or math.inf) if self.is_head else DRAFT_MODEL_LAYERS
+        draft = draft | {"num_hidden_layers": self.layers, "num_target_layers": TARGET_LAYERS}
+        model, config, local = cut = self._plan(target | {"num_hidden_layers": TARGET_LAYERS}, draft)
+
+        lowerings, keys = lowerings_for(*cut), local_keys(config)
+        if self.is_head:  # XLA merges small products that share an input, as a head's keys and values do.
+            keys["small local_extend"] = ("local_extend", config.buckets[0])
+        caches = local_state_spec(local, config).caches
+        self.programs = {
+            program: Program(lowerings[key]().compile(), (model, local), caches) for program, key in keys.items()
+        }
+        if name in WITH_FORWARD:
+            forward = lowerings["forward", config.step_nodes]().compile()
+            self.programs["forward"] = Program(forward, model, state_spec(model, config).caches)
+
+    def _plan(self, target, draft):
+        draft = parse_head_config(draft) if is_head(draft) else ModelConfig.from_json(draft)
+        return plan(ModelConfig.from_json(target), EngineOptions(), self.hardware, self.devices, draft)
+
+
+def elements(array):
+    """On each device."""
+    return math.prod(array.sharding.shard_shape(array.shape))
+
+
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in PAIRS])
+def pair(request):
+    layers = request.config.getoption("--layers")
+    if layers and request.param not in WITH_FEWER_LAYERS:
+        pytest.skip("compiled only without --layers")
+    return Pair(request.param, layers)
+
+
+def test_every_layer_that_attends_calls_the_pallas_kernel(pair):
+    # EAGLE runs its root before the loop over depths. A head's context needs only keys and values.
+    passes = 2 if pair.whole.scheduler_config.local_algorithm == "EAGLE3" else 1
+    expected = {
+        "local_draft": passes * pair.layers,
+        "local_extend": 0 if pair.is_head else pair.layers,
+        "small local_extend": 0,
+        "forward": TARGET_LAYERS,
+    }
+    for name, program in pair.programs.items():
+        calls = [each for each in program.unfused if each.op == "custom-call" and "tree_attention_hopper" in each.rest]
+        assert len(calls) == expected[name], name
+
+
+def test_only_activations_and_the_samplers_candidates_cross_between_devices(pair):
+    config, hidden = pair.whole.scheduler_config, pair.whole.local.split.config.hidden_size
+    for name, program in pair.programs.items():
+        assert not [each.op for each in program.unfused if re.match(".*all-to-all|collective|reduce-sc", each.op)]
+        gathered = {max(each.sizes) for each in program.unfused if each.op in ("all-gather", "all-gather-start")}
+        # For each request, a logit and an id of each shard's candidates.
+        candidates = config.max_running * 2 * pair.devices * CANDIDATES
+        assert gathered == ({candidates} if name == "local_draft" and pair.devices > 1 else set()), name
+        reduced = [size for each in program.unfused if each.op.startswith("all-reduce") for size in each.sizes]
+        assert max(reduced, default=0) <= config.step_nodes * hidden, name
+
+
+def test_kv_caches_are_updated_in_place(pair):
+    for name, program in pair.programs.items():
+        assert program.memory.alias_size_in_bytes >= bytes_per_device(program.caches), name
+        size = elements(program.caches[0])
+        writers = [each for each in program.unfused if size in each.sizes and each.op not in PASSES_ON]
+        assert len(writers) >= len(program.caches), name
+        assert not [each for each in writers if "scatter" not in program.ops(each)], name
+        # A part of a cache would show here.
+        assert program.memory.temp_size_in_bytes < bytes_per_device(program.caches[0]), name
+
+
+def test_weights_are_read_only_by_products_and_embedding_lookups(pair):
+    for name, program in pair.programs.items():
+        readers = program.weight_readers()
+        matrices = 1 if pair.is_head and "extend" in name else 4  # of each layer, at least
+        assert len(readers) >= matrices * (TARGET_LAYERS if name == "forward" else pair.layers), name
+        assert not [each[:3] for each in readers if not program.ops(each) & {"dot", "gather"}], name
+
+
+def test_whole_pair_fits(pair):
+    model, config, local = pair.whole
+    held = bytes_per_device((model, local, state_spec(model, config), local_state_spec(local, config)))
+    memories = [program.memory for program in pair.programs.values()]
+    results = sum(memory.output_size_in_bytes - memory.alias_size_in_bytes for memory in memories)
+    logits = config.verified_rows * config.vocab_size * 4 / pair.devices
+    step = 2 * results + logits + max(memory.temp_size_in_bytes for memory in memories)
+    assert held + step < usable_bytes(pair.hardware)
