@@ -41,7 +41,7 @@ def _pass(contenders: Contenders, jobs: list[tuple[list[int], SamplingParams]], 
     for number, job in enumerate(jobs):
         outputs = []
         for mode in _MODES[:: -1 if number % 2 else 1]:
-            contenders.use(mode, RoundStats())
+            contenders.use(mode, RoundStats(), keep_answers=True)
             *_, generation = meters[mode].watch(stream(contenders.target, [job]))
             outputs.append(generation.output_ids)
         same &= outputs[0] == outputs[1]

@@ -105,15 +105,19 @@ class Contenders:
         self._stack = stack
         self._speculators: dict[str, Speculator | None] = {"plain": None}
 
-    def use(self, name: str, stats: RoundStats) -> None:
-        """The engine must be idle. Its next rounds are counted in `stats`."""
+    def use(self, name: str, stats: RoundStats, *, keep_answers: bool = False) -> None:
+        """The engine must be idle. Its next rounds are counted in `stats`.
+
+        Lookup forgets the earlier answers, or a prompt's second turn would be drafted from its first.
+        """
         if name not in self._speculators:
             self._speculators[name] = self._speculator(name)
         engine = self.target.loop.engine
         engine.speculator, engine.stats = self._speculators[name], stats
         if engine.speculator:
             engine.speculator.stats = stats
-            engine.speculator.lookup.flush()  # Or a prompt's second turn would be drafted from its first.
+            if not keep_answers:
+                engine.speculator.lookup.flush()
 
     def _speculator(self, name: str) -> Speculator:
         target, config = self.target, self.target.scheduler_config

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from pathlib import Path
 
 import httpx
@@ -20,7 +21,10 @@ PARAMS = dict(temperature=0.8, max_new_tokens=40, ignore_eos=True)
 
 
 class Traffic:
-    """Each client repeats one request, and holds every answer to the tokens that it is given."""
+    """Each client repeats one request, and holds every answer to the tokens that it is given.
+
+    Each time it is another tenant, so that only the drafter can speed it up, and not lookup in its last answer.
+    """
 
     def __init__(self, server, expected):
         self._url, self._stop, self._answers = server.url, threading.Event(), []
@@ -31,6 +35,7 @@ class Traffic:
     def _repeat(self, seed, tokens):
         body = {"input_ids": prompt(20, seed), "sampling_params": {"sampling_seed": seed, **PARAMS}}
         while not self._stop.is_set():
+            body["cache_salt"] = uuid.uuid4().hex
             answer = self._http.post(f"{self._url}/generate", json=body).raise_for_status().json()
             assert answer["output_ids"] == tokens
             self._answers.append(answer["meta_info"].get("spec_accept_length", 1))

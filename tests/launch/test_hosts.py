@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import json
 import signal
+import uuid
 from pathlib import Path
 
 import httpx
@@ -36,7 +37,7 @@ def assert_ends_with(server, message):
 
 def greedy(server, prompts, **options):
     body = {"input_ids": prompts, "sampling_params": {"temperature": 0, "max_new_tokens": 12, **options}}
-    return server.post(body).json()
+    return server.post(body | {"cache_salt": uuid.uuid4().hex}).json()  # So that no earlier answer is looked up.
 
 
 @pytest.mark.parametrize(
