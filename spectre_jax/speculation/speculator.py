@@ -70,9 +70,8 @@ class Speculator:
             return True
         if self._wants_to_wait or not costs.overlaps:
             return False
-        seconds = self.policy.target_steps.estimate(batch.num_nodes) + _untimed_drafting(
-            self.round, batch, drafted=False
-        )
+        seconds = self.policy.target_steps.estimate(batch.num_nodes)
+        seconds += _untimed_drafting(self.round, batch, drafted=False)
         return self._remote.wait_until(started_at + seconds, self.stats)
 
     def record_pass(self, round_: Round, batch: Batch, output: RunnerOutput, timed: Pass, *, exact: bool) -> None:
@@ -93,10 +92,8 @@ class Speculator:
         remaining = [request.max_len - len(request.sequence.tokens) - overlapped for request in decoding]
         mode, costs, local = self._choose(remaining)
         self._wants_to_wait = mode is Mode.ORDINARY
-        if (
-            costs and overlapped
-        ):  # Nobody knows yet who has rolled back, so a change of mode takes effect a round later.
-            mode = Mode.PARALLEL
+        if costs and overlapped:
+            mode = Mode.PARALLEL  # Nobody knows yet who has rolled back, so a change of mode waits a round.
         self.stats.shape = (costs.draft_tokens, costs.width) if costs else (local.draft_tokens if local else 1, 0)
         requests = [request for request, tokens in zip(decoding, remaining, strict=True) if tokens >= 2]
         return Round(mode, costs, len(decoding), requests, overlapped, self.stats, local)
