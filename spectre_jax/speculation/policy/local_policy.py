@@ -14,6 +14,7 @@ _MARGIN = 1.02  # by which another size, or speculation after plain rounds, must
 _FIRST_PROBE_GAP, _LONGEST_PROBE_GAP = 16, 512  # plain rounds between probes
 _PROBE_ROUNDS = 2  # The first is not timed: a draft model spends it catching up.
 _TRIAL_ROUNDS = 24  # for which it drafts alone at first, where it seems to pay
+_USUAL_STEPS = 3  # the paper's depth
 _FIRST_TIMINGS, _FIRST_TIMING_GAP, _TIMING_GAP = 3, 4, 128  # for each bucket; gaps are in rounds
 _SHARPENING, _MOST_VOTES, _SHARPNESS_RANGE = 0.1, 4, (0.25, 32.0)
 
@@ -63,7 +64,8 @@ class LocalPolicy:
             steps = min(steps, size - 1)
         if not overrides.depth and overrides.fan != 1:
             rate = length / max(known.target_step(known.batch * size) + steps * pass_seconds, 1e-9)
-            steps = min(steps, worthwhile_steps(chances[0], chances[size - 2], rate * pass_seconds))
+            least = _USUAL_STEPS if overrides.mode is Mode.ORDINARY else 1
+            steps = min(steps, max(least, worthwhile_steps(chances[0], chances[size - 2], rate * pass_seconds)))
         catches_up = self._source.algorithm == "STANDALONE"
         return LocalCost(size, steps, length, steps * pass_seconds, standby=catches_up * pass_seconds)
 
@@ -119,9 +121,9 @@ class LocalPolicy:
         self.sharpness = min(max(self.sharpness * math.exp(_SHARPENING * vote * surprise), least), most)
 
     def _sizes(self, batch: int, overrides: Overrides) -> list[int]:
-        """`--mode ordinary` verifies at least as much as a block head's authors do."""
+        """`--mode ordinary` verifies at least a whole block, or a chain of the usual depth."""
         sizes = tuner.sizes(batch, self._config, overrides)
         if overrides.mode is not Mode.ORDINARY or overrides.draft_tokens:
             return sizes
-        least = min(self._source.block_depth + 1, sizes[-1])
+        least = min((self._source.block_depth or _USUAL_STEPS) + 1, sizes[-1])
         return [size for size in sizes if size >= least]
