@@ -59,6 +59,8 @@ class LookupProposer:
         for request, kind, match in matches:
             # A stand-in takes the rows of the draft that it replaces.
             depth = round_.costs.draft_tokens - 1 if round_.costs and request in covered else depths[kind]
+            if round_.local:  # So does one that beats the local source's.
+                depth = max(depth, round_.local.draft_tokens - 1)
             if depth := min(depth, request.remaining - 1):
                 tokens = request.sequence.tokens
                 count = min(depth + request.in_flight * round_.overlapped, MAX_DEPTH)

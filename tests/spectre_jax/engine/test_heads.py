@@ -28,9 +28,10 @@ def deep_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def remote(deep_model):
-    """The target itself. It serves as the plain engine too."""
-    with contextlib.closing(deploy(deep_model, draft_port=0, max_running_requests=2, chunked_prefill_size=8)) as each:
+def remote(tmp_path_factory):
+    """It must be wrong at times, or no request would roll back for a head to fill in."""
+    disturbed = write_deep_target(tmp_path_factory.mktemp("disturbed"), noise=0.04)
+    with contextlib.closing(deploy(disturbed, draft_port=0, max_running_requests=2, chunked_prefill_size=8)) as each:
         yield each
 
 
@@ -52,10 +53,20 @@ def target(deep_model, head, remote):
         yield deployment
 
 
+@pytest.fixture(scope="module")
+def expected(target, deep_model):
+    """Plain decoding's answers to LEARNT, and then to the last of MIXED."""
+    with drafting(target, mode=Mode.PLAIN) as stats:
+        found = answers(target, LEARNT + MIXED[4:])
+    assert not stats.drafted_by
+    assert found[0][0] == reference_greedy(deep_model, PROMPTS[0], 24, eos_token_id=None)
+    return found
+
+
 @pytest.mark.parametrize("overlap", [False, True], ids=["in series", "overlapped"])
-def test_trees_give_plain_tokens(target, remote, overlap):
+def test_trees_give_plain_tokens(target, expected, overlap):
     with drafting(target, overlap=overlap) as stats:
-        assert answers(target, LEARNT + MIXED[4:]) == answers(remote, LEARNT + MIXED[4:])
+        assert answers(target, LEARNT + MIXED[4:]) == expected
     assert stats.accepted_by[Source.LOCAL] > 30
     assert_every_page_free(target)
 
@@ -90,23 +101,22 @@ def test_drafts_are_the_authors_after_accepted_branches_and_on_pages_that_anothe
         assert draft == reference_draft(head[1], deep_model, tokens)[: len(draft)]
 
 
-def test_head_and_remote_drafter_together_give_plain_tokens_on_8_devices(deep_model, head, remote):
+def test_head_and_remote_drafter_together_give_plain_tokens_on_8_devices(deep_model, head, remote, expected):
     with deploy_head(deep_model, head, remote, tp_size=8, speculative_num_draft_tokens=4) as target:
-        expected = answers(remote, LEARNT)
         with drafting(target, draft_tokens=4) as stats:
-            assert answers(target, LEARNT) == expected
+            assert answers(target, LEARNT) == expected[: len(LEARNT)]
         assert stats.accepted_by[Source.LOCAL] > 30
         assert_both_sources_give(target, expected)
 
 
-def test_head_and_remote_drafter_together_give_plain_tokens(target, remote):
-    assert_both_sources_give(target, answers(remote, LEARNT))
+def test_head_and_remote_drafter_together_give_plain_tokens(target, expected):
+    assert_both_sources_give(target, expected)
 
 
 def assert_both_sources_give(target, expected):
     with drafting(target, remote=True, mode=Mode.PARALLEL, draft_tokens=3, width=1) as stats:
         for _ in range(20):  # Drafts can be late on a busy machine.
-            assert answers(target, LEARNT) == expected
+            assert answers(target, LEARNT) == expected[: len(LEARNT)]
             if stats.accepted_by[Source.REMOTE] and stats.accepted_by[Source.LOCAL]:
                 return
     raise AssertionError(stats)
