@@ -46,6 +46,8 @@ class Program:
         self._bodies = hlo.computations(compiled.as_text())
         everything = [each for body in self._bodies.values() for each in body]
         fused = {name for each in everything if each.op == "fusion" for name in self._called(each)}
+        # A newer XLA may wrap a kernel in a fusion.
+        self.custom_calls = [each for each in everything if each.op == "custom-call"]
         # Only these write their results to memory.
         self.unfused = [each for name, body in self._bodies.items() if name not in fused for each in body]
 
@@ -118,7 +120,7 @@ def test_every_layer_that_attends_calls_the_pallas_kernel(pair):
         "forward": TARGET_LAYERS,
     }
     for name, program in pair.programs.items():
-        calls = [each for each in program.unfused if each.op == "custom-call" and "tree_attention_hopper" in each.rest]
+        calls = [each for each in program.custom_calls if "tree_attention_hopper" in each.rest]
         assert len(calls) == expected[name], name
 
 
