@@ -160,10 +160,10 @@ class Decoder(nnx.Module):
         return hidden, caches
 
     def with_features(
-        self, nodes: Nodes, caches: list[Array], layers: tuple[int, ...], *, decode_only: bool = False
+        self, nodes: Nodes, caches: list[Array], layers: tuple[int, ...]
     ) -> tuple[Array, Array, list[Array]]:
         """Also returns the residual stream as it enters each of `layers`, side by side: `[T, len(layers) * hidden]`."""
-        hidden, entering, caches = self._run(nodes, caches, decode_only)
+        hidden, entering, caches = self._run(nodes, caches, decode_only=False)
         return hidden, jnp.concatenate([entering[layer] for layer in layers], axis=1), caches
 
     def _run(self, nodes: Nodes, caches: list[Array], decode_only: bool) -> tuple[Array, list[Array], list[Array]]:

@@ -177,7 +177,7 @@ def _eagle3_predictions(head, states, tokens, start, steps=5):
 @torch.no_grad()
 def reference_passes(head_folder, target_folder, prompt, new_tokens, steps=3):
     """The target's passes after prefill, for `new_tokens` greedy tokens. `steps` is EAGLE-3's depth."""
-    head, passes = open_reference(head_folder, target_folder), []
+    head, passes = _cached_reference(head_folder, target_folder), []
     if type(head) is ZLab:
         with head.target.register_forward_hook(lambda *_: passes.append(1)):
             head.package.dflash_generate(head.module, head.target, torch.tensor([prompt]), new_tokens, None)
@@ -186,10 +186,9 @@ def reference_passes(head_folder, target_folder, prompt, new_tokens, steps=3):
     def greedy(tokens):
         return head.target(torch.tensor([tokens])).logits[0].argmax(dim=1).tolist()
 
-    is_eagle3 = "eagle3" in type(head.module).__name__.lower()
     tokens = [*prompt, greedy(prompt)[-1]]
     while len(tokens) < len(prompt) + new_tokens:
-        draft = _eagle3_draft(head, tokens, steps) if is_eagle3 else _block_draft(head, tokens)
+        draft = reference_draft(head_folder, target_folder, tokens, steps)
         verified = greedy(tokens + draft)[len(tokens) - 1 :]
         accepted = next((i for i, token in enumerate(draft) if token != verified[i]), len(draft))
         tokens += verified[: accepted + 1]

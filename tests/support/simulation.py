@@ -296,6 +296,24 @@ class Simulation:
             self.world.sleep(1)
         self.target.step()
 
+    def churn(self, rng, *, reused, own):
+        """60 rounds of random arrivals and aborts. Returns the requests that were aborted.
+
+        A prompt has under `reused` tokens of an earlier request's, and up to `own` new ones.
+        """
+        aborted = set()
+        for _ in range(60):
+            if rng.random() < 0.3:
+                earlier = rng.choice(self.requests).sequence.tokens if self.requests else []
+                prompt = earlier[: rng.randrange(reused)] + rng.choices(range(VOCAB), k=rng.randint(1, own))
+                self.add(prompt, rng.randint(1, 28), stop_ids=rng.sample(range(VOCAB), rng.choice([0, 60])))
+            if self.requests and rng.random() < 0.1:
+                victim = rng.choice(self.requests[-6:])
+                aborted |= set() if victim.finished else {victim}
+                self.target.abort(victim)
+            self.step()
+        return aborted
+
     def rate(self, rounds):
         """The target's tokens a second over the next rounds."""
         committed, start = self.committed, self.world.now

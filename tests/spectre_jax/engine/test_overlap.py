@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spectre_jax.speculation.policy.tuner import Overrides
-from tests.support.simulation import PAPER, VOCAB, Simulation, deliver, plain_decoding
+from tests.support.simulation import PAPER, Simulation, deliver, plain_decoding
 
 SHAPES = [PAPER, Overrides(), Overrides(draft_tokens=4, width=2)]
 
@@ -81,20 +81,11 @@ def test_any_mix_of_arrivals_aborts_stops_preemption_and_late_drafts_gives_plain
         lateness=st.sampled_from([0, 0.1, 0.4]),
     )
     def run(seed, lateness, **conditions):
-        rng, aborted = random.Random(seed), set()
+        rng = random.Random(seed)
         simulation = Simulation(**conditions, acceptance=0.9, draft_step=0.1, audit=True, prefill_chunk=8)
         target = simulation.target
         simulation.link.tamper = lambda reply: [(reply, rng.expovariate(0.3) * (rng.random() < lateness))]
-        for _ in range(60):
-            if rng.random() < 0.3:
-                earlier = rng.choice(simulation.requests).sequence.tokens if simulation.requests else []
-                prompt = earlier[: rng.randrange(12)] + rng.choices(range(VOCAB), k=rng.randint(1, 8))
-                simulation.add(prompt, rng.randint(1, 28), stop_ids=rng.sample(range(VOCAB), rng.choice([0, 60])))
-            if simulation.requests and rng.random() < 0.1:
-                victim = rng.choice(simulation.requests[-6:])
-                aborted |= set() if victim.finished else {victim}
-                target.abort(victim)
-            simulation.step()
+        aborted = simulation.churn(rng, reused=12, own=8)
         simulation.link.tamper = deliver
         while target.busy:
             simulation.step()

@@ -11,7 +11,7 @@ from spectre_jax.core.batch import Source
 from spectre_jax.core.scheduler_config import LocalSource
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
-from tests.support.simulation import PAPER, VOCAB, Simulation, plain_decoding
+from tests.support.simulation import PAPER, Simulation, plain_decoding
 
 MODEL, BLOCK = LocalSource("STANDALONE", 2), LocalSource("DFLASH", 4, 16, 15)
 TUNED = Overrides(looks_up=False)
@@ -32,19 +32,10 @@ def test_any_mix_of_arrivals_aborts_preemption_and_modes_keeps_both_models_pages
         drafters=st.integers(0, 1),
     )
     def run(seed, **conditions):
-        rng, aborted = random.Random(seed), set()
+        rng = random.Random(seed)
         simulation = Simulation(**conditions, local=MODEL, audit=True, prefill_chunk=8)
         target = simulation.target
-        for _ in range(60):
-            if rng.random() < 0.3:
-                earlier = rng.choice(simulation.requests).sequence.tokens if simulation.requests else []
-                prompt = earlier[: rng.randrange(24)] + rng.choices(range(VOCAB), k=rng.randint(1, 6))
-                simulation.add(prompt, rng.randint(1, 28), stop_ids=rng.sample(range(VOCAB), rng.choice([0, 60])))
-            if simulation.requests and rng.random() < 0.1:
-                victim = rng.choice(simulation.requests[-6:])
-                aborted |= set() if victim.finished else {victim}
-                target.abort(victim)
-            simulation.step()
+        aborted = simulation.churn(rng, reused=24, own=6)
         while target.busy:
             simulation.step()
         for request in set(simulation.requests) - aborted:
