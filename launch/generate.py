@@ -17,6 +17,14 @@ from spectre_jax.frontend.generation import Generation, check_length, stream
 from spectre_jax.frontend.meter import Meter
 from spectre_jax.weights.tokenizer import Tokenizer
 
+# Format 1 hashes these, in this order. The command has no flag for any other.
+_HASHED_PARAMS = (
+    *("temperature", "top_k", "top_p", "min_p", "seed", "max_new_tokens", "min_new_tokens", "stop", "stop_token_ids"),
+    *("ignore_eos", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "logprobs"),
+    "json_schema",
+)
+_ROW_FIELDS = ("text", "output_ids", "finish_reason", "prompt_tokens", "cached_tokens", "spec_verify_ct", "logprobs")
+
 
 def run(args: argparse.Namespace) -> None:
     options, params = engine_options(args), sampling_params(args)
@@ -29,8 +37,7 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         file = None
         if args.output:
-            sampling = dataclasses.asdict(params)
-            del sampling["cache_salt"]  # It changes no token, and format 1 hashes the settings without it.
+            sampling = {name: getattr(params, name) for name in _HASHED_PARAMS}
             settings = [args.model, options.revision, options.quantization, args.raw, sampling]
             file = stack.enter_context(AnswerFile(args.output, [example.prompt for example in examples], settings))
             if file.done:
@@ -70,7 +77,9 @@ def _write_text(generations: Iterator[Generation]) -> None:
 
 
 def _row(index: int, examples: list[Example], generation: Generation) -> Row:
-    return {"index": index, "prompt": examples[index].prompt, **dataclasses.asdict(generation.completion())}
+    completion = generation.completion()
+    fields = {name: getattr(completion, name) for name in _ROW_FIELDS}
+    return {"index": index, "prompt": examples[index].prompt, **fields}
 
 
 def _print_in_order(rows: Iterator[Row]) -> None:

@@ -34,7 +34,7 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def http_options(args: argparse.Namespace) -> HttpOptions:
-    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(HttpOptions)}
+    given = {f.name: getattr(args, f.name, f.default) for f in dataclasses.fields(HttpOptions)}
     if args.api_key is None:
         given["api_key"] = os.environ.get("SPECTRE_API_KEY")
     return HttpOptions(**given)

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
+from spectre_jax.core.completion import Completion
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Completion
 
 if TYPE_CHECKING:
     from spectre_jax._llm import LLM

@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from spectre_jax.core.completion import Completion
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Completion
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.chat import encode_chat
 from spectre_jax.frontend.generation import stream

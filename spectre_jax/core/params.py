@@ -9,6 +9,7 @@ from typing import Any
 from spectre_jax.core.errors import InputError, check_int, check_number
 
 MAX_TOP_LOGPROBS = 20
+MAX_LISTED_LOGPROBS = 128
 MAX_SALT_LENGTH = 1024
 
 
@@ -33,9 +34,9 @@ class SamplingParams:
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
-    logprobs: int | None = (
-        None  # how many of the likeliest tokens to report beside each chosen one; None reports nothing
-    )
+    logprobs: int | None = None  # how many of the likeliest tokens to report at each position; None reports nothing
+    logprob_start_len: int | None = None  # Also report the prompt's tokens that come after this index.
+    token_ids_logprob: Sequence[int] = ()  # tokens to report at each position, however unlikely
     json_schema: str | Mapping[str, Any] | None = None
     cache_salt: str | None = None  # Only requests with the same one share cached prefixes and earlier answers.
 
@@ -51,8 +52,7 @@ class SamplingParams:
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("repetition_penalty", self.repetition_penalty, 0.01, 2)
-        if self.logprobs is not None:
-            check_int("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
+        self._check_logprobs()
         if not isinstance(self.ignore_eos, bool):
             raise InputError(f"ignore_eos must be true or false, not {self.ignore_eos!r}")
         if not (self.cache_salt is None or isinstance(self.cache_salt, str)):
@@ -77,6 +77,20 @@ class SamplingParams:
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))
         if self.json_schema is not None:
             object.__setattr__(self, "json_schema", _schema_text(self.json_schema))
+
+    def _check_logprobs(self) -> None:
+        listed = self.token_ids_logprob
+        if not isinstance(listed, Sequence) or len(listed) > MAX_LISTED_LOGPROBS:
+            raise InputError(f"token_ids_logprob must be a list of at most {MAX_LISTED_LOGPROBS} token ids")
+        for token in listed:
+            check_int("a token id in token_ids_logprob", token, 0)
+        object.__setattr__(self, "token_ids_logprob", tuple(map(int, listed)))
+        if self.logprob_start_len is not None:
+            check_int("logprob_start_len", self.logprob_start_len, 0)
+        if self.logprobs is not None:
+            check_int("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
+        elif listed or self.logprob_start_len is not None:
+            object.__setattr__(self, "logprobs", 0)
 
 
 def salt_digest(params: SamplingParams) -> bytes:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Literal, Protocol
 
 import numpy as np
@@ -12,14 +13,16 @@ from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import TokenTree
 
 FinishReason = Literal["stop", "length"]
+FIRST_WEIGHT_VERSION = "default"  # as in SGLang
 
 
 @dataclasses.dataclass(frozen=True)
 class Logprob:
-    """Of one output token, by the model's own logits: before any penalty, bias, mask or temperature."""
+    """Of one token, by the model's own logits: before any penalty, bias, mask or temperature."""
 
     value: float
     top: tuple[tuple[int, float], ...] = ()  # token ids and their logprobs, likeliest first
+    listed: tuple[tuple[int, float], ...] = ()  # the same for `token_ids_logprob`, in its order
 
 
 class Grammar(Protocol):
@@ -42,6 +45,8 @@ class EngineOutput:
     drafted: int = 0  # tokens that the pass verified
     accepted: int = 0  # those of them that it accepted
     cached_tokens: int = 0  # prompt tokens whose KV was reused
+    prompt_logprobs: Sequence[Logprob] = ()  # for the next of the prompt's tokens after `logprob_start_len`
+    weight_version: str = FIRST_WEIGHT_VERSION
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,16 +105,3 @@ class Request:
             output.finish_reason = "stop" if stop < len(output.tokens) else "length"
         held += output.tokens
         return output
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Completion:
-    """The answer to one prompt."""
-
-    text: str  # without the stop string or stop token
-    output_ids: list[int]  # with the token that stopped it
-    finish_reason: FinishReason
-    prompt_tokens: int
-    cached_tokens: int  # prompt tokens whose KV was reused
-    spec_verify_ct: int  # passes of the target after prefill
-    logprobs: list[Logprob] | None = None  # for each of `output_ids`, if they were asked for

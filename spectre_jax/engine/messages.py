@@ -1,6 +1,7 @@
 """All that an engine and its client say to each other, in one process or across two. Importing it loads no JAX."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from spectre_jax.core.errors import SpectreError
@@ -62,7 +63,15 @@ class StopDrafting:
     """Closes the draft port, so that its targets move on."""
 
 
-Command = GetStatus | GetHistory | FlushCache | StartProfile | StopProfile | StopDrafting
+@dataclasses.dataclass(frozen=True)
+class UpdateWeights:
+    """Answered with the new version's name, once it serves. On an error the old weights still do."""
+
+    source: str | Mapping[str, Any]  # a folder or a hub id; or, within one process, arrays by their checkpoint names
+    version: str | None = None  # None counts the updates: "1", "2" and so on
+
+
+Command = GetStatus | GetHistory | FlushCache | StartProfile | StopProfile | StopDrafting | UpdateWeights
 
 
 @dataclasses.dataclass(frozen=True)

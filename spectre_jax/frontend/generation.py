@@ -12,9 +12,10 @@ import secrets
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Literal
 
+from spectre_jax.core.completion import Completion
 from spectre_jax.core.errors import InputError, check_int
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Completion, EngineOutput, FinishReason, Logprob, SamplingMetadata
+from spectre_jax.core.request import FIRST_WEIGHT_VERSION, EngineOutput, FinishReason, Logprob, SamplingMetadata
 from spectre_jax.engine.client import ServedModel
 from spectre_jax.engine.messages import NewRequest
 from spectre_jax.frontend.text_stream import TextStream
@@ -62,6 +63,8 @@ class Generation:
     stream: TextStream
     output_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[Logprob] = dataclasses.field(default_factory=list)  # one for each id, if they were asked for
+    prompt_logprobs: list[Sequence[Logprob]] = dataclasses.field(default_factory=list)  # as the engine sent them
+    weight_version: str = FIRST_WEIGHT_VERSION
     finish_reason: FinishReason | Literal["abort"] | None = None
     cached_tokens: int = 0  # prompt tokens whose KV was reused
     drafted: int = 0  # draft tokens verified
@@ -86,7 +89,10 @@ class Generation:
         if self.output_ids:
             self.drafted += output.drafted
             self.accepted.append(output.accepted)
+        if output.prompt_logprobs:
+            self.prompt_logprobs.append(output.prompt_logprobs)
         self.cached_tokens = output.cached_tokens
+        self.weight_version = output.weight_version
         self.finish_reason = output.finish_reason
         for token in output.tokens:
             self.output_ids.append(token)
@@ -101,6 +107,8 @@ class Generation:
 
     def completion(self) -> Completion:
         assert self.finish_reason in ("stop", "length")
+        start = self.request.sampling.params.logprob_start_len
+        scored = [None, *itertools.chain.from_iterable(self.prompt_logprobs)]
         return Completion(
             text=self.stream.text,
             output_ids=self.output_ids,
@@ -109,6 +117,9 @@ class Generation:
             cached_tokens=self.cached_tokens,
             spec_verify_ct=self.passes,
             logprobs=None if self.request.sampling.params.logprobs is None else self.logprobs,
+            prompt_ids=self.request.prompt,
+            prompt_logprobs=None if start is None else scored[: max(0, self.prompt_tokens - start)],
+            weight_version=self.weight_version,
         )
 
 
@@ -177,7 +188,7 @@ class Submission:
     def _request(self, prompt: Prompt, params: SamplingParams) -> NewRequest:
         deployment, config = self._deployment, self._deployment.scheduler_config
         tokens = encode_prompt(deployment, prompt)
-        _check_ids((*params.stop_token_ids, *params.logit_bias), config.vocab_size)
+        _check_ids((*params.stop_token_ids, *params.logit_bias, *params.token_ids_logprob), config.vocab_size)
         stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else deployment.checkpoint.eos_ids)
         seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
         grammar_source = None

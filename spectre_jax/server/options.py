@@ -14,6 +14,12 @@ MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 class HttpOptions:
     api_key: str | None = dataclasses.field(default=None, repr=False)
     served_model_name: str | None = None
+    chat_template: str | None = None  # a file, in place of the model's own
+    tool_call_parser: str | None = None  # None goes by the chat template
+    log_level: str = "info"
+    access_log: bool = False
+    log_interval: float = 10.0  # seconds between the lines of statistics
+    max_messages: int = 2048
     max_body_bytes: int = 4 * 2**20
     max_choices: int = 128
     max_schema_bytes: int = 64 * 2**10
