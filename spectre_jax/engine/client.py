@@ -128,12 +128,21 @@ def _deliver(batch: _Batch) -> None:
         receive(output)
 
 
+class Hardware(NamedTuple):
+    """What a model runs on, for reports."""
+
+    device: str  # such as "NVIDIA H100 80GB HBM3"
+    num_devices: int
+    compute_dtype: str
+
+
 class ServedModel(Protocol):
     """What a front end needs of a running model. A `Deployment` is one."""
 
     options: EngineOptions
     checkpoint: Checkpoint
     scheduler_config: SchedulerConfig
+    hardware: Hardware
     tokenizer: Tokenizer
     grammars: Grammars
     client: EngineClient

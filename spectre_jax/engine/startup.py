@@ -11,6 +11,7 @@ from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.engine import hosts
+from spectre_jax.engine.client import Hardware
 from spectre_jax.engine.dispatcher import Dispatcher
 from spectre_jax.engine.draft_placement import open_drafter, start_devices
 from spectre_jax.engine.drafter_process import TOKEN_VARIABLE, DrafterProcess
@@ -94,6 +95,8 @@ class Deployment:
             self.drafter_process: DrafterProcess | None = None
             links = self.connect_drafters(stack) if options.speculates else []
             placement = choose_kernels(config, options, portable)
+            device = placement.mesh.devices.flat[0].device_kind
+            self.hardware = Hardware(device, placement.mesh.size, placement.dtype.name)
             local_placement = choose_kernels(layers_of(local.config), options, portable) if local else None
             plan = self._settle_sizes(local, WorkerConfig(placement, estimated, local_placement))
             self.scheduler_config = plan.scheduler_config

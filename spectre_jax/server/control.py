@@ -116,6 +116,7 @@ async def server_info(http: Request) -> Response:
         {
             **deployment.options.public(),
             **service.options.public(),
+            **deployment.hardware._asdict(),
             "model_path": deployment.checkpoint.name,
             "tokenizer_path": deployment.checkpoint.name,
             "served_model_name": service.model_name,
@@ -131,6 +132,19 @@ async def server_info(http: Request) -> Response:
             "version": importlib.metadata.version("spectre-jax"),
         }
     )
+
+
+@router.get("/get_load")
+async def get_load(http: Request) -> Response:
+    """SGLang's router sends a request to the replica with the fewest tokens."""
+    state = await _service(http).status()
+    load = {
+        "dp_rank": None,
+        "num_reqs": state["running"] + state["waiting"],
+        "num_waiting_reqs": state["waiting"],
+        "num_tokens": state["kv_tokens_used"] + state["waiting_tokens"],
+    }
+    return JsonResponse([load])
 
 
 @router.get("/round_history")

@@ -4,6 +4,7 @@ import dataclasses
 
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.engine.client import Hardware
 from spectre_jax.weights.checkpoint import Checkpoint
 
 FLUSH_SECONDS = 3  # for the last answers to reach their clients, once the process is to end
@@ -17,6 +18,7 @@ class Loaded:
     options: EngineOptions
     checkpoint: Checkpoint
     scheduler_config: SchedulerConfig
+    hardware: Hardware
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,6 +33,7 @@ class _RemoteModel:
         self.options = loaded.options
         self.checkpoint = loaded.checkpoint
         self.scheduler_config = loaded.scheduler_config
+        self.hardware = loaded.hardware
         self.tokenizer = Tokenizer(self.checkpoint)
         self.grammars = Grammars(self.tokenizer.definition, self.checkpoint.config.vocab_size, self.checkpoint.eos_ids)
         self.client = client

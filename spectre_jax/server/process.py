@@ -56,7 +56,8 @@ class HttpProcess:
     def serve(self, deployment: Deployment) -> None:
         """Returns once requests are let in. The child takes the place of `deployment.client`."""
         self._deployment = deployment
-        self._channel.send(Loaded(deployment.options, deployment.checkpoint, deployment.scheduler_config))
+        loaded = Loaded(deployment.options, deployment.checkpoint, deployment.scheduler_config, deployment.hardware)
+        self._channel.send(loaded)
         deployment.dispatcher.connect(self._channel.send)
         self._answered.wait()
         if self.error:
