@@ -13,11 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from convert import parts, verify
 from convert.pytorch_files import open_pytorch
 from convert.staging import Staging, check_destination
+from spectre_jax import logs
 from spectre_jax.core.config import is_head
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
@@ -117,10 +116,10 @@ def _write_weights(folder: Path, plan: dict[str, Tensors]) -> None:
     _check_disk(folder, left)
     if left < total:
         logger.warning("resuming: %d of %d parts are written already", len(plan) - len(todo), len(plan))
-    with tqdm(desc="Converting", total=total, initial=total - left, unit="B", unit_scale=True, leave=False) as bar:
+    with logs.progress("converting", len(plan), "parts", done=len(plan) - len(todo)) as advance:
         for name, part in todo.items():
             parts.write_part(folder / name, part)
-            bar.update(_nbytes(part))
+            advance(1)
 
 
 def _write_small_files(folder: Path, checkpoint: CheckpointFiles, config: dict[str, Any]) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import io
-import logging
 import os
 import signal
 import sys
@@ -11,6 +10,7 @@ import traceback
 
 from launch.arguments import build_parser
 from launch.exits import leave, report
+from spectre_jax import logs
 from spectre_jax.core.errors import SpectreError
 
 
@@ -19,8 +19,7 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Rows of JSON are UTF-8 in any locale. Text for a terminal loses only what that can't show.
         sys.stdout.reconfigure(encoding="utf-8" if getattr(args, "input", None) else None, errors="replace")
-    logging.basicConfig(format="spectre: %(message)s")
-    logging.getLogger("spectre_jax").setLevel(logging.INFO if args.command == "serve" else logging.WARNING)
+    logs.set_up(getattr(args, "log_level", None))
     if args.command in ("bench", "compare", "trace", "simulate", "check"):  # They report what they have, and tidy up.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = _run(args)

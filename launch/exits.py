@@ -1,11 +1,14 @@
 """How the command ends."""
 
+import logging
 import os
 import sys
 import threading
 from typing import NoReturn
 
 from spectre_jax.core.errors import SpectreError
+
+logger = logging.getLogger("spectre_jax.serve")
 
 DRAIN_SECONDS = 30  # that running requests get after SIGTERM
 
@@ -22,6 +25,7 @@ def leave(status: int) -> NoReturn:
 
 
 def fail(error: SpectreError) -> NoReturn:
+    logger.error("stopping after a failure")  # The report that follows has no time.
     report(error)
     leave(1)
 

@@ -61,6 +61,7 @@ def run(args: argparse.Namespace) -> None:
             logger.info("serving on http://%s", host_port(args.host, http.port))
             while not deployment.loop.error:
                 time.sleep(0.2)
+            logger.error("stopping after a failure")  # The report that follows has no time.
             raise deployment.loop.error
         except KeyboardInterrupt:
             logger.info("draining: running requests have %d seconds to finish", DRAIN_SECONDS)

@@ -4,16 +4,22 @@ import argparse
 import dataclasses
 import os
 
+from spectre_jax.logs import LEVELS
 from spectre_jax.server.options import HttpOptions
+
+_TOOL_CALL_PARSERS = ("qwen", "qwen25", "hermes", "qwen3_coder")
 
 
 def add_http_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("HTTP").add_argument
     add("--api-key", metavar="KEY", help="the bearer token that clients must send (default: $SPECTRE_API_KEY)")
     add("--served-model-name", metavar="NAME", help="the model's name in answers (default: --model)")
+    add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own")
+    add("--tool-call-parser", choices=_TOOL_CALL_PARSERS, help="the form of tool calls (default: by the chat template)")
     for name, meaning in (
         ("max_body_bytes", "in a request's body"),
         ("max_choices", "prompts times n, in one request"),
+        ("max_messages", "in a conversation"),
         ("max_schema_bytes", "in a JSON schema"),
         ("max_queued_requests", "that may wait for room in the batch"),
     ):
@@ -27,14 +33,24 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
         help=f"that an upload may stall, or a stream go unread ({HttpOptions.client_timeout:g})",
     )
 
-    add = parser.add_argument_group("accepted for SGLang's command lines; all three are always on").add_argument
+    add = parser.add_argument_group("logs").add_argument
+    add("--log-level", type=str.lower, choices=LEVELS, default=HttpOptions.log_level, help="(default: %(default)s)")
+    add("--access-log", action="store_true", help="log a line for each request, but for polls of health and metrics")
+    add(
+        "--log-interval",
+        type=float,
+        default=HttpOptions.log_interval,
+        metavar="SECONDS",
+        help="between lines of statistics, while there is work (%(default)g)",
+    )
+
+    add = parser.add_argument_group("accepted for SGLang's command lines; both are always on").add_argument
     add("--reasoning-parser", choices=("qwen3", "qwen3-thinking", "deepseek-r1"))
-    add("--tool-call-parser", choices=("qwen", "qwen25", "hermes"))
     add("--enable-metrics", action="store_true")
 
 
 def http_options(args: argparse.Namespace) -> HttpOptions:
-    given = {f.name: getattr(args, f.name, f.default) for f in dataclasses.fields(HttpOptions)}
+    given = {f.name: getattr(args, f.name) for f in dataclasses.fields(HttpOptions)}
     if args.api_key is None:
         given["api_key"] = os.environ.get("SPECTRE_API_KEY")
     return HttpOptions(**given)

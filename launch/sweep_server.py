@@ -10,6 +10,7 @@ from typing import Any
 
 from launch.exits import on_lost_host, on_lost_process
 from launch.serve import open_http_port
+from spectre_jax import logs
 from spectre_jax.bench.contenders import Contenders
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.options import EngineOptions
@@ -52,6 +53,7 @@ class SweepServer:
 
 
 def _serve(pipe: Connection, model: str, options: EngineOptions, pin: bool) -> None:
+    logs.set_up(None)
     with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt), contextlib.ExitStack() as stack:
         try:
             contenders = Contenders(model, options, stack, pin=pin, on_lost_host=on_lost_host)

@@ -2,11 +2,11 @@
 
 import gc
 import json
-import logging
 import os
 import sys
 import threading
 
+from spectre_jax import logs
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine.startup import Deployment
@@ -18,8 +18,7 @@ def _exit_with_parent() -> None:
 
 
 def main(model: str, options: str, log_level: str) -> None:
-    logging.basicConfig(format="spectre drafter: %(message)s")
-    logging.getLogger("spectre_jax").setLevel(int(log_level))
+    logs.set_up(int(log_level), "drafter")
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     report = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not be taken for the report.

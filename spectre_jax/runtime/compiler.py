@@ -8,8 +8,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tqdm import tqdm
-
+from spectre_jax import logs
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.runtime.local_model import LocalModel
@@ -48,10 +47,14 @@ class Compilation:
         self._futures = {key: self._threads.submit(self._program, key, lowerings[key]) for key in ordered}
 
     def result(self, *, progress: bool = False) -> dict[Key, Any]:
-        futures = self._futures.items()
-        with contextlib.closing(self):
-            bar = tqdm(futures, desc="Compiling", unit="program", leave=False, disable=not progress)
-            programs = {key: future.result() for key, future in bar}
+        programs = {}
+        with (
+            contextlib.closing(self),
+            logs.progress("compiling", len(self._futures), "programs", shown=progress) as advance,
+        ):
+            for key, future in self._futures.items():
+                programs[key] = future.result()
+                advance(1)
         self._cache.prune()
         return programs
 

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import uvicorn
 
+from spectre_jax import logs
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.engine.channel import Channel
 from spectre_jax.engine.client import EngineClient
@@ -47,9 +48,10 @@ class _Child:
         self._listener = listener
         self._messages: Iterator[Any] = iter(channel)
         options = next(self._messages)
+        logs.set_up(options.log_level)
         self._client = EngineClient(channel.send)
         self._service = Service(options, engine_pid=engine_pid)
-        config = uvicorn.Config(create_app(self._service), log_level="warning", timeout_graceful_shutdown=FLUSH_SECONDS)
+        config = uvicorn.Config(create_app(self._service), log_config=None, timeout_graceful_shutdown=FLUSH_SECONDS)
         self._server = uvicorn.Server(config)
         self._statuses: queue.SimpleQueue[int] = queue.SimpleQueue()
 
@@ -98,7 +100,6 @@ def main(channel_fd: int, listener_fd: int, engine_pid: int) -> NoReturn:
     # systemd and Slurm signal every process of a job. The parent starts the drain, so that one signal counts once.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    logging.basicConfig(format="spectre: %(message)s")
     child = _Child(Channel(socket.socket(fileno=channel_fd)), socket.socket(fileno=listener_fd), engine_pid)
     status = child.run()
     sys.stderr.flush()

@@ -14,6 +14,7 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.core.messages import DraftOrder, DraftReply
 from spectre_jax.transport import drafter_pb2 as pb
 from spectre_jax.transport import wire
+from spectre_jax.transport.absence import Absence
 from spectre_jax.transport.security import token_metadata
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class GrpcLink:
         self._thread = threading.Thread(target=self._stay_connected, name="spectre-link", daemon=True)
         self._thread.start()
         if not self._tried.wait(_HANDSHAKE_SECONDS):
-            logger.warning("the drafter at %s does not answer; going on without it until it does", address)
+            logger.warning("the drafter at %s does not answer; decoding without it until it does", address)
         if self._refusal:
             self.close()
             raise InputError(f"the drafter at {address} refused this target: {self._refusal}")
@@ -75,18 +76,21 @@ class GrpcLink:
         self._thread.join()
 
     def _stay_connected(self) -> None:
-        attempt, delay, reported = 0, _FIRST_RETRY_SECONDS, None
+        attempt = 0
+        delay = _FIRST_RETRY_SECONDS
+        absence = Absence()
         while not self._closed.is_set():
             attempt += 1
             code, details = self._stream(attempt)
             if self.connection is not None:
-                self.connection, delay, reported = None, _FIRST_RETRY_SECONDS, None
+                self.connection = None
+                delay = _FIRST_RETRY_SECONDS
+                absence = Absence(was_connected=True)
                 self._inbox.put((attempt, None))  # Wakes a round that is waiting.
             if code in _REFUSALS and attempt == 1:
                 self._refusal = details
-            elif code != reported and not self._closed.is_set():
-                logger.warning("no drafter at %s (%s); going on without it until it is back", self.address, details)
-            reported = code
+            elif not self._closed.is_set():
+                absence.report(self.address, code, details)
             self._tried.set()
             self._closed.wait(delay * random.uniform(0.8, 1.2))  # Many targets must not all return at once.
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)

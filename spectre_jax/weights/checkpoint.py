@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import json
 import logging
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import huggingface_hub
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
+from spectre_jax import logs
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.errors import InputError, check_int, first_line
 from spectre_jax.core.options import EngineOptions
@@ -81,7 +83,8 @@ class CheckpointFiles:
 
     def _fetch(self, names: list[str]) -> None:
         if self.on_hub and not all((self.folder / name).exists() for name in names):
-            _download(self.name, names, revision=self.folder.name)
+            with _showing_download(self.name):
+                _download(self.name, names, revision=self.folder.name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,6 +199,17 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object")
     return content
+
+
+@contextlib.contextmanager
+def _showing_download(name: str) -> Iterator[None]:
+    if sys.stderr.isatty():  # The hub draws its own bars.
+        yield
+        return
+    what = f"downloading the weights of {name}"
+    logger.info(what)
+    with disable_progress_bars(), logs.heartbeat(lambda: what):
+        yield
 
 
 def _download(repo: str, patterns: list[str], revision: str | None) -> Path:

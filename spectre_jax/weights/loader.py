@@ -9,8 +9,8 @@ import os
 import jax
 import numpy as np
 from flax import nnx
-from tqdm import tqdm
 
+from spectre_jax import logs
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.placement import Placement
 from spectre_jax.weights.checkpoint import Checkpoint
@@ -35,11 +35,15 @@ def load_decoder(checkpoint: Checkpoint, placement: Placement, *, progress: bool
 
 def fill_parameters(params: list[tuple[nnx.Param, list[Piece]]], tensors: Tensors, *, progress: bool) -> None:
     """Replaces each abstract parameter with an array of its pieces."""
-    with concurrent.futures.ThreadPoolExecutor(_READERS, thread_name_prefix="spectre-load") as pool:
-        for param, pieces in tqdm(params, desc="Loading", unit="tensor", leave=False, disable=not progress):
+    with (
+        concurrent.futures.ThreadPoolExecutor(_READERS, thread_name_prefix="spectre-load") as pool,
+        logs.progress("loading weights", len(params), "tensors", shown=progress) as advance,
+    ):
+        for param, pieces in params:
             like = param.get_value()
             read = functools.partial(_shard, like, pieces, tensors, pool)
             param.set_value(jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready())
+            advance(1)
 
 
 def _shard(

@@ -1,6 +1,7 @@
 """Servers in processes of their own."""
 
 import json
+import re
 import socket
 
 import httpx
@@ -61,11 +62,21 @@ def test_api_key_comes_from_its_flag_or_the_environment(monkeypatch):
         key("--api-key=")
 
 
+def test_flags_reach_the_http_options():
+    flags = "--log-level=WARNING --access-log --log-interval=2.5 --max-messages=9 --tool-call-parser=qwen3_coder"
+    options = http_options(build_parser().parse_args(["serve", "--model=m", *flags.split()]))
+    assert (options.log_level, options.access_log, options.log_interval) == ("warning", True, 2.5)
+    assert (options.max_messages, options.tool_call_parser) == (9, "qwen3_coder")
+
+
 def test_sigterm_drains_and_ends_the_drafter(target_model, draft_model, plain):
     with serve("--model", target_model, "--draft-model", draft_model, "--mode=ordinary") as target:
         assert check_tokens(target, plain)
         check_drain(target)
-        assert "Traceback" not in target.log
+        assert "drafter: " in target.log
+        assert re.search(r"INFO compiling: \d+ programs", target.log)
+        for line in target.log.splitlines():  # This splits at a progress bar's carriage returns too.
+            assert re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d INFO ", line), target.log
         assert_drafter_ends(target)
 
 

@@ -45,11 +45,13 @@ def gets_through(address, **security):
         return link.receive(60) is not None
 
 
-def test_only_a_target_that_trusts_the_certificate_gets_through(pem):
+def test_only_a_target_that_trusts_the_certificate_gets_through(pem, caplog):
     with echoing(tls=server_credentials(pem.cert, pem.key)) as address:
         assert gets_through(address, tls=client_credentials(pem.ca))
         assert not gets_through(address, tls=client_credentials(pem.other_ca))
+        assert "the TLS handshake failed" in caplog.text
         assert not gets_through(address)
+        assert "only one side has TLS" in caplog.text
 
 
 def test_target_that_wants_tls_sends_nothing_to_a_drafter_without_it(pem):
