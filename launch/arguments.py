@@ -6,6 +6,7 @@ import importlib.metadata
 from pathlib import Path
 from typing import Any
 
+from launch.command_parser import CommandParser
 from launch.engine_flags import (
     add_draft_model_flags,
     add_engine_flags,
@@ -28,7 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     # No abbreviations: a script that used one would break when a later flag made it ambiguous.
     parser = argparse.ArgumentParser("spectre", description="An LLM server with a remote drafter.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=importlib.metadata.version("spectre-jax"))
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=CommandParser)
 
     generate = commands.add_parser("generate", help="answer a prompt, or a file of them", allow_abbrev=False)
     source = generate.add_mutually_exclusive_group(required=True)
@@ -42,7 +43,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_sampling_flags(generate)
     add_engine_flags(generate)
 
-    serve = commands.add_parser("serve", help="serve HTTP, and drafts with --draft-port", allow_abbrev=False)
+    serve = commands.add_parser(
+        "serve", help="serve HTTP, and drafts with --draft-port", allow_abbrev=False, takes_sglang_flags=True
+    )
     serve.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
     serve.add_argument("--port", type=int, default=30000, help="(default: %(default)s)")
     add_http_flags(serve)
@@ -70,7 +73,14 @@ def build_parser() -> argparse.ArgumentParser:
     add_memory_flags(preflight)
 
     check = commands.add_parser("check", help="check and time this machine, and write a report", allow_abbrev=False)
-    check.add_argument("--tp-size", "--tp", type=int, metavar="N", help="devices for the timed steps (default: 1)")
+    check.add_argument(
+        "--tp-size",
+        "--tensor-parallel-size",
+        "--tp",
+        type=int,
+        metavar="N",
+        help="devices for the timed steps (default: 1)",
+    )
     check.add_argument("--output", type=Path, metavar="FILE", help="the report (default: spectre-check-DATE-TIME.txt)")
     check.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="for all of it (default: 600)")
     add_evidence_commands(commands)

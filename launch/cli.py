@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import logging
 import os
 import signal
 import sys
@@ -13,6 +14,8 @@ from launch.exits import leave, report
 from spectre_jax import logs
 from spectre_jax.core.errors import SpectreError
 
+logger = logging.getLogger("spectre_jax.serve")
+
 
 def main(argv: list[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
@@ -20,6 +23,8 @@ def main(argv: list[str] | None = None) -> int:
         # Rows of JSON are UTF-8 in any locale. Text for a terminal loses only what that can't show.
         sys.stdout.reconfigure(encoding="utf-8" if getattr(args, "input", None) else None, errors="replace")
     logs.set_up(getattr(args, "log_level", None))
+    for note in getattr(args, "notes", ()):
+        logger.warning(note)
     if args.command in ("bench", "compare", "trace", "simulate", "check"):  # They report what they have, and tidy up.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = _run(args)

@@ -47,7 +47,14 @@ def add_ep_flag(add: Callable[..., Any]) -> None:
 def add_engine_flags(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
     add_model_flags(parser, required=required)
     add = parser.add_argument_group("devices and hosts").add_argument
-    add("--tp-size", "--tp", type=int, metavar="N", help="devices to split the model over, on all hosts (default: 1)")
+    add(
+        "--tp-size",
+        "--tensor-parallel-size",
+        "--tp",
+        type=int,
+        metavar="N",
+        help="devices to split the model over, on all hosts (default: 1)",
+    )
     add_ep_flag(add)
     add("--cuda-graph-collectives", action="store_true", default=None, help="capture all-reduces in CUDA graphs too")
     add("--draft-tp-size", "--draft-tp", type=int, metavar="N", help="the same for a drafter process (default: 1)")

@@ -5,11 +5,14 @@ import signal
 
 from launch.arguments import engine_options
 from launch.exits import DRAIN_SECONDS, fail, fail_after
+from launch.reference_flags import adopt_reference_flags
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.engine.hosts import follow
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.command == "serve":
+        adopt_reference_flags(args)
     options = engine_options(args)
 
     def wait_for_the_leader(*_: object) -> None:

@@ -2,12 +2,21 @@
 
 import argparse
 import logging
+import socket
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.transport.ports import host_port
 
 logger = logging.getLogger("spectre_jax.serve")
 
+_DEFAULT_PORT = 30009
+_SAME_MACHINE = (
+    None,
+    "127.0.0.1",
+    "0.0.0.0",
+    "localhost",
+    "::1",
+)
 _BY_THRESHOLD = "the measured threshold r* decides when to wait for drafts, and --mode ordinary or parallel pins that"
 _NOT_NEEDED = {
     "spectre_reject_interval": "a drafter that refuses work is tried again with back-off; see its --draft-load-limit",
@@ -21,7 +30,9 @@ def add_reference_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the SGLang reference's flags; see docs/migration.md").add_argument
     add("--spectre-role", choices=("target", "draft"), help="which side the next two flags describe")
     add("--spectre-zmq-addr", metavar="HOST", help="on a target, the host in --drafter")
-    add("--spectre-zmq-port", type=int, metavar="PORT", help="--draft-port, or the port in --drafter")
+    add(
+        "--spectre-zmq-port", type=int, metavar="PORT", help=f"--draft-port, or the port in --drafter ({_DEFAULT_PORT})"
+    )
     add("--spectre-max-batch-size", type=int, metavar="N", help="on a drafter, --draft-load-limit")
     add("--spectre-draft-priority", action="store_true", help="always on")
     add("--spectre-max-draft-priority-steps", type=int, metavar="K", help="--draft-priority-steps")
@@ -43,16 +54,27 @@ def adopt_reference_flags(args: argparse.Namespace) -> None:
             logger.warning("%s has no effect: %s", _flag(name), why)
 
     role, host, port = args.spectre_role, args.spectre_zmq_addr, args.spectre_zmq_port
-    if (role is None) != (port is None) or (host and not role):
+    if not role and (host or port is not None):
         raise InputError(
-            "--spectre-role and --spectre-zmq-port go together; "
+            "--spectre-zmq-addr and --spectre-zmq-port need --spectre-role; "
             "our own flags are --draft-port on the drafter, and --drafter HOST:PORT on the target"
         )
-    if role == "target":
-        adopt("drafter", [host_port(host or "127.0.0.1", port)], "spectre_zmq_port")
-    else:
-        adopt("draft_port", port, "spectre_zmq_port")
-        ignore("spectre_zmq_addr", "a drafter listens on --draft-host")
+    port = _DEFAULT_PORT if port is None else port
+    if role == "target" and (host or args.spectre_zmq_port is not None or not args.drafter):
+        dialled = "127.0.0.1" if host in (None, "0.0.0.0") else host
+        adopt("drafter", [host_port(dialled, port)], "spectre_zmq_port")
+        if host not in _SAME_MACHINE and _is_own_address(host):
+            logger.warning(
+                "--spectre-zmq-addr %s is this machine, so this target dials itself, and decodes plainly unless "
+                "the drafter is here too. %s",
+                host,
+                _two_machines(port),
+            )
+    elif role == "draft":
+        if args.spectre_zmq_port is not None or args.draft_port is None:
+            adopt("draft_port", port, "spectre_zmq_port")
+        if host not in _SAME_MACHINE:
+            ignore("spectre_zmq_addr", f"a drafter dials nobody. {_two_machines(args.draft_port)}")
     if args.draft_port is None:
         ignore("spectre_max_batch_size", _NOT_NEEDED["spectre_no_draft_ratio"])
     else:
@@ -63,6 +85,24 @@ def adopt_reference_flags(args: argparse.Namespace) -> None:
     adopt("draft_priority_steps", args.spectre_max_draft_priority_steps or None, "spectre_max_draft_priority_steps")
     for name, why in _NOT_NEEDED.items():
         ignore(name, why)
+
+
+def _two_machines(port: int) -> str:
+    return (
+        "In the reference the drafter dials the target, and here the target dials the drafter. On two machines, "
+        f"replace --spectre-role and --spectre-zmq-*: run `spectre serve --model SMALL --draft-host 0.0.0.0 "
+        f"--draft-port {port}` on the drafter's, and `spectre serve --model LARGE --drafter DRAFTER_HOST:{port}` "
+        "on the target's"
+    )
+
+
+def _is_own_address(host: str) -> bool:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        try:
+            probe.bind((host, 0))
+        except OSError:
+            return False
+    return True
 
 
 def _flag(name: str) -> str:

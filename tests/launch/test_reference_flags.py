@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from launch import follow
 from launch.arguments import build_parser, engine_options
 from launch.reference_flags import adopt_reference_flags
 from spectre_jax import SpectreError
@@ -38,11 +39,44 @@ def test_targets_flags_become_ours_or_name_their_replacement(caplog):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--spectre-role target", "--spectre-zmq-port 1", "--spectre-role draft --spectre-zmq-port 1 --draft-port 2"],
+    ["--spectre-zmq-addr a", "--spectre-zmq-port 1", "--spectre-role draft --spectre-zmq-port 1 --draft-port 2"],
 )
 def test_half_a_link_or_two_are_refused(flags):
     with pytest.raises(SpectreError, match="--draft-port"):
         adopted(flags)
+
+
+def test_port_defaults_to_the_references(caplog):
+    assert adopted("--spectre-role target")[1].drafters == ("127.0.0.1:30009",)
+    assert adopted("--spectre-role target --spectre-zmq-addr 0.0.0.0")[1].drafters == ("127.0.0.1:30009",)
+    assert adopted("--spectre-role draft --spectre-zmq-addr 127.0.0.1")[0].draft_port == 30009
+    assert adopted("--spectre-role target --drafter a:1")[1].drafters == ("a:1",)
+    assert adopted("--spectre-role draft --draft-port 1")[0].draft_port == 1
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("role", ["target", "draft"])
+def test_references_two_machine_command_is_answered_with_ours(role, caplog):
+    adopted(f"--spectre-role {role} --spectre-zmq-addr 127.0.0.2")  # As the target's own address would be.
+    assert ("dials itself" in caplog.text) == (role == "target")
+    lending, borrowing = (
+        build_parser().parse_args(command.split()) for command in re.findall(r"`spectre (.*?)`", caplog.text)
+    )
+    assert (lending.draft_host, lending.draft_port, borrowing.drafter) == ("0.0.0.0", 30009, ["DRAFTER_HOST:30009"])
+
+
+def test_target_that_is_given_another_machine_dials_it(caplog):
+    _, options = adopted("--spectre-role target --spectre-zmq-addr 192.0.2.1")  # Only parsed: nothing is sent.
+    assert (options.drafters, caplog.text) == (("192.0.2.1:30009",), "")
+
+
+def test_follower_takes_the_leaders_command(monkeypatch):
+    followed = []
+    monkeypatch.setattr("launch.follow.follow", lambda _, options, *rest, **hooks: followed.append(options))
+    hosts = "--tp 2 --nnodes 2 --node-rank 1 --dist-init-addr 127.0.0.1:29500"
+    flags = f"serve --model m --speculative-algorithm SPECTRE --spectre-role target {hosts}"
+    follow.run(build_parser().parse_args(flags.split()))
+    assert followed[0].drafters == ("127.0.0.1:30009",)
 
 
 def test_migration_page_has_every_flag_and_its_commands_parse():

@@ -1,0 +1,162 @@
+"""SGLang's flags that we don't have under the same name. Each is translated, dropped with a note, or refused."""
+
+import re
+from typing import NamedTuple
+
+
+class Rule(NamedTuple):
+    pattern: str  # for the start of "--flag value", up to the end of a word
+    why: str = ""
+    ours: str | None = None  # what takes the place of the part that matched
+    refused: bool = False
+
+
+def _becomes(pattern: str, ours: str, why: str = "") -> Rule:
+    return Rule(pattern, why, ours)
+
+
+def _no_effect(pattern: str, why: str) -> Rule:
+    return Rule(pattern, why)
+
+
+def _refused(pattern: str, why: str) -> Rule:
+    return Rule(pattern, why, refused=True)
+
+
+_DP = "--(dp|dp-size|data-parallel-size)"
+_PP = "--(pp|pp-size|pipeline-parallel-size)"
+_KERNELS = "kernels are checked and chosen at start-up"
+
+# The first that matches counts. docs/migration.md has a row for each group.
+RULES = (
+    # Other spellings. SGLang takes any abbreviation, and these are the ones in its guides.
+    _becomes("--mem-frac(tion)?", "--mem-fraction-static"),
+    _becomes("--speculative-algo", "--speculative-algorithm"),
+    _becomes("--speculative-draft(-path)?", "--speculative-draft-model-path"),
+    _becomes("--(dist-init|nccl-init(-addr)?)", "--dist-init-addr"),
+    _becomes("--chunked-prefill", "--chunked-prefill-size"),
+    _becomes("--dtype float", "--dtype float32"),
+    _becomes("--tool-call-parser qwen3", "--tool-call-parser qwen3_coder"),
+    # Logs
+    _becomes("--log-level warn", "--log-level warning"),
+    _becomes("--log-level-http (info|debug)", "--access-log"),
+    _becomes("--log-requests", "--access-log", "prompts and answers are never logged"),
+    _no_effect("--log-level-http|--log-requests-.*?", "--access-log logs each request, without its text"),
+    _no_effect("--decode-log-interval", "statistics are logged by time, not by steps: see --log-interval SECONDS"),
+    # Parallelism
+    _no_effect(f"({_DP}|{_PP}) 1|--base-gpu-id 0", "that is the default"),
+    _refused(
+        f"{_DP}|--load-balance-method",
+        "start one `spectre serve` for each replica behind sglang-router; they can share one --drafter. "
+        "See 'Replicas behind a router' in docs/recipes.md",
+    ),
+    _refused(_PP, "there is no pipeline parallelism: split the model with --tp, and over hosts with --nnodes"),
+    _no_effect("--enable-dp-(attention|lm-head)|--moe-dense-tp-size", "attention and dense layers are split by --tp"),
+    _no_effect(
+        "--enable-(ep|deepep)-moe|--moe-a2a-backend|--deepep-.*?|--enable-eplb|--eplb-.*?|--ep-(num|dispatch)-.*?",
+        "experts are split in the cheapest way, unless --ep-size pins it",
+    ),
+    _refused("--disaggregation-.*?", "each server does both prefill and decoding: start plain replicas"),
+    _no_effect("--device (cuda|tpu|auto)", "JAX uses the accelerator that it finds"),
+    _refused("--device", "we run on NVIDIA GPUs, TPUs and CPUs; JAX_PLATFORMS=cpu asks for the last"),
+    _refused("--base-gpu-id|--gpu-id-step", "choose the cards with CUDA_VISIBLE_DEVICES"),
+    # Kernels and compiling
+    _refused(
+        "--attention-backend dual_chunk_flash_attn",
+        "dual chunk attention is not supported: use the model's own config.json, and its native context or YaRN",
+    ),
+    _no_effect(
+        r"--attention-backend (fa\d?|flash\w+|trtllm\w+|aiter|wave|ascend|intel\w+|\w*native|flex_attention)", _KERNELS
+    ),
+    _no_effect(r"--moe-runner-backend (flashinfer\w+|deep_gemm|cutlass|triton_kernel|aiter|marlin)", _KERNELS),
+    _no_effect(r"--(prefill|decode|speculative-draft|mm)-attention-backend|--speculative-attention-mode", _KERNELS),
+    _no_effect(
+        r"--(sampling|fp8-gemm|fp4-gemm|speculative-moe-runner)-backend|--enable-(flashinfer|aiter)-.*?", _KERNELS
+    ),
+    _no_effect(
+        "--cuda-graph-(max-)?bs.*?|--(disable|enable|enforce)-(piecewise-)?cuda-graph.*?|--piecewise-cuda-graph-.*?"
+        "|--enable-torch-compile|--torch-compile-max-bs",
+        "XLA compiles every batch size up to --max-running-requests at start-up",
+    ),
+    _no_effect(
+        "--disable-custom-all-reduce|--enable-(symm-mem|nccl-nvls|p2p-check)|--nccl-port", "XLA runs collectives"
+    ),
+    _no_effect("--skip-server-warmup", "every program is compiled before /health answers 200"),
+    # Scheduling and caches
+    _no_effect("--chunked-prefill-size -1", "prefill is always chunked, and a larger size makes fewer chunks"),
+    _no_effect("--max-prefill-tokens", "--chunked-prefill-size bounds the prompt tokens in a step"),
+    _no_effect(
+        "--schedule-(policy|conservativeness)|--disable-overlap-schedule|--enable-(mixed-chunk|\\w+-batch-overlap)"
+        "|--num-continuous-decode-steps|--stream-interval|--(watchdog|dist)-timeout|--tokenizer-worker-num",
+        "it tunes SGLang's own scheduler",
+    ),
+    _no_effect("--disable-radix-cache", "the prefix cache is always on; POST /flush_cache empties it"),
+    _no_effect("--enable-hierarchical-cache|--hicache-.*?", "the KV cache stays in the device's memory"),
+    _no_effect("--kv-cache-dtype (bf16|bfloat16)", "the KV cache follows --dtype"),
+    _refused(r"--kv-cache-dtype (fp8_e5m2|fp4\w+)", "use fp8_e4m3"),
+    # Models
+    _no_effect("--trust-remote-code", "no code from a checkpoint is ever run"),
+    _no_effect("--load-format (auto|safetensors)|--model-loader-extra-config", "safetensors are read in parallel"),
+    _refused("--load-format", "safetensors load as they are, and `spectre convert` takes PyTorch files"),
+    _refused("--download-dir", "set HF_HUB_CACHE to that folder"),
+    _refused("--tokenizer-path", "put the tokenizer's files in the model's folder"),
+    _refused("--dtype (half|float16)", "use bfloat16"),
+    _refused(
+        r"--quantization (awq\w*|gptq\w*|modelopt\w*|w\d\w+|moe_wna16|compressed-tensors|gguf|bitsandbytes|mxfp4)",
+        "use the model's original release or its FP8 one, or --quantization int8",
+    ),
+    _refused("--enable-lora|--lora-.*?|--max-lora.*?", "merge the adapter into the weights, and serve those"),
+    _refused("--speculative-algorithm (EAGLE|NEXTN)", "use EAGLE3 with an EAGLE-3 head, or --draft-model"),
+    _refused("--is-embedding", "only text generation is served: keep SGLang for embeddings"),
+    # The API
+    _no_effect("--(tool-call|reasoning)-parser auto", "the chat template decides already"),
+    _no_effect("--grammar-backend", "llguidance constrains the output"),
+    _no_effect("--enable-cache-report", "usage always has the cached tokens"),
+    _no_effect("--random-seed|--enable-deterministic-inference", "give each request a seed"),
+    _refused("--allow-auto-truncate", "a prompt past the context gets a 400, so shorten it in the client"),
+    _refused("--admin-api-key", "--api-key guards the control routes too"),
+    _refused("--ssl-.*?", "put a proxy that ends TLS in front of the server"),
+    _refused("--config", "give the file's settings as flags"),
+)
+
+
+class Translation(NamedTuple):
+    arguments: list[str]
+    notes: list[str]
+    refusals: list[str]
+
+
+def translate(arguments: list[str]) -> Translation:
+    """For a command that has only flags: whatever follows one, up to the next, is its value."""
+    result = Translation([], [], [])
+    for words in _by_flag(arguments):
+        flag, equals, value = words[0].partition("=")
+        spelled = [flag, value] if equals else words
+        for rule in RULES:
+            if match := re.match(f"({rule.pattern})(?= |$)", " ".join(spelled)):
+                _apply(rule, match[0], spelled, result)
+                break
+        else:
+            result.arguments.extend(words)
+    return result
+
+
+def _apply(rule: Rule, matched: str, words: list[str], result: Translation) -> None:
+    """Messages repeat only the part that matched, since another value may be a secret."""
+    if rule.refused:
+        result.refusals.append(f"{matched} is not supported: {rule.why}")
+    elif rule.ours:
+        result.arguments.extend([*rule.ours.split(), *words[len(matched.split()) :]])
+        if rule.why:
+            result.notes.append(f"{matched} is taken as {rule.ours}: {rule.why}")
+    else:
+        result.notes.append(f"{matched} has no effect: {rule.why}")
+
+
+def _by_flag(arguments: list[str]) -> list[list[str]]:
+    groups: list[list[str]] = []
+    for word in arguments:
+        if word.startswith("--") or word == "-h" or not groups:
+            groups.append([])
+        groups[-1].append(word)
+    return groups
