@@ -65,6 +65,16 @@ class PrefillChunk(NamedTuple):
     is_last: bool  # A token is sampled after it.
 
 
+class ScoredSpan(NamedTuple):
+    """The positions of a prefill chunk whose logits give prompt logprobs."""
+
+    request: Request
+    slot: int
+    start: int
+    end: int
+    from_last: int  # nodes that follow `start` in the step. Only the device knows how many drafts precede it.
+
+
 @dataclasses.dataclass(slots=True)
 class CatchUp:
     """A pass of a local draft model over the output that it has yet to read, as far as the device has got."""
@@ -85,6 +95,7 @@ class Batch:
         admitted: Sequence[Request] = (),
         new_pages: Sequence[tuple[int, int, int]] = (),
         catch_ups: Sequence[CatchUp] = (),
+        scored: Sequence[ScoredSpan] = (),
     ) -> None:
         """Only the final chunk may stop short of its prompt's end. A new page is (slot, column, page)."""
         self.decodes = decodes
@@ -93,6 +104,7 @@ class Batch:
         self.admitted = admitted
         self.new_pages = new_pages
         self.catch_ups = catch_ups
+        self.scored = scored
         self.sampled = [*decodes, *(chunk.request for chunk in prefills if chunk.is_last)]
         # The device may find fewer nodes to verify than the budget allows, so these two are upper bounds.
         self.num_nodes = len(decodes) + self.proposal.budget + sum(chunk.end - chunk.start for chunk in prefills)
@@ -120,7 +132,8 @@ class RunnerOutput:
     drafted: list[int]  # nodes verified
     sources: list[int]  # of the candidates that held, even if none of them was verified; or NO_SOURCE
     nodes: VerifiedNodes | None = None  # None if nothing was proposed
-    logprobs: dict[int, list[Logprob]] = dataclasses.field(default_factory=dict)
+    logprobs: dict[int, Sequence[Logprob]] = dataclasses.field(default_factory=dict)
+    prompt_logprobs: dict[Request, Sequence[Logprob]] = dataclasses.field(default_factory=dict)  # for `Batch.scored`
     errors: dict[int, SpectreError] = dataclasses.field(default_factory=dict)
     local_seconds: float = 0.0  # of the local source's drafting, if that was timed
 

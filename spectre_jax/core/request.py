@@ -41,7 +41,7 @@ class EngineOutput:
     tokens: list[int]
     finish_reason: FinishReason | None = None
     error: SpectreError | None = None
-    logprobs: list[Logprob] = dataclasses.field(default_factory=list)  # for each token, if they were asked for
+    logprobs: Sequence[Logprob] = ()  # for each token, if they were asked for
     drafted: int = 0  # tokens that the pass verified
     accepted: int = 0  # those of them that it accepted
     cached_tokens: int = 0  # prompt tokens whose KV was reused
@@ -72,6 +72,12 @@ class SamplingMetadata:
         """Whether a step needs more programs for it than the sampler."""
         return self.penalized or self.grammar is not None or self.params.logprobs is not None
 
+    @property
+    def scored_positions(self) -> range:
+        """Those whose logits give the prompt's logprobs. Each scores the token after it."""
+        start = self.params.logprob_start_len
+        return range(0) if start is None else range(start, self.prompt_len - 1)
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Request:
@@ -85,7 +91,13 @@ class Request:
     pages_sent: int = 0  # leading entries of its page table that the device has
     decoding: bool = False  # whether all of its prefill has been scheduled
     in_flight: int = 0  # the most tokens that its latest step can add
+    scored: int = 0  # prompt logprobs that have been scheduled
     finished: bool = False
+
+    @property
+    def unscored(self) -> range:
+        """The positions that a pass must still compute for their logits, even if their KV is cached."""
+        return self.sampling.scored_positions[self.scored :]
 
     @property
     def has_output(self) -> bool:

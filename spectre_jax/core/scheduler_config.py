@@ -58,6 +58,10 @@ class SchedulerConfig:
         branches = min(self.step_nodes, max(16, 4 * self.max_running)) if self.drafts else 1
         return max(self.verified_rows, self.bucket(branches))
 
+    def kept_nodes(self, nodes: int) -> int:
+        """The rows in which a pass keeps its hidden states for prompt logprobs. With two sizes, two programs do."""
+        return self.scored_rows if nodes <= self.scored_rows else self.step_nodes
+
     @property
     def tree_slots(self) -> int:
         return MAX_GROWN if self.drafts else MAX_NODES

@@ -5,6 +5,8 @@ Messages are pickled, which is safe only because nobody else can reach the socke
 
 import collections
 import contextlib
+import dataclasses
+import operator
 import pickle
 import socket
 import struct
@@ -12,9 +14,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from spectre_jax.core.request import EngineOutput, Logprob
+from spectre_jax.core.request import EngineOutput
 
 _LENGTH = struct.Struct("<Q")
+_output_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(EngineOutput)))
 
 
 class Channel:
@@ -80,36 +83,10 @@ class Channel:
 def encode(message: object) -> bytes:
     """A step's outputs go as plain tuples, which pickle several times faster than dataclasses."""
     if isinstance(message, list):
-        message = [
-            (
-                output.request_id,
-                output.tokens,
-                output.finish_reason,
-                output.error,
-                [(logprob.value, logprob.top) for logprob in output.logprobs] if output.logprobs else (),
-                output.drafted,
-                output.accepted,
-                output.cached_tokens,
-            )
-            for output in message
-        ]
+        message = list(map(_output_fields, message))
     return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
 
 
 def decode(payload: bytes) -> Any:
     message = pickle.loads(payload)
-    if not isinstance(message, list):
-        return message
-    return [
-        EngineOutput(
-            request_id,
-            tokens,
-            finish_reason,
-            error,
-            [Logprob(*logprob) for logprob in logprobs] if logprobs else [],
-            drafted,
-            accepted,
-            cached_tokens,
-        )
-        for request_id, tokens, finish_reason, error, logprobs, drafted, accepted, cached_tokens in message
-    ]
+    return [EngineOutput(*fields) for fields in message] if isinstance(message, list) else message

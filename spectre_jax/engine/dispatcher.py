@@ -76,7 +76,7 @@ class Dispatcher:
         requests: list[Request] = []
         ended: list[EngineOutput] = []
         for new in new_requests:
-            if new.max_len == len(new.prompt):
+            if new.max_len == len(new.prompt) and not new.sampling.scored_positions:
                 ended.append(EngineOutput(new.id, [], "length"))
             elif new.id in self._preparing:
                 try:

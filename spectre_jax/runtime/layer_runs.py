@@ -12,6 +12,7 @@ from jax import Array
 
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.models.decoder import Block, Decoder
+from spectre_jax.runtime.programs import Hidden
 
 # JAX makes the host wait once 32 calls are queued. An accelerator has two steps in flight, and a CPU mostly one.
 _MOST_RUNS, _MOST_RUNS_ON_CPU = 10, 16
@@ -69,9 +70,9 @@ class ForwardInRuns:
 
     def __call__(
         self, bucket: int, weights: list[Array], caches: list[Array], buffer: Any, *, briefly: bool = False
-    ) -> tuple[Array, Array | None, list[Array]]:
+    ) -> tuple[Hidden, Array | None, list[Array]]:
         """`briefly` is for warm-up: it runs each program, but leaves out the runs that would only repeat one."""
-        stream, shared, sampled_nodes = self._programs["embed", bucket](weights, buffer)
+        stream, shared, kept = self._programs["embed", bucket](weights, buffer)
         written, done = list(caches), set()
         tapped: dict[int, Array] = {}
         for run, own_weights in self._runs:
@@ -83,5 +84,5 @@ class ForwardInRuns:
             stream, entering, written[own] = program(own_weights, caches[own], stream, shared)
             tapped |= {layer: entering[layer - own.start] for layer in taps}
         parts = [tapped[layer] for layer in self._feature_layers]
-        hidden, features = self._programs["final_norm", bucket](weights, stream, sampled_nodes, parts)
+        hidden, features = self._programs["final_norm", bucket](weights, stream, kept, parts)
         return hidden, features, written

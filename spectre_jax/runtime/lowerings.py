@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from spectre_jax.core.params import MAX_LISTED_LOGPROBS
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import sharding
@@ -21,7 +22,7 @@ from spectre_jax.runtime.local_draft import draft_locally
 from spectre_jax.runtime.local_extend import extend_head, extend_model, local_state_spec
 from spectre_jax.runtime.local_inputs import extend_layout, local_draft_layout, pack_next_token
 from spectre_jax.runtime.local_model import LocalModel, feature_layers
-from spectre_jax.runtime.programs import Programs
+from spectre_jax.runtime.programs import Hidden, Programs
 from spectre_jax.runtime.step_inputs import Rows, prepare_step, step_layout
 from spectre_jax.sampling.masks import apply_masks, pack_masks
 from spectre_jax.sampling.penalties import LOAD_SIZE
@@ -114,8 +115,10 @@ class _Listing:
             returns = (self.everywhere, self.everywhere, _shardings(caches))
             self._add((name, size), layers, weights, caches, stream, shared, returns=returns, donates=(1, 2))
         features = [self._hidden(size)] * len(self.programs.feature_layers)
-        sampled_nodes = _ints(self.config.scored_rows)
-        self._add(("final_norm", size), self.programs.final_norm, self.weights, stream, sampled_nodes, features)
+        kept = Hidden(
+            _ints(self.config.scored_rows), _ints(self.config.kept_nodes(size)) if self.config.serves else None
+        )
+        self._add(("final_norm", size), self.programs.final_norm, self.weights, stream, kept, features)
 
     @functools.cached_property
     def _kinds_of_run(self) -> dict[str, Any]:
@@ -140,7 +143,10 @@ class _Listing:
             masks = pack_masks([], size, config.vocab_size)
             self._add(("mask", size), apply_masks, logits, masks, returns=self.by_vocab, donates=(0,))
             self._add(("sample", size), programs.sample, logits, requests, rows, donates=(1,))
-            self._add(("logprobs", size), programs.logprobs, logits, _ints(1 + len(rows), size))
+            listed = _ints(config.max_running, MAX_LISTED_LOGPROBS)
+            self._add(("logprobs", size), programs.logprobs, logits, _ints(1 + len(rows), size), listed)
+        for size in (config.scored_rows, config.step_nodes):
+            self._add(("pick", size), programs.pick, self._hidden(size), _ints(config.scored_rows))
 
     def add_drafting(self) -> None:
         config = self.config

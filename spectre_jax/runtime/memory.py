@@ -47,6 +47,7 @@ def reserve_bytes(
     requests, penalties, _ = state_spec(model, config)
     stream = config.step_nodes * model.config.hidden_size * model.placement.dtype.itemsize
     # The last step's logits and features live until this one has its own. Features are in parts before they are joined.
+    # The stream's two parts are freed by the end of a pass, and the states kept for prompt logprobs take their place.
     results = 2 * _logit_bytes(model, config) + (2 + 3 * len(feature_layers(local))) * stream
     slack = max(_SLACK_BYTES, int(_TPU_SLACK * device_bytes) if model.placement.platform == "tpu" else 0)
     return bytes_per_device((requests, penalties)) + results + temporary_bytes + slack

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,16 +22,20 @@ from spectre_jax.core.batch import (
     RunnerOutput,
     VerifiedNodes,
 )
-from spectre_jax.core.request import SamplingMetadata
+from spectre_jax.core.errors import SpectreError
+from spectre_jax.core.params import MAX_LISTED_LOGPROBS
+from spectre_jax.core.request import Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
-from spectre_jax.core.tree import MAX_DRAFT, ROOT, TokenTree
+from spectre_jax.core.tree import MAX_DRAFT, ROOT
 from spectre_jax.runtime import local_inputs, packing, warm_up
 from spectre_jax.runtime.device_state import pack_updates
 from spectre_jax.runtime.draft_selection import pack_proposal
+from spectre_jax.runtime.grammar_masks import grammar_failure, grammar_masks
 from spectre_jax.runtime.model_worker import ModelWorker
+from spectre_jax.runtime.prompt_scoring import read_scores, scoring_calls
 from spectre_jax.runtime.step_inputs import PADDING, Rows, pack_step
 from spectre_jax.runtime.warm_up import NO_BUFFER
-from spectre_jax.sampling.logprobs import read_logprob
+from spectre_jax.sampling.logprobs import cut_table
 from spectre_jax.sampling.masks import mask_chunks
 from spectre_jax.sampling.penalties import pack_loads
 
@@ -48,6 +52,8 @@ class PendingStep:
     result: Any  # of `sample`; before that, and for a step that samples nothing, of `forward`
     awaits_masks: bool = False
     logprobs: Any = None
+    prompt_logprobs: list[Any] = dataclasses.field(default_factory=list)  # a table for each block of rows
+    errors: dict[int, SpectreError] = dataclasses.field(default_factory=dict)  # of grammars that gave no masks
     local_seconds: float = 0.0  # for which the host waited, to time the local source
 
     @property
@@ -65,15 +71,14 @@ class ModelRunner:
         self._announce = announce
         self._has_draft_model = self.scheduler_config.local_algorithm == "STANDALONE"
         self._has_head = self.scheduler_config.local is not None and not self._has_draft_model
+        self._listed = np.zeros((self.scheduler_config.max_running, MAX_LISTED_LOGPROBS), np.int32)  # by slot
 
     def dispatch(self, batch: Batch) -> PendingStep:
         """Queues a step, and waits for nothing. If it `awaits_masks`, `sample` must be the next to queue anything."""
         config = self.scheduler_config
         for buffer in pack_updates(batch.admitted, batch.new_pages, config):
             self._call("update", 0, buffer)
-        for request in batch.admitted:
-            for buffer in pack_loads(request) if request.sampling.penalized else ():
-                self._call("load_penalties", 0, buffer)
+        self._load_options(batch.admitted)
         if batch.proposal.candidates:
             trees = config.candidate_bucket(len(batch.proposal.candidates))
             self._call("select", trees, pack_proposal(batch.proposal, trees, config))
@@ -88,6 +93,7 @@ class ModelRunner:
             if not step.awaits_masks:
                 self.sample(step)
         else:
+            self._score_prompts(step)
             self._extend_local(batch)
         return step
 
@@ -99,7 +105,9 @@ class ModelRunner:
         if penalizes:
             self._call("penalize", size)
         if step.awaits_masks:
-            for buffer in mask_chunks(_grammar_masks(step), size, self.scheduler_config.vocab_size):
+            requests = {index: batch.sampled[index] for index in step.special}
+            masks, step.errors = grammar_masks(requests, step.rows, self.scheduler_config.vocab_size)
+            for buffer in mask_chunks(masks, size, self.scheduler_config.vocab_size):
                 self._call("mask", size, buffer)
         step.result = self._call("sample", size)
         step.result.copy_to_host_async()
@@ -108,6 +116,7 @@ class ModelRunner:
                 self._call("logits", size)
             step.logprobs = self._call("logprobs", size)
             step.logprobs.copy_to_host_async()
+        self._score_prompts(step)
         # An accepted chain lies where plain decoding would have put it already.
         proposal = batch.proposal
         if proposal.max_fan > 1 and (proposal.local or not all(each.tree.is_chain for each in proposal.candidates)):
@@ -117,11 +126,14 @@ class ModelRunner:
 
     def wait(self, step: PendingStep) -> None:
         step.result.block_until_ready()
+        if step.prompt_logprobs:
+            step.prompt_logprobs[-1].block_until_ready()
 
     def collect(self, step: PendingStep) -> RunnerOutput:
         sampled = step.batch.sampled
+        scores = read_scores(step.batch.scored, step.prompt_logprobs) if step.batch.scored else {}
         if not sampled:
-            return RunnerOutput([], [], [])
+            return RunnerOutput([], [], [], prompt_logprobs=scores)
         result = np.asarray(step.result)
         chosen, *fields = result[:, : np.count_nonzero(result[1] != PADDING)]
         rows, accepted = Rows(*fields), chosen >= 0
@@ -133,6 +145,7 @@ class ModelRunner:
         sources[rows.sequence] = rows.source
         drafted = np.bincount(rows.sequence[in_draft], minlength=len(sampled))
         output = RunnerOutput([tokens[span] for span in spans], drafted.tolist(), sources.tolist())
+        output.prompt_logprobs = scores
         output.local_seconds = step.local_seconds
         if step.batch.proposal.candidates or step.batch.proposal.local:
             columns = (rows.source, rows.rank, rows.chance.view(np.float32), accepted)
@@ -140,10 +153,10 @@ class ModelRunner:
 
         table = None if step.logprobs is None else np.asarray(step.logprobs)[np.flatnonzero(accepted)]
         for index in step.special:
-            sampling = sampled[index].sampling
-            if table is not None and (top := sampling.params.logprobs) is not None:
-                output.logprobs[index] = [read_logprob(row, top) for row in table[spans[index]]]
-            if sampling.grammar and (error := sampling.grammar.failure(output.tokens[index])):
+            params = sampled[index].sampling.params
+            if table is not None and params.logprobs is not None:
+                output.logprobs[index] = cut_table(table[spans[index]], params)
+            if error := step.errors.get(index) or grammar_failure(sampled[index], output.tokens[index]):
                 output.errors[index] = error
         return output
 
@@ -225,6 +238,25 @@ class ModelRunner:
             seconds[count] = elapsed if is_block else elapsed / steps
         return seconds
 
+    def _load_options(self, admitted: Sequence[Request]) -> None:
+        """Those that only some requests have."""
+        for request in admitted:
+            for buffer in pack_loads(request) if request.sampling.penalized else ():
+                self._call("load_penalties", 0, buffer)
+            if listed := request.sampling.params.token_ids_logprob:
+                self._listed[request.slot, : len(listed)] = listed
+        if any(request.sampling.params.token_ids_logprob for request in admitted):
+            self._call("list_tokens", 0, self._listed.flatten())
+
+    def _score_prompts(self, step: PendingStep) -> None:
+        """It replaces the step's logits, so it comes after all that reads those."""
+        batch, config = step.batch, self.scheduler_config
+        for call in scoring_calls(batch.scored, config.bucket(batch.num_nodes), config) if batch.scored else ():
+            result = self._call(*call)
+            if call.program == "logprobs":
+                result.copy_to_host_async()
+                step.prompt_logprobs.append(result)
+
     def _draft_locally(self, batch: Batch, count: int = 0) -> float:
         """Returns the seconds that it took, if it is to be timed. Otherwise it waits for nothing."""
         config, local, start = self.scheduler_config, batch.proposal.local, time.perf_counter()
@@ -258,16 +290,3 @@ class ModelRunner:
         call = Call(program, bucket, buffer)
         self._announce(call)
         return self.worker.call(call)
-
-
-def _grammar_masks(step: PendingStep) -> list[tuple[int, np.ndarray]]:
-    """The rows that a grammar restricts, with their masks. The device has chosen the drafts before its pass starts."""
-    rows, masks = Rows(*np.asarray(step.rows)), []
-    for index in step.special:
-        request, own = step.batch.sampled[index], np.flatnonzero(rows.sequence == index)
-        if request.sampling.grammar and own.size and not request.finished:
-            root, draft = own[0], own[1:]
-            tree = TokenTree(tuple(rows.token[draft].tolist()), tuple((rows.parent[draft] - root - 1).tolist()))
-            by_node = request.sampling.grammar.masks(request.sequence.tokens[request.sampling.prompt_len :], tree)
-            masks += [(root + 1 + node, mask) for node, mask in by_node.items()]
-    return masks

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spectre_jax.core.batch import Call
+from spectre_jax.core.params import MAX_LISTED_LOGPROBS
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import sharding
@@ -42,13 +43,15 @@ class ModelWorker:
         self._both_weights = jax.tree.leaves((model, local))
         spec = (*state_spec(model, config), None if local is None else local_state_spec(local, config))
         self._requests, self._penalties, self._caches, self._local = jax.block_until_ready(jax.tree.map(_zeros, spec))
-        empty = functools.partial(no_drafts, config.max_running)
-        self._no_drafts = jax.jit(empty, out_shardings=sharding(model.placement.mesh))()
+        self._everywhere = sharding(model.placement.mesh)
+        self._no_drafts = jax.jit(functools.partial(no_drafts, config.max_running), out_shardings=self._everywhere)()
+        self._list_tokens(np.zeros(config.max_running * MAX_LISTED_LOGPROBS, np.int32))
         # These pass from one call of a step to the next.
         self._drafts = self._no_drafts
         self._inputs: Any = None
         self._rows: Any = None
         self._hidden: Any = None
+        self._last_first: Any = None
         self._features: Any = None
         self._logits: Any = None
         self._result: Any = None
@@ -57,8 +60,10 @@ class ModelWorker:
     def call(self, call: Call) -> Any:
         """Queues a program without waiting. Returns the array that the host may want to read or wait for, if any.
 
-        `forward` and `compact` take their input from the device unless the call brings one.
+        `forward`, `logprobs` and `compact` take their input from the device unless the call brings one.
         """
+        if call.program == "list_tokens":
+            return self._list_tokens(call.buffer)
         program, buffer = self._program(call.program, call.bucket), call.buffer
         match call.program:
             case "update":
@@ -80,8 +85,12 @@ class ModelWorker:
                 return self._rows
             case "forward" | "brief_forward":
                 inputs = buffer if buffer.size else self._inputs
-                self._hidden, self._features, self._caches = program(self._weights, self._caches, inputs)
+                self._last_first = None  # There is no room for it beside a large pass.
+                hidden, self._features, self._caches = program(self._weights, self._caches, inputs)
+                self._hidden, self._last_first = hidden
                 return self._hidden
+            case "pick":
+                self._hidden = program(self._last_first, buffer)
             case "logits":
                 self._logits = program(self._weights, self._hidden)
             case "penalize":
@@ -92,7 +101,8 @@ class ModelWorker:
                 self._requests, self._result, self._moves = program(self._logits, self._requests, self._rows)
                 return self._result
             case "logprobs":
-                return program(self._logits, self._result)
+                result = buffer.reshape(-1, call.bucket) if buffer.size else self._result
+                return program(self._logits, result, self._listed)
             case "compact":
                 moves, count = buffer if buffer.size else self._moves, self._layers_per_move
                 for start in range(0, len(self._caches), count):
@@ -108,6 +118,11 @@ class ModelWorker:
         """For every call so far. A device's error shows only to one who waits."""
         state = (self._requests, self._penalties, self._caches, self._local)
         jax.block_until_ready((state, self._drafts, self._hidden, self._logits))
+
+    def _list_tokens(self, buffer: np.ndarray) -> None:
+        """Takes every slot's `token_ids_logprob`."""
+        table = buffer.reshape(-1, MAX_LISTED_LOGPROBS)
+        self._listed = jax.make_array_from_callback(table.shape, self._everywhere, lambda _: table)
 
     def _program(self, name: str, bucket: int) -> Any:
         if name not in ("forward", "brief_forward"):

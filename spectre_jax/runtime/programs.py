@@ -9,7 +9,7 @@ adds `local_draft` before `prepare`, and `local_extend`.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,13 @@ Arrays = list[Array]
 _PENALTY_SPECS = PenaltyState._make([spec(None, "vocab"), spec(None, "vocab"), spec(), spec()])
 
 
+class Hidden(NamedTuple):
+    """The final hidden states that a pass keeps, in shapes that many buckets share; or the nodes that they are of."""
+
+    sampled: Any  # [scored_rows, hidden]
+    last_first: Any  # [kept_nodes, hidden], every node from the last one back; None on an engine that only drafts
+
+
 @dataclasses.dataclass(frozen=True)
 class Programs:
     """`weights` is always the flattened decoder: flattening a module on every call would cost milliseconds."""
@@ -46,20 +53,22 @@ class Programs:
     scheduler_config: SchedulerConfig
     feature_layers: tuple[int, ...] = ()  # whose hidden states a head reads
 
-    def forward(self, nodes: int, weights: Arrays, caches: Arrays, buffer: Array) -> tuple[Array, Array | None, Arrays]:
-        """Returns the hidden states to sample from, in a shape that all buckets share, and the features for a head."""
+    def forward(
+        self, nodes: int, weights: Arrays, caches: Arrays, buffer: Array
+    ) -> tuple[Hidden, Array | None, Arrays]:
+        """The second result has the features for a head."""
         parts = packing.forward_layout(nodes, self.scheduler_config).split(buffer)
         model, inputs, features = self._model(weights), packing.unpack_nodes(parts), None
         if self.feature_layers:
             hidden, features, caches = model.with_features(inputs, caches, self.feature_layers)
         else:
             hidden, caches = model(inputs, caches)
-        return hidden[parts["sampled_nodes"]], features, caches
+        return _rows_of(hidden, self._kept(parts)), features, caches
 
-    def embed(self, nodes: int, weights: Arrays, buffer: Array) -> tuple[Stream, Shared, Array]:
+    def embed(self, nodes: int, weights: Arrays, buffer: Array) -> tuple[Stream, Shared, Hidden]:
         """This and the next two are `forward` in parts, for `layer_runs`."""
         parts = packing.forward_layout(nodes, self.scheduler_config).split(buffer)
-        return *self._model(weights).embed(packing.unpack_nodes(parts)), parts["sampled_nodes"]
+        return *self._model(weights).embed(packing.unpack_nodes(parts)), self._kept(parts)
 
     def layers(
         self, structure: Any, weights: Arrays, caches: Arrays, stream: Stream, shared: Shared
@@ -69,10 +78,14 @@ class Programs:
         return stream, entering if self.feature_layers else [], caches
 
     def final_norm(
-        self, weights: Arrays, stream: Stream, sampled_nodes: Array, features: Arrays
-    ) -> tuple[Array, Array | None]:
+        self, weights: Arrays, stream: Stream, kept: Hidden, features: Arrays
+    ) -> tuple[Hidden, Array | None]:
         hidden = self._model(weights).final_norm(stream)
-        return hidden[sampled_nodes], jnp.concatenate(features, axis=1) if features else None
+        return _rows_of(hidden, kept), jnp.concatenate(features, axis=1) if features else None
+
+    def pick(self, last_first: Array, places: Array) -> Array:
+        """The hidden states of some prompt tokens, as `logits` takes them."""
+        return last_first[places]
 
     def logits(self, rows: int, weights: Arrays, hidden: Array) -> Array:
         return self._model(weights).logits(hidden[:rows])
@@ -125,8 +138,9 @@ class Programs:
         tokens, chances = self._by_vocab(best, logits, parts["positions"], settings, sharpness)
         return jnp.stack([tokens, as_bits(chances)])
 
-    def logprobs(self, logits: Array, result: Array) -> Array:
-        return self._by_vocab(logprob_table, logits, result[0])
+    def logprobs(self, logits: Array, result: Array, listed: Array) -> Array:
+        """`listed [M, MAX_LISTED_LOGPROBS]` has each slot's `token_ids_logprob`."""
+        return self._by_vocab(logprob_table, logits, result[0], listed[Rows(*result[1:]).slot])
 
     def compact(self, caches: Arrays, moves: Array) -> Arrays:
         """Moves accepted nodes' KV to where plain decoding would have put it. `moves` is R sources, R ends."""
@@ -152,6 +166,11 @@ class Programs:
         _, drafted, caches = lax.fori_loop(0, parts["steps"][0], step, start)
         return drafted, caches
 
+    def _kept(self, parts: dict[str, Array]) -> Hidden:
+        config = self.scheduler_config
+        last_first = parts["node_counts"].sum() - 1 - jnp.arange(config.kept_nodes(len(parts["tokens"])))
+        return Hidden(parts["sampled_nodes"], jnp.maximum(last_first, 0) if config.serves else None)
+
     def _by_vocab(self, function: Callable[..., Any], logits: Array, *others: Any) -> Any:
         in_specs = (spec(None, "vocab"), *[spec()] * len(others))
         return self._sharded(functools.partial(function, axis=TENSOR), in_specs, spec())(logits, *others)
@@ -162,3 +181,7 @@ class Programs:
 
     def _model(self, weights: Arrays) -> Decoder:
         return jax.tree.unflatten(self.structure, weights)
+
+
+def _rows_of(hidden: Array, nodes: Hidden) -> Hidden:
+    return jax.tree.map(hidden.__getitem__, nodes)

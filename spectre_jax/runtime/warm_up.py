@@ -26,6 +26,8 @@ def every_program(config: SchedulerConfig, compiled: Collection[Key]) -> Iterato
     """
     for nodes in config.buckets:
         yield from idle_pass(nodes, config, "brief_forward")
+        if ("pick", nodes) in compiled:
+            yield Call("pick", nodes, np.zeros(config.scored_rows, np.int32))
         if nodes in config.coarse_buckets and nodes <= config.scored_rows:
             yield from (call for call in _after_pass(nodes, config) if call[:2] in compiled)
     if config.local and config.local_algorithm != "STANDALONE":

@@ -4,28 +4,36 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from spectre_jax.core.params import MAX_TOP_LOGPROBS
-from spectre_jax.core.request import Logprob
+from spectre_jax.core.logprob_table import LogprobTable
+from spectre_jax.core.params import MAX_LISTED_LOGPROBS, MAX_TOP_LOGPROBS, SamplingParams
 
 
-def logprob_table(logits: Array, chosen: Array, axis: str) -> Array:
-    """Inside a `shard_map`. For each row, as int32 bits: the chosen token's logprob, the top ones, and their ids."""
+def logprob_table(logits: Array, chosen: Array, listed: Array, axis: str) -> Array:
+    """Inside a `shard_map`. The rows of a `LogprobTable` at their widest, for `chosen [R]` and `listed [R, N]`."""
     width = logits.shape[1]
-    tokens = lax.axis_index(axis) * width + jnp.arange(width)
+    first_token = lax.axis_index(axis) * width
     logits -= lax.pmax(logits.max(axis=1, keepdims=True), axis)
     logprobs = logits - jnp.log(lax.psum(jnp.exp(logits).sum(axis=1, keepdims=True), axis))
-    own = lax.psum(jnp.where(tokens == chosen[:, None], logprobs, 0.0).sum(axis=1, keepdims=True), axis)
+
+    columns = jnp.concatenate([chosen[:, None], listed], axis=1) - first_token
+    held = jnp.take_along_axis(logprobs, columns, axis=1, mode="clip")
+    named = _bits(lax.psum(jnp.where((columns >= 0) & (columns < width), held, 0.0), axis))
 
     values, places = lax.top_k(logprobs, min(MAX_TOP_LOGPROBS, width))
-    values, ids = (lax.all_gather(each, axis, axis=1, tiled=True) for each in (values, tokens[places]))
+    values, ids = (lax.all_gather(each, axis, axis=1, tiled=True) for each in (values, first_token + places))
     values, places = lax.top_k(values, min(MAX_TOP_LOGPROBS, values.shape[1]))
-    bits = lax.bitcast_convert_type(jnp.concatenate([own, values], axis=1), jnp.int32)
-    return jnp.concatenate([bits, jnp.take_along_axis(ids, places, axis=1)], axis=1)
+    top = jnp.stack([jnp.take_along_axis(ids, places, axis=1), _bits(values)], axis=2)
+    return jnp.concatenate([named[:, :1], top.reshape(len(logits), -1), named[:, 1:]], axis=1)
 
 
-def read_logprob(row: np.ndarray, count: int) -> Logprob:
-    """From a row of `logprob_table`, with `count` alternatives."""
-    ids_at = (len(row) + 1) // 2
-    own, *values = row[:ids_at].view(np.float32).tolist()
-    top = zip(row[ids_at:].tolist()[:count], values, strict=False)
-    return Logprob(own, tuple((token, value) for token, value in top if value > -np.inf))
+def cut_table(table: np.ndarray, params: SamplingParams) -> LogprobTable:
+    """The columns of a `logprob_table` that a request has asked for."""
+    listed, listed_at = params.token_ids_logprob, table.shape[1] - MAX_LISTED_LOGPROBS
+    rows = table[:, : min(1 + 2 * (params.logprobs or 0), listed_at)]
+    if listed:
+        rows = np.hstack([rows, table[:, listed_at : listed_at + len(listed)]])
+    return LogprobTable(rows, listed)
+
+
+def _bits(values: Array) -> Array:
+    return lax.bitcast_convert_type(values, jnp.int32)

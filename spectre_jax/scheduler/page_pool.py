@@ -30,10 +30,11 @@ class PagePool:
     def free_pages(self) -> int:
         return len(self._blank) + len(self._cached)
 
-    def reuse_prefix(self, sequence: PagedSequence) -> None:
-        """Starts a sequence that holds no page on the published pages that match it."""
-        # The last token is left to compute, since the next one is sampled from its logits.
-        while sequence.num_uncomputed > self._page_size:
+    def reuse_prefix(self, sequence: PagedSequence, limit: int | None = None) -> None:
+        """Starts a sequence that holds no page on the published pages that match its first `limit` tokens."""
+        if limit is None:  # The last token is left to compute, since the next one is sampled from its logits.
+            limit = len(sequence.tokens) - 1
+        while sequence.computed + self._page_size <= limit:
             digest = self._next_digest(sequence)
             page = self._page_of.get(digest)
             if page is None:

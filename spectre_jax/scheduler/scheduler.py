@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Callable
 
-from spectre_jax.core.batch import Batch, CatchUp, LocalDraft, PrefillChunk, Proposal, RunnerOutput
+from spectre_jax.core.batch import Batch, CatchUp, LocalDraft, PrefillChunk, Proposal, RunnerOutput, ScoredSpan
 from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.scheduler.catch_up import plan_catch_ups, record_catch_ups
@@ -77,7 +77,8 @@ class Scheduler:
             others = len(decodes) + sum(chunk.end - chunk.start for chunk in prefills)
             if (bucket := self._config.barely_passed(others + proposal.budget)) >= others:
                 proposal = proposal._replace(budget=bucket - others)
-        self._latest = Batch(decodes, prefills, proposal, self.running[running_before:], self._new_pages(), catch_ups)
+        admitted = self.running[running_before:]
+        self._latest = Batch(decodes, prefills, proposal, admitted, self._new_pages(), catch_ups, _score(prefills))
         return self._latest
 
     def commit(self, batch: Batch, result: RunnerOutput) -> list[EngineOutput]:
@@ -95,6 +96,7 @@ class Scheduler:
                 output.accepted = len(tokens) - 1
                 if index in result.logprobs:
                     output.logprobs = result.logprobs[index][: len(output.tokens)]
+                output.prompt_logprobs = result.prompt_logprobs.get(request, ())
                 sequence = request.sequence
                 sequence.computed = len(sequence.tokens) - 1
                 if sequence.computed // page_size > len(sequence.digests):
@@ -102,6 +104,11 @@ class Scheduler:
             if output.finish_reason or output.error:
                 self.finish(request)
             outputs.append(output)
+        for request, _, _, is_last in batch.prefills:
+            if not (is_last or request.finished) and (scores := result.prompt_logprobs.get(request)):
+                outputs.append(
+                    EngineOutput(request.id, [], cached_tokens=request.cached_tokens, prompt_logprobs=scores)
+                )
         return outputs
 
     def _make_room_to_decode(self) -> None:
@@ -173,7 +180,7 @@ class Scheduler:
         if not self.waiting or not self._free_slots:
             return None
         request = self.waiting[0]
-        self._pool.reuse_prefix(request.sequence)
+        self._pool.reuse_prefix(request.sequence, request.unscored.start if request.unscored else None)
         if not self._reserve(request, len(request.sequence.tokens)):
             self._pool.release(request.sequence)
             return None
@@ -207,3 +214,16 @@ class Scheduler:
             if not self._reclaim():
                 return False
         return True
+
+
+def _score(chunks: list[PrefillChunk]) -> list[ScoredSpan]:
+    """The parts of a step's chunks that give prompt logprobs. None is given twice, even after a preemption."""
+    spans = []
+    nodes_left = sum(chunk.end - chunk.start for chunk in chunks)
+    for request, start, end, _ in chunks:
+        nodes_left -= end - start
+        first, stop = request.unscored.start, min(request.unscored.stop, end)
+        if first < stop and request.slot is not None:
+            spans.append(ScoredSpan(request, request.slot, first, stop, nodes_left + end - 1 - first))
+            request.scored += stop - first
+    return spans

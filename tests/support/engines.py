@@ -6,6 +6,7 @@ import random
 import time
 
 from spectre_jax.core.options import EngineOptions
+from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.generation import stream
 from spectre_jax.speculation.policy.threshold import Mode
@@ -77,3 +78,16 @@ def eventually(condition, seconds=120):
 def assert_every_page_free(*deployments):
     for engine in (deployment.loop.engine for deployment in deployments):
         eventually(lambda engine=engine: not engine.busy and engine.pool.free_pages == engine.pool.num_pages, 20)
+
+
+@contextlib.contextmanager
+def pool_of(engine, pages):
+    """Leaves an idle engine only so many pages. A pool of another size would need programs of its own."""
+    eventually(lambda: not engine.busy)
+    ballast = PagedSequence([])
+    assert engine.pool.reserve(ballast, (engine.pool.num_pages - pages) * engine.runner.scheduler_config.page_size)
+    try:
+        yield
+    finally:
+        eventually(lambda: not engine.busy)
+        engine.pool.release(ballast)

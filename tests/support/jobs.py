@@ -20,3 +20,16 @@ MIXED = [
         (9, dict(temperature=1.0, seed=5, ignore_eos=False, json_schema=SCHEMA, logprobs=2)),
     ]
 ]
+# Prompt logprobs: over several chunks, from within one, with no output, and beside penalties and a grammar.
+SCORED = [
+    (prompt(length, "scored"), dataclasses.replace(GREEDY, **dict(max_new_tokens=12) | options))
+    for length, options in [
+        (3, dict(logprob_start_len=0, max_new_tokens=24, token_ids_logprob=[263, 0, 131, 132])),
+        (41, dict(logprob_start_len=0, logprobs=20, max_new_tokens=0)),
+        (37, dict(logprob_start_len=18, logprobs=1, token_ids_logprob=range(100, 228), repetition_penalty=1.5)),
+        (6, dict(logprob_start_len=4, ignore_eos=False, json_schema=SCHEMA, logprobs=2)),
+        (20, dict(token_ids_logprob=[9])),
+        (5, dict(logprob_start_len=4, max_new_tokens=0)),
+        (1, dict(logprob_start_len=7, max_new_tokens=1)),
+    ]
+]

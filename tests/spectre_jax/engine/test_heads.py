@@ -12,7 +12,8 @@ from spectre_jax.speculation.policy.threshold import Mode
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import answers, assert_every_page_free, complete, deploy, prompt
 from tests.support.heads import reference_draft, reference_passes, train_head, write_deep_target, write_head
-from tests.support.jobs import MIXED
+from tests.support.jobs import MIXED, SCORED
+from tests.support.logprobs import assert_logprobs
 from tests.support.sources import drafting, recorded_drafts
 
 PROMPTS = [prompt(19), prompt(33)]
@@ -69,6 +70,14 @@ def test_trees_give_plain_tokens(target, expected, overlap):
         assert answers(target, LEARNT + MIXED[4:]) == expected
     assert stats.accepted_by[Source.LOCAL] > 30
     assert_every_page_free(target)
+
+
+def test_prompts_and_listed_tokens_are_scored_beside_drafts(target, deep_model):
+    jobs = [(PROMPTS[0], dataclasses.replace(GREEDY, logprob_start_len=3, token_ids_logprob=[4])), *SCORED[1:4]]
+    with drafting(target, overlap=True) as stats:
+        for (_, params), completion in zip(jobs, complete(target, jobs), strict=True):
+            assert_logprobs(deep_model, params, completion)
+    assert stats.accepted_by[Source.LOCAL] > 5
 
 
 @pytest.mark.parametrize("shape", [{}, dict(fan=1)], ids=["trees", "chains"])

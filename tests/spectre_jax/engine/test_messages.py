@@ -7,9 +7,11 @@ import socket
 import threading
 import unittest.mock
 
+import numpy as np
 import pytest
 
 from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.core.logprob_table import LogprobTable
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import EngineOutput, Logprob, SamplingMetadata
 from spectre_jax.engine.channel import Channel, decode, encode
@@ -39,7 +41,11 @@ def dispatching(load):
 
 
 def test_every_field_of_an_output_crosses():
-    output = EngineOutput(1, [2, 3], "stop", InputError("why"), [Logprob(-0.5, ((2, -0.5),)), Logprob(-1)], 4, 5, 6)
+    rows = np.array([[-0.5, 0, -0.25, -8], [-1, 0, -np.inf, -9]], np.float32).view(np.int32)
+    rows[:, 1] = 2
+    table = LogprobTable(rows, (7,))
+    assert list(table) == [Logprob(-0.5, ((2, -0.25),), ((7, -8),)), Logprob(-1, (), ((7, -9),))]
+    output = EngineOutput(1, [2, 3], "stop", InputError("why"), table, 4, 5, 6, table[1:], "second")
     assert all(getattr(output, field.name) for field in dataclasses.fields(output))
     outputs = [output, EngineOutput(7, [8])]
     assert repr(decode(encode(outputs))) == repr(outputs)

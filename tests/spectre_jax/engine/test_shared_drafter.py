@@ -11,7 +11,8 @@ from spectre_jax.frontend.generation import stream
 from spectre_jax.speculation.policy.threshold import Mode
 from tests.support.checkpoints import reference_greedy, write_checkpoint
 from tests.support.engines import answers, assert_every_page_free, complete, deploy, prompt
-from tests.support.jobs import GREEDY, MIXED
+from tests.support.jobs import GREEDY, MIXED, SCORED
+from tests.support.logprobs import assert_logprobs
 from tests.support.sources import drafting, recorded_drafts
 
 EITHER_WAY = pytest.mark.parametrize("overlap", [False, True], ids=["in series", "overlapped"])
@@ -40,6 +41,14 @@ def test_every_sampling_option_gives_plain_tokens(shared, plain, overlap, shape)
     assert stats.accepted_by[Source.LOCAL] > 40
     assert (stats.overlapped > 0) == overlap
     assert_every_page_free(shared)
+
+
+@EITHER_WAY
+def test_prompts_and_listed_tokens_are_scored_beside_drafts(shared, target_model, overlap):
+    with drafting(shared, overlap=overlap) as stats:
+        for (_, params), completion in zip(SCORED, complete(shared, SCORED), strict=True):
+            assert_logprobs(target_model, params, completion)
+    assert stats.accepted_by[Source.LOCAL] > 10
 
 
 @EITHER_WAY
