@@ -4,6 +4,7 @@ python -m benchmarks.dead_drafter --model HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -41,8 +42,10 @@ def main() -> bool:
 
         for prompt in itertools.islice(prompts, args.num_prompts):  # The prompts are cached, and the drafter timed.
             timed(prompt, plain=False)
-        for fault, number in (("frozen", signal.SIGSTOP), ("killed", signal.SIGKILL)):
-            os.kill(target.drafter_process.pid, number)
+        freeze = functools.partial(os.kill, target.drafter_process.pid, signal.SIGSTOP)
+        # After a mere signal it would be restarted.
+        for fault, inflict in (("frozen", freeze), ("killed", target.drafter_process.close)):
+            inflict()
             turns = [
                 {plain: timed(prompt, plain=plain) for plain in (bool(turn % 2), not turn % 2)}
                 for turn, prompt in zip(range(max(2, args.turns)), prompts, strict=False)

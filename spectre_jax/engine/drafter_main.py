@@ -17,14 +17,14 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
-def main(model: str, options: str, log_level: str) -> None:
+def main(model: str, options: str, log_level: str, port: str) -> None:
     logs.set_up(int(log_level), "drafter")
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     report = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not be taken for the report.
     try:
         deployment = Deployment(
-            model, EngineOptions(**json.loads(options)), draft_address=("127.0.0.1", 0), serves=False
+            model, EngineOptions(**json.loads(options)), draft_address=("127.0.0.1", int(port)), serves=False
         )
     except SpectreError as error:
         print(json.dumps({"error": str(error)}), file=report, flush=True)

@@ -1,4 +1,4 @@
-"""Starts a drafter in a child process, for `--draft-model`."""
+"""Keeps a drafter running in a child process, for `--draft-model`."""
 
 import dataclasses
 import json
@@ -7,13 +7,21 @@ import os
 import secrets
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import Future
 
+from spectre_jax import logs
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine.devices import with_variables
 from spectre_jax.weights.checkpoint import Checkpoint
 
+logger = logging.getLogger(__name__)
+
 TOKEN_VARIABLE = "SPECTRE_DRAFT_TOKEN"
+FIRST_RESTART_SECONDS = 1.0
+LONGEST_RESTART_SECONDS = 60.0  # A child that served for this long also starts the back-off afresh.
 
 
 def drafter_options(target: EngineOptions) -> EngineOptions:
@@ -31,7 +39,10 @@ def drafter_options(target: EngineOptions) -> EngineOptions:
 
 
 class DrafterProcess:
-    """The child exits when its standard input closes, so it can't outlive us even if we are killed."""
+    """The child exits when its standard input closes, so it can't outlive us even if we are killed.
+
+    One that dies is started again on the same port and with the same token, so links find it by themselves.
+    """
 
     def __init__(self, checkpoint: Checkpoint, target: EngineOptions, variables: dict[str, str]) -> None:
         """Returns at once, so that both models load together. `variables` give the child its devices."""
@@ -42,28 +53,75 @@ class DrafterProcess:
             drafter_options(target), context_length=context and min(context, checkpoint.config.max_positions)
         )
         self.token = secrets.token_hex(16)  # Anyone on this machine can reach its port.
-        environment = with_variables({**variables, TOKEN_VARIABLE: self.token, "PYTHONPATH": os.pathsep.join(sys.path)})
-        log_level = logging.getLogger("spectre_jax").getEffectiveLevel()
-        arguments = [str(checkpoint.folder), json.dumps(dataclasses.asdict(options)), str(log_level)]
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "spectre_jax.engine.drafter_main", *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=environment,
-            start_new_session=True,  # Ctrl-C is for the parent to handle.
+        self._environment = with_variables(
+            {**variables, TOKEN_VARIABLE: self.token, "PYTHONPATH": os.pathsep.join(sys.path)}
         )
-        self.pid = self._process.pid
-        self._report: dict[str, object] = {}
+        log_level = logging.getLogger("spectre_jax").getEffectiveLevel()
+        self._arguments = [str(checkpoint.folder.absolute()), json.dumps(dataclasses.asdict(options)), str(log_level)]
+        self._port: Future[int] = Future()
+        self._closed = threading.Event()
+        self._lock = threading.Lock()  # Keeps `close` from missing a child that is being started.
+        self._process = self._start(port=0)
+        self._supervisor = threading.Thread(target=self._supervise, name="spectre-drafter", daemon=True)
+        self._supervisor.start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def wait_for_address(self) -> str:
-        assert self._process.stdout
-        if not self._report:
-            line = self._process.stdout.readline()
-            self._report = json.loads(line) if line else {"error": f"it exited with status {self._process.wait()}"}
-        if "error" in self._report:
-            raise SpectreError(f"the drafter did not start: {self._report['error']}")
-        return f"127.0.0.1:{self._report['port']}"
+        with logs.heartbeat(lambda: "waiting for the drafter to warm up"):
+            return f"127.0.0.1:{self._port.result()}"
 
     def close(self) -> None:
-        self._process.kill()  # It holds nothing worth saving.
-        self._process.communicate()
+        with self._lock:
+            self._closed.set()
+            self._process.kill()  # It holds nothing worth saving.
+        self._supervisor.join()
+
+    def _start(self, port: int) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "spectre_jax.engine.drafter_main", *self._arguments, str(port)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=self._environment,
+            start_new_session=True,  # Ctrl-C is for the parent to handle.
+        )
+
+    def _supervise(self) -> None:
+        why, _ = self._watch()
+        if not self._port.done():  # The first start fails the command.
+            self._port.set_exception(SpectreError(f"the drafter did not start: {why}"))
+            return
+        delay = FIRST_RESTART_SECONDS
+        while not self._closed.is_set():
+            logger.warning("the drafter's process has ended (%s); starting it again in %g s", why, delay)
+            self._closed.wait(delay)
+            why, served_seconds = self._restart()
+            was_stable = served_seconds >= LONGEST_RESTART_SECONDS
+            delay = FIRST_RESTART_SECONDS if was_stable else min(2 * delay, LONGEST_RESTART_SECONDS)
+
+    def _restart(self) -> tuple[str, float]:
+        with self._lock:
+            if self._closed.is_set():
+                return "closed", 0.0
+            try:
+                self._process = self._start(self._port.result())
+            except OSError as error:  # The machine may be short of memory, as it was when the child died.
+                return str(error), 0.0
+        return self._watch()
+
+    def _watch(self) -> tuple[str, float]:
+        """Reaps the child when it ends. Returns why it did, and for how many seconds it had served."""
+        with self._process as process:
+            assert process.stdout
+            line = process.stdout.readline()
+            report = json.loads(line) if line.endswith(b"\n") else {}
+            ready_at = time.monotonic()
+            if "error" in report:
+                process.kill()  # Its threads may still be compiling.
+            elif report and not self._port.done():
+                self._port.set_result(report["port"])
+            status = process.wait()
+        ending = f"it was killed by signal {-status}" if status < 0 else f"it exited with status {status}"
+        return report.get("error", ending), time.monotonic() - ready_at

@@ -1,8 +1,11 @@
 """Servers in processes of their own."""
 
 import json
+import os
 import re
+import signal
 import socket
+from pathlib import Path
 
 import httpx
 import pytest
@@ -11,7 +14,7 @@ from launch.arguments import build_parser
 from launch.serve_flags import http_options
 from spectre_jax import SamplingParams, SpectreError
 from tests.support.engines import complete, eventually, prompt
-from tests.support.processes import serve
+from tests.support.processes import child, serve
 
 PARAMS = dict(temperature=0.8, max_new_tokens=120, ignore_eos=True)
 
@@ -80,8 +83,17 @@ def test_sigterm_drains_and_ends_the_drafter(target_model, draft_model, plain):
         assert_drafter_ends(target)
 
 
-def test_drafter_does_not_outlive_a_killed_server(target_model, draft_model, plain):
+def test_killed_drafter_is_restarted_and_does_not_outlive_a_killed_server(target_model, draft_model, plain):
     with serve("--model", target_model, "--draft-model", draft_model, "--mode=parallel") as target:
         assert check_tokens(target, plain)
+        for wait in (1, 2):  # The second dies while it loads.
+            pid = child(target, "drafter_main")
+            os.kill(pid, signal.SIGKILL)
+            target.wait_for(rf"killed by signal 9\); starting it again in {wait} s")
+            assert not Path(f"/proc/{pid}").exists()  # A zombie would be there.
+        check_tokens(target, plain)
+        before = target.drafts_accepted()
+        eventually(lambda: check_tokens(target, plain) and target.drafts_accepted() > before)
+        assert target.log.count("drafting on") == 2
         target.process.kill()
         assert_drafter_ends(target)

@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
 from pathlib import Path
 
 import httpx
@@ -15,25 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import eventually, prompt
-from tests.support.processes import free_port_pair, serve, start
+from tests.support.processes import child, free_port_pair, processes, serve, start
 
 # Far more work than a test lets the engine finish.
 LONG = {"input_ids": [prompt(5)] * 128, "sampling_params": {"max_new_tokens": 250, "ignore_eos": True}}
-
-
-def processes():
-    """The parent and the command line of each process that is alive, by its id."""
-    listing = subprocess.check_output(["ps", "-A", "-ww", "-o", "pid=,ppid=,stat=,args="], text=True)
-    rows = (line.split(None, 3) for line in listing.splitlines())
-    return {int(pid): (int(parent), command) for pid, parent, state, command in rows if not state.startswith("Z")}
-
-
-def child(server, module):
-    def find():
-        ours = {pid: command for pid, (parent, command) in processes().items() if parent == server.process.pid}
-        return next((pid for pid, command in ours.items() if module in command), None)
-
-    return eventually(find)
 
 
 def http_pid(server):

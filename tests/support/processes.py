@@ -39,6 +39,11 @@ class Server:
         assert match, self.log
         return match
 
+    def drafts_accepted(self):
+        """Of a drafter in another process."""
+        (state,) = httpx.get(f"{self.url}/server_info", timeout=120, trust_env=False).json()["internal_states"]
+        return state["accepted_tokens"].get("remote", 0)
+
     def post(self, body):
         return httpx.post(f"{self.url}/generate", json=body, timeout=120, trust_env=False)
 
@@ -61,6 +66,21 @@ def serve(*flags):
     with start(*flags) as server:
         assert server.url
         yield server
+
+
+def processes():
+    """The parent and the command line of each process that is alive, by its id."""
+    listing = subprocess.check_output(["ps", "-A", "-ww", "-o", "pid=,ppid=,stat=,args="], text=True)
+    rows = (line.split(None, 3) for line in listing.splitlines())
+    return {int(pid): (int(parent), command) for pid, parent, state, command in rows if not state.startswith("Z")}
+
+
+def child(server, module):
+    def find():
+        ours = {pid: command for pid, (parent, command) in processes().items() if parent == server.process.pid}
+        return next((pid for pid, command in ours.items() if module in command), None)
+
+    return eventually(find)
 
 
 def free_port_pair():
