@@ -75,8 +75,9 @@ def convert(
     with _explaining_disk_errors(given), staging.claimed(_job(checkpoint, manifest)):
         _write_weights(staging.folder / WEIGHTS, plan)
         _write_small_files(staging.folder, checkpoint, config)
-        if model and "eos_token_id" in parse_overrides(options.json_model_override_args):
+        if model and parse_overrides(options.json_model_override_args).get("eos_token_id") is not None:
             _override_eos(staging.folder, model)
+            manifest["eos_token_id"] = sorted(model.eos_ids)  # Or the tokenizer's would be added to them.
         _write_json(staging.folder / MANIFEST, manifest)
         comparison = verify.compare(model, staging.folder) if model and compare else None
         staging.publish(overwrite=overwrite)
@@ -123,16 +124,18 @@ def _write_weights(folder: Path, plan: dict[str, Tensors]) -> None:
 
 
 def _write_small_files(folder: Path, checkpoint: CheckpointFiles, config: dict[str, Any]) -> None:
-    for source in (checkpoint.folder / name for name in COMPANION_FILES):
-        if source.is_file():
-            (folder / source.name).write_text(read_text(source), encoding="utf-8", newline="")
+    for pattern in COMPANION_FILES:
+        for source in filter(Path.is_file, checkpoint.folder.glob(pattern)):
+            copy = folder / source.relative_to(checkpoint.folder)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_text(read_text(source), encoding="utf-8", newline="")
     for licence in filter(Path.is_file, checkpoint.folder.glob("LICENSE*")):
         shutil.copyfile(licence, folder / licence.name)
     _write_json(folder / "config.json", config)
 
 
 def _override_eos(folder: Path, model: Checkpoint) -> None:
-    """In generation_config.json, whose own would otherwise win over config.json's."""
+    """In generation_config.json too, which is where the first release and `transformers` look."""
     generation = read_json(folder / "generation_config.json", optional=True)
     _write_json(folder / "generation_config.json", generation | {"eos_token_id": sorted(model.eos_ids)})
 

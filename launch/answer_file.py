@@ -20,11 +20,16 @@ _ROW_START = b'{"index": '
 class AnswerFile:
     """Rows are appended as they finish, and put in the input's order once all are there."""
 
-    def __init__(self, path: Path, prompts: Sequence[object], settings: object) -> None:
-        """`settings` is all else that the answers depend on. Rows carry its hash, so that two runs can't mix."""
+    def __init__(self, path: Path, prompts: Sequence[object], settings: object, older_settings: object = None) -> None:
+        """`settings` is all else that the answers depend on. Rows carry its hash, so that two runs can't mix.
+
+        `older_settings` is the part of it that the first release hashed.
+        """
         self.done: dict[int, bytes] = {}  # the lines, by index
         self._path, self._prompts = path, prompts
-        self._settings = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:12]
+        self.has_older_rows = False
+        self._settings = _hash(settings)
+        self._older_settings = _hash(settings if older_settings is None else older_settings)
 
     def __enter__(self) -> Self:
         if self._path.exists() and not self._path.is_file():
@@ -85,8 +90,9 @@ class AnswerFile:
             case {"index": int(index), "prompt": prompt, "settings": settings, "output_ids": list()}:
                 if index in self.done or not 0 <= index < len(self._prompts) or prompt != self._prompts[index]:
                     raise InputError(f"{place} answers another input; give --output a new file")
-                if settings != self._settings:
+                if settings not in (self._settings, self._older_settings):
                     raise InputError(f"{place} is from another model or other settings; give --output a new file")
+                self.has_older_rows |= settings != self._settings
                 return index
         raise InputError(f"{place} is not an answer of `spectre generate`; give --output a new file")
 
@@ -98,6 +104,10 @@ class AnswerFile:
             os.fsync(file.fileno())
         shutil.copymode(path, file.name)
         os.replace(file.name, path)
+
+
+def _hash(settings: object) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
 def _parse(line: bytes) -> Any:

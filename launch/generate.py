@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import logging
 import sys
 from collections.abc import Iterator
 
@@ -12,10 +13,15 @@ from launch.arguments import engine_options, sampling_params
 from launch.exits import on_lost_host
 from spectre_jax.bench.datasets import Example, read_dataset
 from spectre_jax.core.errors import InputError
+from spectre_jax.core.options import EngineOptions
+from spectre_jax.core.overrides import parse_overrides
+from spectre_jax.core.params import SamplingParams
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.generation import Generation, check_length, stream
 from spectre_jax.frontend.meter import Meter
 from spectre_jax.weights.tokenizer import Tokenizer
+
+logger = logging.getLogger("spectre_jax.generate")
 
 # Format 1 hashes these, in this order. The command has no flag for any other.
 _HASHED_PARAMS = (
@@ -37,11 +43,15 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         file = None
         if args.output:
-            sampling = {name: getattr(params, name) for name in _HASHED_PARAMS}
-            settings = [args.model, options.revision, options.quantization, args.raw, sampling]
-            file = stack.enter_context(AnswerFile(args.output, [example.prompt for example in examples], settings))
+            settings = _settings(args, options, params)
+            file = stack.enter_context(AnswerFile(args.output, [example.prompt for example in examples], *settings))
             if file.done:
                 print(f"{args.output} has {len(file.done)} of the {len(examples)} answers already.", file=sys.stderr)
+            if file.has_older_rows:
+                logger.warning(
+                    "some of them are from an earlier release, which did not record --json-model-override-args, "
+                    "--dtype, --kv-cache-dtype or --context-length: give the same as then"
+                )
         todo = [index for index in range(len(examples)) if not (file and index in file.done)]
         if not todo:
             return
@@ -66,6 +76,14 @@ def run(args: argparse.Namespace) -> None:
         else:
             _write_text(generations)
         print(meter.summary(deployment.loop.engine.stats), file=sys.stderr)
+
+
+def _settings(args: argparse.Namespace, options: EngineOptions, params: SamplingParams) -> tuple[object, object]:
+    """All that changes the answers by more than rounding, and the part of it that the first release recorded."""
+    sampling = {name: getattr(params, name) for name in _HASHED_PARAMS}
+    older = [args.model, options.revision, options.quantization, args.raw, sampling]
+    overrides = parse_overrides(options.json_model_override_args)
+    return [*older, overrides, options.dtype, options.kv_cache_dtype, options.context_length], older
 
 
 def _write_text(generations: Iterator[Generation]) -> None:

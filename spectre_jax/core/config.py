@@ -128,7 +128,7 @@ class ModelConfig:
             mlp_bias=switch(family.mlp_bias),
             qk_norm=family.qk_norm,
             mixture=_mixture(raw) if family.experts else None,
-            quantization=Quantization.from_json(raw.get("quantization_config")),
+            quantization=Quantization.from_json(raw),
         )
 
 

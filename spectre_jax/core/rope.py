@@ -15,7 +15,8 @@ _KEYS = {
     "linear": _SCALED,
     "llama3": _SCALED | {"low_freq_factor", "high_freq_factor"},
     "yarn": _SCALED
-    | {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
+    | {"attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"}
+    | {"truncate", "finetuned"},
 }
 
 
@@ -62,6 +63,7 @@ class Rope:
             above, below = (number("mscale"), number("mscale_all_dim")) if both else (1, 0)
             growth = 0.1 * math.log(factor)
             amplitude = number("attention_factor", (1 + growth * above) / (1 + growth * below))
+            amplitude *= number("attn_factor", 1)  # As in SGLang. `transformers` ignores this key.
         # Qwen has users turn YaRN on without raising max_position_embeddings. Llama 3 states its own limit.
         reach = max_positions if kind == "llama3" else max(max_positions, int(original * factor))
         return cls(tuple((frequencies * (1 - slowed + slowed / factor)).tolist()), amplitude, reach)

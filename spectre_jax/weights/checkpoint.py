@@ -4,31 +4,31 @@ import contextlib
 import dataclasses
 import json
 import logging
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
-from huggingface_hub.utils import disable_progress_bars
+import tokenizers
 
-from spectre_jax import logs
 from spectre_jax.core.config import ModelConfig
-from spectre_jax.core.errors import InputError, check_int, first_line
+from spectre_jax.core.errors import InputError, check_int
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.overrides import apply_overrides, parse_overrides
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.quantization import FOREIGN_ADVICE
+from spectre_jax.core.quantization import FOREIGN_ADVICE, MODELOPT_FILE
+from spectre_jax.weights import hub
 from spectre_jax.weights.converted import MANIFEST, WEIGHTS, check_version, open_converted
 from spectre_jax.weights.stored import Tensors, open_safetensors
 
 logger = logging.getLogger(__name__)
 
-# Beside config.json, these are all that serving needs of a checkpoint but its weights.
-COMPANION_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_MAIN_COMPANIONS = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_MINOR_COMPANIONS = ("special_tokens_map.json", "additional_chat_templates/*.jinja")
+# Beside config.json, these patterns are all that serving needs of a checkpoint but its weights.
+COMPANION_FILES = (*_MAIN_COMPANIONS, *_MINOR_COMPANIONS)
 _SAFETENSORS, _PYTORCH = "model.safetensors", "pytorch_model.bin"
-_SMALL_FILES = ["config.json", *COMPANION_FILES, MANIFEST, "*.index.json", "LICENSE*"]
+_NEEDED_FILES = ("config.json", *_MAIN_COMPANIONS, MANIFEST, f"{_SAFETENSORS}.index.json")
+_WANTED_FILES = (*_MINOR_COMPANIONS, MODELOPT_FILE, f"{_PYTORCH}.index.json", "LICENSE*")
 _AS_IT_IS = EngineOptions()
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -83,8 +83,7 @@ class CheckpointFiles:
 
     def _fetch(self, names: list[str]) -> None:
         if self.on_hub and not all((self.folder / name).exists() for name in names):
-            with _showing_download(self.name):
-                _download(self.name, names, revision=self.folder.name)
+            hub.fetch_weights(self.name, names, commit=self.folder.name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +98,7 @@ class Checkpoint(CheckpointFiles):
 
 def small_files(name: str, revision: str | None = None) -> Path:
     """The folder with a model's config and tokenizer, whether or not we can run the model."""
-    return _find_folder(name, _SMALL_FILES, revision)
+    return _find_folder(name, _NEEDED_FILES, _WANTED_FILES, revision)
 
 
 def read_manifest(folder: Path, name: str) -> dict[str, Any] | None:
@@ -121,15 +120,47 @@ def open_model(name: str, folder: Path, options: EngineOptions = _AS_IT_IS) -> C
     manifest = read_manifest(folder, name)
     overrides = parse_overrides(options.json_model_override_args)
     raw = apply_overrides(read_json(folder / "config.json"), overrides)
-    config = ModelConfig.from_json(raw)
+    config = _model_config(raw, folder)
     generation = read_json(folder / "generation_config.json", optional=True)
-    given = (each.get("eos_token_id") for each in (overrides, generation, raw))
-    eos: Any = next((ids for ids in given if ids is not None), [])
-    eos_ids = eos if isinstance(eos, list) else [eos]
-    for token in eos_ids:
-        check_int("eos_token_id", token, 0)
+    # An override names all the end tokens, whether it is given now or was when the checkpoint was converted.
+    if pinned := [each for each in (overrides, manifest or {}) if each.get("eos_token_id") is not None]:
+        eos_ids = _listed_eos(pinned[0])
+    else:
+        eos_ids = _listed_eos(raw) | _listed_eos(generation) | _tokenizers_eos(folder)
+        eos_ids = frozenset(token for token in eos_ids if token < config.vocab_size)  # The model can write no other.
     quantized = config.quantized(options.quantization)
-    return Checkpoint(name, folder, raw, manifest, config, quantized, frozenset(eos_ids), _sampling(generation, name))
+    return Checkpoint(name, folder, raw, manifest, config, quantized, eos_ids, _sampling(generation, name))
+
+
+def _model_config(raw: dict[str, Any], folder: Path) -> ModelConfig:
+    config = ModelConfig.from_json(raw)
+    if not config.quantization and (folder / MODELOPT_FILE).exists():
+        raise InputError(f"{MODELOPT_FILE} asks for ModelOpt's FP8 or FP4, which is not supported: {FOREIGN_ADVICE}")
+    return config
+
+
+def _listed_eos(settings: dict[str, Any]) -> frozenset[int]:
+    given = settings.get("eos_token_id")
+    if given is None:
+        return frozenset()
+    tokens = given if isinstance(given, list) else [given]
+    for token in tokens:
+        check_int("eos_token_id", token, 0)
+    return frozenset(tokens)
+
+
+def _tokenizers_eos(folder: Path) -> frozenset[int]:
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    older = read_json(folder / "special_tokens_map.json", optional=True)
+    # As in `transformers`, the older file wins only over a config of its own age.
+    first, second = (settings, older) if "added_tokens_decoder" in settings else (older, settings)
+    piece = first.get("eos_token") or second.get("eos_token")
+    piece = piece.get("content") if isinstance(piece, dict) else piece
+    token = None
+    if piece:
+        with contextlib.suppress(Exception):  # `Tokenizer` reports a file that is missing or broken.
+            token = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json")).token_to_id(piece)
+    return frozenset(() if token is None else (token,))
 
 
 def _sampling(generation: dict[str, Any], name: str) -> dict[str, Any]:
@@ -148,24 +179,23 @@ def config_file(name: str, revision: str | None = None) -> Path:
     path = Path(name).expanduser()
     if path.suffix.lower() == ".json" and path.is_file():
         return path
-    return _find_folder(name, ["config.json"], revision) / "config.json"
+    return _find_folder(name, ["config.json"], [MODELOPT_FILE], revision) / "config.json"
 
 
 def read_config(name: str, options: EngineOptions) -> ModelConfig:
     """Takes whatever `config_file` does."""
-    raw = read_json(config_file(name, options.revision))
-    raw = apply_overrides(raw, parse_overrides(options.json_model_override_args))
-    return ModelConfig.from_json(raw).quantized(options.quantization)
+    file = config_file(name, options.revision)
+    raw = apply_overrides(read_json(file), parse_overrides(options.json_model_override_args))
+    return _model_config(raw, file.parent).quantized(options.quantization)
 
 
-def _find_folder(name: str, patterns: list[str], revision: str | None) -> Path:
+def _find_folder(name: str, needed: Sequence[str], wanted: Sequence[str], revision: str | None) -> Path:
     folder = Path(name).expanduser()
     if not name or not folder.is_dir():
         _refuse_gguf(name, folder)
         if folder.exists() or name.startswith((".", "/", "~")):
             raise InputError(f"model {name!r} is not a folder")
-        with disable_progress_bars():
-            return _download(name, patterns, revision)
+        return hub.fetch_small_files(name, needed, wanted, revision)
     if revision:
         raise InputError(f"a revision goes with a hub id, and {name} is a folder")
     if not (folder / "config.json").exists():
@@ -199,29 +229,3 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object")
     return content
-
-
-@contextlib.contextmanager
-def _showing_download(name: str) -> Iterator[None]:
-    if sys.stderr.isatty():  # The hub draws its own bars.
-        yield
-        return
-    what = f"downloading the weights of {name}"
-    logger.info(what)
-    with disable_progress_bars(), logs.heartbeat(lambda: what):
-        yield
-
-
-def _download(repo: str, patterns: list[str], revision: str | None) -> Path:
-    try:
-        # A mirror's listing can name a later commit than the one whose files it has, so a file says which that is.
-        with contextlib.suppress(RemoteEntryNotFoundError):  # A tokenizer's repository has no config.
-            revision = Path(huggingface_hub.hf_hub_download(repo, "config.json", revision=revision)).parent.name
-        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, revision=revision))
-    except HFValidationError as error:
-        raise InputError(f"unknown model {repo!r}: it is neither a folder nor a Hugging Face id") from error
-    except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it uses.
-        reason = first_line(error)
-        raise InputError(
-            f"cannot get model {repo!r}: it is not a folder, and the Hugging Face hub did not give it ({reason})"
-        ) from error

@@ -139,6 +139,16 @@ def test_overrides_and_files_saved_on_windows_carry_over(convert, target_model, 
     assert_same_logits(tmp_path / "out", by_hand)
 
 
+def test_named_templates_and_special_tokens_carry_over(convert, target_model, tmp_path):
+    source = edited_copy(target_model, tmp_path / "source")
+    Path(source, "additional_chat_templates").mkdir()
+    files = {"additional_chat_templates/tool_use.jinja": "{{ tools }}", "special_tokens_map.json": '{"eos_token": "a"}'}
+    for name, text in files.items():
+        Path(source, name).write_text(text)
+    convert(source, tmp_path / "out")
+    assert {name: (tmp_path / "out" / name).read_text() for name in files} == files
+
+
 def test_template_file_with_a_byte_order_mark_and_crlf_renders_as_without(convert, target_model, tmp_path):
     source = edited_copy(target_model, tmp_path / "source")
     Path(source, "chat_template.jinja").write_bytes(b"\xef\xbb\xbf{% if true %}\r\na\r\n{% endif %}\r\nb")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 from convert import conversion
@@ -115,8 +116,8 @@ def hub(monkeypatch, tmp_path_factory):
         commits = {"c0ffee": snapshot, "v2": snapshot, None: snapshot.with_name("main")}
         return str(commits[revision] / name)
 
-    monkeypatch.setattr(checkpoint.huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(checkpoint.huggingface_hub, "hf_hub_download", download_file)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_file)
     return asked
 
 

@@ -1,3 +1,4 @@
+import functools
 import http.server
 import json
 import os
@@ -60,8 +61,16 @@ def test_file_of_prompts_is_answered_in_order_and_never_overwritten(target_model
     assert "line 1: the prompt has 60 tokens" in capsys.readouterr().err
     assert main([*command, "--max-new-tokens=12"]) == 0
     assert int(re.search(r"(\d+) plain", capsys.readouterr().err)[1]) < 22  # Rounds are shared by the batch.
-    assert main(command) == 1
-    assert "other settings" in capsys.readouterr().err
+    for other in (
+        "--max-new-tokens=13",
+        '--json-model-override-args={"rope_theta": 900}',
+        "--dtype=bfloat16",
+        "--kv-cache-dtype=fp8_e4m3",
+        "--context-length=70",
+    ):
+        assert main([*command, "--max-new-tokens=12", other]) == 1
+        assert "other settings" in capsys.readouterr().err
+    assert main([*command, "--max-new-tokens=12", "--max-running-requests=2"]) == 0
     rows = [json.loads(line) for line in output.read_bytes().splitlines()]
     assert [(row["prompt"], row["text"]) for row in rows] == [(t, expected_text(plain, target_model, t)) for t in texts]
 
@@ -85,6 +94,22 @@ def test_interrupted_run_resumes_with_what_is_missing(target_model, plain, tmp_p
     assert re.search(r"2 of the 4 answers already.*[\r\n]24 tokens", capsys.readouterr().err, re.DOTALL)
     rows = [json.loads(line) for line in output.read_bytes().splitlines()]
     assert [(row["prompt"], row["text"]) for row in rows] == [(t, expected_text(plain, target_model, t)) for t in texts]
+
+
+def test_file_from_the_first_release_resumes(target_model, tmp_path, request, caplog):
+    stored = Path(__file__).with_name("answers_of_release_1.jsonl").read_text().strip()
+    request.addfinalizer(functools.partial(os.chdir, Path.cwd()))  # With `monkeypatch`, programs would be traced again.
+    os.chdir(tmp_path)  # The hash covers the model's name as it was typed.
+    Path("model").symlink_to(target_model)
+    Path("in.txt").write_text("a\nb\n")
+    Path("out.jsonl").write_text(stored + "\n")
+    command = ["generate", "--input=in.txt", "--output=out.jsonl", "--model=model", "--raw", *SMALL_FLAGS]
+    assert main([*command, "--max-new-tokens=4"]) == 1
+    assert main([*command, "--max-new-tokens=3"]) == 0
+    assert "earlier release" in caplog.text
+    kept, added = Path("out.jsonl").read_text().splitlines()
+    assert (kept, json.loads(added)["output_ids"]) == (stored, reference_greedy(target_model, [65], 3))
+    assert main([*command, "--max-new-tokens=3", "--dtype=bfloat16"]) == 1
 
 
 def test_each_mistake_gets_one_line(target_model, tmp_path, capfd):

@@ -1,7 +1,9 @@
 import json
+import math
 
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import load_file, save_file
 
 from spectre_jax import SpectreError
@@ -10,6 +12,7 @@ from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 from tests.support import forward
 from tests.support.checkpoints import (
+    EOS,
     edit_tensors,
     edited_copy,
     load_reference,
@@ -30,7 +33,7 @@ NAME = "model.layers.1.self_attn.k_proj.weight"
         (dict(rope_parameters={"type": "dynamic", "factor": 4}), "rope_type to 'dynamic'"),
         (dict(rope_parameters={"rope_type": "llama3", "factor": 8}), "low_freq_factor"),
         (dict(rope_parameters={"rope_type": "yarn"}), "factor"),
-        (dict(rope_parameters={"rope_type": "yarn", "factor": 4, "attn_factor": 0.9}), "attn_factor"),
+        (dict(rope_parameters={"rope_type": "yarn", "factor": 4, "ramp": 0.9}), "ramp"),
         (dict(rope_scaling={"type": "yarn", "factor": 4}), "both rope_scaling and rope_parameters"),
         (dict(rope_parameters={"factor": 4}), "a factor but no rope_type"),
         (dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
@@ -42,6 +45,9 @@ NAME = "model.layers.1.self_attn.k_proj.weight"
         (dict(quantization_config={"quant_method": "gptq"}), "GPTQ is not supported"),
         (dict(quantization_config={"quant_method": "fp8", "activation_scheme": "static"}), "activation_scheme"),
         (dict(quantization_config={"quant_method": "fp8"}), "weight_block_size"),
+        (dict(quantization_config={"quant_method": "compressed-tensors"}), "'compressed-tensors'"),
+        (dict(compression_config={"config_groups": {"group_0": {}}}), "compressed-tensors"),
+        (dict(quantization_config={"quant_algo": "FP8", "producer": {"name": "modelopt"}}), "ModelOpt's FP8"),
         (dict(hidden_size=None), "hidden_size"),
         (dict(intermediate_size=128), "mlp.down_proj.weight .* has shape"),
         (dict(num_hidden_layers=1), "holds the tensor model.layers.1"),
@@ -108,6 +114,13 @@ CONFIGS = {
 @pytest.mark.parametrize("config", CONFIGS)
 def test_config_is_read_as_transformers_reads_it(target_model, tmp_path, config):
     assert_logits_match(edited_copy(target_model, tmp_path, **CONFIGS[config]))
+
+
+def test_attn_factor_multiplies_yarns_amplitude(target_model, tmp_path):
+    given = edited_copy(target_model, tmp_path / "given", **old_rope(rope_type="yarn", attn_factor=0.878, **YARN))
+    # SGLang's amplitude, under the key by which `transformers` takes it whole.
+    same = old_rope(rope_type="yarn", attention_factor=0.878 * (1 + 0.1 * math.log(4)), **YARN)
+    assert_logits_match(given, edited_copy(target_model, tmp_path / "same", **same))
 
 
 @pytest.mark.parametrize("spelling", ["rope_scaling", "rope_parameters"])
@@ -177,8 +190,24 @@ def test_files_saved_on_windows_and_a_list_of_end_tokens(target_model, tmp_path)
     for path in tmp_path.glob("*.json"):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     checkpoint, original = open_checkpoint(folder), open_checkpoint(target_model)
-    assert (checkpoint.config, checkpoint.eos_ids) == (original.config, {3, 4})
+    assert (checkpoint.config, checkpoint.eos_ids) == (original.config, {3, 4, EOS})
     assert Tokenizer(checkpoint).fingerprint == Tokenizer(original).fingerprint
+
+
+@pytest.mark.parametrize("named_in", ["tokenizer_config.json", "special_tokens_map.json"])
+def test_end_tokens_are_those_of_both_configs_and_the_tokenizer(target_model, tmp_path, named_in):
+    folder = edited_copy(target_model, tmp_path, eos_token_id=0)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 9999]}))
+    tokenizer = write_tokenizer(tmp_path)
+    tokenizer.add_tokens(["<|im_end|>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    file = tmp_path / named_in
+    settings = json.loads(file.read_text()) if file.exists() else {}
+    file.write_text(json.dumps(settings | {"eos_token": "<|im_end|>"}))
+    own = transformers.AutoTokenizer.from_pretrained(folder).eos_token_id
+    assert own not in (None, EOS)
+    assert open_checkpoint(folder).eos_ids == {0, 3, own}
+    assert open_checkpoint(folder, EngineOptions(json_model_override_args={"eos_token_id": 5})).eos_ids == {5}
 
 
 def test_fingerprint_ignores_an_added_token(target_model, tmp_path):
