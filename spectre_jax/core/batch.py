@@ -14,6 +14,7 @@ from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import MAX_DRAFT, TokenTree
 
 NO_SOURCE = -1
+Move = tuple[int, int]  # of one token's KV, between two slots of the cache
 
 
 class Source(enum.IntEnum):
@@ -62,7 +63,14 @@ class PrefillChunk(NamedTuple):
     request: Request
     start: int
     end: int
-    is_last: bool  # A token is sampled after it.
+    is_last: bool  # A token is sampled after it. If it is empty, that is from the logits of the chunk before.
+
+
+class Copies(NamedTuple):
+    """Of KV between requests with the same prompt, in the target's cache and in the local source's."""
+
+    before: list[Move]  # the step's pass
+    after: list[Move]
 
 
 class ScoredSpan(NamedTuple):
@@ -96,6 +104,7 @@ class Batch:
         new_pages: Sequence[tuple[int, int, int]] = (),
         catch_ups: Sequence[CatchUp] = (),
         scored: Sequence[ScoredSpan] = (),
+        copies: Copies | None = None,
     ) -> None:
         """Only the final chunk may stop short of its prompt's end. A new page is (slot, column, page)."""
         self.decodes = decodes
@@ -105,9 +114,11 @@ class Batch:
         self.new_pages = new_pages
         self.catch_ups = catch_ups
         self.scored = scored
+        self.copies = copies or Copies([], [])
         self.sampled = [*decodes, *(chunk.request for chunk in prefills if chunk.is_last)]
         # The device may find fewer nodes to verify than the budget allows, so these two are upper bounds.
-        self.num_nodes = len(decodes) + self.proposal.budget + sum(chunk.end - chunk.start for chunk in prefills)
+        nodes = len(decodes) + self.proposal.budget + sum(chunk.end - chunk.start for chunk in prefills)
+        self.num_nodes = max(nodes, len(decodes) + len(prefills))  # A bucket holds no more sequences than nodes.
         self.num_rows = len(self.sampled) + self.proposal.budget
 
 
@@ -157,7 +168,6 @@ class Expansion(NamedTuple):
 
 
 Guesses = list[tuple[int, float]]  # tokens that may follow a node, with their chances, likeliest first
-Move = tuple[int, int]  # of one token's KV, between two slots of the cache
 
 
 class Call(NamedTuple):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from spectre_jax.core.tree import MAX_DRAFT, MAX_GROWN, MAX_NODES, MAX_SENT
 
 _WIDEST_LOCAL_STEP = 128  # rows, up to which a wider tree costs a small model next to nothing
+_COPIED_PAGES = 8
 _LARGEST_DOUBLED = 64  # rows, up to which a step's time is mostly that of reading the weights
 
 
@@ -58,6 +59,16 @@ class SchedulerConfig:
         branches = min(self.step_nodes, max(16, 4 * self.max_running)) if self.drafts else 1
         return max(self.verified_rows, self.bucket(branches))
 
+    @property
+    def has_trees(self) -> bool:
+        """Whether it verifies or grows any, and so moves KV in most steps."""
+        return self.draft_tokens > 1 or self.drafts
+
+    @property
+    def most_moves(self) -> int:
+        """Of KV, in one call. Without trees they only copy the last pages of prompts, so one size will do."""
+        return self.scored_rows if self.has_trees else _COPIED_PAGES * self.page_size
+
     def kept_nodes(self, nodes: int) -> int:
         """The rows in which a pass keeps its hidden states for prompt logprobs. With two sizes, two programs do."""
         return self.scored_rows if nodes <= self.scored_rows else self.step_nodes
@@ -89,6 +100,10 @@ class SchedulerConfig:
     @property
     def local_algorithm(self) -> str | None:
         return self.local.algorithm if self.local else None
+
+    @property
+    def has_head(self) -> bool:
+        return self.local_algorithm not in (None, "STANDALONE")
 
     @functools.cached_property
     def local_buckets(self) -> tuple[int, ...]:

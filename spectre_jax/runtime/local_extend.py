@@ -12,9 +12,10 @@ from jax import Array
 from kernels_pallas.tree_attention.batch import RaggedBatch
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_DEPTH
-from spectre_jax.models.attention import Nodes
+from spectre_jax.models.attention import Nodes, move_slots
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.heads import BlockHead, Head
+from spectre_jax.models.placement import Placement
 from spectre_jax.parallel.mesh import sharding
 from spectre_jax.runtime.device_state import RequestState, cache_specs
 from spectre_jax.runtime.local_inputs import extend_layout
@@ -34,6 +35,11 @@ def local_state_spec(local: LocalModel, config: SchedulerConfig) -> LocalState:
     placement, shape = local.placement, (config.max_running, local.split.config.hidden_size)
     latest = jax.ShapeDtypeStruct(shape, placement.dtype, sharding=sharding(placement.mesh))
     return LocalState(cache_specs(local.split, placement, config), latest)
+
+
+def compact_local(placement: Placement, caches: list[Array], moves: Array) -> list[Array]:
+    """As `Programs.compact`, for the KV that one request copies from another."""
+    return move_slots(caches, moves.reshape(2, -1), placement)
 
 
 def extend_model(

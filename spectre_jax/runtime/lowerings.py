@@ -19,7 +19,7 @@ from spectre_jax.runtime.device_state import apply_updates, state_spec, update_l
 from spectre_jax.runtime.draft_selection import no_drafts, proposal_layout, select_drafts
 from spectre_jax.runtime.layer_runs import is_in_runs, layers_per_move, runs_of
 from spectre_jax.runtime.local_draft import draft_locally
-from spectre_jax.runtime.local_extend import extend_head, extend_model, local_state_spec
+from spectre_jax.runtime.local_extend import compact_local, extend_head, extend_model, local_state_spec
 from spectre_jax.runtime.local_inputs import extend_layout, local_draft_layout, pack_next_token
 from spectre_jax.runtime.local_model import LocalModel, feature_layers
 from spectre_jax.runtime.programs import Hidden, Programs
@@ -66,8 +66,7 @@ def lowerings_for(model: Decoder, config: SchedulerConfig, local: LocalModel | N
         listing.add_serving()
     if config.drafts:
         listing.add_drafting()
-    if config.draft_tokens > 1 or config.drafts:
-        listing.add_compaction()
+    listing.add_compaction()
     if local is not None:
         listing.add_local(local, local_state_spec(local, config))
     return listing.lowerings
@@ -163,7 +162,8 @@ class _Listing:
 
     def add_compaction(self) -> None:
         caches = self.caches[: layers_per_move(self.model)]
-        for size in self._coarse_buckets(self.config.scored_rows):
+        most = self.config.most_moves
+        for size in self._coarse_buckets(most) if self.config.has_trees else [most]:
             arguments, returns = (caches, _ints(2 * size)), _shardings(caches)
             self._add(("compact", size), self.programs.compact, *arguments, returns=returns, donates=(0,))
 
@@ -182,6 +182,9 @@ class _Listing:
         for count in config.local_buckets:
             draft, buffer = functools.partial(draft_locally, count, config), local_draft_layout(count).empty()
             add(("local_draft", count), draft, self.drafts, buffer, returns=(self.everywhere, as_state))
+        arguments, returns = (state.caches, _ints(2 * config.most_moves)), _shardings(state.caches)
+        compact = functools.partial(compact_local, local.placement)
+        self._add(("local_compact", config.most_moves), compact, *arguments, returns=returns, donates=(0,))
         if isinstance(local, Decoder):
             for size in config.coarse_buckets:
                 extend = functools.partial(extend_model, size, config)

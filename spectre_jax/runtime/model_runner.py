@@ -70,7 +70,6 @@ class ModelRunner:
         self.scheduler_config = worker.scheduler_config
         self._announce = announce
         self._has_draft_model = self.scheduler_config.local_algorithm == "STANDALONE"
-        self._has_head = self.scheduler_config.local is not None and not self._has_draft_model
         self._listed = np.zeros((self.scheduler_config.max_running, MAX_LISTED_LOGPROBS), np.int32)  # by slot
 
     def dispatch(self, batch: Batch) -> PendingStep:
@@ -79,6 +78,7 @@ class ModelRunner:
         for buffer in pack_updates(batch.admitted, batch.new_pages, config):
             self._call("update", 0, buffer)
         self._load_options(batch.admitted)
+        self._copy(batch.copies.before)
         if batch.proposal.candidates:
             trees = config.candidate_bucket(len(batch.proposal.candidates))
             self._call("select", trees, pack_proposal(batch.proposal, trees, config))
@@ -122,6 +122,7 @@ class ModelRunner:
         if proposal.max_fan > 1 and (proposal.local or not all(each.tree.is_chain for each in proposal.candidates)):
             self._call("compact", size)
         self._extend_local(batch)
+        self._copy(batch.copies.after)
         step.awaits_masks = False
 
     def wait(self, step: PendingStep) -> None:
@@ -275,11 +276,20 @@ class ModelRunner:
     def _extend_local(self, batch: Batch) -> None:
         """Comes last in a step, so that its tokens don't wait for it."""
         config = self.scheduler_config
-        if self._has_head:
+        if config.has_head:
             self._call("local_extend", config.bucket(batch.num_nodes), local_inputs.pack_next_token(batch.prefills))
-        elif self._has_draft_model and batch.prefills:
-            nodes = config.coarse_bucket(sum(chunk.end - chunk.start for chunk in batch.prefills))
-            self._call("local_extend", nodes, local_inputs.pack_chunks(batch.prefills, nodes, config))
+        elif self._has_draft_model and (chunks := [chunk for chunk in batch.prefills if chunk.end > chunk.start]):
+            nodes = config.coarse_bucket(sum(chunk.end - chunk.start for chunk in chunks))
+            self._call("local_extend", nodes, local_inputs.pack_chunks(chunks, nodes, config))
+
+    def _copy(self, moves: list[Move]) -> None:
+        """In the target's cache and in the local source's."""
+        config = self.scheduler_config
+        for start in range(0, len(moves), config.most_moves):
+            buffer = packing.pack_moves(moves[start : start + config.most_moves], config.most_moves, config)
+            self._call("compact", config.most_moves, buffer)
+            if config.local:
+                self._call("local_compact", config.most_moves, buffer)
 
     def _forward(self, batch: Batch, nodes: int) -> tuple[Any, Any]:
         """Returns the step's `Rows` and its hidden states."""

@@ -107,6 +107,8 @@ class ModelWorker:
                 moves, count = buffer if buffer.size else self._moves, self._layers_per_move
                 for start in range(0, len(self._caches), count):
                     self._caches[start : start + count] = program(self._caches[start : start + count], moves)
+            case "local_compact":
+                self._local = self._local._replace(caches=program(self._local.caches, buffer))
             case "guess":
                 return program(self._logits, buffer)
             case "draft":

@@ -3,11 +3,12 @@
 import collections
 from collections.abc import Callable
 
-from spectre_jax.core.batch import Batch, CatchUp, LocalDraft, PrefillChunk, Proposal, RunnerOutput, ScoredSpan
+from spectre_jax.core.batch import Batch, CatchUp, LocalDraft, Proposal, RunnerOutput
 from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.scheduler.catch_up import plan_catch_ups, record_catch_ups
 from spectre_jax.scheduler.page_pool import PagePool
+from spectre_jax.scheduler.prefills import Prefills
 
 
 class Scheduler:
@@ -73,12 +74,15 @@ class Scheduler:
         running_before = len(self.running)
         spare_nodes = self._config.step_nodes - len(decodes) - proposal.budget
         prefills = self._prefill(min(self._config.prefill_chunk, spare_nodes))
-        if prefills and proposal.elastic:  # The least likely drafts give way, to spare the step a larger bucket.
-            others = len(decodes) + sum(chunk.end - chunk.start for chunk in prefills)
+        chunks = prefills.chunks
+        if chunks and proposal.elastic:  # The least likely drafts give way, to spare the step a larger bucket.
+            others = len(decodes) + sum(chunk.end - chunk.start for chunk in chunks)
             if (bucket := self._config.barely_passed(others + proposal.budget)) >= others:
                 proposal = proposal._replace(budget=bucket - others)
         admitted = self.running[running_before:]
-        self._latest = Batch(decodes, prefills, proposal, admitted, self._new_pages(), catch_ups, _score(prefills))
+        self._latest = Batch(
+            decodes, chunks, proposal, admitted, self._new_pages(), catch_ups, prefills.score(), prefills.copies
+        )
         return self._latest
 
     def commit(self, batch: Batch, result: RunnerOutput) -> list[EngineOutput]:
@@ -158,34 +162,28 @@ class Scheduler:
             record_catch_ups(self._latest)
         return plan_catch_ups(decodes, local.requests if local else (), unseen, self._latest.num_rows, self._config)
 
-    def _prefill(self, budget: int) -> list[PrefillChunk]:
-        chunks = []
-        prefilling = iter([request for request in self.running if not request.decoding])
-        while budget and (request := next(prefilling, None) or self._admit()):
-            sequence = request.sequence
-            start = sequence.computed
-            sequence.computed += min(budget, sequence.num_uncomputed)
-            budget -= sequence.computed - start
-            if self._has_draft_model:
-                sequence.draft_computed = sequence.computed
-            request.decoding = not sequence.num_uncomputed
-            request.in_flight = 1
-            chunks.append(PrefillChunk(request, start, sequence.computed, request.decoding))
-        for chunk in chunks:  # Any step that reuses these pages runs after this one.
-            self._pool.publish(chunk.request.sequence, chunk.end)
-        return chunks
+    def _prefill(self, budget: int) -> Prefills:
+        prefills = Prefills(self._pool, self._config, budget)
+        for request in self.running:
+            if prefills.budget and not request.decoding:
+                prefills.add(request)
+        while admitted := self._admit(prefills):
+            prefills.add(admitted)
+        return prefills
 
-    def _admit(self) -> Request | None:
+    def _admit(self, prefills: Prefills) -> Request | None:
         """Starts the first waiting request if its whole prompt fits, so that no prefill stalls half done."""
-        if not self.waiting or not self._free_slots:
+        if not (self.waiting and self._free_slots and prefills.can_take(self.waiting[0], self.running)):
             return None
         request = self.waiting[0]
-        self._pool.reuse_prefix(request.sequence, request.unscored.start if request.unscored else None)
-        if not self._reserve(request, len(request.sequence.tokens)):
-            self._pool.release(request.sequence)
+        sequence = request.sequence
+        self._pool.reuse_prefix(sequence, request.unscored.start if request.unscored else None)
+        if not self._reserve(request, len(sequence.tokens)):
+            self._pool.release(sequence)
             return None
+        prefills.copy_from_sibling(request, self.running)
         if not request.has_output:
-            request.cached_tokens = request.sequence.computed
+            request.cached_tokens = min(sequence.computed, len(sequence.tokens) - 1)
         request.slot = self._free_slots.pop()
         self.running.append(self.waiting.popleft())
         return request
@@ -214,16 +212,3 @@ class Scheduler:
             if not self._reclaim():
                 return False
         return True
-
-
-def _score(chunks: list[PrefillChunk]) -> list[ScoredSpan]:
-    """The parts of a step's chunks that give prompt logprobs. None is given twice, even after a preemption."""
-    spans = []
-    nodes_left = sum(chunk.end - chunk.start for chunk in chunks)
-    for request, start, end, _ in chunks:
-        nodes_left -= end - start
-        first, stop = request.unscored.start, min(request.unscored.stop, end)
-        if first < stop and request.slot is not None:
-            spans.append(ScoredSpan(request, request.slot, first, stop, nodes_left + end - 1 - first))
-            request.scored += stop - first
-    return spans

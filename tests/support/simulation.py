@@ -91,10 +91,13 @@ class AuditedRunner(SimulatedRunner):
         self.page_table |= {request.slot: [] for request in batch.admitted}
         for slot, column, page in batch.new_pages:
             self.page_table[slot][column : column + 1] = [page]
+        self._copy(batch.copies.before)
         for request, start, end, _ in batch.prefills:
-            self._write(self.page_table[request.slot], request.sequence.tokens[:end], start)
+            if end > start:
+                self._write(self.page_table[request.slot], request.sequence.tokens[:end], start)
         if self.audit and config.local_algorithm == "STANDALONE":
             self._audit_draft_model(batch)
+        self._copy(batch.copies.after)
         return super().dispatch(batch)
 
     def _local_seconds(self, step):
@@ -118,7 +121,14 @@ class AuditedRunner(SimulatedRunner):
                 scratch = [None] * config.local_slots(local.steps)
                 self._write(self.page_table[request.slot], tokens + scratch, len(tokens), self.draft_memory)
         for request, start, end, _ in batch.prefills:
-            self._write(self.page_table[request.slot], request.sequence.tokens[:end], start, self.draft_memory)
+            if end > start:
+                self._write(self.page_table[request.slot], request.sequence.tokens[:end], start, self.draft_memory)
+
+    def _copy(self, moves):
+        assert not {old for old, _ in moves} & {new for _, new in moves}
+        self.move(moves)
+        if self.audit and self.scheduler_config.local_algorithm == "STANDALONE":
+            self.move(moves, self.draft_memory)
 
     def verify(self, request, tokens, draft):
         self.drafts.append(draft)
@@ -153,10 +163,11 @@ class AuditedRunner(SimulatedRunner):
                 self._write_node(sequence, sampling, node)
         return super().grow(expansions)
 
-    def move(self, moves):
+    def move(self, moves, memory=None):
         if self.audit:
+            memory = self.memory if memory is None else memory
             size = self.scheduler_config.page_size
-            self.memory.update({divmod(new, size): self.memory[divmod(old, size)] for old, new in moves})
+            memory.update({divmod(new, size): memory[divmod(old, size)] for old, new in moves})
 
     def _write_node(self, sequence, sampling, node):
         """The slots in its mask must hold a path that this model could have guessed."""

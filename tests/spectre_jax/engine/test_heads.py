@@ -110,6 +110,18 @@ def test_drafts_are_the_authors_after_accepted_branches_and_on_pages_that_anothe
         assert draft == reference_draft(head[1], deep_model, tokens)[: len(draft)]
 
 
+def test_drafts_are_the_authors_from_a_page_that_was_copied_from_another_sample(target, deep_model, head):
+    """A bias gives each its own first token, on which EAGLE's last row of the prompt depends."""
+    jobs = [(prompt(7), dataclasses.replace(GREEDY, logit_bias={token: 100}, max_new_tokens=5)) for token in (1, 2)]
+    with drafting(target, overlap=True, draft_tokens=4, fan=1), recorded_drafts(target) as drafts:
+        first, second = complete(target, jobs)
+    assert second.cached_tokens == 6
+    assert first.output_ids[0] != second.output_ids[0]
+    assert len(drafts) > 3
+    for tokens, draft in drafts:
+        assert draft == reference_draft(head[1], deep_model, tokens)[: len(draft)]
+
+
 def test_head_and_remote_drafter_together_give_plain_tokens_on_8_devices(deep_model, head, remote, expected):
     with deploy_head(deep_model, head, remote, tp_size=8, speculative_num_draft_tokens=4) as target:
         with drafting(target, draft_tokens=4) as stats:

@@ -66,6 +66,17 @@ def test_drafts_are_the_small_models_own_from_cached_pages_and_after_preemption(
         assert draft == reference_greedy(draft_model, tokens, len(draft), eos_token_id=None)
 
 
+@EITHER_WAY
+def test_drafts_are_the_small_models_own_from_a_copied_page(shared, draft_model, overlap):
+    """Four samples share a pass, and the fifth copies from one that is still running."""
+    jobs = [(prompt(27, overlap), dataclasses.replace(GREEDY, max_new_tokens=count)) for count in (2, 20, 20, 20, 8)]
+    with drafting(shared, overlap=overlap, draft_tokens=4, fan=1) as stats, recorded_drafts(shared) as drafts:
+        assert [completion.cached_tokens for completion in complete(shared, jobs)] == [0, 26, 26, 26, 26]
+    assert stats.accepted_by[Source.LOCAL] > 10
+    for tokens, draft in drafts:
+        assert draft == reference_greedy(draft_model, tokens, len(draft), eos_token_id=None)
+
+
 def test_a_model_that_drafts_for_itself_is_always_right_when_sampling(moe_model):
     """On 8 devices, which its 4 KV heads don't divide. So the drafter draws the target's noise, shard by shard."""
     options = dict(tp_size=8, max_running_requests=2, chunked_prefill_size=8, speculative_eagle_topk=2)

@@ -1,0 +1,107 @@
+"""The prefill chunks of one step, and the sharing of a prefill between requests with the same prompt.
+
+Full pages are shared through the prefix cache. A prompt's last page can't be, since each request writes its output
+there, so its KV is copied from a *sibling*: a running request with the same prompt.
+"""
+
+from collections.abc import Iterable
+
+from spectre_jax.core.batch import Copies, Move, PrefillChunk, ScoredSpan
+from spectre_jax.core.request import Request
+from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.scheduler.page_pool import PagePool
+
+
+class Prefills:
+    def __init__(self, pool: PagePool, config: SchedulerConfig, budget: int) -> None:
+        self.budget = budget  # tokens that the step still has room for
+        self.chunks: list[PrefillChunk] = []
+        self.copies = Copies([], [])
+        self._pool = pool
+        self._config = config
+
+    def add(self, request: Request) -> None:
+        """Takes as much of a running request's prompt as there is room for."""
+        sequence = request.sequence
+        start = sequence.computed
+        sequence.computed += min(self.budget, sequence.num_uncomputed)
+        self.budget -= sequence.computed - start
+        if self._config.local_algorithm == "STANDALONE":
+            sequence.draft_computed = sequence.computed
+        request.decoding = not sequence.num_uncomputed
+        request.in_flight = 1
+        self.chunks.append(PrefillChunk(request, start, sequence.computed, request.decoding))
+        if sequence.computed > start:  # Even this step may reuse them: a layer stores all of its KV before it attends.
+            self._pool.publish(sequence, sequence.computed)
+
+    def can_take(self, request: Request, running: Iterable[Request]) -> bool:
+        """Whether a waiting request can start in this step."""
+        if not self._follows_sibling(request):
+            return self.budget > 0
+        if not self._config.has_head:
+            return True
+        # A head's KV depends on the sampled token, so each request runs its own last token, after the copy. One
+        # step's wait is worth it if there is KV to copy, and the sibling will still be there.
+        has_partial_page = (request.sampling.prompt_len - 1) % self._config.page_size > 0
+        waits = has_partial_page and self.chunks[-1].request.remaining > 1
+        return self.budget > 0 and (not waits or self._earlier_sibling(request, running) is not None)
+
+    def copy_from_sibling(self, request: Request, running: Iterable[Request]) -> None:
+        """For a request that has just been given its pages."""
+        length = request.sampling.prompt_len
+        if self._follows_sibling(request) and not self._config.has_head:
+            # Its chunk is empty, so it samples from the last node before it. No copy may read what another writes.
+            source = next(chunk.request for chunk in reversed(self.chunks) if chunk.end > chunk.start)
+            self.copies.after.extend(self._copy(source.sequence, request.sequence, length))
+        elif sibling := self._earlier_sibling(request, running):
+            self.copies.before.extend(self._copy(sibling.sequence, request.sequence, length - 1))
+
+    def score(self) -> list[ScoredSpan]:
+        """The parts of the chunks that give prompt logprobs. None is given twice, even after a preemption."""
+        spans = []
+        nodes_left = sum(chunk.end - chunk.start for chunk in self.chunks)
+        for request, start, end, _ in self.chunks:
+            nodes_left -= end - start
+            first = request.unscored.start
+            stop = min(request.unscored.stop, end)
+            if first < stop and request.slot is not None:
+                spans.append(ScoredSpan(request, request.slot, first, stop, nodes_left + end - 1 - first))
+                request.scored += stop - first
+        return spans
+
+    def _follows_sibling(self, request: Request) -> bool:
+        """Whether the latest chunk ends a sibling's prompt."""
+        if not self.chunks:
+            return False
+        latest = self.chunks[-1]
+        return latest.is_last and latest.end == request.sampling.prompt_len and _can_share(latest.request, request)
+
+    def _earlier_sibling(self, request: Request, running: Iterable[Request]) -> Request | None:
+        """One whose prompt an earlier step has computed."""
+        siblings = (other for other in running if other.decoding and _can_share(other, request))
+        return next((other for other in siblings if all(chunk.request is not other for chunk in self.chunks)), None)
+
+    def _copy(self, source: PagedSequence, destination: PagedSequence, end: int) -> list[Move]:
+        """The moves that bring `destination` up to `end` computed tokens."""
+        moves: list[Move] = []
+        page_size = self._config.page_size
+        while destination.computed < end:
+            column = destination.computed // page_size
+            count = min(page_size, end - destination.computed)
+            old = source.pages[column] * page_size
+            new = destination.pages[column] * page_size
+            moves += zip(range(old, old + count), range(new, new + count), strict=True)
+            destination.computed += count
+        return moves
+
+
+def _can_share(running: Request, new: Request) -> bool:
+    length, ours, theirs = new.sampling.prompt_len, new.sequence, running.sequence
+    return (
+        running.sampling.prompt_len == length == len(ours.tokens)
+        and theirs.tokens[length // 2] == ours.tokens[length // 2]  # Most prompts of one length differ here already.
+        and theirs.tenant == ours.tenant
+        and not new.unscored
+        and theirs.tokens[:length] == ours.tokens
+    )
