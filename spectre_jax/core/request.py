@@ -86,6 +86,7 @@ class Request:
     sampling: SamplingMetadata
     max_len: int  # of prompt and output together
     cached_tokens: int = 0
+    submission: int = 0  # counts up. Requests that came together have the same, and get the same weights.
     # The scheduler keeps the rest.
     slot: int | None = None  # its row of the device's state, while it runs
     pages_sent: int = 0  # leading entries of its page table that the device has

@@ -16,6 +16,7 @@ from spectre_jax.engine import messages
 from spectre_jax.engine.client import EngineClient
 from spectre_jax.engine.loop import EngineLoop
 from spectre_jax.engine.profiler import Profiler
+from spectre_jax.engine.weight_updates import WeightUpdater
 from spectre_jax.sampling.grammar import Grammars
 
 logger = logging.getLogger(__name__)
@@ -26,10 +27,13 @@ _GRAMMAR_THREADS = 4  # so that one slow schema doesn't hold up the others
 class Dispatcher:
     """Serves one client at a time."""
 
-    def __init__(self, loop: EngineLoop, grammars: Grammars, stop_drafting: Callable[[], None]) -> None:
+    def __init__(
+        self, loop: EngineLoop, grammars: Grammars, stop_drafting: Callable[[], None], updater: WeightUpdater
+    ) -> None:
         self._loop = loop
         self._grammars = grammars
         self._stop_drafting = stop_drafting
+        self._updater = updater
         self._profiler = Profiler()
         self._send: Callable[[messages.FromEngine], None] = lambda _: None
         self._requests: dict[int, Request] = {}  # those that the engine has, by id
@@ -37,6 +41,7 @@ class Dispatcher:
         self._lock = threading.Lock()  # An abort must not slip between the two.
         self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS, "spectre-grammar")
         self._commands = ThreadPoolExecutor(1, "spectre-command")  # One, so that they run in order.
+        self._updates = ThreadPoolExecutor(1, "spectre-weights")  # These can take minutes.
         loop.send_outputs = self._send_outputs
         loop.on_stop = lambda error: self._send(messages.Failure(error))
 
@@ -70,6 +75,7 @@ class Dispatcher:
     def close(self) -> None:
         self._compilers.shutdown(wait=False, cancel_futures=True)
         self._commands.shutdown(wait=False)
+        self._updates.shutdown(wait=False)
 
     def _add(self, new_requests: list[messages.NewRequest]) -> None:
         """They join the queue together, so that they can share their first step."""
@@ -88,6 +94,8 @@ class Dispatcher:
             self._preparing.difference_update([new.id for new in new_requests])
             self._requests.update({request.id: request for request in wanted})
             self._loop.submit(wanted)
+        for output in ended:
+            output.weight_version = self._loop.engine.weight_version
         if ended:
             self._send(ended)
 
@@ -125,6 +133,8 @@ class Dispatcher:
                 return self._commands.submit(self._profiler.stop)
             case messages.StopDrafting():
                 return self._commands.submit(self._stop_drafting)
+            case messages.UpdateWeights(source, version):
+                return self._updates.submit(self._updater.update, source, version)
         assert_never(command)
 
     def _reply(self, query_id: int, done: Future[Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from spectre_jax.core.batch import Batch, Proposal, Source
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.request import EngineOutput, Request
+from spectre_jax.core.request import FIRST_WEIGHT_VERSION, EngineOutput, Request
 from spectre_jax.engine.status import Status
 from spectre_jax.runtime.model_runner import ModelRunner, PendingStep
 from spectre_jax.scheduler.page_pool import PagePool
@@ -50,6 +50,8 @@ class Engine:
         self.priority_steps = options.draft_priority_steps
         # Called on the engine's thread with one list for each step, so it must be cheap and never block.
         self.send_outputs: Callable[[list[EngineOutput]], None] = lambda _: None
+        self.weight_version = FIRST_WEIGHT_VERSION
+        self._pending_swap: tuple[str, Callable[[], None]] | None = None  # as given to `swap_weights`
         self._clock = clock
         self._in_flight: _InFlight | None = None
         self._passes = collections.deque[Pass](maxlen=REMEMBERED)
@@ -59,7 +61,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return self.drafter.busy or self._own_load > 0 or self._in_flight is not None
+        return self.drafter.busy or self._own_load > 0 or bool(self._in_flight or self._pending_swap)
 
     def status(self) -> Status:
         """Any thread may ask. Its figures may be a step apart."""
@@ -67,6 +69,8 @@ class Engine:
         return Status(
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
+            waiting_tokens=self.scheduler.waiting_tokens,
+            weight_version=self.weight_version,
             kv_tokens_used=(self.pool.num_pages - self.pool.free_pages) * page_size,
             kv_tokens=self.pool.num_pages * page_size,
             preemptions=self.scheduler.preemptions,
@@ -107,14 +111,19 @@ class Engine:
     def flush_cache(self) -> bool:
         """Forgets the cached prefixes and the answers that lookup has kept, unless requests are under way."""
         if not self._own_load:
-            self.pool.flush()
-            if self.speculator:
-                self.speculator.lookup.flush()
+            self._flush()
         return not self._own_load
+
+    def swap_weights(self, version: str, on_swapped: Callable[[], None]) -> None:
+        """Changes to the staged weights in a later step, once the requests that have started are finished."""
+        self._pending_swap = (version, on_swapped)
+        self.scheduler.holds_new = True
 
     def step(self) -> None:
         """Speculative priority: draft work goes first, and our own users get a round for each K steps of it."""
         self.drafter.requests.expire(self._clock())
+        if self._pending_swap and not self.scheduler.has_work:
+            self._swap(*self._pending_swap)
         if not self._own_load:
             self._owed_steps = 0
         if self._own_load and not (self.drafter.busy and self._owed_steps < self.priority_steps):
@@ -128,6 +137,21 @@ class Engine:
     @property
     def _own_load(self) -> int:
         return len(self.scheduler.running) + len(self.scheduler.waiting)
+
+    def _flush(self) -> None:
+        self.pool.flush()
+        if self.speculator:
+            self.speculator.lookup.flush()
+
+    def _swap(self, version: str, on_swapped: Callable[[], None]) -> None:
+        self._drain()
+        self.runner.swap_weights()
+        self.drafter.requests.evict_all()
+        self._flush()
+        self.weight_version = version
+        self._pending_swap = None
+        self.scheduler.holds_new = False
+        on_swapped()
 
     def _round(self) -> Batch:
         """Queues a step, and then commits the one before it, if that is still in flight."""
@@ -189,6 +213,8 @@ class Engine:
 
         result = self.runner.collect(done.step)
         outputs = self.scheduler.commit(batch, result)
+        for output in outputs:
+            output.weight_version = self.weight_version
         if speculator and done.round:
             speculator.record_pass(done.round, batch, result, self._passes[-1], exact=was_running)
             speculator.learn(done.round, batch, result)

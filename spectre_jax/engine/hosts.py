@@ -1,10 +1,13 @@
 """One model on several hosts. Only the leader schedules, since what a step holds depends on when drafts arrive."""
 
+import functools
 import hashlib
 import importlib.metadata
 import ipaddress
 import json
 import logging
+import os
+import threading
 import time
 from collections.abc import Callable
 
@@ -15,13 +18,17 @@ from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine.devices import start_jax
 from spectre_jax.runtime import setup
 from spectre_jax.runtime.local_model import DraftCheckpoint
+from spectre_jax.runtime.model_worker import ModelWorker
 from spectre_jax.runtime.worker_config import read_worker_config
 from spectre_jax.runtime.worker_start import start_worker
 from spectre_jax.transport.follower import Leader
 from spectre_jax.transport.leader import Followers
 from spectre_jax.transport.ports import host_port, listen
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
-from spectre_jax.weights.heads import HeadCheckpoint, fit_head, open_draft
+from spectre_jax.weights.fingerprint import fingerprint
+from spectre_jax.weights.heads import HeadCheckpoint, fit_head, open_draft, take_head_inventory
+from spectre_jax.weights.inventory import take_inventory
+from spectre_jax.weights.staging import stage_weights
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +46,7 @@ def join_jax(options: EngineOptions) -> None:
     """Makes the devices of all hosts one JAX program. It must come before JAX first uses a device."""
     host, port = split_address("dist_init_addr", options.dist_init_addr)
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM away from us.
+    _bypass_proxy(host)
     try:
         jax.distributed.initialize(
             host_port(host, port),
@@ -68,11 +76,12 @@ def follow(
             plan = read_worker_config(leader.worker_config())
             if isinstance(draft, HeadCheckpoint) and plan.local_placement:
                 draft = fit_head(draft, checkpoint)
+            leader.report_weights(weights_fingerprint(checkpoint, draft if plan.local_placement else None))
             *_, worker = start_worker(checkpoint, draft, plan, progress=True)
             on_ready()
             logger.info("following the leader, with %d device(s)", options.tp_size // options.nnodes)
             previous = None
-            for call in leader.calls():
+            for call in leader.calls(functools.partial(_stage_weights, leader, worker, checkpoint, options)):
                 result = worker.call(call)
                 if call.program in ("sample", "draft", "guess"):
                     # A device's error shows only to one who waits. Waiting a step behind keeps the device fed.
@@ -89,6 +98,40 @@ def follow(
 def ranks_without(draft: DraftCheckpoint, followers: Followers) -> list[int]:
     """The followers that could not run this model or head on their devices."""
     return sorted(rank for rank, digest in followers.draft_models.items() if digest != _digest(draft))
+
+
+def weights_fingerprint(target: Checkpoint, local: DraftCheckpoint | None) -> str:
+    """Of all that the hosts' devices share. It downloads the weights if need be, and reads only a sample of them."""
+
+    def of(checkpoint: DraftCheckpoint) -> str:
+        if isinstance(checkpoint, HeadCheckpoint):
+            return fingerprint(take_head_inventory(checkpoint.tensors(), checkpoint.config, checkpoint.name))
+        return fingerprint(take_inventory(checkpoint.tensors(), checkpoint.stored_config, checkpoint.name)[0])
+
+    return of(target) + (of(local) if local else "")
+
+
+def _stage_weights(
+    leader: Leader, worker: ModelWorker, served: Checkpoint, options: EngineOptions, source: str | None
+) -> None:
+    """On a thread of its own, since the old weights serve meanwhile."""
+
+    def stage(source: str) -> None:
+        try:
+            worker.staged = stage_weights(worker.model, served, options, source)
+            leader.report_weights(worker.staged.fingerprint)
+        except Exception as error:
+            leader.report_weights(problem=error)
+
+    worker.staged = None
+    if source is not None:
+        threading.Thread(target=stage, args=(source,), name="spectre-weights", daemon=True).start()
+
+
+def _bypass_proxy(host: str) -> None:
+    """JAX's coordinator is a gRPC server, and its client would go through `https_proxy`. Downloads still may."""
+    direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112  gRPC reads lower case.
+    os.environ["no_grpc_proxy"] = f"{direct},{host}" if direct else host  # noqa: SIM112
 
 
 def _open_own_draft(options: EngineOptions) -> DraftCheckpoint | None:

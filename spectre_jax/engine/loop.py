@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import logging
 import queue
 import threading
@@ -27,9 +28,10 @@ class EngineLoop:
         self.send_outputs: Callable[[list[EngineOutput]], None] = lambda _: None  # called on the engine's thread
         self.on_stop: Callable[[SpectreError], None] = lambda _: None  # called once, on any thread
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._flushes: set[concurrent.futures.Future[bool]] = set()
+        self._questions: set[concurrent.futures.Future[bool]] = set()
+        self._submissions = itertools.count()
         self._abandoned = False
-        self._lock = threading.Lock()  # No flush may be taken after the others have been refused.
+        self._lock = threading.Lock()  # No question may be taken after the others have been refused.
         engine.send_outputs = lambda outputs: self.send_outputs(outputs)
         self._thread = threading.Thread(target=self._run, name="spectre-engine", daemon=True)
         self._thread.start()
@@ -38,7 +40,9 @@ class EngineLoop:
         """Each request gets an output that finishes or fails it, unless it is aborted or the loop stops."""
 
         def add() -> None:
+            submission = next(self._submissions)
             for request in requests:
+                request.submission = submission
                 self.engine.add(request)
 
         self._inbox.put(add)
@@ -50,14 +54,11 @@ class EngineLoop:
         return self.engine.status()
 
     def flush_cache(self) -> concurrent.futures.Future[bool]:
-        flushed: concurrent.futures.Future[bool] = concurrent.futures.Future()
-        with self._lock:
-            if self.error:
-                flushed.set_exception(self.error)
-            else:
-                self._flushes.add(flushed)
-                self._inbox.put(lambda: self._answer(flushed, self.engine.flush_cache()))
-        return flushed
+        return self._ask(lambda answer: answer(self.engine.flush_cache()))
+
+    def swap_weights(self, version: str) -> concurrent.futures.Future[bool]:
+        """Answered once the staged weights serve, or with False if the loop stops first."""
+        return self._ask(lambda answer: self.engine.swap_weights(version, lambda: answer(True)))
 
     def draft(self, target: int, order: DraftOrder, reply: Callable[[DraftReply], None]) -> None:
         self._inbox.put(functools.partial(self.engine.drafter.submit, target, order, reply))
@@ -91,13 +92,24 @@ class EngineLoop:
             self.error = error
             self._inbox.put(lambda: None)  # Wakes an idle loop.
         self.on_stop(error)
-        for flushed in list(self._flushes):
-            self._answer(flushed, False)
+        for question in list(self._questions):
+            self._answer(question, False)
 
-    def _answer(self, flushed: concurrent.futures.Future[bool], done: bool) -> None:
-        self._flushes.discard(flushed)
+    def _ask(self, work: Callable[[Callable[[bool], None]], None]) -> concurrent.futures.Future[bool]:
+        """`work` runs on the engine's thread, and is given the function to answer with."""
+        question: concurrent.futures.Future[bool] = concurrent.futures.Future()
+        with self._lock:
+            if self.error:
+                question.set_exception(self.error)
+            else:
+                self._questions.add(question)
+                self._inbox.put(lambda: work(functools.partial(self._answer, question)))
+        return question
+
+    def _answer(self, question: concurrent.futures.Future[bool], done: bool) -> None:
+        self._questions.discard(question)
         with contextlib.suppress(concurrent.futures.InvalidStateError):  # Cancelled, or answered by `_stop`.
-            flushed.set_result(done)
+            question.set_result(done)
 
     def _run(self) -> None:
         try:

@@ -17,6 +17,7 @@ from spectre_jax.engine.draft_placement import open_drafter, start_devices
 from spectre_jax.engine.drafter_process import TOKEN_VARIABLE, DrafterProcess
 from spectre_jax.engine.engine import Engine
 from spectre_jax.engine.loop import EngineLoop
+from spectre_jax.engine.weight_updates import WeightUpdater
 from spectre_jax.models.placement import Placement
 from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.runtime import setup
@@ -107,6 +108,7 @@ class Deployment:
                 stack.callback(self.drafter_process.close)
             if followers:
                 followers.send_worker_config(write_worker_config(plan))
+                followers.check_weights(hosts.weights_fingerprint(self.checkpoint, local))
 
             self.model, self.local_model, worker = start_worker(self.checkpoint, local, plan, progress=progress)
             if options.mem_fraction_static is None:  # `/get_server_info` promises a number.
@@ -125,7 +127,8 @@ class Deployment:
             if speculator:
                 self._time_steps(runner)  # Last, when a drafter of ours no longer competes for cores.
             self.loop = EngineLoop(Engine(runner, speculator, time.monotonic, options))
-            self.dispatcher = Dispatcher(self.loop, self.grammars, self.stop_drafting)
+            updater = WeightUpdater(self.loop, self.checkpoint, options, followers)
+            self.dispatcher = Dispatcher(self.loop, self.grammars, self.stop_drafting, updater)
             self.client = self.dispatcher.connect_in_process()
             stack.callback(self.dispatcher.close)
             stack.callback(self.loop.close)

@@ -11,8 +11,8 @@ from spectre_jax.speculation.worker.drafter import LendingStatus
 class Status:
     running: int
     waiting: int
-    waiting_tokens: int = 0  # in the prompts of those that wait
-    weight_version: str = "default"
+    waiting_tokens: int  # in the prompts of those that wait
+    weight_version: str
     kv_tokens_used: int
     kv_tokens: int
     preemptions: int

@@ -207,6 +207,10 @@ class ModelRunner:
                 chain.append(guesses[0][0])
         return [chain[1:] for chain in chains]
 
+    def swap_weights(self) -> None:
+        """Every host's worker has the new ones staged."""
+        self._call("swap_weights", 0)
+
     def warm_up(self) -> None:
         """Runs every program once, so that a lack of memory shows now, and first calls' set-up is done with."""
         for call in warm_up.every_program(self.scheduler_config, self.worker.programs):

@@ -18,6 +18,7 @@ from spectre_jax.runtime.draft_selection import no_drafts
 from spectre_jax.runtime.layer_runs import ForwardInRuns, layers_per_move
 from spectre_jax.runtime.local_extend import local_state_spec
 from spectre_jax.runtime.local_model import LocalModel, feature_layers
+from spectre_jax.weights.staging import StagedWeights
 
 _MOST_SENT_ELEMENTS = 1 << 20
 
@@ -37,10 +38,11 @@ class ModelWorker:
         """It compiles the `programs` unless they are given."""
         self.scheduler_config = config
         self.programs = programs or compile_programs(model, config, local, progress=progress)
-        self._in_runs = ForwardInRuns(model, self.programs, feature_layers(local))
+        self.model = model
+        self.staged: StagedWeights | None = None  # what the call `swap_weights` installs
+        self._local_model = local
         self._layers_per_move = layers_per_move(model)
-        self._weights = jax.tree.leaves(model)
-        self._both_weights = jax.tree.leaves((model, local))
+        self._flatten_weights()
         spec = (*state_spec(model, config), None if local is None else local_state_spec(local, config))
         self._requests, self._penalties, self._caches, self._local = jax.block_until_ready(jax.tree.map(_zeros, spec))
         self._everywhere = sharding(model.placement.mesh)
@@ -64,6 +66,8 @@ class ModelWorker:
         """
         if call.program == "list_tokens":
             return self._list_tokens(call.buffer)
+        if call.program == "swap_weights":
+            return self._swap_weights()
         program, buffer = self._program(call.program, call.bucket), call.buffer
         match call.program:
             case "update":
@@ -120,6 +124,18 @@ class ModelWorker:
         """For every call so far. A device's error shows only to one who waits."""
         state = (self._requests, self._penalties, self._caches, self._local)
         jax.block_until_ready((state, self._drafts, self._hidden, self._logits))
+
+    def _flatten_weights(self) -> None:
+        self._weights = jax.tree.leaves(self.model)
+        self._both_weights = jax.tree.leaves((self.model, self._local_model))
+        self._in_runs = ForwardInRuns(self.model, self.programs, feature_layers(self._local_model))
+
+    def _swap_weights(self) -> None:
+        assert self.staged
+        self.wait()
+        self.staged.install()
+        self.staged = None
+        self._flatten_weights()
 
     def _list_tokens(self, buffer: np.ndarray) -> None:
         """Takes every slot's `token_ids_logprob`."""

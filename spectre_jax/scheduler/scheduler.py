@@ -29,10 +29,19 @@ class Scheduler:
         self._latest = Batch()
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Request] = []  # oldest first
+        self.waiting_tokens = 0  # in the prompts of `waiting`
         self.preemptions = 0
+        self.holds_new = False  # whether submissions of which no request has started must wait
+        self._latest_started = -1  # submission
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a request runs, or may start."""
+        return bool(self.running or self._next_to_start())
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
+        self.waiting_tokens += request.sampling.prompt_len
 
     def finish(self, request: Request) -> None:
         """Drops a request, wherever it is. It may have finished already."""
@@ -40,6 +49,7 @@ class Scheduler:
             self._evict(request)
         elif not request.finished and request in self.waiting:
             self.waiting.remove(request)
+            self.waiting_tokens -= request.sampling.prompt_len
         request.finished = True
 
     def decoding(self, *, overlapped: bool) -> list[Request]:
@@ -123,6 +133,7 @@ class Scheduler:
                     youngest = self.running[-1]
                     self._evict(youngest)
                     self.waiting.appendleft(youngest)
+                    self.waiting_tokens += youngest.sampling.prompt_len
                     self.preemptions += 1
 
     def _free_spare_pages(self) -> bool:
@@ -173,9 +184,9 @@ class Scheduler:
 
     def _admit(self, prefills: Prefills) -> Request | None:
         """Starts the first waiting request if its whole prompt fits, so that no prefill stalls half done."""
-        if not (self.waiting and self._free_slots and prefills.can_take(self.waiting[0], self.running)):
+        request = self._next_to_start()
+        if not (request and prefills.can_take(request, self.running)):
             return None
-        request = self.waiting[0]
         sequence = request.sequence
         self._pool.reuse_prefix(sequence, request.unscored.start if request.unscored else None)
         if not self._reserve(request, len(sequence.tokens)):
@@ -186,7 +197,15 @@ class Scheduler:
             request.cached_tokens = min(sequence.computed, len(sequence.tokens) - 1)
         request.slot = self._free_slots.pop()
         self.running.append(self.waiting.popleft())
+        self.waiting_tokens -= request.sampling.prompt_len
+        self._latest_started = max(self._latest_started, request.submission)
         return request
+
+    def _next_to_start(self) -> Request | None:
+        if not (self.waiting and self._free_slots):
+            return None
+        is_held = self.holds_new and self.waiting[0].submission > self._latest_started
+        return None if is_held else self.waiting[0]
 
     def _evict(self, request: Request) -> None:
         assert request.slot is not None

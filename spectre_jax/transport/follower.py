@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 
 from spectre_jax.core.batch import Call
-from spectre_jax.core.errors import SpectreError
+from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.transport import hosts_pb2 as pb
 from spectre_jax.transport import wire
 from spectre_jax.transport.leader import JOIN_SECONDS, METHOD, SERVICE
@@ -49,13 +49,25 @@ class Leader:
     def worker_config(self) -> str:
         return self._inbox.get().worker_config
 
-    def calls(self) -> Iterator[Call]:
-        """Says that this host is ready, and yields the leader's calls until it stops the job."""
+    def calls(self, stage_weights: Callable[[str | None], None] = lambda _: None) -> Iterator[Call]:
+        """Says that this host is ready, and yields the leader's calls until it stops the job.
+
+        `stage_weights` must not block. It gets a source to answer for with `report_weights`, or None to drop them.
+        """
         self._outbox.put(pb.FollowerMessage(ready=True))
         while not (message := self._inbox.get()).stop:
+            if not message.HasField("call"):
+                stage_weights(None if message.drop_weights else message.stage_weights)
+                continue
             yield Call(message.call.program, message.call.bucket, np.frombuffer(message.call.buffer, np.int32))
         self._outbox.put(None)
         self._channel.close()
+
+    def report_weights(self, fingerprint: str = "", problem: Exception | None = None) -> None:
+        weights = pb.Weights(fingerprint=fingerprint, bad_input=isinstance(problem, InputError))
+        if problem:
+            weights.problem = first_line(problem) or type(problem).__name__
+        self._outbox.put(pb.FollowerMessage(weights=weights))
 
     def report(self, failure: str) -> None:
         """The leader passes it on to every host, this one included."""

@@ -7,14 +7,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FollowerMessage(_message.Message):
-    __slots__ = ("join", "ready", "failure")
+    __slots__ = ("join", "ready", "failure", "weights")
     JOIN_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     join: Join
     ready: bool
     failure: str
-    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[bool] = ..., failure: _Optional[str] = ...) -> None: ...
+    weights: Weights
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[bool] = ..., failure: _Optional[str] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("rank", "terms", "draft_model")
@@ -33,19 +35,33 @@ class Join(_message.Message):
     draft_model: str
     def __init__(self, rank: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ..., draft_model: _Optional[str] = ...) -> None: ...
 
+class Weights(_message.Message):
+    __slots__ = ("fingerprint", "problem", "bad_input")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    BAD_INPUT_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: str
+    problem: str
+    bad_input: bool
+    def __init__(self, fingerprint: _Optional[str] = ..., problem: _Optional[str] = ..., bad_input: _Optional[bool] = ...) -> None: ...
+
 class LeaderMessage(_message.Message):
-    __slots__ = ("all_joined", "worker_config", "call", "stop", "failure")
+    __slots__ = ("all_joined", "worker_config", "call", "stop", "failure", "stage_weights", "drop_weights")
     ALL_JOINED_FIELD_NUMBER: _ClassVar[int]
     WORKER_CONFIG_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    STAGE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    DROP_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     all_joined: bool
     worker_config: str
     call: Call
     stop: bool
     failure: str
-    def __init__(self, all_joined: _Optional[bool] = ..., worker_config: _Optional[str] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., stop: _Optional[bool] = ..., failure: _Optional[str] = ...) -> None: ...
+    stage_weights: str
+    drop_weights: bool
+    def __init__(self, all_joined: _Optional[bool] = ..., worker_config: _Optional[str] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., stop: _Optional[bool] = ..., failure: _Optional[str] = ..., stage_weights: _Optional[str] = ..., drop_weights: _Optional[bool] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("program", "bucket", "buffer")

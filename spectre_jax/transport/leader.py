@@ -33,6 +33,7 @@ class Followers:
         self._outboxes: dict[int, queue.SimpleQueue[pb.LeaderMessage]] = {}
         self.draft_models: dict[int, str] = {}  # by rank, as in `Join`
         self._ready: set[int] = set()
+        self._weights: dict[int, pb.Weights] = {}  # by rank
         self._changed = threading.Condition()
         self._failure: SpectreError | None = None
         self._on_failure: Callable[[SpectreError], None] = lambda _: None
@@ -62,6 +63,27 @@ class Followers:
         """A collective may time out on a host that is still loading, so none starts before this returns."""
         self._wait(lambda: self._ready == self._ranks, None)
 
+    def stage_weights(self, source: str) -> None:
+        """`check_weights` or `drop_weights` must follow."""
+        with self._changed:
+            self._weights.clear()
+        self._broadcast(pb.LeaderMessage(stage_weights=source))
+
+    def check_weights(self, fingerprint: str) -> None:
+        """Waits for every follower to open or stage its weights, and raises unless they are the leader's."""
+        for rank, weights in sorted(self._wait_for_weights().items()):
+            if weights.problem:
+                kind = InputError if weights.bad_input else SpectreError
+                raise kind(f"on the host of rank {rank}: {weights.problem}")
+            if weights.fingerprint != fingerprint:
+                raise InputError(
+                    f"the host of rank {rank} has other weights than the leader, though their configs are the same"
+                )
+
+    def drop_weights(self) -> None:
+        self._wait_for_weights()
+        self._broadcast(pb.LeaderMessage(drop_weights=True))
+
     def announce(self, call: Call) -> None:
         message = pb.Call(program=call.program, bucket=call.bucket, buffer=call.buffer.tobytes())
         self._broadcast(pb.LeaderMessage(call=message))
@@ -77,6 +99,7 @@ class Followers:
         """Tells the followers to exit: cleanly, or with the leader's `error`."""
         with self._changed:
             self._closing = True
+            self._changed.notify_all()
             reason = f"the leader failed: {error}" if isinstance(error, Exception) else "the leader was interrupted"
             self._broadcast(pb.LeaderMessage(failure=reason) if error else pb.LeaderMessage(stop=True))
         self._server.stop(grace=2).wait()
@@ -87,6 +110,12 @@ class Followers:
             if self._failure:
                 raise self._failure
             return held
+
+    def _wait_for_weights(self) -> dict[int, pb.Weights]:
+        self._wait(lambda: self._closing or self._weights.keys() == self._ranks, None)
+        if self._closing:
+            raise SpectreError("the engine has been shut down")
+        return self._weights
 
     def _broadcast(self, message: pb.LeaderMessage) -> None:
         for outbox in self._outboxes.values():
@@ -137,8 +166,11 @@ class Followers:
             for message in messages:
                 if message.failure:
                     self._fail(f"the host of rank {rank} failed: {message.failure}")
-                elif message.ready:
-                    with self._changed:
+                    continue
+                with self._changed:
+                    if message.ready:
                         self._ready.add(rank)
-                        self._changed.notify_all()
+                    else:
+                        self._weights[rank] = message.weights
+                    self._changed.notify_all()
         self._fail(f"lost the host of rank {rank}")

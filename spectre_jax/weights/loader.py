@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from spectre_jax import logs
+from spectre_jax.core.config import ModelConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.placement import Placement
 from spectre_jax.weights.checkpoint import Checkpoint
@@ -19,7 +20,7 @@ from spectre_jax.weights.name_map import Piece, parameters
 from spectre_jax.weights.quantized import requantize, widened, with_row_scales
 from spectre_jax.weights.stored import Box, Tensors, bands
 
-_READERS = min(16, os.cpu_count() or 1)
+READERS = min(16, os.cpu_count() or 1)
 _ALIGNMENT = 64
 
 
@@ -27,27 +28,32 @@ def load_decoder(checkpoint: Checkpoint, placement: Placement, *, progress: bool
     tensors, tied = take_inventory(checkpoint.tensors(), checkpoint.stored_config, checkpoint.name)
     config = dataclasses.replace(checkpoint.config, tied_embeddings=tied)
     model = Decoder(config, placement)
-    tensors = requantize(tensors, checkpoint.stored_config, config)
-    tensors = with_row_scales(tensors, config) if model.config.quantization else widened(tensors, config)
+    tensors = as_parameters(tensors, checkpoint.stored_config, config, model)
     fill_parameters(parameters(model), tensors, progress=progress)
     return model
+
+
+def as_parameters(tensors: Tensors, stored: ModelConfig, wanted: ModelConfig, model: Decoder) -> Tensors:
+    """Views of an inventory, quantized or widened as the model holds them. `wanted` is after `--quantization`."""
+    tensors = requantize(tensors, stored, wanted)
+    return with_row_scales(tensors, wanted) if model.config.quantization else widened(tensors, wanted)
 
 
 def fill_parameters(params: list[tuple[nnx.Param, list[Piece]]], tensors: Tensors, *, progress: bool) -> None:
     """Replaces each abstract parameter with an array of its pieces."""
     with (
-        concurrent.futures.ThreadPoolExecutor(_READERS, thread_name_prefix="spectre-load") as pool,
+        concurrent.futures.ThreadPoolExecutor(READERS, thread_name_prefix="spectre-load") as pool,
         logs.progress("loading weights", len(params), "tensors", shown=progress) as advance,
     ):
         for param, pieces in params:
             like = param.get_value()
-            read = functools.partial(_shard, like, pieces, tensors, pool)
+            read = functools.partial(read_shard, like, pieces, tensors, pool)
             param.set_value(jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready())
             advance(1)
 
 
-def _shard(
-    like: jax.ShapeDtypeStruct,
+def read_shard(
+    like: jax.ShapeDtypeStruct | jax.Array,
     pieces: list[Piece],
     tensors: Tensors,
     pool: concurrent.futures.Executor,

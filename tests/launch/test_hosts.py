@@ -4,7 +4,9 @@ import concurrent.futures
 import contextlib
 import json
 import re
+import select
 import signal
+import socket
 import uuid
 from pathlib import Path
 
@@ -21,12 +23,12 @@ FEW_BUCKETS = ["--max-running-requests=2", "--chunked-prefill-size=4"]
 
 
 @contextlib.contextmanager
-def two_hosts(model, *flags, follower_flags=()):
+def two_hosts(model, *flags, follower_flags=(), **variables):
     shared = [f"--model={model}", "--tp=8", "--nnodes=2", f"--dist-init-addr=127.0.0.1:{free_port_pair()}"]
     shared += [*FEW_BUCKETS, *flags]
     with (
-        start(*shared, "--node-rank=1", *follower_flags, JAX_NUM_CPU_DEVICES="4") as follower,
-        start(*shared, JAX_NUM_CPU_DEVICES="4") as leader,
+        start(*shared, "--node-rank=1", *follower_flags, JAX_NUM_CPU_DEVICES="4", **variables) as follower,
+        start(*shared, JAX_NUM_CPU_DEVICES="4", **variables) as leader,
     ):
         yield leader, follower
 
@@ -128,3 +130,15 @@ def test_hosts_with_different_models_are_refused(target_model, moe_model):
     with two_hosts(target_model, follower_flags=[f"--model={moe_model}"]) as hosts:
         for host in hosts:
             assert_ends_with(host, "the host of rank 1 has a model config with the digest")
+
+
+def test_hosts_reach_each_other_past_a_proxy_and_refuse_different_weights(target_model, draft_model):
+    """Weights are compared only once both hosts have joined JAX's coordinator."""
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        variables = dict(https_proxy=f"http://127.0.0.1:{proxy.getsockname()[1]}", no_proxy="", no_grpc_proxy="")
+        with two_hosts(target_model, follower_flags=[f"--model={draft_model}"], **variables) as hosts:
+            eventually(lambda: select.select([proxy], [], [], 0)[0] or hosts[0].process.poll() is not None)
+            assert not select.select([proxy], [], [], 0)[0]
+            for host in hosts:
+                assert host.process.wait(90) == 1
+                assert "the host of rank 1 has other weights than the leader" in host.log

@@ -1,6 +1,7 @@
 """Compiling takes most of the tests' time. These make it cheap, and do it once."""
 
 import collections
+import contextlib
 import importlib.metadata
 import os
 import threading
@@ -25,6 +26,24 @@ def optimize_machine_code(enabled):
 
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(not enabled))
     jax.config.update("jax_disable_most_optimizations", not enabled)
+
+
+@contextlib.contextmanager
+def nothing_compiled():
+    """Or traced, on any thread."""
+    import jax
+
+    events = []
+
+    def listener(event, *_, **__):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+    assert events == []
 
 
 class LoadedPrograms:

@@ -128,6 +128,12 @@ class DraftRequests:
                         return True
         return False
 
+    def evict_all(self) -> None:
+        for held in self._held.values():
+            for request in held.values():
+                self._pool.release(request.sequence)
+                request.tree = None
+
     def expire(self, now: float) -> None:
         """Forgets requests whose release was lost, or whose target has frozen."""
         for target, held in self._held.items():

@@ -8,6 +8,7 @@ import pytest
 from spectre_jax import SamplingParams
 from spectre_jax.core.batch import Source
 from spectre_jax.core.errors import InputError
+from spectre_jax.engine.messages import UpdateWeights
 from spectre_jax.speculation.policy.threshold import Mode
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import answers, assert_every_page_free, complete, deploy, prompt
@@ -120,6 +121,13 @@ def test_drafts_are_the_authors_from_a_page_that_was_copied_from_another_sample(
     assert len(drafts) > 3
     for tokens, draft in drafts:
         assert draft == reference_draft(head[1], deep_model, tokens)[: len(draft)]
+
+
+def test_head_that_borrows_from_the_target_drafts_on_after_a_weight_update(target, deep_model, expected):
+    target.client.ask(UpdateWeights(deep_model)).result(120)
+    with drafting(target) as stats:
+        assert answers(target, LEARNT[:1]) == expected[:1]
+    assert stats.accepted_by[Source.LOCAL] > 10
 
 
 def test_head_and_remote_drafter_together_give_plain_tokens_on_8_devices(deep_model, head, remote, expected):

@@ -36,7 +36,7 @@ def channels():
 def dispatching(load):
     """A client, and the stand-in for the loop behind it. `load` compiles grammars."""
     loop = unittest.mock.Mock(error=None)
-    with contextlib.closing(Dispatcher(loop, unittest.mock.Mock(load=load), lambda: None)) as dispatcher:
+    with contextlib.closing(Dispatcher(loop, unittest.mock.Mock(load=load), lambda: None, None)) as dispatcher:
         yield dispatcher.connect_in_process(), loop
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from spectre_jax.engine.engine import Engine
+from spectre_jax.engine.messages import UpdateWeights
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import assert_every_page_free, complete, deploy, pool_of, prompt
 from tests.support.jobs import GREEDY, SCORED
@@ -60,8 +61,12 @@ def test_device_holds_the_logits_of_one_block_and_other_requests_make_no_extra_c
     assert max(rows) == runner.scheduler_config.max_running < runner.scheduler_config.prefill_chunk
 
 
-def test_pass_in_runs_of_layers_on_two_devices_is_scored(tmp_path):
-    model = write_checkpoint(tmp_path, num_hidden_layers=11, vocab_size=265)
+def test_pass_in_runs_of_layers_on_two_devices_is_scored_before_and_after_a_weight_update(tmp_path):
+    model, trained = (
+        write_checkpoint(tmp_path / str(n), noise=n, num_hidden_layers=11, vocab_size=265) for n in (0, 0.1)
+    )
     with contextlib.closing(deploy(model, tp_size=2, max_running_requests=1, chunked_prefill_size=4)) as deployment:
         assert ("layers", 4) in deployment.loop.engine.runner.worker.programs
         assert_scores(deployment, model, SCORED[:3])
+        deployment.client.ask(UpdateWeights(trained)).result(120)
+        assert_scores(deployment, trained, SCORED[:1])

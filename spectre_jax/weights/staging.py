@@ -1,0 +1,148 @@
+"""New weights for a model that is serving.
+
+The devices have no room for a second copy. So the weights are first read, checked and cut into shards in the host's
+memory, while the old ones serve. Nothing about the checkpoint can go wrong after that, and the swap is only transfers.
+"""
+
+import concurrent.futures
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from spectre_jax.core.config import ModelConfig
+from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.core.options import EngineOptions
+from spectre_jax.models.decoder import Decoder
+from spectre_jax.weights.arrays import open_arrays
+from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
+from spectre_jax.weights.fingerprint import fingerprint
+from spectre_jax.weights.host_memory import free_host_bytes
+from spectre_jax.weights.inventory import take_inventory
+from spectre_jax.weights.loader import READERS, as_parameters, read_shard
+from spectre_jax.weights.name_map import EMBEDDING, HEAD, parameters
+from spectre_jax.weights.quantized import SCALES
+from spectre_jax.weights.stored import Box, Stored, Tensors
+
+WeightSource = str | Mapping[str, Any]  # a folder or a hub id; or arrays by their checkpoint names
+_Bounds = tuple[tuple[int, int], ...]  # of a shard. Unlike slices, they can be a key.
+_ARRAYS = "the mapping of arrays"
+
+
+@dataclasses.dataclass
+class StagedWeights:
+    fingerprint: str
+    shards: list[tuple[nnx.Param, dict[_Bounds, np.ndarray]]]  # those that this host's devices hold
+
+    def install(self) -> None:
+        """Replaces the model's parameters, one at a time. No program may be running on them."""
+        installed = []
+        while self.shards:
+            param, shards = self.shards.pop()
+            old = param.get_value()
+            shape, sharding = old.shape, old.sharding
+            old.delete()  # Its memory is free at once, whoever still refers to it.
+            new = jax.make_array_from_callback(shape, sharding, functools.partial(_shard_at, shards, shape))
+            param.set_value(new)
+            installed.append(new)
+        jax.block_until_ready(installed)
+
+
+def stage_weights(
+    model: Decoder,
+    served: Checkpoint,
+    options: EngineOptions,
+    source: WeightSource,
+    check_alive: Callable[[], None] = lambda: None,
+) -> StagedWeights:
+    """`model` was loaded from `served`, and is left as it is. `check_alive` may raise to end the reading early."""
+    tensors, stored, name = _open(source, served, options)
+    tensors = _fit_output_layer(tensors, stored, model, name)
+    params = parameters(model)
+    _check_room([param.get_value() for param, _ in params])
+    staged = StagedWeights(fingerprint(tensors), [])
+
+    checked = {
+        key: dataclasses.replace(tensor, read=functools.partial(_read_finite, tensor, f"{key} in {name}"))
+        for key, tensor in tensors.items()
+    }
+    views = as_parameters(checked, stored, served.config, model)
+    with concurrent.futures.ThreadPoolExecutor(READERS, thread_name_prefix="spectre-load") as pool:
+        for param, pieces in params:
+            check_alive()
+            like = param.get_value()
+            shards = {bounds: read_shard(like, pieces, views, pool, box) for bounds, box in _own_shards(like).items()}
+            staged.shards.append((param, shards))
+    return staged
+
+
+def _open(source: WeightSource, served: Checkpoint, options: EngineOptions) -> tuple[Tensors, ModelConfig, str]:
+    """The tensors, the config that they are stored under, and what to call them."""
+    if isinstance(source, str):
+        # The revision was the first model's.
+        checkpoint = open_checkpoint(source, dataclasses.replace(options, revision=None))
+        _check_config(checkpoint.stored_config, served.config, source)
+        return checkpoint.tensors(), checkpoint.stored_config, source
+    if not isinstance(source, Mapping):
+        raise InputError(f"weights come from a folder, a hub id or a mapping of arrays, not {type(source).__name__}")
+    tensors, stored = open_arrays(source), served.stored_config
+    if not any(name.endswith(SCALES) for name in tensors):
+        stored = dataclasses.replace(stored, quantization=None)
+    _check_config(stored, served.config, _ARRAYS)
+    return tensors, stored, _ARRAYS
+
+
+def _check_config(stored: ModelConfig, served: ModelConfig, name: str) -> None:
+    """The compiled programs hold every field. Whether the output layer is tied is for the tensors to say."""
+    if served.quantization not in (stored.quantization, stored.quantized("int8").quantization):
+        ours, theirs = (each.quantization or "none" for each in (served, stored))
+        raise InputError(f"the quantization of {name} is {theirs}, and that of the served model is {ours}")
+    for field, ours in vars(served).items():
+        if field not in ("quantization", "tied_embeddings") and (theirs := getattr(stored, field)) != ours:
+            values = "" if field == "rope" else f" ({theirs}, and not {ours})"
+            raise InputError(f"{name} differs from the served model in {field}{values}: that takes a restart")
+
+
+def _fit_output_layer(found: Tensors, stored: ModelConfig, model: Decoder, name: str) -> Tensors:
+    tensors, tied = take_inventory(found, stored, name)
+    if tied == model.config.tied_embeddings:
+        return tensors
+    if tied:
+        return tensors | {HEAD: tensors[EMBEDDING]}
+    raise InputError(f"{name} has an {HEAD} of its own, and the served model's is its embedding: that takes a restart")
+
+
+def _check_room(arrays: list[jax.Array]) -> None:
+    needed = sum(len(_own_shards(a)) * math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays)
+    if needed > (free := free_host_bytes()):
+        raise SpectreError(
+            f"new weights wait in the host's memory, where they need {needed / 1e9:.1f} GB, "
+            f"and {free / 1e9:.1f} GB are free"
+        )
+
+
+def _read_finite(tensor: Stored, name: str, box: Box) -> np.ndarray:
+    values = tensor.read(box)
+    if not np.isfinite(values).all():
+        raise InputError(f"{name} holds NaN or infinity")
+    return values
+
+
+def _own_shards(array: jax.Array) -> dict[_Bounds, Box]:
+    """Devices that hold the same part share one entry."""
+    boxes = array.sharding.addressable_devices_indices_map(array.shape).values()
+    return {_bounds(box, array.shape): box for box in boxes if box is not None}
+
+
+def _shard_at(shards: dict[_Bounds, np.ndarray], shape: tuple[int, ...], box: Box | None) -> np.ndarray:
+    assert box is not None
+    return shards[_bounds(box, shape)]
+
+
+def _bounds(box: Box, shape: tuple[int, ...]) -> _Bounds:
+    return tuple(side.indices(size)[:2] for side, size in zip(box, shape, strict=True))
