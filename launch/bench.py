@@ -12,10 +12,12 @@ from typing import Any
 
 from launch.arguments import engine_options, given_fields
 from launch.evidence_flags import shared_settings, sweep_modes
-from launch.reports import ReportFiles
+from launch.reports import ReportFiles, describe_command
 from launch.sweep_server import SweepServer
+from spectre_jax.bench import servers
 from spectre_jax.bench.client import Client
-from spectre_jax.bench.datasets import Example, read_dataset
+from spectre_jax.bench.datasets import read_dataset
+from spectre_jax.bench.examples import Example
 from spectre_jax.bench.load import Background, Driver
 from spectre_jax.bench.method import Method, check_batches
 from spectre_jax.bench.results import Report, Run
@@ -42,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
         about["caution"] = f"{len(examples)} prompts serve {needed} requests, so some may be cached or looked up"
     if args.background_url:
         about["the drafter's own users"] = f"{args.background_rate:g} requests a second"
+    about |= describe_command(args)
     report = Report(format=1, kind="measured", about=about, method=method, settings=shared_settings(args))
     histories: list[dict[str, Any]] = []
 
@@ -50,7 +53,6 @@ def run(args: argparse.Namespace) -> None:
         if args.sweep:
             options = _sweep_options(args, max(batches))
             server = SweepServer(args.model, options, args.pin, stack)
-            report.about["hardware"] = server.hardware + (_PINNED[server.has_remote] if args.pin else "")
             own = [f"{options.draft_model}{' (shared)' * server.has_local}"] if options.draft_model else []
             report.about["drafter"] = ", ".join([*own, *options.drafters])
             modes = sweep_modes(args.modes, local=server.has_local, remote=server.has_remote)
@@ -88,6 +90,18 @@ def _sweep_options(args: argparse.Namespace, largest_batch: int) -> EngineOption
     return dataclasses.replace(options, max_running_requests=options.max_running_requests or largest_batch)
 
 
+async def _describe(report: Report, driver: Driver, background: Background | None) -> None:
+    """What a sweep knows of its own server goes before what that says."""
+    described = await servers.describe(driver.client)
+    if described["model"] == servers.NOT_REPORTED:
+        described["model"] = driver.model
+    report.about = described | report.about
+    if background:
+        report.about["the drafter's own users"] += f", of {background.model}"
+    if driver.cut_prompts:
+        report.about["prompts"] += f"; {driver.cut_prompts} cut in the middle to fit the context"
+
+
 async def _measure(
     args: argparse.Namespace,
     server: SweepServer | None,
@@ -107,7 +121,9 @@ async def _measure(
         driver, background = await driver_for(server.url if server else args.url), None
         if args.background_url:
             background = Background(await driver_for(args.background_url), args.background_rate)
-        report.about = {"model": driver.model, **report.about}
+        await _describe(report, driver, background)
+        if server and args.pin:
+            report.about["hardware"] += _PINNED[server.has_remote]
         for batch, turns in method.turns(list(dict.fromkeys(each.batch for each in report.runs))).items():
             for turn, numbers in enumerate(turns):
                 for each in [each for each in report.runs if each.batch == batch][:: -1 if turn % 2 else 1]:

@@ -5,11 +5,13 @@ import asyncio
 import contextlib
 import os
 
-from launch.reports import ReportFiles
+from launch.reports import ReportFiles, describe_command
+from spectre_jax.bench import servers
 from spectre_jax.bench.answers import Question, Recording
 from spectre_jax.bench.client import Client
 from spectre_jax.bench.comparison import compare, side
 from spectre_jax.bench.datasets import read_dataset
+from spectre_jax.bench.examples import fit
 from spectre_jax.bench.files import new_file
 from spectre_jax.core.errors import InputError, check_int, check_number
 
@@ -30,8 +32,12 @@ def run(args: argparse.Namespace) -> int:
         if args.reference_file and args.dataset and _texts(args) != [each.text for each in reference.questions]:
             raise InputError(f"{args.reference_file} was recorded with other prompts; leave out --dataset to use those")
         comparison = compare(asyncio.run(_ask_ours(args, reference)), reference, args.tolerance)
+        comparison.about |= describe_command(args)
         files.write(comparison)
+        print(*(f"{name}: {value}" for name, value in comparison.about.items()), "", sep="\n")
         print(*(each.describe() for each in comparison.divergences), *comparison.summary(), sep="\n")
+        for warning in comparison.warnings:
+            print(f"WARNING: {warning}")
         return 0 if comparison.agree else 1
 
 
@@ -62,21 +68,27 @@ async def _ask_reference(args: argparse.Namespace) -> Recording:
     examples = read_dataset(args.dataset, args.category)[: args.num_prompts]
     key = args.reference_api_key or os.environ.get("SPECTRE_REFERENCE_API_KEY")
     async with Client(args.reference_url, key, args.timeout) as reference:
+        contexts = []
         if args.url:  # Asked first, so that a wrong --url doesn't wait for all of the reference's answers.
             async with _our_client(args) as ours:
                 tokenizer = await ours.tokenizer(args.tokenizer)
+                contexts.append(await servers.context_length(ours))
         else:
             tokenizer = await reference.tokenizer(args.tokenizer)
+        contexts.append(await servers.context_length(reference))
+        new_tokens = args.max_new_tokens or 256
+        context = min(filter(None, contexts), default=None)
+        fitted = fit(examples, tokenizer, context, new_tokens) if context else examples
         questions = [
             Question(
                 place=os.path.basename(each.place),
                 text=each.text,
-                input_ids=each.encode(tokenizer, raw=args.raw),
+                input_ids=sent.encode(tokenizer, raw=args.raw),
                 solution=each.answer,
             )
-            for each in examples
+            for each, sent in zip(examples, fitted, strict=True)
         ]
-        return await Recording.make(reference, questions, args.max_new_tokens or 256, args.max_concurrency or 8)
+        return await Recording.make(reference, questions, new_tokens, args.max_concurrency or 8)
 
 
 async def _ask_ours(args: argparse.Namespace, reference: Recording) -> Recording:

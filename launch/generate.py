@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from launch.answer_file import AnswerFile, Row
 from launch.arguments import engine_options, sampling_params
 from launch.exits import on_lost_host
-from spectre_jax.bench.datasets import Example, read_dataset
+from spectre_jax import logs
+from spectre_jax.bench.datasets import read_dataset
+from spectre_jax.bench.examples import Example, fit
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.overrides import parse_overrides
@@ -58,9 +60,9 @@ def run(args: argparse.Namespace) -> None:
         prompts: list[list[int]] = []
 
         def encode(tokenizer: Tokenizer, context_length: int) -> None:
-            for index in todo:
-                prompts.append(examples[index].encode(tokenizer, raw=args.raw))
-                with examples[index].named():
+            for example in fit([examples[index] for index in todo], tokenizer, context_length, params.max_new_tokens):
+                prompts.append(example.encode(tokenizer, raw=args.raw))
+                with example.named():
                     check_length(prompts[-1], context_length)
 
         deployment = Deployment(args.model, options, progress=True, precheck=encode, on_lost_host=on_lost_host)
@@ -69,8 +71,10 @@ def run(args: argparse.Namespace) -> None:
         generations = meter.watch(stream(deployment, [(prompt, params) for prompt in prompts]))
         rows = (_row(todo[each.index], examples, each) for each in generations if each.finish_reason)
         if file:
-            for row in rows:
-                file.append(row)
+            with logs.progress("answering", len(examples), "prompts", done=len(file.done)) as advance:
+                for row in rows:
+                    file.append(row)
+                    advance(1)
         elif args.input:
             _print_in_order(rows)
         else:

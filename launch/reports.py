@@ -1,11 +1,41 @@
-"""`--output` and `--html`."""
+"""`--output` and `--html`, and what every report says of the command that made it."""
 
 import argparse
 import contextlib
+import importlib.metadata
+import re
+import shlex
+from pathlib import Path
 
 from spectre_jax.bench.comparison import Comparison
-from spectre_jax.bench.files import new_file
+from spectre_jax.bench.files import new_file, now
 from spectre_jax.bench.results import Report
+
+_UNREPORTED = ("command", "output", "html", "record")
+_SECRET_ENDINGS = ("_key", "_token")
+
+
+def describe_command(args: argparse.Namespace) -> dict[str, str]:
+    """With the defaults written out, and without secrets or folders."""
+    words = ["spectre", args.command]
+    for name, value in vars(args).items():
+        if value is None or value is False or name in _UNREPORTED or name.endswith(_SECRET_ENDINGS):
+            continue
+        flag = "--" + name.replace("_", "-")
+        if value is True:
+            words.append(flag)
+        elif name == "drafter":
+            words += [f"{flag}={address}" for address in value]
+        else:
+            words += [flag, *(_word(name, each) for each in (value if isinstance(value, list) else [value]))]
+    version = f"spectre-jax {importlib.metadata.version('spectre-jax')}"
+    return {"command": shlex.join(words), "version": version, "date": now()}
+
+
+def _word(name: str, value: object) -> str:
+    if name.endswith("url"):
+        return re.split("[?#]", str(value))[0]  # A query may hold a key. `Client` refuses a password.
+    return value.name if isinstance(value, Path) else str(value)
 
 
 class ReportFiles:

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 
 from launch.arguments import given_fields
 from launch.evidence_flags import shared_settings, sweep_modes
-from launch.reports import ReportFiles
+from launch.reports import ReportFiles, describe_command
+from spectre_jax import logs
 from spectre_jax.bench.files import read_model
 from spectre_jax.bench.method import Method, check_batches
 from spectre_jax.bench.results import Figure, Report
+from spectre_jax.bench.servers import NOT_REPORTED
 from spectre_jax.bench.tables import as_text
 from spectre_jax.core.errors import InputError, check_int, check_number
 from spectre_jax.core.head_config import HeadConfig
@@ -68,22 +70,41 @@ def run(args: argparse.Namespace) -> None:
     modes = sweep_modes(args.modes and ["plain", *args.modes], local=has_local, remote=layout.drafter is not None)
     drafters = f"on {args.drafters} drafter(s), each with {args.background_rate:g} requests a second of its own"
     about = {
+        **_subject(args, sweep),
         "simulated": f"{args.targets} target(s) {drafters if layout.drafter else 'with no remote drafter'}; "
         "tokens/s are for each target, and per device counts those of every drafter in use",
         "acceptance": f"{trace.acceptance:.1%} of first guesses ({trace.source})"
         + (f", and {remote.acceptance:.1%} of the remote drafter's" if remote else ""),
         "step times": times + (f"; a round trip of {1e3 * layout.round_trip:.2g} ms" if layout.drafter else ""),
         "load": f"{method.max_new_tokens} new tokens, in a context of up to {longest}",
+        **describe_command(args),
     }
     with contextlib.ExitStack() as stack:
         files = ReportFiles(args, stack)
-        runs = list(predict(layout, trace, method, modes, batches, Overrides.of(options), remote))
+        runs = []
+        with logs.progress("simulating", len(modes) * len(batches), "runs") as advance:
+            for each in predict(layout, trace, method, modes, batches, Overrides.of(options), remote):
+                runs.append(each)
+                advance(1)
         report = Report(format=1, kind="simulated", about=about, method=method, settings=settings, runs=runs)
         report.add_speed_ups()
         if sweep and (sweep.method, sweep.settings, 1) == (method, settings, args.targets):
             _set_against(report, sweep)
         files.write(report)
         print(as_text(report))
+
+
+def _subject(args: argparse.Namespace, sweep: Report | None) -> dict[str, str]:
+    if sweep:
+        return {name: sweep.about.get(name, NOT_REPORTED) for name in ("model", "drafter", "hardware", "dtype")}
+    drafters = (args.draft_model or args.speculative_draft_model_path, args.remote_model)
+    quantization = read_config(args.model, EngineOptions()).quantization
+    return {
+        "model": args.model,
+        "drafter": ", ".join(filter(None, drafters)),
+        "hardware": args.hardware,
+        "dtype": "bfloat16" + (f", with weights in {quantization.dtype}" if quantization else ""),
+    }
 
 
 def _check_flags(args: argparse.Namespace) -> None:

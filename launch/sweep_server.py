@@ -29,7 +29,7 @@ class SweepServer:
         self._process.start()
         theirs.close()
         stack.callback(self._close)
-        self.url, self.hardware, self.sizes, self.has_local, self.has_remote = self._receive()
+        self.url, self.sizes, self.has_local, self.has_remote = self._receive()
 
     def use(self, mode: str) -> None:
         with contextlib.suppress(OSError):
@@ -62,13 +62,12 @@ def _serve(pipe: Connection, model: str, options: EngineOptions, pin: bool) -> N
             http = HttpProcess(HttpOptions(), open_http_port("127.0.0.1", 0), on_death=on_lost_process)
             stack.callback(http.close)
             http.serve(target)
-            device, config = target.model.placement, target.scheduler_config
-            hardware = f"{device.mesh.size} {device.platform} device(s), {device.dtype}"
+            config = target.scheduler_config
             sizes = {
                 name: getattr(config, name) for name in ("max_running", "prefill_chunk", "draft_tokens", "buckets")
             }
             has_remote = bool(target.drafter_process or target.options.drafters)
-            pipe.send((f"http://127.0.0.1:{http.port}", hardware, sizes, config.local is not None, has_remote))
+            pipe.send((f"http://127.0.0.1:{http.port}", sizes, config.local is not None, has_remote))
             while True:
                 contenders.use(pipe.recv(), RoundStats())
                 pipe.send(None)

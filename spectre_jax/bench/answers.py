@@ -8,8 +8,10 @@ from typing import Any, Literal, Self
 
 import pydantic
 
+from spectre_jax import logs
+from spectre_jax.bench import servers
 from spectre_jax.bench.client import Client, ServerError
-from spectre_jax.bench.files import read_model
+from spectre_jax.bench.files import now, read_model
 
 _TOP_LOGPROBS = 10
 
@@ -31,6 +33,8 @@ class Answer(pydantic.BaseModel):
 class Recording(pydantic.BaseModel):
     format: Literal[1]
     server: str
+    about: dict[str, str] = {}  # the server, and the date
+    warnings: list[str] = []
     max_new_tokens: int = pydantic.Field(ge=1)
     concurrency: int = pydantic.Field(ge=1)
     seconds: float = pydantic.Field(gt=0)
@@ -49,7 +53,8 @@ class Recording(pydantic.BaseModel):
 
     @classmethod
     async def make(cls, client: Client, questions: Sequence[Question], max_new_tokens: int, concurrency: int) -> Self:
-        cap, start = asyncio.Semaphore(concurrency), time.perf_counter()
+        about = await servers.describe(client) | {"date": now()}
+        cap = asyncio.Semaphore(concurrency)
 
         async def ask(question: Question) -> Answer:
             body = {
@@ -60,21 +65,27 @@ class Recording(pydantic.BaseModel):
             try:
                 async with cap:
                     reply = await client.call("/generate", body)
+                advance(1)
                 with client.explaining("/generate"):
                     return _answer(reply)
             except ServerError as error:
                 raise ServerError(f"{question.place}: {error}") from error
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(ask(question)) for question in questions]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        seconds = time.perf_counter() - start
+        async with servers.watching_drafters(client) as absent:
+            start = time.perf_counter()
+            try:
+                with logs.progress(f"asking {client.url}", len(questions), "prompts") as advance:
+                    async with asyncio.TaskGroup() as group:
+                        tasks = [group.create_task(ask(question)) for question in questions]
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+            seconds = time.perf_counter() - start
         model = (await client.offered("/get_model_info")).get("model_path", "a model")
         return cls(
             format=1,
             server=f"{model} at {client.url}",
+            about=about,
+            warnings=[servers.absence_warning(address) for address in sorted(absent)],
             max_new_tokens=max_new_tokens,
             concurrency=concurrency,
             seconds=seconds,

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import aiohttp
 
-from spectre_jax.bench.datasets import Example
+from spectre_jax.bench.examples import Example
 from spectre_jax.bench.results import Sample
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.weights.checkpoint import small_files

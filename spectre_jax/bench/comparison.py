@@ -48,6 +48,8 @@ class Side(pydantic.BaseModel):
 
 class Comparison(pydantic.BaseModel):
     format: Literal[1]
+    about: dict[str, str] = {}
+    warnings: list[str] = []
     prompts: int
     exact: int
     tolerance: float
@@ -89,8 +91,11 @@ def compare(ours: Recording, reference: Recording, tolerance: float) -> Comparis
                 near_tie=bool(votes) and all(gap is not None and abs(gap) <= tolerance for gap in votes),
             )
         )
+    sides = {"our": ours, "the reference's": reference}
     return Comparison(
         format=1,
+        about={f"{whose} {name}": value for whose, each in sides.items() for name, value in each.about.items()},
+        warnings=[f"{whose} server: {warning}" for whose, each in sides.items() for warning in each.warnings],
         prompts=len(ours.answers),
         exact=len(ours.answers) - len(divergences),
         tolerance=tolerance,

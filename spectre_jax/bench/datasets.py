@@ -1,7 +1,5 @@
 """Reads prompts in the layouts that people have. docs/benchmarking.md lists them."""
 
-import contextlib
-import dataclasses
 import json
 import logging
 import re
@@ -9,47 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from spectre_jax.bench import longbench
+from spectre_jax.bench.examples import Example, Messages, named
 from spectre_jax.core.errors import InputError
-from spectre_jax.frontend.chat import encode_chat, encode_question
 from spectre_jax.weights.checkpoint import read_text
-from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 BUILT_IN = Path(__file__).with_name("prompts.txt")
-Messages = list[dict[str, Any]]
+# Spec-Bench's runner calls these eight together `mt_bench`, a name that no row has.
+_CATEGORY_GROUPS = {
+    "mt_bench": ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
+}
 _SPACE = re.compile(r"\s*")
 _EXPECTED = 'expected an object with "prompt", "question", "problem", "messages", "conversations" or "turns"'
-
-
-@dataclasses.dataclass(frozen=True)
-class Example:
-    prompt: str | Messages
-    answer: str | None = None  # GSM8K's final number
-    place: str = dataclasses.field(default="", compare=False)  # its file and line
-
-    @property
-    def messages(self) -> Messages:
-        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
-
-    @property
-    def text(self) -> str:
-        """The question: of a conversation, its last turn."""
-        return self.messages[-1]["content"]
-
-    def encode(self, tokenizer: Tokenizer, *, raw: bool = False) -> list[int]:
-        with self.named():
-            if isinstance(self.prompt, str):
-                return encode_question(tokenizer, self.prompt, raw=raw)
-            if raw:
-                raise InputError("a conversation needs the chat template, so it can't be raw")
-            return encode_chat(tokenizer, self.prompt)
-
-    @contextlib.contextmanager
-    def named(self) -> Iterator[None]:
-        """Adds its place to an error."""
-        with _named(self.place):
-            yield
 
 
 def read_dataset(path: Path | None, category: str | None = None) -> list[Example]:
@@ -66,11 +37,14 @@ def read_dataset(path: Path | None, category: str | None = None) -> list[Example
     lines = ((number, line.strip()) for number, line in enumerate(text.split("\n"), start=1) if line.strip())
 
     examples, unasked = [], 0
+    categories = (category, *_CATEGORY_GROUPS.get(category or "", ()))
     for line, row in _json_rows(text, path) if is_json else lines:
-        if category and not (isinstance(row, dict) and row.get("category") == category):
+        if category and not (isinstance(row, dict) and row.get("category") in categories):
             continue
-        with _named(place := f"{path}, line {line}"):
-            if (prompt := _prompt(row)) is None:
+        with named(place := f"{path}, line {line}"):
+            if example := _from_longbench(row, place):
+                examples.append(example)
+            elif (prompt := _prompt(row)) is None:
                 unasked += 1
             else:
                 examples.append(Example(prompt, _answer(row), place))
@@ -79,14 +53,6 @@ def read_dataset(path: Path | None, category: str | None = None) -> list[Example
     if unasked:
         logger.warning("%s: left out %d conversation(s) in which no human speaks", path, unasked)
     return examples
-
-
-@contextlib.contextmanager
-def _named(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}" if place else str(error)) from error
 
 
 def _json_rows(text: str, path: Path) -> Iterator[tuple[int, Any]]:
@@ -119,6 +85,20 @@ def _json_rows(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         raise invalid("there is more after the array")
 
 
+def _from_longbench(row: Any, place: str) -> Example | None:
+    match row:
+        case dict() if row.keys() & {"messages", "conversations", "conversation"}:
+            return None
+        case {"context": str(context), "input": str(question)}:
+            task = longbench.task_of(row.get("dataset"), question)
+            prompt = task.template.format(context=context, input=question)
+            return Example(prompt, _answer(row), place, raw=task.raw, may_be_cut=True)
+        case {"context": str(context), "question": str(question)}:  # LongBench v2
+            choices = "".join(f"\n({key}) {row[f'choice_{key}']}" for key in "ABCD" if f"choice_{key}" in row)
+            return Example(_filled(f"{context}\n\n{question}{choices}"), _answer(row), place, may_be_cut=True)
+    return None
+
+
 def _prompt(row: Any) -> str | Messages | None:
     """None for a conversation without a question, of which ShareGPT has many."""
     match row:
@@ -126,11 +106,6 @@ def _prompt(row: Any) -> str | Messages | None:
             return _conversation(messages)
         case {"conversations": list(turns)} | {"conversation": list(turns)}:
             return _first_question(turns)
-        case {"context": str(context), "input": str(question)}:  # LongBench
-            return _filled(f"{context}\n\n{question or 'Summarise the text above.'}")
-        case {"context": str(context), "question": str(question)}:  # LongBench v2
-            choices = "".join(f"\n({key}) {row[f'choice_{key}']}" for key in "ABCD" if f"choice_{key}" in row)
-            return _filled(f"{context}\n\n{question}{choices}")
         case {"prompt": text} | {"question": text} | {"problem": text} | {"turns": [text, *_]} | str(text):
             return _filled(text)
     raise InputError(_EXPECTED)

@@ -1,6 +1,7 @@
 """Files that the tools write and read back."""
 
 import contextlib
+import datetime
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO, TypeVar
@@ -26,6 +27,11 @@ def new_file(path: Path) -> Iterator[TextIO]:
     finally:
         if not path.stat().st_size:
             path.unlink()
+
+
+def now() -> str:
+    """For the date of a report or a recording."""
+    return datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")
 
 
 def read_model(path: Path, model: type[Model], what: str) -> Model:

@@ -7,7 +7,7 @@ import jinja2
 from spectre_jax.bench.comparison import Comparison
 from spectre_jax.bench.plots import plots
 from spectre_jax.bench.results import Report
-from spectre_jax.bench.tables import footnote, table
+from spectre_jax.bench.tables import footnote, table, warnings
 
 
 def render(report: Report | Comparison) -> str:
@@ -16,4 +16,5 @@ def render(report: Report | Comparison) -> str:
     if isinstance(report, Comparison):
         return page.render(title="Comparison with the reference", comparison=report)
     title = "Simulated prediction" if report.kind == "simulated" else "Measured benchmark"
-    return page.render(title=title, report=report, rows=table(report), note=footnote(report), plots=plots(report))
+    parts = {"rows": table(report), "note": footnote(report), "warnings": warnings(report), "plots": plots(report)}
+    return page.render(title=title, report=report, **parts)

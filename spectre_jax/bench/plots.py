@@ -23,8 +23,8 @@ _TIMELINE_PASSES = 14
 
 
 def plots(report: Report) -> Iterator[tuple[str, str]]:
-    """Each with its caption. The last two need a server of ours that speculated."""
-    if any(run.figures for run in report.runs):
+    """Each with its caption. The first needs two batch sizes, and the others a server of ours that speculated."""
+    if len({run.batch for run in report.runs if run.figures}) > 1:
         yield "Speed against batch size", speed_up(report)
     speculating = [run for run in report.runs if run.history and run.history["errands"]]
     telling = [run for run in speculating if run.mode in ("paper", "default")] or speculating[:1]

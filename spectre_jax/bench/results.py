@@ -76,6 +76,11 @@ class Run(pydantic.BaseModel):
     history: dict[str, Any] | None = None  # of the last repeat, as /round_history gives it
     example: tuple[str, str] | None = None  # a prompt and its output
     errors: list[str] = []
+    warnings: list[str] = []  # The figures are whole, but not of what was meant.
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
     def add(self, found: Mapping[str, float], history: dict[str, Any] | None = None) -> None:
         for name, value in found.items():

@@ -28,7 +28,12 @@ def as_text(report: Report) -> str:
     rows = table(report)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-    return "\n".join([*(f"{name}: {value}" for name, value in report.about.items()), "", *lines, "", footnote(report)])
+    about = [f"{name}: {value}" for name, value in report.about.items()]
+    return "\n".join([*about, "", *lines, "", footnote(report), *warnings(report)])
+
+
+def warnings(report: Report) -> list[str]:
+    return [f"WARNING: {run.mode}, batch {run.batch}: {each}" for run in report.runs for each in run.warnings]
 
 
 def footnote(report: Report) -> str:

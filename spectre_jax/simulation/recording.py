@@ -5,7 +5,7 @@ import dataclasses
 import gc
 from collections.abc import Sequence
 
-from spectre_jax.bench.datasets import Example
+from spectre_jax.bench.examples import Example, fit
 from spectre_jax.core.batch import DraftNode, Expansion, Guesses
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.options import EngineOptions
@@ -35,17 +35,18 @@ def record(
         raise InputError(
             f"{draft.name} is a head, and a trace is a whole model's; `spectre simulate` takes --acceptance"
         )
-    context = draft.config.max_positions
-    prompts = [example.encode(tokenizer, raw=raw) for example in examples]
+    prompts: list[list[int]] = []
 
-    def check(_: Tokenizer, target_context: int) -> None:
-        for example, prompt in zip(examples, prompts, strict=True):
+    def encode(_: Tokenizer, target_context: int) -> None:
+        context = min(draft.config.max_positions, target_context)
+        for example in fit(examples, tokenizer, context, params.max_new_tokens):
+            prompts.append(example.encode(tokenizer, raw=raw))
             with example.named():
-                check_length(prompt, min(context, target_context) - params.max_new_tokens)
+                check_length(prompts[-1], context - params.max_new_tokens)
 
-    jobs = [(prompt, dataclasses.replace(params, seed=seed, ignore_eos=True)) for seed, prompt in enumerate(prompts)]
     plain = dataclasses.replace(options, mode="plain")
-    with contextlib.closing(Deployment(model, plain, progress=True, precheck=check)) as target:
+    with contextlib.closing(Deployment(model, plain, progress=True, precheck=encode)) as target:
+        jobs = [(each, dataclasses.replace(params, seed=seed, ignore_eos=True)) for seed, each in enumerate(prompts)]
         outputs = {each.index: each.output_ids for each in stream(target, jobs)}
     del target
     gc.collect()

@@ -1,14 +1,18 @@
 """`spectre bench`, and the commands that take its report. No time is asserted."""
 
+import datetime
 import html.parser
+import importlib.metadata
 import json
+import shlex
 import threading
 
 import pytest
 
+from launch.arguments import build_parser
 from launch.cli import main
 from spectre_jax.bench.results import Sample, figures
-from tests.support.engines import SMALL_FLAGS
+from tests.support.engines import SMALL_FLAGS, eventually, pair
 from tests.support.http import serving
 from tests.support.mock_server import mock_server
 from tests.support.processes import free_port_pair
@@ -43,14 +47,56 @@ def test_figures_against_a_worked_example():
 
 
 @pytest.mark.parametrize("api", ["generate", "completions", "chat"])
-def test_each_api_gets_the_load_that_was_asked_for(plain, tmp_path, api):
-    with serving(plain, api_key="key") as client:
-        flags = [f"--url={client.http.base_url}/v1", f"--api={api}", "--api-key=key", "--max-concurrency=3"]
+def test_each_api_gets_the_load_that_was_asked_for(plain, target_model, tmp_path, api):
+    (tmp_path / "longbench").write_text(json.dumps({"context": "x" * 900, "input": "", "dataset": "lcc"}))
+    with serving(plain, api_key="hush") as client:
+        flags = [f"--url={client.http.base_url}/v1", f"--api={api}", "--api-key=hush", "--max-concurrency=3"]
+        flags.append(f"--dataset={tmp_path / 'longbench'}")
         assert main(["bench", *flags, *QUICK, "--request-rate=200", f"--output={tmp_path / 'out'}"]) == 0
         assert client.service.metrics.generated_tokens == (1 + 2 * 6) * 8
     (run,) = json.loads((tmp_path / "out").read_text())["runs"]
     assert len(run["figures"]["tpot_p99"]["repeats"]) == 2
     assert (run["batch"], means(run)["failed"]) == (3, 0)
+    assert "hush" not in (tmp_path / "out").read_text()
+    about = json.loads((tmp_path / "out").read_text())["about"]
+    said = [about[name] for name in ("model", "drafter", "hardware", "dtype")]
+    assert said == [target_model, "none", "1 cpu device(s)", "float32"]
+    assert "--chunked-prefill-size 16" in about["server flags"]
+    assert "1 cut in the middle" in about["prompts"]
+    assert build_parser().parse_args(shlex.split(about["command"])[1:]).request_rate == 200
+    assert about["version"] == f"spectre-jax {importlib.metadata.version('spectre-jax')}"
+    assert datetime.datetime.strptime(about["date"], "%Y-%m-%d %H:%M UTC").year >= 2025
+
+
+def test_drafter_that_dies_meanwhile_gets_a_warning_everywhere(target_model, draft_model, tmp_path, capsys):
+    with pair(target_model, draft_model) as (target, drafter), serving(target) as client:
+        command = ["bench", f"--url={client.http.base_url}", *QUICK]
+
+        def is_healthy():
+            assert main(command) == 0
+            return "WARNING" not in capsys.readouterr().out and target.loop.engine.stats.accepted
+
+        eventually(is_healthy)  # Drafts can be late on a busy machine.
+        drafter.stop_drafting()
+        assert main([*command, f"--output={tmp_path / 'out'}", f"--html={tmp_path / 'page'}"]) == 0
+    warning = f"the drafter at 127.0.0.1:{drafter.draft_port} was down"
+    assert warning in capsys.readouterr().out
+    assert warning in Page(tmp_path / "page").text
+    assert warning in json.loads((tmp_path / "out").read_text())["runs"][0]["warnings"][0]
+
+
+def test_sglangs_description_is_copied_without_its_key_and_as_text(tmp_path, capsys):
+    info = dict(model_path=MARKUP, api_key="hush", admin_api_key="hush", device="cuda", tp_size=8, dtype="auto")
+    info |= dict(speculative_draft_model_path="head", disable_radix_cache=True, version="0.5.10")
+    replies = {"/get_server_info": info, "/v1/models": {"data": [{"id": "m"}]}, "/v1/chat/completions": chunks(8)}
+    with mock_server(lambda path, _: replies.get(path)) as url:
+        assert main(["bench", f"--url={url}/?key=hush", "--api=chat", *QUICK, f"--html={tmp_path / 'page'}"]) == 0
+    page = Page(tmp_path / "page")
+    for text in (page.text, capsys.readouterr().out):
+        assert "hush" not in text
+        for said in (MARKUP, "head", "8 cuda device(s)", "--tp-size 8 --disable-radix-cache", "0.5.10"):
+            assert said in text
+    assert not {"script", "svg"} & set(page.tags)  # One batch size makes no chart.
 
 
 def openai_only(generate):
@@ -131,9 +177,9 @@ def test_each_mistake_gets_one_line(tmp_path, capsys):
 
 def test_sweep_runs_each_mode_and_a_trace_replays_it(target_model, draft_model, tmp_path, capsys):
     sweep, trace, predicted = (tmp_path / name for name in ("sweep", "trace", "predicted"))
-    pair = [f"--model={target_model}", f"--draft-model={draft_model}", *SMALL_FLAGS[:2], "--max-new-tokens=40"]
+    models = [f"--model={target_model}", f"--draft-model={draft_model}", *SMALL_FLAGS[:2], "--max-new-tokens=40"]
     flags = ["--batch-sizes", "1", "2", "--repeats=1", f"--output={sweep}", f"--html={tmp_path / 'page'}"]
-    assert main(["bench", "--sweep", *pair, *flags]) == 0
+    assert main(["bench", "--sweep", *models, *flags]) == 0
     runs = {(run["mode"], run["batch"]): run for run in json.loads(sweep.read_text())["runs"]}
     assert len(runs) == 10
     assert len({(batch, run["example"][1]) for (_, batch), run in runs.items()}) == 2
@@ -144,9 +190,13 @@ def test_sweep_runs_each_mode_and_a_trace_replays_it(target_model, draft_model, 
     page = Page(tmp_path / "page")
     assert (page.tags.count("svg"), page.links) == (9, [])
 
-    assert main(["trace", *pair, "--num-prompts=5", f"--output={trace}"]) == 0
+    assert main(["trace", *models, "--num-prompts=5", f"--output={trace}"]) == 0
     assert main(["simulate", f"--trace={trace}", f"--times={sweep}", f"--output={predicted}"]) == 0
     assert "SIMULATED" in capsys.readouterr().out
+    for report in (sweep, predicted):
+        about = json.loads(report.read_text())["about"]
+        said = [about[name] for name in ("model", "drafter", "hardware", "dtype")]
+        assert said == [target_model, draft_model, "1 cpu device(s)", "float32"]
     # What a waited-for chain gets accepted depends on no time, so the trace must give what the real pair gave.
     simulated = next(run for run in json.loads(predicted.read_text())["runs"] if run["mode"] == "ordinary")
     assert (

@@ -34,7 +34,10 @@ def test_same_model_agrees_now_and_later_and_another_does_not(plain, draft_model
         assert main(["compare", f"--reference-url={same}", f"--record={record}", *QUICK]) == 0
         assert main(["compare", f"--url={same}", f"--reference-file={record}"]) == 0
         assert main(["compare", f"--url={different}", f"--reference-file={record}", "--tolerance=0.001"]) == 1
-        assert "NOT a near-tie" in capsys.readouterr().out
+        printed = capsys.readouterr().out
+        assert "NOT a near-tie" in printed
+        assert f"our model: {draft_model}\n" in printed
+        assert f"the reference's model: {plain.checkpoint.name}\n" in printed
 
 
 @pytest.mark.parametrize(
@@ -56,6 +59,8 @@ def test_gap_tells_rounding_from_a_bug(target_model, tmp_path, ours, theirs, sta
     report = json.loads((tmp_path / "out").read_text())
     assert [(each["position"], each["gaps"]) for each in report["divergences"]] == [(1, gaps)]
     assert (report["ours"]["accuracy"], report["reference"]["accuracy"]) == (1, 0)
+    assert "--tolerance 0.25" in report["about"]["command"]
+    assert report["about"]["date"] in (tmp_path / "page").read_text()
     assert "&lt;b&gt;Q" in (tmp_path / "page").read_text()
 
 

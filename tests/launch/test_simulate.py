@@ -19,6 +19,7 @@ def simulate(tmp_path):
         report = json.loads((tmp_path / "out").read_text())
         (tmp_path / "out").unlink()
         assert report["kind"] == "simulated"
+        assert {"model", "drafter", "hardware", "dtype", "command", "version", "date"} <= report["about"].keys()
         return {run["mode"]: {name: each["mean"] for name, each in run["figures"].items()} for run in report["runs"]}
 
     return run
