@@ -19,8 +19,9 @@ from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.overrides import parse_overrides
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.engine.startup import Deployment
-from spectre_jax.frontend.generation import Generation, check_length, stream
+from spectre_jax.frontend.generation import Generation, stream
 from spectre_jax.frontend.meter import Meter
+from spectre_jax.frontend.prompts import check_length
 from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger("spectre_jax.generate")

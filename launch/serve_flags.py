@@ -15,7 +15,6 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help="the bearer token that clients must send (default: $SPECTRE_API_KEY)")
     add("--served-model-name", metavar="NAME", help="the model's name in answers (default: --model)")
     add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own")
-    add("--tool-call-parser", choices=_TOOL_CALL_PARSERS, help="the form of tool calls (default: by the chat template)")
     for name, meaning in (
         ("max_body_bytes", "in a request's body"),
         ("max_choices", "prompts times n, in one request"),
@@ -44,13 +43,14 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
         help="between lines of statistics, while there is work (%(default)g)",
     )
 
-    add = parser.add_argument_group("accepted for SGLang's command lines; both are always on").add_argument
+    add = parser.add_argument_group("accepted for SGLang's command lines; all three are always on").add_argument
     add("--reasoning-parser", choices=("qwen3", "qwen3-thinking", "deepseek-r1"))
+    add("--tool-call-parser", choices=_TOOL_CALL_PARSERS)
     add("--enable-metrics", action="store_true")
 
 
 def http_options(args: argparse.Namespace) -> HttpOptions:
-    given = {f.name: getattr(args, f.name) for f in dataclasses.fields(HttpOptions)}
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(HttpOptions)}
     if args.api_key is None:
         given["api_key"] = os.environ.get("SPECTRE_API_KEY")
     return HttpOptions(**given)

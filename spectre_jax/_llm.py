@@ -4,19 +4,25 @@ import dataclasses
 import numbers
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
+
+from numpy.typing import ArrayLike
 
 from spectre_jax.core.completion import Completion
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
+from spectre_jax.engine.messages import UpdateWeights
 from spectre_jax.engine.startup import Deployment
-from spectre_jax.frontend.chat import encode_chat
-from spectre_jax.frontend.generation import stream
+from spectre_jax.frontend.chat_parser import ChatFormat, ChatParser
+from spectre_jax.frontend.conversation import Conversation
+from spectre_jax.frontend.generation import run_jobs
+from spectre_jax.frontend.jobs import Job, make_job
+from spectre_jax.frontend.prompts import Prompt, encode_prompt, naming_prompt
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-Conversation = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
 
 
 class LLM:
@@ -41,36 +47,68 @@ class LLM:
         self._deployment = Deployment(os.fspath(model), engine_options, progress=progress)
         self._finalizer = weakref.finalize(self, self._deployment.close)
 
-    def generate(
-        self, prompts: str | Sequence[int] | Sequence[str | Sequence[int]], params: Params = None
-    ) -> list[Completion]:
+    def generate(self, prompts: Prompt | Sequence[Prompt] | ArrayLike, params: Params = None) -> list[Completion]:
         """Continues each prompt, given as text or token ids, with no chat template. Always returns a list.
 
-        `params` is one for all the prompts, or one for each.
+        `params` is one for all the prompts, or one for each. A prompt's `n` samples come one after another.
         """
-        single = isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], numbers.Integral))
-        batch: list[Any] = [prompts] if single else list(prompts)
-        each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(batch)
-        if len(each) != len(batch) or not all(isinstance(one, SamplingParams) for one in each):
-            raise InputError(f"params must be one SamplingParams, or a list of {len(batch)}")
-        finished = {g.index: g for g in stream(self._deployment, zip(batch, each, strict=True)) if g.finish_reason}
-        return [finished[index].completion() for index in range(len(batch))]
+        given = _as_lists(prompts)
+        single = not isinstance(given, list) or (given and isinstance(given[0], numbers.Integral))
+        batch = [given] if single else given
+        jobs: list[Job] = []
+        for index, own in enumerate(_for_each(params, len(batch))):
+            with naming_prompt(index, len(batch)):
+                tokens = encode_prompt(self._deployment, _as_lists(batch[index]))
+                jobs += [make_job(self._deployment, tokens, sample) for sample in own.samples()]
+        return self._complete(jobs)
 
     def chat(
         self,
-        conversations: Conversation | Sequence[Conversation],
+        conversations: Messages | Sequence[Messages],
         params: Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
     ) -> list[Completion]:
         """Answers each conversation, a list of `{"role": ..., "content": ...}`, through the chat template.
 
-        `chat_template_kwargs` are the template's own variables, such as Qwen3's `enable_thinking`.
+        `chat_template_kwargs` are the template's own variables, such as Qwen3's `enable_thinking`. `tools` are in
+        OpenAI's chat format. `chat_template` is Jinja text that takes the place of the model's.
         """
         single = len(conversations) and isinstance(conversations[0], Mapping)
         batch: list[Any] = [conversations] if single else list(conversations)
-        tokenizer = self._deployment.tokenizer
-        return self.generate([encode_chat(tokenizer, messages, chat_template_kwargs) for messages in batch], params)
+        jobs: list[Job] = []
+        formats: list[ChatFormat] = []
+        for index, own in enumerate(_for_each(params, len(batch))):
+            conversation = Conversation(
+                messages=batch[index],
+                tools=tools or (),
+                variables=chat_template_kwargs,
+                continue_final_message=continue_final_message,
+                template=chat_template,
+            )
+            with naming_prompt(index, len(batch)):
+                text, expected = conversation.render(self._deployment.tokenizer)
+                tokens = encode_prompt(self._deployment, text, add_special_tokens=False)
+                if own.constraint:  # Here it holds from the first token, so the model can't think.
+                    expected = dataclasses.replace(expected, thinking="off")
+                jobs += [make_job(self._deployment, tokens, sample, expected) for sample in own.samples()]
+            formats += [expected] * own.n
+        return list(map(_with_parts, self._complete(jobs), formats))
+
+    def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any], version: str | None = None) -> str:
+        """Serves new weights of the same model, and returns their version: by default "1", then "2" and so on.
+
+        `source` is a folder, a hub id, or a mapping from the checkpoint's tensor names to JAX or NumPy arrays.
+        Requests under way finish on the old weights. After an error those still serve.
+        """
+        if not isinstance(source, str | os.PathLike | Mapping):
+            raise InputError(f"new weights are a folder or a mapping from names to arrays, not {type(source).__name__}")
+        name = None if version is None else str(version)
+        command = UpdateWeights(source if isinstance(source, Mapping) else os.fspath(source), name)
+        return self._deployment.client.ask(command).result()
 
     def close(self) -> None:
         """Stops the engine, and the drafter if it started one. Also happens on garbage collection and at exit."""
@@ -81,3 +119,28 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _complete(self, jobs: list[Job]) -> list[Completion]:
+        finished = {each.index: each for each in run_jobs(self._deployment.client, jobs) if each.finish_reason}
+        return [finished[index].completion() for index in range(len(jobs))]
+
+
+def _as_lists(given: Any) -> Any:
+    """Arrays of NumPy, JAX and torch all have `tolist`."""
+    if hasattr(given, "tolist"):
+        return given.tolist()
+    return list(given) if isinstance(given, Collection) and not isinstance(given, str) else given
+
+
+def _for_each(params: Params, count: int) -> list[SamplingParams]:
+    each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * count
+    if len(each) != count or not all(isinstance(one, SamplingParams) for one in each):
+        raise InputError(f"params must be one SamplingParams, or a list of {count}")
+    return each
+
+
+def _with_parts(completion: Completion, expected: ChatFormat) -> Completion:
+    parts = ChatParser(expected).feed(completion.text, last=True)
+    return dataclasses.replace(
+        completion, content=parts.content, reasoning_content=parts.reasoning, tool_calls=parts.calls
+    )

@@ -5,6 +5,12 @@ import dataclasses
 from spectre_jax.core.request import FIRST_WEIGHT_VERSION, FinishReason, Logprob
 
 
+@dataclasses.dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Completion:
     """One answer to one prompt."""
@@ -20,3 +26,7 @@ class Completion:
     # For each of `prompt_ids[logprob_start_len:]`, if they were asked for. The first is None, as in SGLang.
     prompt_logprobs: list[Logprob | None] | None = None
     weight_version: str = FIRST_WEIGHT_VERSION
+    # The parts of `text`, which only `chat` fills in.
+    content: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)

@@ -1,25 +1,35 @@
 """Per-request sampling options."""
 
+import copy
 import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from spectre_jax.core.errors import InputError, check_int, check_number
 
 MAX_TOP_LOGPROBS = 20
 MAX_LISTED_LOGPROBS = 128
 MAX_SALT_LENGTH = 1024
+_CONSTRAINTS = ("json_schema", "regex", "ebnf")
+
+
+class Constraint(NamedTuple):
+    """What the output must follow."""
+
+    kind: str  # the option that gave it
+    text: str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to choose tokens, and when to stop. No option behaves differently under speculation.
 
-    Logits pass through the penalties, `logit_bias` and `json_schema`, then `temperature`, `top_k`, `top_p` and `min_p`.
+    Logits pass through the penalties, `logit_bias` and any grammar, then `temperature`, `top_k`, `top_p` and `min_p`.
     """
 
+    n: int = 1  # samples for each prompt
     temperature: float = 1.0  # 0 is greedy
     top_k: int = -1  # -1 or 0 keeps every token
     top_p: float = 1.0
@@ -30,6 +40,8 @@ class SamplingParams:
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    no_stop_trim: bool = False  # Keep the stop string or token in the text.
+    skip_special_tokens: bool = True
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -38,9 +50,12 @@ class SamplingParams:
     logprob_start_len: int | None = None  # Also report the prompt's tokens that come after this index.
     token_ids_logprob: Sequence[int] = ()  # tokens to report at each position, however unlikely
     json_schema: str | Mapping[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
     cache_salt: str | None = None  # Only requests with the same one share cached prefixes and earlier answers.
 
     def __post_init__(self) -> None:
+        check_int("n", self.n, 1)
         check_number("temperature", self.temperature, 0, 1_000_000)
         check_int("top_k", self.top_k, -1, 2**31 - 1)
         check_number("top_p", self.top_p, 0, 1)
@@ -53,8 +68,10 @@ class SamplingParams:
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("repetition_penalty", self.repetition_penalty, 0.01, 2)
         self._check_logprobs()
-        if not isinstance(self.ignore_eos, bool):
-            raise InputError(f"ignore_eos must be true or false, not {self.ignore_eos!r}")
+        self._check_constraint()
+        for name in ("ignore_eos", "no_stop_trim", "skip_special_tokens"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
         if not (self.cache_salt is None or isinstance(self.cache_salt, str)):
             raise InputError(f"cache_salt must be a string, not {type(self.cache_salt).__name__}")
         if self.cache_salt and len(self.cache_salt) > MAX_SALT_LENGTH:
@@ -75,8 +92,27 @@ class SamplingParams:
         object.__setattr__(self, "stop", tuple(stop))
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+
+    @property
+    def constraint(self) -> Constraint | None:
+        return next((Constraint(kind, text) for kind in _CONSTRAINTS if (text := getattr(self, kind))), None)
+
+    def samples(self) -> list[Self]:
+        """The parameters of each of the `n` samples. With a seed, sample i takes seed + i."""
+        samples = [copy.copy(self) for _ in range(self.n)]  # `replace` would check and copy every field again.
+        for index, sample in enumerate(samples):
+            object.__setattr__(sample, "n", 1)
+            object.__setattr__(sample, "seed", None if self.seed is None else (int(self.seed) + index) % 2**64)
+        return samples
+
+    def _check_constraint(self) -> None:
         if self.json_schema is not None:
             object.__setattr__(self, "json_schema", _schema_text(self.json_schema))
+        for kind in _CONSTRAINTS:
+            if not isinstance(getattr(self, kind), str | None):
+                raise InputError(f"{kind} must be a string, not {type(getattr(self, kind)).__name__}")
+        if len(given := [kind for kind in _CONSTRAINTS if getattr(self, kind)]) > 1:
+            raise InputError(f"give either {given[0]} or {given[1]}")
 
     def _check_logprobs(self) -> None:
         listed = self.token_ids_logprob

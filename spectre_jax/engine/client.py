@@ -24,7 +24,6 @@ from spectre_jax.engine.messages import (
     Reply,
     ToEngine,
 )
-from spectre_jax.sampling.grammar import Grammars
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 
@@ -144,5 +143,4 @@ class ServedModel(Protocol):
     scheduler_config: SchedulerConfig
     hardware: Hardware
     tokenizer: Tokenizer
-    grammars: Grammars
     client: EngineClient

@@ -16,7 +16,7 @@ class NewRequest:
     prompt: list[int]
     sampling: SamplingMetadata  # without its grammar, which the engine's process compiles
     max_len: int  # of prompt and output together
-    grammar_source: str | None = None  # from `Grammars.check`
+    grammar_source: str | None = None  # from `check_grammar`
     grammar_after: int | None = None  # the token until which the output is free of the grammar
 
 

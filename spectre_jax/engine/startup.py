@@ -76,7 +76,7 @@ class Deployment:
         self.checkpoint = open_checkpoint(model, options)
         self.tokenizer = Tokenizer(self.checkpoint)
         config, drafts = self.checkpoint.config, draft_address is not None
-        self.grammars = Grammars(self.tokenizer.definition, config.vocab_size, self.checkpoint.eos_ids)
+        self.grammars = Grammars(self.tokenizer, self.checkpoint)
 
         with contextlib.ExitStack() as stack, setup.explaining_out_of_memory():
             followers = self._gather_followers(options, stack) if options.nnodes > 1 else None

@@ -4,6 +4,7 @@ import datetime
 import functools
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,6 +14,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from spectre_jax.core.errors import InputError
+from spectre_jax.weights.checkpoint import read_text
 from spectre_jax.weights.tokenizer import Tokenizer
 
 
@@ -21,20 +23,42 @@ def render_chat(
     messages: Sequence[Mapping[str, Any]],
     tools: Sequence[Mapping[str, Any]] | None = None,
     variables: Mapping[str, Any] | None = None,
+    *,
+    template: str | None = None,
+    new_turn: bool = True,
 ) -> str:
     """The prompt for the assistant's next turn. `variables` are the template's own, such as `enable_thinking`."""
-    if not tokenizer.chat_template:
-        raise InputError("this model has no chat template")
+    source = template or own_template(tokenizer, has_tools=bool(tools))
     if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
         raise InputError('a conversation is a list of messages such as {"role": "user", "content": "Hello"}')
-    ours, variables = {"messages": messages, "tools": tools, "add_generation_prompt": True}, variables or {}
+    ours, variables = {"messages": messages, "tools": tools, "add_generation_prompt": new_turn}, variables or {}
     if taken := ours.keys() & variables.keys():
         raise InputError(f"chat_template_kwargs can't set {min(taken)}")
     try:
-        template = _compile(tokenizer.chat_template)
-        return template.render({"documents": None, **tokenizer.special_tokens, **variables, **ours})
+        return _compile(source).render({"documents": None, **tokenizer.special_tokens, **variables, **ours})
     except Exception as error:  # A template is a program, and its input is the user's.
         raise InputError(f"the chat template failed: {error}") from error
+
+
+def own_template(tokenizer: Tokenizer, *, has_tools: bool) -> str:
+    if template := (has_tools and tokenizer.tool_template) or tokenizer.chat_template:
+        return template
+    raise InputError("this model has no chat template: give one with --chat-template")
+
+
+def read_template(name: str) -> str:
+    """For `--chat-template`."""
+    path = Path(name).expanduser()
+    if not path.is_file() or path.suffix == ".json":
+        raise InputError(f"--chat-template takes a file with a Jinja template, and {name} is not one")
+    source = read_text(path)
+    try:
+        _compile(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"{name}, line {error.lineno}, is not valid Jinja: {error.message}") from error
+    if "messages" not in source:
+        raise InputError(f"{name} is not a chat template: it never uses `messages`")
+    return source
 
 
 def encode_chat(

@@ -6,13 +6,11 @@ The parts are the same however the text is cut into pieces, so a stream joins to
 """
 
 import dataclasses
-import json
 from collections.abc import Callable
-from typing import Literal
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-Thinking = Literal["off", "optional", "begun"]  # "begun" by the prompt
+from spectre_jax.core.completion import ToolCall
+from spectre_jax.frontend.thinking import END_THINK, THINK, Thinking
+from spectre_jax.frontend.tool_calls import CALL, Tools, block_length, read_array, read_block
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,14 +18,10 @@ class ChatFormat:
     """What to look for in an answer."""
 
     thinking: Thinking = "off"
-    tools: frozenset[str] = frozenset()  # the names that may be called
+    tools: Tools = dataclasses.field(default_factory=dict)  # those that may be called
     forced: bool = False  # A schema makes the answer a bare JSON array of calls.
-
-
-@dataclasses.dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: str  # JSON
+    several: bool = True  # whether calls after the first count
+    continues: bool = False  # whether the prompt ends within the assistant's turn
 
 
 @dataclasses.dataclass
@@ -84,10 +78,10 @@ class ChatParser:
             parts.content += self._take(len(self._held))
             return False
         parts.content += self._take_until(CALL, last=False)
-        if END_CALL in self._held:
-            block = self._take(self._held.index(END_CALL) + len(END_CALL))
-            calls = self._read_calls("[" + block.partition(CALL)[2].removesuffix(END_CALL) + "]")
-            parts.calls += calls
+        if length := block_length(self._held, last=last):
+            block = self._take(length)
+            calls = read_block(block, self._format.tools)
+            parts.calls += calls if self._format.several else calls[: not self._called]
             parts.content += "" if calls else block
             self._called |= bool(calls)
             return True
@@ -98,19 +92,9 @@ class ChatParser:
 
     def _forced_calls(self, parts: Parts, last: bool) -> bool:
         if last:
-            parts.calls = self._read_calls(self._held)
+            parts.calls = read_array(self._held, self._format.tools)
             parts.content = "" if parts.calls else self._held
         return False
-
-    def _read_calls(self, array: str) -> list[ToolCall]:
-        """Empty unless each item is a well-formed call of a tool on offer."""
-        try:
-            calls = [(call["name"], call.get("arguments", {})) for call in json.loads(array)]
-            if all(name in self._format.tools and isinstance(arguments, dict) for name, arguments in calls):
-                return [ToolCall(name, json.dumps(given, ensure_ascii=False, allow_nan=False)) for name, given in calls]
-        except (ValueError, TypeError, KeyError, RecursionError):
-            pass
-        return []
 
     def _take_until(self, marker: str, last: bool) -> str:
         """Leaves the marker, or what may be its start, with the newlines before it."""

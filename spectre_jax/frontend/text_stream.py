@@ -1,54 +1,119 @@
 """Turns tokens into text as they arrive."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import types
+from collections.abc import Callable, Container, Mapping, Sequence
+
+from spectre_jax.frontend.thinking import Thinking, ThinkingSplitter
 
 _INCOMPLETE = "\ufffd"  # what a tokenizer gives for part of a character
 _SPAN = 8  # tokens: more than a character takes
 
 
 class TextStream:
-    """`text` only ever grows: half a character, or what may be the start of a stop string, is held back."""
+    """`text` only ever grows: half a character, or what may be the start of a stop string, is held back.
 
-    def __init__(self, decode: Callable[[list[int]], str], stops: Sequence[str], prompt: Sequence[int] = ()) -> None:
+    Stop strings see special tokens, even those that `text` leaves out, and don't see the thinking.
+    """
+
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        stops: Sequence[str],
+        prompt: Sequence[int] = (),
+        *,
+        special: Mapping[int, str] = types.MappingProxyType({}),
+        shown: Container[int] = (),
+        thinking: Thinking = "off",
+        keeps_stop: bool = False,
+    ) -> None:
+        """`decode` skips the `special` tokens. Those that are `shown` go into the text all the same."""
         self.text = ""
         self.stopped_by: str | None = None
+        self.reasoning_tokens = 0
         self._decode = decode
         self._stops = stops
-        self._held = ""  # whole characters that may begin a stop string
+        self._initials = {stop[0] for stop in stops}
+        self._special = special
+        self._shown = shown
+        self._thinking = ThinkingSplitter(thinking)
+        self._keeps_stop = keeps_stop
+        self._pushed = 0
+        self._held = ""  # what may begin a stop string
+        self._held_shown: list[bool] = []  # for each of its characters
         self._context = _last_characters(decode, prompt)  # the last tokens decoded: a token's spacing depends on them
-        self._undecoded: list[int] = []
+        self._undecoded: list[int] = []  # tokens that end in part of a character
+        self._taken = 0  # whole characters of theirs that have been passed on
 
     def push(self, token: int) -> bool:
-        """Returns whether a stop string has appeared. `text` then ends just before it."""
-        self._undecoded.append(token)
-        fresh = self._fresh()
-        tail = self._held + fresh.rstrip(_INCOMPLETE)
-        if self._stops and (found := [(index, stop) for stop in self._stops if (index := tail.find(stop)) >= 0]):
-            end, self.stopped_by = min(found)
-            self.text += tail[:end]
-            self._held, self._undecoded = "", []
-            return True
-        if fresh and not fresh.endswith(_INCOMPLETE):
-            self._context, self._undecoded = self._undecoded, []
-            safe = self._safe_length(tail) if self._stops else len(tail)
-            self.text += tail[:safe]
-            self._held = tail[safe:]
-        elif not self._decode([token, token]):  # Twice, since a lone space may decode to nothing too.
-            self._undecoded.pop()  # With ignore_eos, special tokens can go on for ever.
-        return False
+        """Returns whether a stop string has appeared. `text` then ends with it, or just before it."""
+        self._pushed += 1
+        was_thinking = self._thinking.inside
+        if token not in self._special:
+            self._add(self._whole_characters(token))
+        elif token in self._shown:
+            self._add(self._rest() + self._special[token])
+        elif self._stops and not was_thinking:
+            self._match(self._special[token], shown=False)
+        if was_thinking or self._thinking.inside:
+            self.reasoning_tokens = self._pushed
+        return self.stopped_by is not None
 
     def finish(self) -> None:
         """Lets go of what was held back."""
-        self.text += self._held + self._fresh()
-        self._held, self._undecoded = "", []
+        if self.stopped_by is None:
+            self._release(len(self._held))
+            self.text += self._thinking.held + self._rest()
+            self._thinking.held = ""
 
-    def _safe_length(self, tail: str) -> int:
-        """How much of `tail` can't be the start of a stop string."""
-        unsure = (i for i in range(len(tail)) if any(stop.startswith(tail[i:]) for stop in self._stops))
-        return next(unsure, len(tail))
+    def _whole_characters(self, token: int) -> str:
+        self._undecoded.append(token)
+        fresh = self._fresh()
+        whole = fresh.rstrip(_INCOMPLETE)
+        new = whole[self._taken :]
+        self._taken += len(new)
+        if fresh and fresh == whole:
+            self._context = self._undecoded
+            self._undecoded = []
+            self._taken = 0
+        elif not self._decode([token, token]):  # Twice, since a lone space may decode to nothing too.
+            self._undecoded.pop()  # With ignore_eos, tokens that have no text can go on for ever.
+        return new
+
+    def _rest(self) -> str:
+        """Gives up on a character that is incomplete."""
+        rest = self._fresh()[self._taken :]
+        self._undecoded = []
+        self._taken = 0
+        return rest
 
     def _fresh(self) -> str:
         return self._decode(self._context + self._undecoded)[len(self._decode(self._context)) :]
+
+    def _add(self, text: str) -> None:
+        if not self._thinking.over:
+            thought, text = self._thinking.split(text)
+            self.text += thought
+        if self._stops:
+            self._match(text, shown=True)
+        else:
+            self.text += text
+
+    def _match(self, text: str, *, shown: bool) -> None:
+        held = self._held = self._held + text
+        self._held_shown += [shown] * len(text)
+        if found := [(index, stop) for stop in self._stops if (index := held.find(stop)) >= 0]:
+            start, self.stopped_by = min(found)
+            self._release(start + len(self.stopped_by) * self._keeps_stop)
+            return
+        starts = (i for i, character in enumerate(held) if character in self._initials)
+        unsure = (i for i in starts if any(stop.startswith(held[i:]) for stop in self._stops))
+        self._release(next(unsure, len(held)))
+
+    def _release(self, count: int) -> None:
+        self.text += "".join(itertools.compress(self._held[:count], self._held_shown))
+        self._held = self._held[count:]
+        del self._held_shown[:count]
 
 
 def _last_characters(decode: Callable[[list[int]], str], tokens: Sequence[int]) -> list[int]:

@@ -1,77 +1,64 @@
-"""JSON-schema output: llguidance says which tokens may follow each node of a tree, and the rest are masked."""
+"""Constrained output: llguidance says which tokens may follow each node of a tree, and the rest are masked."""
 
-import json
+from collections.abc import Callable
 
 import llguidance
 import numpy as np
 
 from spectre_jax.core.errors import InputError
+from spectre_jax.core.params import Constraint
 from spectre_jax.core.tree import ROOT, TokenTree
-from spectre_jax.sampling.schema_refs import resolve_references
+from spectre_jax.sampling.grammar_source import CallSyntax, framed
+from spectre_jax.sampling.grammar_trial import checked_matcher, reason, try_grammar
+from spectre_jax.sampling.memo import Memo
+from spectre_jax.weights.checkpoint import Checkpoint
+from spectre_jax.weights.tokenizer import Tokenizer
 
-# Unbounded white space would let a model pad for ever.
-_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x09\x0A\x0D]{1,32}"}
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_sources = Memo[str](256)
+
+
+def check_grammar(
+    constraint: Constraint,
+    *,
+    after_thinking: bool = False,
+    calls: CallSyntax | None = None,
+    abandoned: Callable[[], bool] = lambda: False,
+) -> str:
+    """Raises `InputError` unless the constraint can be followed. Returns the source for `Grammars.load`."""
+    answer = _sources.get(constraint, lambda: try_grammar(constraint, abandoned))
+    return framed(answer, after_thinking=after_thinking, calls=calls)
 
 
 class Grammars:
-    """Compiles schemas for one vocabulary."""
+    """Compiles grammars for one vocabulary, each of them once."""
 
-    def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: frozenset[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
         """Holds the GIL for up to half a second, so it must come before serving."""
+        self._matchers = Memo[llguidance.LLMatcher](64)
         self._tokenizer: llguidance.LLTokenizer | str  # or why there is none
+        size = max(tokenizer.vocab_size, checkpoint.config.vocab_size)  # Either may have tokens that the other lacks.
         try:
-            self._tokenizer = llguidance.LLTokenizer(tokenizer_json, vocab_size, sorted(eos_ids) or None)
+            self._tokenizer = llguidance.LLTokenizer(tokenizer.definition, size, sorted(checkpoint.eos_ids) or None)
         except ValueError as error:
             self._tokenizer = str(error)
 
-    def check(self, schema: str, *, stop_ids: frozenset[int], after: int | None = None) -> str:
-        """Raises `InputError` unless the schema can be followed. Returns its grammar's source, for `load`.
-
-        It holds the GIL while it walks the schema, so a server calls it outside the engine's process.
-        """
-        source = self._source(schema, stop_ids, after)
-        self._matcher(source)
-        return source
-
-    def load(self, source: str, *, stop_ids: frozenset[int], after: int | None = None) -> "JsonGrammar":
+    def load(self, source: str, *, stop_ids: frozenset[int], after: int | None = None) -> "MatcherGrammar":
         """For one request. Its output is free up to the token `after`, and ends with one of `stop_ids`."""
-        return JsonGrammar(self._matcher(source), self._usable_tokenizer().eos_tokens, stop_ids, after)
-
-    def compile(self, schema: str, *, stop_ids: frozenset[int], after: int | None = None) -> "JsonGrammar":
-        """`check` and `load` in one."""
-        return self.load(self._source(schema, stop_ids, after), stop_ids=stop_ids, after=after)
-
-    def _usable_tokenizer(self) -> llguidance.LLTokenizer:
-        if isinstance(self._tokenizer, str):
-            raise InputError(f"json_schema doesn't work with this model's tokenizer: {self._tokenizer}")
-        return self._tokenizer
-
-    def _source(self, schema: str, stop_ids: frozenset[int], after: int | None) -> str:
-        self._usable_tokenizer()
-        if not stop_ids:
-            raise InputError("json_schema needs a token to end with, so it can't go with ignore_eos")
-        parsed = json.loads(schema) | {"x-guidance": dict(_JSON_OPTIONS)}
-        resolve_references(parsed)
-        # Models are trained to leave a blank line after their thinking.
-        gap = "" if after is None else r"/\n{1,2}/?"
-        return f"start: {gap} document\ndocument: %json {json.dumps(parsed)}"
-
-    def _matcher(self, source: str) -> llguidance.LLMatcher:
-        matcher = llguidance.LLMatcher(self._usable_tokenizer(), source, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # Some faults show only now.
-        if matcher.is_error():
-            raise InputError(f"json_schema is not a schema that we can follow: {_reason(matcher)}")
-        return matcher
+        tokenizer = self._tokenizer
+        if isinstance(tokenizer, str):
+            raise InputError(f"constrained output doesn't work with this model's tokenizer: {tokenizer}")
+        start = self._matchers.get(source, lambda: checked_matcher(tokenizer, source, "the grammar"))
+        return MatcherGrammar(start, tokenizer.eos_tokens, stop_ids, after)
 
 
-class JsonGrammar:
+class MatcherGrammar:
     """A `core.request.Grammar`."""
 
     def __init__(
-        self, matcher: llguidance.LLMatcher, eos_ids: list[int], stop_ids: frozenset[int], after: int | None
+        self, start: llguidance.LLMatcher, eos_ids: list[int], stop_ids: frozenset[int], after: int | None
     ) -> None:
-        self._start, self._matcher = matcher.deep_copy(), matcher
+        self._start = start  # shared with other requests, so only ever copied
+        self._matcher = start.deep_copy()
         self._eos_ids, self._stop_ids = eos_ids, stop_ids
         self._after = after  # None once it has come
         self._seen = 0  # tokens of the output
@@ -93,7 +80,7 @@ class JsonGrammar:
             if taken is not None:
                 mask = self._mask()
                 if self._matcher.is_error():
-                    self._failures[path] = _reason(self._matcher)
+                    self._failures[path] = reason(self._matcher)
                     return
                 masks[node] = mask
             for child in (child for child, parent in enumerate(tree.parents) if parent == node):
@@ -112,8 +99,8 @@ class JsonGrammar:
         return masks
 
     def failure(self, tokens: list[int]) -> InputError | None:
-        reason = self._failures.get(tuple(tokens[:-1]))
-        return None if reason is None else InputError(f"json_schema is too complex to follow: {reason}")
+        why = self._failures.get(tuple(tokens[:-1]))
+        return None if why is None else InputError(f"the schema or grammar is too complex to follow: {why}")
 
     def _mask(self) -> np.ndarray:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
@@ -122,7 +109,3 @@ class JsonGrammar:
         for token in self._stop_ids if self._matcher.is_accepting() else ():
             mask[token // 32] |= np.uint32(1 << token % 32)
         return mask
-
-
-def _reason(matcher: llguidance.LLMatcher) -> str:
-    return matcher.get_error().strip().partition("\n")[0][:300]

@@ -1,7 +1,6 @@
 """JSON bodies, in and out, and what the request bodies of all the routes have in common."""
 
 import asyncio
-import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -12,7 +11,7 @@ from fastapi.responses import JSONResponse
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import MAX_TOP_LOGPROBS, SamplingParams
-from spectre_jax.frontend.generation import Prompt
+from spectre_jax.frontend.prompts import Prompt
 from spectre_jax.server.errors import HttpError
 from spectre_jax.server.options import MAX_LISTED_TOKENS, MAX_STOP_LENGTH, MAX_STOP_STRINGS, HttpOptions
 
@@ -48,23 +47,41 @@ async def read_body(http: Request, options: HttpOptions) -> bytes:
     return bytes(body)
 
 
+def load_json(data: bytes) -> Any:
+    try:
+        # The parser holds the GIL, but for its calls of a hook. One lets other threads run during a large body.
+        return json.loads(data, object_hook=lambda parsed: parsed)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the body is not valid JSON: {error}") from error
+
+
+def load_conversation(data: bytes, limits: HttpOptions, field: str = "messages") -> Any:
+    """Refuses too many messages before any of them is looked at."""
+    parsed = load_json(data)
+    if isinstance(parsed, dict) and isinstance(parsed.get(field), list):
+        check_messages(len(parsed[field]), limits)
+    return parsed
+
+
+def check_messages(count: int, limits: HttpOptions) -> None:
+    if count > limits.max_messages:
+        raise InputError(f"the conversation has {count} messages, and the limit is {limits.max_messages}")
+
+
 class Body(pydantic.BaseModel):
     """`null` and `[]` mean the default. An option that we lack is refused, unless its value asks for nothing."""
 
     model_config = pydantic.ConfigDict(strict=True)
     neutral: ClassVar[Mapping[str, object]] = {}  # options that we lack, at the value that asks for nothing
-    ignored: ClassVar[frozenset[str] | None] = frozenset()  # options that change no output; None is any unknown one
+    # Options that change no output. None is any unknown one that isn't `neutral`, for APIs that gain some every month.
+    ignored: ClassVar[frozenset[str] | None] = frozenset()
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        try:
-            parsed = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"the body is not valid JSON: {error}") from error
-        return cls.read(parsed, "")
+        return cls.read(load_json(data))
 
     @classmethod
-    def read(cls, value: object, name: str) -> Self:
+    def read(cls, value: object, name: str = "") -> Self:
         try:
             return cls.model_validate(value)
         except UnicodeError:  # Pydantic can't quote half a surrogate pair in its own error.
@@ -82,21 +99,29 @@ class Body(pydantic.BaseModel):
         if not isinstance(value, dict):
             raise ValueError("must be a JSON object")
         given = {name: item for name, item in value.items() if item not in (None, [])}
-        if cls.ignored is not None:
-            known = cls.ignored | {field.alias or name for name, field in cls.model_fields.items()}
-            for name, item in given.items():
-                if name not in known and item not in ({}, "", cls.neutral.get(name)):
-                    raise ValueError(f"{name} is not supported")
+        if cls.ignored is None:
+            lacking = given.keys() & cls.neutral.keys()
+        else:
+            lacking = given.keys() - cls.ignored - {field.alias or name for name, field in cls.model_fields.items()}
+        if asked := [name for name in lacking if given[name] not in ({}, "", cls.neutral.get(name))]:
+            raise ValueError(f"{min(asked)} is not supported")
         return given
+
+
+class OpenBody(Body):
+    """Clients send earlier answers back with fields of their own, which mean nothing to the model."""
+
+    ignored = None
 
 
 class SamplingBody(Body):
     """The options that both APIs spell alike. `SamplingParams` checks their ranges."""
 
-    neutral: ClassVar[Mapping[str, object]] = {"best_of": 1, "skip_special_tokens": True, "no_stop_trim": False}
+    neutral: ClassVar[Mapping[str, object]] = {"best_of": 1}
 
     n: int = pydantic.Field(1, ge=1)
     seed: int | None = None
+    sampling_seed: int | None = None  # SGLang's name for it
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -110,27 +135,31 @@ class SamplingBody(Body):
     )
     stop_token_ids: Many[int] = pydantic.Field([], max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
     json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod
     def _one_or_many(cls, stop: object) -> object:
         return [] if stop == "" else [stop] if isinstance(stop, str) else stop
 
-    def choices(self, limits: HttpOptions, defaults: Mapping[str, Any], **own: Any) -> list[SamplingParams]:
-        """The parameters of each of the `n` choices. `own` are the options that an API spells in its own way."""
-        given = {name: getattr(self, name) for name in SamplingBody.model_fields if name != "n"}
+    def params(self, limits: HttpOptions, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
+        """`own` are the options that an API spells in its own way."""
+        given = {name: getattr(self, name) for name in SamplingBody.model_fields}
+        if (seed := given.pop("sampling_seed")) is not None:
+            given["seed"] = seed
         # JSON's keys are strings.
         given["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 10 else k: v for k, v in self.logit_bias.items()}
         chosen = {
             name: value for source in (defaults, given, own) for name, value in source.items() if value is not None
         }
         params = SamplingParams(**chosen)
-        if isinstance(schema := params.json_schema, str) and len(schema) > limits.max_schema_bytes:
-            raise InputError(f"the JSON schema has {len(schema)} bytes, and the limit is {limits.max_schema_bytes}")
-        if params.seed is None:
-            return [params] * self.n
-        return [dataclasses.replace(params, seed=(params.seed + i) % 2**64) for i in range(self.n)]
+        if (constraint := params.constraint) and (size := len(constraint.text)) > limits.max_schema_bytes:
+            raise InputError(f"{constraint.kind} has {size} bytes, and the limit is {limits.max_schema_bytes}")
+        return params
 
 
 def check_choices(count: int, limits: HttpOptions) -> None:

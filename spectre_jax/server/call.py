@@ -10,8 +10,11 @@ from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.request import EngineOutput
 from spectre_jax.engine.client import ServedModel
 from spectre_jax.frontend.generation import Generation, Submission
+from spectre_jax.frontend.jobs import make_job
+from spectre_jax.frontend.prompts import naming_prompt
 from spectre_jax.server.exchange import Exchange
 from spectre_jax.server.metrics import Metrics
+from spectre_jax.server.threads import submit_off_loop
 
 _Event = tuple[int, EngineOutput | None] | SpectreError  # a job's output, or None to abort it; or the call's failure
 _BEHIND = 32  # outputs in the queue, for each unfinished job
@@ -30,19 +33,21 @@ class Call:
         self._last_token_at: dict[int, float] = {}
         self._failed = False
         self.uploaded = False
+        self.client_left = False
 
     @property
     def load(self) -> int:
         """The places that it takes in the batch and the queue: none during the upload, and one until it is parsed."""
         if self._submission:
             return self._submission.unfinished
-        return len(self._exchange.jobs) if self._exchange else int(self.uploaded)
+        return self._exchange.size if self._exchange else int(self.uploaded)
 
     async def submit(self, deployment: ServedModel, exchange: Exchange) -> list[Generation]:
         self._exchange = exchange
-        self._submission = await asyncio.to_thread(  # Checking a schema takes a while.
-            Submission, deployment, exchange.jobs, self._deliver, exchange.grammar_after, self._loop
-        )
+        has_grammar = any(params.constraint for _, params in exchange.prompts)
+        self._submission = await submit_off_loop(lambda: self._submit(deployment, exchange), has_grammar=has_grammar)
+        if self.client_left:
+            self.abort()
         return self._submission.generations
 
     async def wait(self) -> None:
@@ -75,7 +80,7 @@ class Call:
     def abort(self, rid: str | None = None) -> None:
         """Ends the jobs that `rid` names, or all. They answer with what they have."""
         if self._exchange:
-            for index in range(len(self._exchange.jobs)):
+            for index in range(self._exchange.size):
                 if rid is None or self._exchange.is_named(index, rid):
                     self._put((index, None))
 
@@ -91,6 +96,15 @@ class Call:
                 self._metrics.finished("error" if self._failed else "abort", time.monotonic() - self._arrival)
             self._submission.close()
             self._submission = None
+
+    def _submit(self, deployment: ServedModel, exchange: Exchange) -> Submission:
+        """All the generations or, if one is refused, none."""
+        jobs = []
+        for index, (tokens, params) in enumerate(exchange.prompts):
+            with naming_prompt(index, len(exchange.prompts)):
+                for sample in params.samples():
+                    jobs.append(make_job(deployment, tokens, sample, exchange.chat, lambda: self.client_left))
+        return Submission(deployment.client, jobs, self._deliver, self._loop)
 
     def _absorb(self, submission: Submission, event: _Event) -> Generation | None:
         if isinstance(event, SpectreError):

@@ -1,23 +1,16 @@
-"""OpenAI's messages and tools, and what a chat template or a grammar needs of them."""
+"""OpenAI's messages and tools, and what a chat template needs of them."""
 
 import contextlib
 import json
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import pydantic
 
-from spectre_jax.server.bodies import Body, Many
+from spectre_jax.server.bodies import Body, Many, OpenBody
 from spectre_jax.server.exchange import Json
 
 
-class _Echoed(Body):
-    """Clients send earlier answers back with fields of their own, which mean nothing to the model."""
-
-    ignored = None
-
-
-class _TextPart(_Echoed):
+class _TextPart(OpenBody):
     type: str
     text: str
 
@@ -29,7 +22,7 @@ class _TextPart(_Echoed):
         return part
 
 
-class _CalledFunction(_Echoed):
+class _CalledFunction(OpenBody):
     name: str
     arguments: str | Json = "{}"
 
@@ -41,13 +34,13 @@ class _CalledFunction(_Echoed):
         return arguments
 
 
-class _EarlierCall(_Echoed):
+class _EarlierCall(OpenBody):
     id: str | None = None
     type: Literal["function"] = "function"
     function: _CalledFunction
 
 
-class Message(_Echoed):
+class Message(OpenBody):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Many[_TextPart] = pydantic.Field([])
     reasoning_content: str | None = None
@@ -86,15 +79,12 @@ class Tool(Body):
         return self.function["name"]
 
 
-def calls_schema(tools: Sequence[Tool], *, several: bool) -> Json:
-    """Of a JSON array of calls, with at least one."""
-    calls = []
-    for index, tool in enumerate(tools):
-        parameters = tool.function.get("parameters") or {"additionalProperties": False}
-        # With an $id of its own, a schema's "#/$defs/..." references still point into it when it is nested.
-        arguments = {"$id": f"https://tools.invalid/{index}", "type": "object", **parameters}
-        properties = {"name": {"const": tool.name}, "arguments": arguments}
-        calls.append(
-            {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
-        )
-    return {"type": "array", "items": {"anyOf": calls}, "minItems": 1} | ({} if several else {"maxItems": 1})
+def function_tool(name: str | None, description: str | None = None, parameters: Json | None = None) -> Json:
+    """A `Tool`, from another API's."""
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def schema_format(schema: Json | None) -> Json:
+    """A `response_format`, from another API's schema."""
+    return {"type": "json_schema", "json_schema": {"schema": schema}}

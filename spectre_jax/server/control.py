@@ -1,25 +1,21 @@
-"""The routes that describe or steer the server, and generate no answer."""
+"""The routes that steer the server. No web page may use them."""
 
-import asyncio
-import importlib.metadata
-import threading
-import time
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
 
-import prometheus_client
-from fastapi import APIRouter, Request
+import pydantic
+from fastapi import APIRouter, Depends, Request
 from fastapi.responses import PlainTextResponse, Response
 
 from spectre_jax.core.errors import InputError, SpectreError
-from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.messages import FlushCache, GetHistory
-from spectre_jax.frontend.generation import Submission
+from spectre_jax.engine.messages import FlushCache, StartProfile, StopProfile, UpdateWeights
+from spectre_jax.server.access import refuse_web_pages
 from spectre_jax.server.bodies import Body, JsonResponse, read_body
-from spectre_jax.server.errors import HttpError
-from spectre_jax.server.exchange import Json
+from spectre_jax.server.errors import error_body, status_of
 from spectre_jax.server.service import Service
 
-PROBE_SECONDS = 20  # that /health_generate waits for a token
-router = APIRouter()
+router = APIRouter(dependencies=[Depends(refuse_web_pages)])
+_Path = Annotated[str, pydantic.Field(max_length=4096)]
 
 
 class _AbortBody(Body):
@@ -29,132 +25,27 @@ class _AbortBody(Body):
     abort_all: bool = False
 
 
+class _ProfileBody(Body):
+    ignored = frozenset({"activities", "record_shapes", "merge_profiles", "profile_prefix"})
+    neutral: ClassVar[Mapping[str, object]] = {"profile_by_stage": False}
+
+    output_dir: _Path = ""
+    with_stack: bool = False
+
+
+class _UpdateBody(Body):
+    # Caches are always flushed: KV from the old weights would mix two versions in one answer.
+    ignored = frozenset({"flush_cache", "torch_empty_cache", "recapture_cuda_graph", "token_step"})
+    neutral: ClassVar[Mapping[str, object]] = {"is_async": False, "keep_pause": False}
+
+    model_path: _Path = pydantic.Field(min_length=1)
+    weight_version: str | None = pydantic.Field(None, min_length=1, max_length=256)
+    load_format: Literal["auto", "safetensors"] = "auto"
+    abort_all_requests: bool = False
+
+
 def _service(http: Request) -> Service:
     return http.app.state.service
-
-
-@router.get("/health")
-async def health(http: Request) -> Response:
-    service = _service(http)
-    service.ready()
-    await service.status()  # This process can be well while the engine's is frozen.
-    return Response()
-
-
-@router.get("/health_generate")
-async def health_generate(http: Request) -> Response:
-    """Any request's token will do, since on a busy server the probe's own waits in the queue."""
-    service, answered = _service(http), threading.Event()
-    before, deadline = service.metrics.generated_tokens, time.monotonic() + PROBE_SECONDS
-    probe = Submission(service.ready(), [([0], SamplingParams(max_new_tokens=1))], lambda *_: answered.set())
-    try:
-        while not answered.is_set() and service.metrics.generated_tokens == before:
-            if time.monotonic() > deadline:
-                raise SpectreError(f"the engine has made no token in {PROBE_SECONDS} seconds")
-            await asyncio.sleep(0.01)
-    finally:
-        probe.close()
-    return await health(http)  # The answer may have been the engine's failure.
-
-
-@router.get("/metrics")
-def metrics(http: Request) -> Response:
-    text = prometheus_client.generate_latest(_service(http).metrics.registry)
-    return Response(text, media_type="text/plain; version=0.0.4")
-
-
-@router.get("/v1/models")
-async def models(http: Request) -> Response:
-    return JsonResponse({"object": "list", "data": [_model_card(_service(http))]})
-
-
-@router.get("/v1/models/{name:path}")
-async def model(http: Request, name: str) -> Response:
-    card = _model_card(_service(http))
-    if name != card["id"]:
-        raise HttpError(404, f"the model {name} is not served here")
-    return JsonResponse(card)
-
-
-def _model_card(service: Service) -> Json:
-    deployment = service.loaded()  # Benchmarks poll this route to learn that the server is up.
-    return {
-        "id": service.model_name,
-        "object": "model",
-        "created": service.started,
-        "owned_by": "spectre-jax",
-        "root": deployment.checkpoint.name,
-        "max_model_len": deployment.scheduler_config.context_length,
-    }
-
-
-@router.get("/model_info")
-@router.get("/get_model_info")
-async def model_info(http: Request) -> Response:
-    checkpoint = _service(http).loaded().checkpoint
-    return JsonResponse(
-        {
-            "model_path": checkpoint.name,
-            "tokenizer_path": checkpoint.name,
-            "is_generation": True,
-            "model_type": checkpoint.raw_config.get("model_type"),
-            "architectures": checkpoint.raw_config.get("architectures"),
-        }
-    )
-
-
-@router.get("/server_info")
-@router.get("/get_server_info")
-async def server_info(http: Request) -> Response:
-    service = _service(http)
-    deployment = service.loaded()
-    config = deployment.scheduler_config
-    state = await service.status()
-    if deployment.options.speculates and service.metrics.accept_length:
-        state["avg_spec_accept_length"] = service.metrics.accept_length
-    return JsonResponse(
-        {
-            **deployment.options.public(),
-            **service.options.public(),
-            **deployment.hardware._asdict(),
-            "model_path": deployment.checkpoint.name,
-            "tokenizer_path": deployment.checkpoint.name,
-            "served_model_name": service.model_name,
-            # As chosen at start-up, where the options leave them open.
-            "context_length": config.context_length,
-            "max_req_input_len": config.context_length - 1,
-            "max_running_requests": config.max_running,
-            "max_total_num_tokens": state["kv_tokens"],
-            "chunked_prefill_size": config.prefill_chunk,
-            "page_size": config.page_size,
-            "speculative_num_draft_tokens": config.draft_tokens,
-            "internal_states": [state],
-            "version": importlib.metadata.version("spectre-jax"),
-        }
-    )
-
-
-@router.get("/get_load")
-async def get_load(http: Request) -> Response:
-    """SGLang's router sends a request to the replica with the fewest tokens."""
-    state = await _service(http).status()
-    load = {
-        "dp_rank": None,
-        "num_reqs": state["running"] + state["waiting"],
-        "num_waiting_reqs": state["waiting"],
-        "num_tokens": state["kv_tokens_used"] + state["waiting_tokens"],
-    }
-    return JsonResponse([load])
-
-
-@router.get("/round_history")
-async def round_history(http: Request) -> Response:
-    try:
-        since = float(http.query_params.get("since", 0))
-    except ValueError as error:
-        raise InputError("since must be a number: the `now` of an earlier answer") from error
-    history = await _service(http).ask(GetHistory(since))
-    return await asyncio.to_thread(JsonResponse, history)
 
 
 @router.api_route("/flush_cache", methods=["GET", "POST"])
@@ -172,6 +63,41 @@ async def abort_request(http: Request) -> Response:
     body = _AbortBody.parse(await read_body(http, service.options))
     if not body.rid and not body.abort_all:
         raise InputError("give rid, or set abort_all")
-    for call in service.calls:
-        call.abort(None if body.abort_all else body.rid)
+    service.abort(None if body.abort_all else body.rid)
     return Response()
+
+
+@router.post("/update_weights_from_disk")
+async def update_weights_from_disk(http: Request) -> Response:
+    """SGLang's clients read `success` and `message`, after a failure too."""
+    service = _service(http)
+    try:
+        service.ready()
+        body = _UpdateBody.parse(await read_body(http, service.options))
+        if body.abort_all_requests:
+            service.abort(None)
+        version = await service.ask(UpdateWeights(body.model_path, body.weight_version))
+    except SpectreError as error:
+        service.metrics.refused(status_of(error))
+        failure = error_body(error)
+        return JsonResponse({"success": False, "message": failure["error"]["message"], **failure}, status_of(error))
+    service.model_path = body.model_path
+    message = f"Now serving the weights of {body.model_path}, as version {version}."
+    return JsonResponse({"success": True, "message": message, "weight_version": version, "num_paused_requests": 0})
+
+
+@router.api_route("/start_profile", methods=["GET", "POST"])
+async def start_profile(http: Request) -> Response:
+    service = _service(http)
+    service.ready()
+    body = _ProfileBody.parse(await read_body(http, service.options) or b"{}")
+    folder = await service.ask(StartProfile(body.output_dir, body.with_stack))
+    return PlainTextResponse(f"Profiling to {folder}\n")
+
+
+@router.api_route("/stop_profile", methods=["GET", "POST"])
+async def stop_profile(http: Request) -> Response:
+    service = _service(http)
+    if not service.deployment:
+        raise InputError("no profile is being taken: the model is still loading")
+    return PlainTextResponse(f"The profile is in {await service.ask(StopProfile())}\n")

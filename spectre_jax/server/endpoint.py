@@ -4,18 +4,19 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 from fastapi import Request
-from fastapi.responses import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.core.errors import SpectreError
 from spectre_jax.frontend.generation import Generation
-from spectre_jax.server.bodies import JsonResponse, read_body
+from spectre_jax.server.bodies import read_body
 from spectre_jax.server.call import Call
-from spectre_jax.server.errors import error_body
 from spectre_jax.server.event_stream import EventStream
 from spectre_jax.server.exchange import Exchange
+from spectre_jax.server.json_writer import send_json
 from spectre_jax.server.service import Service
 from spectre_jax.server.stalls import stall_timeout
+from spectre_jax.server.threads import parse_off_loop
 
 
 class Endpoint:
@@ -31,51 +32,63 @@ class Endpoint:
             body = await read_body(Request(scope, receive), service.options)
             service.check_room(call, 1)
             call.uploaded = True
+            watcher = asyncio.create_task(_leave_on_disconnect(call, receive))
             try:
-                exchange = await asyncio.to_thread(self._api, body, service)
-            except RecursionError:
-                raise InputError("the body is nested too deeply") from None
-            service.check_room(call, len(exchange.jobs))
-            generations = await call.submit(service.loaded(), exchange)
-            watcher = asyncio.create_task(_abort_on_disconnect(call, receive))
-            try:
+                exchange = await parse_off_loop(body, lambda: self._read(call, body))
+                service.check_room(call, exchange.size)
+                generations = await call.submit(service.loaded(), exchange)
                 async with stall_timeout(send, service.options.client_timeout) as watched:
-                    if exchange.stream:
-                        await _stream(call, exchange, generations, EventStream(watched))
-                    else:
-                        response = await _answer(call, exchange, generations)
-                        await response(scope, receive, watched)
+                    await (_stream if exchange.stream else _answer)(call, exchange, generations, watched)
             except TimeoutError:
                 pass  # Leaving the call aborts the request, and uvicorn closes an unfinished answer's connection.
+            except SpectreError:
+                if call.client_left:
+                    raise ClientDisconnect from None
+                raise
             finally:
                 watcher.cancel()
 
+    def _read(self, call: Call, body: bytes) -> Exchange:
+        if call.client_left:  # It waited for a thread.
+            raise ClientDisconnect
+        return self._api(body, self._service)
 
-async def _abort_on_disconnect(call: Call, receive: Receive) -> None:
+
+async def _leave_on_disconnect(call: Call, receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+    call.client_left = True
     call.abort()
 
 
-async def _answer(call: Call, exchange: Exchange, generations: Sequence[Generation]) -> Response:
+async def _answer(call: Call, exchange: Exchange, generations: Sequence[Generation], send: Send) -> None:
     while call.load:
         await call.wait()
         for _ in call.advance():
             pass
-    return await asyncio.to_thread(lambda: JsonResponse(exchange.answer(generations)))  # Logprobs can be megabytes.
+    if call.client_left:
+        raise ClientDisconnect
+    await send_json(send, exchange.answer(generations))
 
 
-async def _stream(call: Call, exchange: Exchange, generations: Sequence[Generation], stream: EventStream) -> None:
+async def _stream(call: Call, exchange: Exchange, generations: Sequence[Generation], send: Send) -> None:
+    stream = EventStream(send, named=exchange.names_events)
+    has_logprobs = any(params.logprobs is not None for _, params in exchange.prompts)
     await stream.open()
     try:
-        while call.load:
+        while call.load and not call.client_left:
             await stream.flush()
             await call.wait()
             for advanced in call.advance():
                 for event in exchange.events(advanced, generations):
-                    stream.add(event)
+                    if has_logprobs:
+                        await stream.add_large(event)
+                    else:
+                        stream.add(event)
                     if stream.full:
                         await stream.flush()
+                if call.client_left:
+                    break
     except SpectreError as error:  # The status line has gone already.
-        stream.add(error_body(error))
+        stream.add(exchange.error_event(error))
     await stream.close()

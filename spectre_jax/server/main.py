@@ -18,13 +18,16 @@ from spectre_jax.core.errors import SpectreError
 from spectre_jax.engine.channel import Channel
 from spectre_jax.engine.client import EngineClient
 from spectre_jax.engine.messages import Failure
-from spectre_jax.sampling.grammar import Grammars
 from spectre_jax.server.app import create_app
 from spectre_jax.server.lifecycle import FLUSH_SECONDS, Drain, Loaded, Serving
 from spectre_jax.server.service import Service
+from spectre_jax.server.statistics import log_statistics
 from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger("spectre_jax.server")
+
+# The event loop gives up the GIL at each write. A thread that parses a body would keep it for 5 ms each time.
+_SWITCH_SECONDS = 0.0002
 
 
 class _RemoteModel:
@@ -36,7 +39,6 @@ class _RemoteModel:
         self.scheduler_config = loaded.scheduler_config
         self.hardware = loaded.hardware
         self.tokenizer = Tokenizer(self.checkpoint)
-        self.grammars = Grammars(self.tokenizer.definition, self.checkpoint.config.vocab_size, self.checkpoint.eos_ids)
         self.client = client
 
 
@@ -83,6 +85,7 @@ class _Child:
                     self._service.deployment = _RemoteModel(message, self._client)
                     gc.freeze()  # A full collection would otherwise walk every import, while all streams wait.
                     self._channel.send(Serving())
+                    threading.Thread(target=log_statistics, args=(self._service,), daemon=True).start()
                 elif isinstance(message, Drain):
                     self._drain(message.seconds)
                 else:
@@ -100,6 +103,7 @@ def main(channel_fd: int, listener_fd: int, engine_pid: int) -> NoReturn:
     # systemd and Slurm signal every process of a job. The parent starts the drain, so that one signal counts once.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     child = _Child(Channel(socket.socket(fileno=channel_fd)), socket.socket(fileno=listener_fd), engine_pid)
     status = child.run()
     sys.stderr.flush()

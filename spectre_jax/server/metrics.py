@@ -46,12 +46,12 @@ class Metrics:
             buckets=(1, 2, 3, 4, 6, 8, 16, 32),
             registry=registry,
         )
-        self.generated_tokens = self._decoded_tokens = self._passes = 0
+        self.generated_tokens = self.decoded_tokens = self.passes = 0
 
     @property
     def accept_length(self) -> float | None:
         """The mean since the start."""
-        return self._decoded_tokens / self._passes if self._passes else None
+        return self.decoded_tokens / self.passes if self.passes else None
 
     def tokens(self, generation: Generation, count: int, seconds: float) -> None:
         """A generation has gained `count` tokens, `seconds` after its last ones or after its arrival."""
@@ -62,8 +62,8 @@ class Metrics:
             self._prompt.inc(generation.prompt_tokens)
             self._cached.inc(generation.cached_tokens)
             return
-        self._decoded_tokens += count
-        self._passes += 1
+        self.decoded_tokens += count
+        self.passes += 1
         self._lengths.observe(count)
         for _ in range(count):
             self._per_token.observe(seconds / count)

@@ -10,13 +10,10 @@ import pydantic
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Logprob
 from spectre_jax.frontend.generation import Generation
 from spectre_jax.server.bodies import Body, RequestId, SamplingBody
 from spectre_jax.server.exchange import Exchange, Json
 from spectre_jax.server.service import Service
-
-Scored = list[tuple[int, Logprob]]  # tokens with their logprobs
 
 
 class _StreamOptions(Body):
@@ -52,10 +49,12 @@ class OpenAIBody(SamplingBody):
     ignored = frozenset(
         {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
         | {"priority", "custom_labels", "spaces_between_special_tokens"}
+        | {"verbosity", "prediction", "prompt_cache_retention", "prompt_cache_options"}
     )
 
     rid: RequestId | None = None
     cache_salt: str | None = None
+    return_token_ids: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     max_tokens: pydantic.NonNegativeInt | None = None
@@ -70,32 +69,36 @@ class OpenAIBody(SamplingBody):
         named = self.response_format.json_schema
         return named.definition if named else {"type": "object"}
 
-    def params(self, service: Service, max_tokens: int, **own: Any) -> list[SamplingParams]:
+    def openai_params(self, service: Service, max_tokens: int, **own: Any) -> SamplingParams:
         if self.min_tokens and self.min_tokens > max_tokens:
             raise InputError(f"min_tokens must be at most max_tokens, {max_tokens}")
         defaults = service.loaded().checkpoint.sampling_defaults
         own |= {"max_new_tokens": max_tokens, "min_new_tokens": self.min_tokens, "cache_salt": self.cache_salt}
-        return self.choices(service.options, defaults, **own)
+        return self.params(service.options, defaults, **own)
 
 
 class Choice(abc.ABC):
     """Words one generation, a piece at a time. An unstreamed answer is a single piece."""
 
-    def __init__(self) -> None:
+    def __init__(self, body: OpenAIBody) -> None:
+        self._returns_ids = body.return_token_ids
         self._characters = self._tokens = 0  # given out so far
 
     def take(self, generation: Generation) -> Json | None:
         """What is new since the last time, if anything is."""
         text, start = generation.stream.text[self._characters :], self._tokens
         self._characters, self._tokens = len(generation.stream.text), len(generation.output_ids)
-        scored = None
-        if generation.request.sampling.params.logprobs is not None:
-            scored = list(zip(generation.output_ids[start:], generation.logprobs[start:], strict=True))
-        piece = self._piece(text, scored, generation.finish_reason)
-        return piece and {"index": generation.index, **piece, "matched_stop": generation.matched}
+        piece, has_text = self._piece(text, generation, start)
+        if not (has_text or generation.finish_reason or self._returns_ids or piece["logprobs"]):
+            return None
+        if self._returns_ids:
+            piece["token_ids"] = generation.output_ids[start:]
+            piece["prompt_token_ids"] = None if start else generation.request.prompt
+        return {"index": generation.index, **piece, "matched_stop": generation.matched}
 
     @abc.abstractmethod
-    def _piece(self, text: str, scored: Scored | None, finish_reason: str | None) -> Json | None: ...
+    def _piece(self, text: str, generation: Generation, start: int) -> tuple[Json, bool]:
+        """For the output's tokens from `start` on, and whether it says anything."""
 
 
 class OpenAIExchange(Exchange):
@@ -108,24 +111,31 @@ class OpenAIExchange(Exchange):
 
     def answer(self, generations: Sequence[Generation]) -> Json:
         choices = [choice.take(generation) for choice, generation in zip(self.choices, generations, strict=True)]
-        return self._envelope | {"choices": choices, "usage": self._usage(generations)}
+        return self._wrap(choices, self._usage(generations), generations[0])
 
     def events(self, advanced: Generation, generations: Sequence[Generation]) -> Iterator[Json]:
         if piece := self.choices[advanced.index].take(advanced):
             usage = self._usage(generations) if self._stream_options.continuous_usage_stats else None
-            yield self._envelope | {"choices": [piece], "usage": usage}
+            yield self._wrap([piece], usage, advanced)
         if self._stream_options.include_usage and all(generation.finish_reason for generation in generations):
-            yield self._envelope | {"choices": [], "usage": self._usage(generations)}
+            yield self._wrap([], self._usage(generations), advanced)
+
+    def _wrap(self, choices: Sequence[Json | None], usage: Json | None, generation: Generation) -> Json:
+        metadata = {"weight_version": generation.weight_version}
+        return self._envelope | {"choices": choices, "usage": usage, "metadata": metadata}
 
     def _usage(self, generations: Sequence[Generation]) -> Json:
         firsts = generations[:: self._n]  # A prompt counts once, however many choices it has.
         prompt = sum(generation.prompt_tokens for generation in firsts)
         completion = sum(len(generation.output_ids) for generation in generations)
+        reasoning = sum(generation.stream.reasoning_tokens for generation in generations)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(generation.cached_tokens for generation in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+            "reasoning_tokens": reasoning,  # where SGLang has it
         }
 
 

@@ -8,6 +8,7 @@ from spectre_jax.core.errors import InputError, check_int
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256  # characters
 MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
+MAX_TOKENIZED = 2**21  # characters to tokenise, or tokens to detokenise, where no context limits them
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,11 +16,10 @@ class HttpOptions:
     api_key: str | None = dataclasses.field(default=None, repr=False)
     served_model_name: str | None = None
     chat_template: str | None = None  # a file, in place of the model's own
-    tool_call_parser: str | None = None  # None goes by the chat template
     log_level: str = "info"
     access_log: bool = False
     log_interval: float = 10.0  # seconds between the lines of statistics
-    max_messages: int = 2048
+    max_messages: int = 8192
     max_body_bytes: int = 4 * 2**20
     max_choices: int = 128
     max_schema_bytes: int = 64 * 2**10
@@ -30,11 +30,12 @@ class HttpOptions:
         # An unset shell variable gives an empty key, which must not quietly mean "no key".
         if self.api_key is not None and not self.api_key.strip():
             raise InputError("the API key is empty")
-        for name in ("max_body_bytes", "max_choices", "max_schema_bytes"):
+        for name in ("max_body_bytes", "max_choices", "max_schema_bytes", "max_messages"):
             check_int(name, getattr(self, name), 1)
         check_int("max_queued_requests", self.max_queued_requests, 0)
-        if not 0 < self.client_timeout < math.inf:
-            raise InputError(f"client_timeout must be a positive number of seconds, not {self.client_timeout}")
+        for name in ("client_timeout", "log_interval"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise InputError(f"{name} must be a positive number of seconds, not {getattr(self, name)}")
 
     def public(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}

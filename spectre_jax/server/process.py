@@ -13,6 +13,7 @@ from spectre_jax.core.errors import SpectreError
 from spectre_jax.engine.channel import Channel
 from spectre_jax.engine.messages import Failure
 from spectre_jax.engine.startup import Deployment
+from spectre_jax.frontend.chat import read_template
 from spectre_jax.server.lifecycle import CUT_SHORT, FLUSH_SECONDS, Drain, Loaded, Serving
 from spectre_jax.server.options import HttpOptions
 
@@ -31,6 +32,8 @@ class HttpProcess:
 
         If the child dies, the engine is failed and `on_death` hears of it, on another thread.
         """
+        if options.chat_template:
+            read_template(options.chat_template)  # The child couldn't say what is wrong with it.
         self.port: int = listener.getsockname()[1]
         self.error: SpectreError | None = None  # why the child died
         self._on_death = on_death

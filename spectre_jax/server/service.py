@@ -9,11 +9,13 @@ from typing import Any
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.engine.client import ServedModel
 from spectre_jax.engine.messages import Command, GetStatus, StopDrafting
+from spectre_jax.frontend.chat import read_template
 from spectre_jax.server.call import Call
 from spectre_jax.server.errors import HttpError
 from spectre_jax.server.lifecycle import CUT_SHORT
 from spectre_jax.server.metrics import Metrics
 from spectre_jax.server.options import HttpOptions
+from spectre_jax.server.response_store import ResponseStore
 
 STATUS_SECONDS = 5  # that the engine's process has to give its status, which waits for no step
 
@@ -25,8 +27,11 @@ class Service:
         """`engine_pid` is for an engine in another process."""
         self.options = options
         self.deployment = deployment  # None until the engine is warm
+        self.chat_template = read_template(options.chat_template) if options.chat_template else None
+        self.model_path: str | None = None  # of the latest weight update
+        self.stored_responses = ResponseStore()
         self.started = int(time.time())
-        self.metrics = Metrics(self._status_to_scrape, engine_pid)
+        self.metrics = Metrics(self.status_now, engine_pid)
         self.calls: set[Call] = set()
         self._draining = False
 
@@ -76,6 +81,11 @@ class Service:
         if jobs + sum(other.load for other in self.calls if other is not call) > places:
             raise HttpError(429, "the queue is full", {"Retry-After": "1"})
 
+    def abort(self, rid: str | None) -> None:
+        """Ends the requests with that id, or all."""
+        for call in self.calls:
+            call.abort(rid)
+
     def drain(self, seconds: float) -> None:
         """Refuses new requests, waits for the others, and fails those that outlast `seconds`. It blocks."""
         self._draining = True
@@ -87,8 +97,8 @@ class Service:
         for call in self.calls.copy():
             call.fail(SpectreError(CUT_SHORT))
 
-    def _status_to_scrape(self) -> dict[str, Any] | None:
-        """It blocks. A scrape still has the HTTP server's own metrics when the engine gives none."""
+    def status_now(self) -> dict[str, Any] | None:
+        """For threads, since it blocks. None if the engine gives none."""
         try:
             return self.loaded().client.ask(GetStatus()).result(STATUS_SECONDS)
         except (SpectreError, TimeoutError):

@@ -1,13 +1,17 @@
 """SGLang's `/generate`."""
 
+import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import pydantic
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.frontend.generation import Generation, encode_prompt
+from spectre_jax.core.params import SamplingParams
+from spectre_jax.core.request import Logprob
+from spectre_jax.frontend.generation import Generation
+from spectre_jax.frontend.prompts import encode_prompt, naming_prompt
 from spectre_jax.server.bodies import (
     UNLIMITED,
     Body,
@@ -27,7 +31,6 @@ class _Sampling(SamplingBody):
 
     max_new_tokens: int | None = None
     min_new_tokens: int | None = None
-    sampling_seed: int | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -42,7 +45,9 @@ class _GenerateBody(Body):
         **dict.fromkeys(("return_hidden_states", "return_routed_experts", "return_bytes", "return_entropy"), False),
         **{"require_reasoning": False, "background": False, "routed_experts_start_len": 0},
     }
-    ignored = frozenset({"log_metrics", "no_logs", "custom_labels", "conversation_id", "routing_key", "priority"})
+    ignored = frozenset(
+        {"model", "log_metrics", "no_logs", "custom_labels", "conversation_id", "routing_key", "priority"}
+    )
 
     text: Any = None
     input_ids: Any = None
@@ -55,10 +60,12 @@ class _GenerateBody(Body):
     return_logprob: bool | Many[bool] = False
     top_logprobs_num: TopCount | Many[TopCount] = 0
     logprob_start_len: int | Many[int] = -1
+    token_ids_logprob: Many[Any] = pydantic.Field([])
 
 
 class Generate(Exchange):
     def __init__(self, data: bytes, service: Service) -> None:
+        self._arrival = time.monotonic()
         deployment, body = service.loaded(), _GenerateBody.parse(data)
         if (body.text is None) == (body.input_ids is None):
             raise InputError("give either text or input_ids")
@@ -73,41 +80,41 @@ class Generate(Exchange):
                 raise InputError(f"there are {len(prompts)} prompts but {len(value)} {name}")
             return value if isinstance(value, list) else [value] * len(prompts)
 
-        options = [_Sampling.read(one, "sampling_params") for one in each("sampling_params", body.sampling_params)]
-        check_choices(sum(one.n for one in options), service.options)
         self.id = body.rid if isinstance(body.rid, str) else uuid.uuid4().hex
         rids = [f"{self.id}_{i}" for i in range(len(prompts))] if batched else [self.id]
         if isinstance(body.rid, list):
             rids = each("rid", body.rid)
-        self.jobs = []
-        self._names: list[tuple[str, str]] = []  # of each job's prompt, and of the job
-        for prompt, sampling, rid, salt, wanted, top, start in zip(
-            prompts,
-            options,
-            rids,
+        listed = body.token_ids_logprob
+        is_nested = any(isinstance(ids, list) for ids in listed)
+        columns = zip(
+            each("sampling_params", body.sampling_params),
             each("cache_salt", body.cache_salt),
             each("return_logprob", body.return_logprob),
             each("top_logprobs_num", body.top_logprobs_num),
             each("logprob_start_len", body.logprob_start_len),
+            each("token_ids_logprob", listed) if is_nested else [listed] * len(prompts),
             strict=True,
-        ):
-            choices = sampling.choices(
-                service.options,
-                {},
-                seed=sampling.sampling_seed,
-                max_new_tokens=sampling.max_new_tokens,
-                min_new_tokens=sampling.min_new_tokens,
-                logprobs=top if wanted else None,
-                cache_salt=salt,
-            )
-            tokens = encode_prompt(deployment, prompt)
-            if wanted and 0 <= start < len(tokens):
-                raise InputError("logprob_start_len must be -1: logprobs of prompt tokens are not supported")
-            self.jobs += [(tokens, params) for params in choices]
-            self._names += [(rid, f"{rid}_{i}" if sampling.n > 1 else rid) for i in range(sampling.n)]
+        )
+        self.prompts = []
+        self._names: list[tuple[str, str]] = []  # of each generation's prompt, and of the generation
+        for index, (options, salt, wanted, top, start, ids) in enumerate(columns):
+            with naming_prompt(index, len(prompts)):
+                sampling = _Sampling.read(options, "sampling_params")
+                check_choices(len(self._names) + sampling.n, service.options)
+                own = {"max_new_tokens": sampling.max_new_tokens, "min_new_tokens": sampling.min_new_tokens}
+                if wanted:
+                    own |= {
+                        "logprobs": top,
+                        "logprob_start_len": None if start < 0 else start,
+                        "token_ids_logprob": ids,
+                    }
+                params = sampling.params(service.options, {}, cache_salt=salt, **own)
+                self.prompts.append((encode_prompt(deployment, prompts[index]), params))
+            rid = rids[index]
+            self._names += [(rid, f"{rid}_{i}" if params.n > 1 else rid) for i in range(params.n)]
 
         self.stream = body.stream
-        self._listed = batched or len(self.jobs) > 1
+        self._listed = batched or self.size > 1
         self._speculates = deployment.options.speculates
         self._tokenizer = deployment.tokenizer if body.return_text_in_logprobs else None
 
@@ -129,19 +136,29 @@ class Generate(Exchange):
             "prompt_tokens": generation.prompt_tokens,
             "completion_tokens": len(generation.output_ids),
             "cached_tokens": generation.cached_tokens,
+            "weight_version": generation.weight_version,
         }
-        if (top := generation.request.sampling.params.logprobs) is not None:
-            scored = zip(generation.output_ids, generation.logprobs, strict=True)
-            meta["input_token_logprobs"] = []
-            meta["output_token_logprobs"] = [self._entry(token, logprob.value) for token, logprob in scored]
-            if top:
-                meta["input_top_logprobs"] = []
-                meta["output_top_logprobs"] = [[self._entry(*one) for one in each.top] for each in generation.logprobs]
+        if generation.finish_reason:
+            meta["e2e_latency"] = time.monotonic() - self._arrival
+        if generation.params.logprobs is not None:
+            meta |= self._logprobs("input", generation.scored_prompt, generation.params)
+            meta |= self._logprobs("output", generation.scored_output, generation.params)
         if self._speculates:
             meta |= _speculation(generation)
         return {"text": generation.stream.text, "output_ids": generation.output_ids, "meta_info": meta}
 
-    def _entry(self, token: int, logprob: float) -> tuple[float, int, str | None]:
+    def _logprobs(
+        self, side: str, scored: Callable[[], Iterator[tuple[int, Logprob | None]]], params: SamplingParams
+    ) -> Json:
+        entry = self._entry
+        lists: Json = {f"{side}_token_logprobs": (entry(token, own.value if own else None) for token, own in scored())}
+        if params.logprobs:
+            lists[f"{side}_top_logprobs"] = (own and [entry(*one) for one in own.top] for _, own in scored())
+        if params.token_ids_logprob:
+            lists[f"{side}_token_ids_logprobs"] = (own and [entry(*one) for one in own.listed] for _, own in scored())
+        return lists
+
+    def _entry(self, token: int, logprob: float | None) -> tuple[float | None, int, str | None]:
         return logprob, token, self._tokenizer.token_bytes(token).decode(errors="replace") if self._tokenizer else None
 
 

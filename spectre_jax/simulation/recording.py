@@ -16,7 +16,8 @@ from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.engine.draft_placement import open_drafter
 from spectre_jax.engine.engine import Engine
 from spectre_jax.engine.startup import Deployment
-from spectre_jax.frontend.generation import check_length, stream
+from spectre_jax.frontend.generation import stream
+from spectre_jax.frontend.prompts import check_length
 from spectre_jax.simulation.trace import Answer, Trace
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -15,6 +16,7 @@ from spectre_jax.weights.checkpoint import Checkpoint, read_json, read_text
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _INVISIBLE = sorted(set(range(256)) - set(_VISIBLE))
 _BYTES = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + index): byte for index, byte in enumerate(_INVISIBLE)}
+_LONG = 1024  # tokens, from which it is worth releasing the GIL
 
 
 class Tokenizer:
@@ -32,16 +34,19 @@ class Tokenizer:
         self._byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
 
         settings = read_json(folder / "tokenizer_config.json", optional=True)
+        older = read_json(folder / "special_tokens_map.json", optional=True)
         self.special_tokens: dict[str, str] = {
             key: value["content"] if isinstance(value, dict) else value
             for key in ("bos_token", "eos_token", "pad_token", "unk_token")
-            if (value := settings.get(key))
+            if (value := settings.get(key) or older.get(key))
         }
-        template_file = folder / "chat_template.jinja"
-        template = read_text(template_file) if template_file.exists() else settings.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        self.chat_template: str | None = template
+        added = self._backend.get_added_tokens_decoder()
+        self.special_texts = {token: each.content for token, each in added.items() if each.special}
+        self.vocab_size = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
+        self._apply_bos_setting(settings)
+        templates = _read_templates(folder, settings)
+        self.chat_template: str | None = templates.get("default")
+        self.tool_template: str | None = templates.get("tool_use")  # takes its place when there are tools
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -49,10 +54,12 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode: {error}") from error
         # The batch call releases the GIL, so a long prompt doesn't hold up other threads.
-        return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def decode(self, tokens: list[int]) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=True)
+    def decode(self, tokens: list[int], *, skip_special_tokens: bool = True) -> str:
+        if len(tokens) > _LONG:
+            return self._backend.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0]
+        return self._backend.decode(tokens, skip_special_tokens=skip_special_tokens)
 
     def token_id(self, piece: str) -> int | None:
         return self._backend.token_to_id(piece)
@@ -76,3 +83,25 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         vocabulary = sorted((index, piece) for piece, index in self._backend.get_vocab().items() if index not in added)
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+
+    def _apply_bos_setting(self, settings: dict[str, Any]) -> None:
+        """`add_bos_token` overrules tokenizer.json, as in SGLang. Only Llama's tokenizer class lets it say no."""
+        wanted, bos = settings.get("add_bos_token"), self.token_id(self.special_tokens.get("bos_token", ""))
+        if bos is None or wanted is None or wanted == (bos in self.encode("")):
+            return
+        if wanted:
+            token = {"id": "BOS", "ids": [bos], "tokens": [self.special_tokens["bos_token"]]}
+            self._backend.post_processor = tokenizers.processors.TemplateProcessing("BOS $A", special_tokens=[token])
+        elif "Llama" in str(settings.get("tokenizer_class")):
+            self._backend.post_processor = tokenizers.processors.TemplateProcessing("$A")
+
+
+def _read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    """By name. As in `transformers`, files take the place of the templates in tokenizer_config.json."""
+    files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        files["default"] = default
+    given = settings.get("chat_template") or []
+    named = {"default": given} if isinstance(given, str) else {entry["name"]: entry["template"] for entry in given}
+    from_files = {name: read_text(file) for name, file in files.items()}
+    return from_files if "default" in files else named | from_files

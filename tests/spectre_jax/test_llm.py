@@ -1,12 +1,17 @@
 import concurrent.futures
 import dataclasses
+import json
 import os
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from spectre_jax import LLM, SamplingParams, SpectreError
+from tests.support.chat_model import write_chat_model
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import SMALL, eventually, prompt
+from tests.support.http import script
 
 GREEDY = SamplingParams(temperature=0, max_new_tokens=20)
 
@@ -32,7 +37,7 @@ def test_llm_starts_uses_and_stops_its_drafter(target_model, draft_model):
         (scored,) = llm.generate(prompts[0], dataclasses.replace(GREEDY, logprobs=1))
         assert [logprob.top[0][0] for logprob in scored.logprobs] == expected[0]
         assert chatted.logprobs is None
-        with pytest.raises(SpectreError, match="300 tokens"):
+        with pytest.raises(SpectreError, match=r"prompt 1: .*300 tokens"):
             llm.generate(["fine", "a" * 300])
         assert llm.generate([]) == []
         drafter = llm._deployment.drafter_process.pid
@@ -40,6 +45,44 @@ def test_llm_starts_uses_and_stops_its_drafter(target_model, draft_model):
         os.kill(drafter, 0)
     with pytest.raises(SpectreError, match="shut down"):
         llm.generate("a")
+
+
+@pytest.fixture(scope="module")
+def llm(target_model, tmp_path_factory):
+    with LLM(write_chat_model(target_model, tmp_path_factory.mktemp("chat")), **SMALL) as llm:
+        yield llm
+
+
+def test_n_samples_of_each_prompt_take_consecutive_seeds(llm):
+    prompts, params = [prompt(40), prompt(5)], SamplingParams(n=3, seed=4, max_new_tokens=6)
+    alone = [llm.generate(ids, dataclasses.replace(params, n=1, seed=seed))[0] for ids in prompts for seed in (4, 5, 6)]
+    together = llm.generate(prompts, params)
+    assert [each.output_ids for each in together] == [each.output_ids for each in alone]
+    assert [each.prompt_ids for each in together] == [prompts[0]] * 3 + [prompts[1]] * 3
+
+
+def test_ids_may_be_arrays(llm, target_model):
+    ids = [prompt(6, seed) for seed in range(2)]
+    expected = [reference_greedy(target_model, each, 20) for each in ids]
+    for given in (np.array(ids), jnp.array(ids), [np.array(each, np.int32) for each in ids], tuple(map(tuple, ids))):
+        assert [each.output_ids for each in llm.generate(given, GREEDY)] == expected
+    for given in (np.array(ids[0]), list(np.array(ids[0]))):
+        (completion,) = llm.generate(given, GREEDY)
+        assert (completion.output_ids, json.dumps(completion.prompt_ids)) == (expected[0], json.dumps(ids[0]))
+    with pytest.raises(SpectreError, match="prompt 0: a token id must be an integer"):
+        llm.generate(np.ones((2, 3)))
+
+
+def test_chat_offers_tools_and_returns_their_calls(llm, monkeypatch):
+    said = '<think>\nHm.\n</think>\n\nWait.\n<tool_call>{"name": "now"}</tool_call>'
+    script(llm._deployment, monkeypatch, said)
+    hello, tools = [{"role": "user", "content": "Hi"}], [{"type": "function", "function": {"name": "now"}}]
+    (answer,) = llm.chat(hello, tools=tools)
+    assert llm._deployment.tokenizer.decode(answer.prompt_ids).startswith("system\nnow;")
+    assert (answer.text, answer.reasoning_content, answer.content) == (said, "Hm.", "Wait.")
+    assert [(call.name, call.arguments) for call in answer.tool_calls] == [("now", "{}")]
+    with pytest.raises(SpectreError, match="prompt 1: a conversation is"):
+        llm.chat([hello, ["Hi"]])
 
 
 def test_misspelt_option_is_named(target_model):

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import threading
 
+import anthropic
 import httpx
 import openai
 import uvicorn
@@ -22,6 +23,7 @@ class Client:
     service: Service
     http: httpx.Client
     openai: openai.OpenAI
+    anthropic: anthropic.Anthropic
 
     def generate(self, **body):
         response = self.http.post("/generate", json=body)
@@ -54,13 +56,15 @@ def serving(deployment, **options):
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
     transport = openai.DefaultHttpxClient(trust_env=False)
+    other = anthropic.DefaultHttpxClient(trust_env=False)
     key = options.get("api_key", "none")
     try:
         with (
             httpx.Client(base_url=url, timeout=60, trust_env=False) as http,
             openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=60, http_client=transport) as api,
+            anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, timeout=60, http_client=other) as messages,
         ):
-            yield Client(service, http, api)
+            yield Client(service, http, api, messages)
     finally:
         server.should_exit = True
         thread.join()

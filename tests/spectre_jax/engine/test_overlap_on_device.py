@@ -15,6 +15,7 @@ from spectre_jax.core.request import Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.engine.engine import Engine
+from spectre_jax.sampling.grammar import check_grammar
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
@@ -65,7 +66,7 @@ def request_for(deployment, number, job):
     tokens, params = job
     stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else deployment.checkpoint.eos_ids)
     grammar = params.json_schema and deployment.grammars.load(
-        deployment.grammars.check(params.json_schema, stop_ids=stop_ids), stop_ids=stop_ids, after=None
+        check_grammar(params.constraint), stop_ids=stop_ids, after=None
     )
     sampling = SamplingMetadata(params, (params.seed or 0) % 2**64, len(tokens), stop_ids, grammar)
     return Request(number, PagedSequence(list(tokens)), sampling, len(tokens) + params.max_new_tokens)

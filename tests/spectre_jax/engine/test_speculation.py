@@ -16,6 +16,7 @@ from spectre_jax import SamplingParams, SpectreError
 from spectre_jax.core.options import MODES
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.frontend.generation import Submission, stream
+from spectre_jax.frontend.jobs import make_job
 from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.transport import wire
 from tests.support.checkpoints import reference_greedy, reference_logits, write_checkpoint
@@ -256,7 +257,7 @@ def test_abort_during_chunked_prefill_frees_both_sides(engines, monkeypatch):
         return run(*step)
 
     monkeypatch.setattr(engine.runner, "dispatch", abort_then_run)
-    Submission(target, [(prompt(200, seed=77), GREEDY)], lambda *_: None)
+    Submission(target.client, [make_job(target, prompt(200, seed=77), GREEDY)], lambda *_: None)
     eventually(lambda: updates)
     assert_every_page_free(*engines)
     assert updates == ["ran"]

@@ -1,10 +1,13 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spectre_jax.frontend.chat_parser import ChatFormat, ChatParser, Parts, ToolCall
+from spectre_jax.core.completion import ToolCall
+from spectre_jax.frontend.chat_parser import ChatFormat, ChatParser, Parts
 
-TOOLS = frozenset({"add", "now"})
+TOOLS = {"add": {}, "now": {}}
 QWEN, R1, FORCED = ChatFormat("optional", TOOLS), ChatFormat("begun"), ChatFormat("begun", TOOLS, forced=True)
 ADD = '<tool_call>\n{"name": "add", "arguments": {"a": "é"}}\n</tool_call>'
 NOW = '<tool_call>{"name": "now"}</tool_call>'
@@ -53,6 +56,53 @@ def test_malformed_call_stays_as_text(inside):
     assert parse(QWEN, *text) == Parts("", text)
 
 
+def test_marker_inside_a_json_string_is_text():
+    arguments = json.dumps({"text": 'a \\" </tool_call> <tool_call> b\\'})
+    text = f'<tool_call>{{"name": "add", "arguments": {arguments}}}</tool_call>\n{NOW}'
+    assert parse(QWEN, *text) == parse(QWEN, text) == Parts("", "", [ToolCall("add", arguments), CALLS[1]])
+
+
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_call_with_an_unclosed_string_does_not_hide_the_next(gap):
+    broken = f'<tool_call>{{"name": "add}}{gap}</tool_call>'
+    assert parse(QWEN, *broken + NOW) == Parts("", broken, CALLS[1:])
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "meant"),
+    [
+        ({"type": "integer"}, "1", 1),
+        ({"type": "string"}, "1", "1"),
+        ({"type": "string"}, "  a </tool_call> </parameter> b\n", "  a </tool_call> </parameter> b\n"),
+        ({"type": "number"}, "-2.5", -2.5),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, '["a", {"b": null}]', ["a", {"b": None}]),
+        ({"type": "integer"}, "many", "many"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
+        ({"type": ["string", "number"]}, "7", 7),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/zip"}, "10115", "10115"),
+        ({"$ref": "#/properties/x"}, "3", 3),
+    ],
+)
+def test_coders_parameter_is_typed_by_the_tools_schema(schema, written, meant):
+    expected = ChatFormat(tools={"f": {"properties": {"x": schema}, "$defs": {"zip": {"type": "string"}}}})
+    parameters = f"<parameter=x>\n{written}\n</parameter>\n<parameter=other>2</parameter>"
+    text = f"So:\n\n<tool_call>\n<function=f>\n{parameters}\n</function>\n</tool_call>"
+    call = ToolCall("f", json.dumps({"x": meant, "other": "2"}))
+    assert parse(expected, *text) == parse(expected, text) == Parts("", "So:", [call])
+
+
+@pytest.mark.parametrize(
+    "inside", ["<function=other></function>", "<function=add><parameter=a>1</function>", "<function=add>"]
+)
+def test_malformed_coder_call_stays_as_text(inside):
+    text = f"<tool_call>{inside}</tool_call>"
+    assert parse(QWEN, *text) == Parts("", text)
+
+
 def test_call_that_is_cut_off_stays_as_text():
     for end in range(1, len(ADD)):
         assert parse(QWEN, *f"So:\n{ADD[:end]}") == Parts("", f"So:\n{ADD[:end]}")
@@ -64,7 +114,7 @@ def test_text_is_not_held_back_once_it_is_no_marker():
 
 
 @given(
-    words=st.lists(st.sampled_from(["<think>", "</think>", "<tool_call>", "</tool_call>", NOW, "\n", " ", "<", "a"])),
+    words=st.lists(st.sampled_from(["<think>", "</think>", "<tool_call>", "</tool_call>", NOW, *'\n <a"\\'])),
     width=st.integers(1, 12),
     expected=st.sampled_from([QWEN, R1, FORCED]),
 )

@@ -6,14 +6,17 @@ import numpy as np
 import pytest
 
 from spectre_jax import SpectreError
+from spectre_jax.core.params import Constraint
 from spectre_jax.core.tree import ROOT, TokenTree
+from spectre_jax.sampling.grammar import check_grammar
 from tests.support.checkpoints import EOS
 
 ANSWER = json.dumps({"enum": ["yes", "yet", "no"]})
 
 
-def compiled(plain, schema=ANSWER, stop_ids=(EOS,), after=None):
-    return plain.grammars.compile(schema, stop_ids=frozenset(stop_ids), after=after)
+def compiled(plain, schema=ANSWER, stop_ids=(EOS,), after=None, kind="json_schema"):
+    source = check_grammar(Constraint(kind, schema), after_thinking=after is not None)
+    return plain.grammars.load(source, stop_ids=frozenset(stop_ids), after=after)
 
 
 def allowed(plain, masks):

@@ -7,7 +7,9 @@ import random
 import pytest
 
 from spectre_jax.core.errors import InputError
+from spectre_jax.core.params import Constraint
 from spectre_jax.core.tree import TokenTree
+from spectre_jax.sampling.grammar import check_grammar
 from spectre_jax.sampling.longest_path import longest_path_bound
 from spectre_jax.sampling.schema_refs import MAX_DEPTH, resolve_references
 from tests.support.checkpoints import EOS
@@ -34,7 +36,9 @@ LINKS = {
 
 
 def accepts(plain, schema, value):
-    grammar = plain.grammars.compile(json.dumps(schema), stop_ids=frozenset([EOS]))
+    grammar = plain.grammars.load(
+        check_grammar(Constraint("json_schema", json.dumps(schema))), stop_ids=frozenset([EOS])
+    )
     masks = grammar.masks(plain.tokenizer.encode(json.dumps(value)), TokenTree())
     return any(mask[EOS // 32] >> EOS % 32 & 1 for mask in masks.values())
 
@@ -146,6 +150,6 @@ def test_bound_is_never_below_the_longest_path_and_is_exact_without_cycles():
     ],
 )
 def test_pattern_may_have_2048_characters_and_no_more(plain, place):
-    plain.grammars.check(json.dumps(place("ab" * 1024)), stop_ids=frozenset([EOS]))
+    check_grammar(Constraint("json_schema", json.dumps(place("ab" * 1024))))
     with pytest.raises(InputError, match="pattern of 2049 characters"):
-        plain.grammars.check(json.dumps(place("ab" * 1024 + "c")), stop_ids=frozenset([EOS]))
+        check_grammar(Constraint("json_schema", json.dumps(place("ab" * 1024 + "c"))))

@@ -1,6 +1,7 @@
 import contextlib
 
 import pytest
+import transformers
 
 from tests.support.chat_model import write_chat_model
 from tests.support.engines import assert_every_page_free, deploy
@@ -37,3 +38,9 @@ def gate(plain, monkeypatch):
     gate = Gate(plain, monkeypatch)
     yield gate
     gate.allow()
+
+
+@pytest.fixture(scope="session")
+def reference(chat_model):
+    """The chat model's tokenizer, in `transformers`."""
+    return transformers.PreTrainedTokenizerFast.from_pretrained(chat_model)

@@ -7,7 +7,6 @@ import numpy as np
 import openai
 import pytest
 import scipy.special
-import transformers
 
 from spectre_jax import SamplingParams
 from tests.support.chat_model import END_THINK, R1_TEMPLATE, SAMPLING_DEFAULTS
@@ -34,11 +33,6 @@ TOOLS = [
 CALLS = (
     '<tool_call>\n{"name": "heat", "arguments": {"unit": "°C"}}\n</tool_call>\n<tool_call>{"name": "now"}</tool_call>'
 )
-
-
-@pytest.fixture(scope="module")
-def reference(chat_model):
-    return transformers.PreTrainedTokenizerFast.from_pretrained(chat_model)
 
 
 def said(client, **options):
@@ -258,9 +252,9 @@ def test_options_that_ask_for_nothing_are_accepted(client, route):
         (dict(stop=["a"] * 33), "stop"),
         (dict(stop="a" * 257), "stop"),
         (dict(logit_bias={"x": 1}), "logit_bias"),
-        (dict(reasoning_effort="high"), "reasoning_effort"),
+        (dict(reasoning_effort="utmost"), "reasoning_effort"),
         (dict(response_format={"type": "json_schema"}), "response_format"),
-        (dict(response_format=FORMAT, tools=TOOLS), "tool_choice"),
+        (dict(response_format=FORMAT, extra_body={"regex": "a"}), "either json_schema or regex"),
         (dict(response_format=FORMAT, extra_body={"ignore_eos": True}), "ignore_eos"),
         (dict(extra_body={"json_schema": {"type": "nonsense"}}), "schema"),
         (dict(extra_body={"json_schema": {"description": "a" * 70_000}}), "limit is 65536"),
@@ -269,7 +263,7 @@ def test_options_that_ask_for_nothing_are_accepted(client, route):
         (dict(tool_choice="required"), "no tools"),
         (dict(tools=TOOLS[:1], tool_choice=TOOLS[1]), "not among the tools"),
         (dict(extra_body={"chat_template_kwargs": {"messages": 1}}), "can't set messages"),
-        (dict(extra_body={"regex": "a"}), "regex is not supported"),
+        (dict(extra_body={"stop_regex": "a"}), "stop_regex is not supported"),
         (dict(extra_body={"best_of": 2}), "best_of is not supported"),
     ],
 )
@@ -306,7 +300,7 @@ def test_no_value_in_any_place_of_a_body_gives_a_500(chat_client, chatty, monkey
 
 
 def test_what_a_route_or_model_lacks_is_named(client):
-    for options in (dict(suffix="a"), dict(best_of=3), dict(echo=True, logprobs=1), dict(prompt=5)):
+    for options in (dict(suffix="a"), dict(best_of=3), dict(prompt=5)):
         with pytest.raises(openai.BadRequestError, match=next(iter(options))):
             client.complete(**options)
     with pytest.raises(openai.BadRequestError, match="tools are not supported"):

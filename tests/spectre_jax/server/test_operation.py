@@ -18,7 +18,7 @@ from spectre_jax.engine.dispatcher import Dispatcher
 from spectre_jax.engine.loop import EngineLoop
 from spectre_jax.engine.messages import NewRequest
 from spectre_jax.frontend.generation import Generation
-from spectre_jax.server import control
+from spectre_jax.server import info
 from spectre_jax.server.call import Call
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import assert_every_page_free, eventually, prompt
@@ -59,7 +59,7 @@ def test_health_answers_200_only_once_warm(client):
 
 
 def test_health_generate_notices_a_stuck_engine(client, gate, monkeypatch):
-    monkeypatch.setattr(control, "PROBE_SECONDS", 0.05)
+    monkeypatch.setattr(info, "PROBE_SECONDS", 0.05)
     assert "no token" in client.http.get("/health_generate").json()["error"]["message"]
 
 
@@ -73,8 +73,8 @@ def test_key_guards_all_but_health_and_metrics(plain):
             assert client.http.post(path, json=BODY).status_code == 401
         assert client.http.get("/v1/models", headers={"Authorization": b"Bearer \xff"}).status_code == 401
         assert {client.http.get(path).status_code for path in ("/health", "/health_generate", "/metrics")} == {200}
-        info = client.http.get("/server_info", headers={"Authorization": "Bearer sesame"})
-        assert (info.status_code, "sesame" in info.text) == (200, False)
+        shown = client.http.get("/server_info", headers={"Authorization": "Bearer sesame"})
+        assert (shown.status_code, "sesame" in shown.text) == (200, False)
 
 
 def test_large_body_gets_a_413_before_it_is_read(client):
@@ -87,7 +87,7 @@ def test_large_body_gets_a_413_before_it_is_read(client):
 def test_long_prompt_is_refused_without_tokenising_it_all(client, plain, monkeypatch):
     encode, lengths = plain.tokenizer.encode, []
     monkeypatch.setattr(plain.tokenizer, "encode", lambda text, **_: (lengths.append(len(text)), encode(text))[1])
-    with pytest.raises(openai.BadRequestError, match="context of 256"):
+    with pytest.raises(openai.BadRequestError, match="context length is 256 tokens"):
         client.chat("word " * 500_000)
     assert 0 < sum(lengths) < 10_000
 

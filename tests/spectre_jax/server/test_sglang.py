@@ -62,15 +62,17 @@ def test_options_that_ask_for_nothing_are_accepted(client):
         ('{"text": "a", "sampling_params": {"logit_bias": {"999": 1}}}', "between 0 and 263"),
         ('{"text": "a", "sampling_params": {"n": 129}}', "limit is 128"),
         (json.dumps({"text": ["a"] * 129}), "limit is 128"),
-        ('{"text": "a", "sampling_params": {"regex": "a"}}', "regex is not supported"),
+        ('{"text": "a", "sampling_params": {"regex": "("}}', "regex is not one that we can follow"),
         ('{"text": "a", "sampling_params": {"json_schema": "{"}}', "schema"),
         ('{"text": "a", "lora_path": "x"}', "lora_path is not supported"),
         ('{"text": "a", "\\ud800": 1}', "not valid Unicode"),
         ('{"text": "a", "stream": 1}', "stream"),
         pytest.param('{"text": ' + "[" * 100_000, "not valid JSON", id="deep"),
-        ('{"text": "a", "sampling_params": {"skip_special_tokens": false}}', "skip_special_tokens"),
-        ('{"text": "a", "return_logprob": true, "logprob_start_len": 0}', "logprob_start_len"),
-        ('{"text": "a", "token_ids_logprob": [1]}', "token_ids_logprob is not supported"),
+        ('{"text": "a", "sampling_params": {"skip_special_tokens": 0}}', "skip_special_tokens"),
+        ('{"text": "a", "return_logprob": true, "logprob_start_len": 0.5}', "logprob_start_len"),
+        ('{"text": "a", "return_logprob": true, "token_ids_logprob": [264]}', "between 0 and 263"),
+        ('{"input_ids": [[1], [2], [264]]}', "prompt 2: a token id"),
+        ('{"text": ["a", "b"], "sampling_params": [{}, {"ebnf": "root ::= x"}]}', "prompt 1: ebnf"),
     ],
 )
 def test_bad_request_gets_a_400_that_says_why(client, body, message):
@@ -88,7 +90,9 @@ def test_n_gives_each_prompt_its_choices_and_their_ids(client):
     assert [answer["output_ids"] for answer in answers] == expected
     assert [answer["meta_info"]["id"] for answer in answers] == ["x_0", "x_1", "y_0", "y_1"]
     streamed = events(client.http.post("/generate", json=body | {"stream": True}).text)
-    assert {event.pop("index"): event for event in streamed} == dict(enumerate(answers))
+    last = {event.pop("index"): event for event in streamed}
+    assert all(answer["meta_info"].pop("e2e_latency") > 0 for answer in (*answers, *last.values()))
+    assert last == dict(enumerate(answers))
 
 
 def test_null_max_new_tokens_runs_to_the_end_of_the_context(client):

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 import tokenizers
 import transformers
@@ -6,10 +9,11 @@ from hypothesis import strategies as st
 
 from spectre_jax import SpectreError
 from spectre_jax.frontend.chat import encode_chat
+from spectre_jax.frontend.conversation import Conversation
 from spectre_jax.frontend.text_stream import TextStream
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
-from tests.support.checkpoints import TEMPLATE
+from tests.support.checkpoints import EOS, TEMPLATE
 
 ALPHABET = "ab é日🙂"
 
@@ -55,6 +59,33 @@ def test_chat_prompt_matches_transformers(target_model, template):
     tokenizer = Tokenizer(open_checkpoint(target_model))
     tokenizer.chat_template = template
     assert encode_chat(tokenizer, messages) == expected
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_named_template_is_used_when_there_are_tools(target_model, tmp_path, in_files):
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(target_model)
+    reference.chat_template = {"default": TEMPLATE, "tool_use": "<tool_call>{{ tools | tojson }}" + TEMPLATE}
+    reference.save_pretrained(tmp_path, save_jinja_files=in_files)
+    messages = [{"role": "user", "content": "Hi"}]
+    for tools in (None, [{"type": "function", "function": {"name": "now"}}]):
+        expected = reference.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
+        assert Conversation(messages=messages, tools=tools or ()).render(Tokenizer(tmp_path))[0] == expected
+
+
+def test_add_bos_token_overrules_the_tokenizers_own_file(target_model, tmp_path):
+    def encoded(**settings):
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": {"content": "<eos>"}, **settings}))
+        tokenizer = Tokenizer(tmp_path)
+        assert tokenizer.encode("!", add_special_tokens=False) == [0]
+        return tokenizer.encode("!")
+
+    shutil.copy(f"{target_model}/tokenizer.json", tmp_path)
+    assert [encoded(), encoded(add_bos_token=False), encoded(add_bos_token=True)] == [[0], [0], [EOS, 0]]
+    adding = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    adding.post_processor = tokenizers.processors.TemplateProcessing("<eos> $A", special_tokens=[("<eos>", EOS)])
+    adding.save(str(tmp_path / "tokenizer.json"))
+    assert encoded() == encoded(add_bos_token=True) == [EOS, 0]
+    assert encoded(add_bos_token=False, tokenizer_class="LlamaTokenizerFast") == [0]
 
 
 def test_token_bytes_join_to_the_text(target_model):

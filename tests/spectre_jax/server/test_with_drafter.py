@@ -33,6 +33,7 @@ def same_answers(drafted, client, each, top=2):
     answers, expected = drafted.generate(**body, rid="a"), client.generate(**body, rid="a")
     assert sum(answer["meta_info"]["spec_accept_token_num"] for answer in answers)
     for answer, wanted in zip(answers, expected, strict=True):
+        del answer["meta_info"]["e2e_latency"], wanted["meta_info"]["e2e_latency"]
         meta = {name: value for name, value in answer["meta_info"].items() if not name.startswith("spec_")}
         assert answer | {"meta_info": meta} == roughly(wanted)
     return answers

@@ -1,0 +1,126 @@
+"""Tries each new grammar in a child process, before the engine meets it.
+
+A short grammar can overflow llguidance's stack, or take gigabytes or minutes, and a thread can survive none of that.
+The child has a small stack, a cap on its memory and a low priority, and is killed when its client leaves.
+"""
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import resource
+import selectors
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import llguidance
+
+from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.core.params import Constraint
+from spectre_jax.sampling.grammar_source import to_lark
+
+MAX_SECONDS = 10
+LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_MAX_MEMORY = 1 << 30  # of address space
+_STACK_BYTES = 1792 << 10  # The engine's threads have 2 MiB at least.
+_MAX_CHILDREN = 4  # so that a slow grammar doesn't hold up the others
+_POLL_SECONDS = 0.02
+
+_free_places = threading.Semaphore(_MAX_CHILDREN)
+_idle: list["subprocess.Popen[bytes]"] = []  # A child exits when its standard input closes, so none outlives us.
+
+
+def try_grammar(constraint: Constraint, abandoned: Callable[[], bool]) -> str:
+    """Returns its Lark source, or raises `InputError` if it can't be followed."""
+    with _free_places:
+        _check_wanted(abandoned)
+        child = _take_child()
+        try:
+            reply = _ask(child, constraint, abandoned)
+        except BaseException:
+            child.kill()
+            child.communicate()
+            raise
+        _idle.append(child)
+    if "error" in reply:
+        raise InputError(reply["error"])
+    return reply["source"]
+
+
+def checked_matcher(tokenizer: llguidance.LLTokenizer, source: str, name: str) -> llguidance.LLMatcher:
+    matcher = llguidance.LLMatcher(tokenizer, source, log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()  # Some faults show only now.
+    if matcher.is_error():
+        raise InputError(f"{name} is not one that we can follow: {reason(matcher)}")
+    return matcher
+
+
+def reason(matcher: llguidance.LLMatcher) -> str:
+    return matcher.get_error().strip().partition("\n")[0][:300]
+
+
+def _check_wanted(abandoned: Callable[[], bool]) -> None:
+    if abandoned():
+        raise SpectreError("the client has left")
+
+
+def _take_child() -> "subprocess.Popen[bytes]":
+    with contextlib.suppress(IndexError):
+        while (child := _idle.pop()).poll() is not None:
+            child.communicate()
+        return child
+    # Each thread of NumPy's would take address space.
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,  # A crash here is the client's error, not the server's.
+        env=os.environ | variables,
+        start_new_session=True,  # Ctrl-C is for the parent to handle.
+    )
+
+
+def _ask(child: "subprocess.Popen[bytes]", constraint: Constraint, abandoned: Callable[[], bool]) -> dict[str, str]:
+    assert child.stdin
+    assert child.stdout
+    child.stdin.write(json.dumps(constraint).encode() + b"\n")
+    child.stdin.flush()
+    deadline = time.monotonic() + MAX_SECONDS
+    with selectors.DefaultSelector() as selector:
+        selector.register(child.stdout, selectors.EVENT_READ)
+        while not selector.select(_POLL_SECONDS):
+            _check_wanted(abandoned)
+            if time.monotonic() > deadline:
+                raise InputError(f"{constraint.kind} takes more than {MAX_SECONDS} seconds to compile")
+    if not (line := child.stdout.readline()):
+        raise InputError(f"{constraint.kind} is too deep or too large to compile")
+    return json.loads(line)
+
+
+def _answer_requests() -> None:
+    tokenizer = llguidance.LLTokenizer("byte")
+    for line in sys.stdin.buffer:
+        constraint = Constraint(*json.loads(line))
+        try:
+            reply = {"source": to_lark(constraint)}
+            checked_matcher(tokenizer, reply["source"], constraint.kind)
+        except InputError as error:
+            reply = {"error": str(error)}
+        print(json.dumps(reply), flush=True)
+
+
+def _main() -> None:
+    os.nice(10)
+    for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, _MAX_MEMORY)):
+        with contextlib.suppress(ValueError, OSError):  # A lower limit holds already.
+            resource.setrlimit(limit, (value, value))
+    threading.stack_size(_STACK_BYTES)
+    concurrent.futures.ThreadPoolExecutor(1).submit(_answer_requests).result()
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,101 @@
+"""The routes that use the tokenizer and the chat template, but not the engine."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastapi import APIRouter, Request
+from fastapi.responses import Response
+
+from spectre_jax.core.errors import InputError
+from spectre_jax.frontend.prompts import check_ids, naming_prompt
+from spectre_jax.server.anthropic_body import read_messages_body
+from spectre_jax.server.bodies import Body, JsonResponse, check_choices, load_conversation, read_body, split_batch
+from spectre_jax.server.chat_body import ChatBody
+from spectre_jax.server.exchange import Json
+from spectre_jax.server.options import MAX_TOKENIZED
+from spectre_jax.server.service import Service
+from spectre_jax.server.threads import parse_off_loop
+
+router = APIRouter()
+
+
+class _TokenizeBody(Body):
+    ignored = frozenset({"model"})
+
+    prompt: Any
+    add_special_tokens: bool = True
+
+
+class _DetokenizeBody(Body):
+    ignored = frozenset({"model"})
+
+    tokens: list[Any] = []  # noqa: RUF012
+    skip_special_tokens: bool = True
+
+
+@router.post("/tokenize")
+@router.post("/v1/tokenize")
+async def tokenize(http: Request) -> Response:
+    return await _answer(http, _tokenize)
+
+
+@router.post("/detokenize")
+@router.post("/v1/detokenize")
+async def detokenize(http: Request) -> Response:
+    return await _answer(http, _detokenize)
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(http: Request) -> Response:
+    return await _answer(http, _count_tokens)
+
+
+async def _answer(http: Request, work: Callable[[bytes, Service], Json]) -> Response:
+    service: Service = http.app.state.service
+    with service.admit() as call:  # Bodies that wait for a thread must not pile up without limit.
+        data = await read_body(http, service.options)
+        service.check_room(call, 1)
+        call.uploaded = True
+        return await parse_off_loop(data, lambda: JsonResponse(work(data, service)))
+
+
+def _tokenize(data: bytes, service: Service) -> Json:
+    deployment, parsed = service.loaded(), load_conversation(data, service.options)
+    limit = {"max_model_len": deployment.scheduler_config.context_length}
+    if isinstance(parsed, dict) and parsed.get("messages"):
+        tokens = _encode_chat(ChatBody.read(parsed), service)
+        return {"tokens": tokens, "count": len(tokens), **limit}
+    body = _TokenizeBody.read(parsed)
+    texts, batched = split_batch("prompt", body.prompt, (str,), "a string")
+    _check_size(texts, "characters", service)
+    each = [deployment.tokenizer.encode(str(text), add_special_tokens=body.add_special_tokens) for text in texts]
+    counts = [len(tokens) for tokens in each]
+    return {"tokens": each if batched else each[0], "count": counts if batched else counts[0], **limit}
+
+
+def _detokenize(data: bytes, service: Service) -> Json:
+    deployment, body = service.loaded(), _DetokenizeBody.parse(data)
+    batched = bool(body.tokens) and all(isinstance(tokens, list) for tokens in body.tokens)
+    each, texts = body.tokens if batched else [body.tokens], []
+    _check_size(each, "tokens", service)
+    for index, tokens in enumerate(each):
+        with naming_prompt(index, len(each)):
+            check_ids(tokens, max(deployment.tokenizer.vocab_size, deployment.scheduler_config.vocab_size))
+        texts.append(deployment.tokenizer.decode(tokens, skip_special_tokens=body.skip_special_tokens))
+    return {"text": texts if batched else texts[0]}
+
+
+def _count_tokens(data: bytes, service: Service) -> Json:
+    return {"input_tokens": len(_encode_chat(read_messages_body(data, service.options), service))}
+
+
+def _encode_chat(body: ChatBody, service: Service) -> list[int]:
+    text, _ = body.render(service)
+    _check_size([text], "characters", service)
+    return service.loaded().tokenizer.encode(text, add_special_tokens=False)
+
+
+def _check_size(inputs: Sequence[Sequence[Any]], unit: str, service: Service) -> None:
+    check_choices(len(inputs), service.options)
+    if (size := sum(map(len, inputs))) > MAX_TOKENIZED:
+        raise InputError(f"the input has {size} {unit}, and the limit is {MAX_TOKENIZED}")

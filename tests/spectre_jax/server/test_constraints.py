@@ -1,0 +1,123 @@
+"""Regular expressions, EBNF, schemas beside tools, and what a costly grammar may and may not do to others."""
+
+import concurrent.futures
+import contextlib
+import json
+import re
+import socket
+import subprocess
+from unittest.mock import Mock
+
+import jax.numpy as jnp
+import llguidance
+import numpy as np
+import openai
+import pytest
+import transformers
+
+from spectre_jax.core.params import Constraint
+from spectre_jax.core.tree import ROOT, TokenTree
+from spectre_jax.sampling import grammar, grammar_trial
+from spectre_jax.sampling.masks import apply_masks, pack_masks
+from spectre_jax.weights.checkpoint import open_checkpoint
+from spectre_jax.weights.tokenizer import Tokenizer
+from tests.support.chat_model import END_THINK
+from tests.support.checkpoints import EOS
+from tests.support.engines import eventually
+
+PATTERN = r"[a-c]{2}/\d\.é?"
+SUMS = 'root ::= term ("+" term){1,2}\nterm ::= [0-9] | "(" [x-z] ")"  # a comment'
+
+
+@pytest.mark.parametrize(
+    ("option", "pattern"),
+    [({"regex": PATTERN}, PATTERN), ({"ebnf": SUMS}, r"([0-9]|\([x-z]\))(\+([0-9]|\([x-z]\))){1,2}")],
+)
+def test_output_follows_a_regex_or_a_grammar(chat_client, option, pattern):
+    texts = [answer["text"] for answer in chat_client.generate(text="a", sampling_params={"n": 4, "seed": 0, **option})]
+    assert len(set(texts)) > 1
+    thinks_first = chat_client.chat(seed=2, logit_bias={END_THINK: 5, EOS: -20}, extra_body=option | {"top_k": -1})
+    assert thinks_first.choices[0].message.reasoning_content
+    for text in (*texts, thinks_first.choices[0].message.content):
+        assert re.fullmatch(pattern, text)
+
+
+def test_tools_with_a_schema_give_a_call_or_an_answer_that_follows_it(chat_client, chatty):
+    options = dict(
+        tools=[{"type": "function", "function": {"name": name}} for name in ("now", "later")],
+        response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["yes", "no"]}}},
+        parallel_tool_calls=False,
+        reasoning_effort="none",
+        seed=0,
+    )
+    opening, brace = chatty.tokenizer.token_id("<tool_call>"), chatty.tokenizer.token_id("}")
+    called = chat_client.chat(logit_bias={opening: 50, brace: 50}, **options).choices[0]
+    assert (called.finish_reason, called.message.content) == ("tool_calls", None)
+    assert [call.function.name in ("now", "later") for call in called.message.tool_calls] == [True]
+    answered = chat_client.chat(logit_bias={opening: -50}, **options).choices[0]
+    assert json.loads(answered.message.content) in ("yes", "no")
+
+
+def test_tokenizer_may_have_more_tokens_than_the_embedding(target_model, tmp_path):
+    larger = transformers.PreTrainedTokenizerFast.from_pretrained(target_model)
+    larger.add_tokens([f"<extra{index}>" for index in range(40)], special_tokens=True)
+    larger.save_pretrained(tmp_path)
+    grammars = grammar.Grammars(Tokenizer(tmp_path), open_checkpoint(target_model))
+    source = grammar.check_grammar(Constraint("json_schema", '{"type": "object"}'))
+    mask = grammars.load(source, stop_ids=frozenset([EOS])).masks([], TokenTree())[ROOT]
+    logits = apply_masks(jnp.zeros((1, 264)), jnp.array(pack_masks([(0, mask)], 1, 264)))
+    assert larger.decode(np.flatnonzero(np.isfinite(logits[0]))) == "{"
+
+
+def test_grammar_is_tried_once_and_compiled_once(client, monkeypatch):
+    tried, compiled = Mock(wraps=grammar.try_grammar), Mock(wraps=llguidance.LLMatcher)
+    monkeypatch.setattr(grammar, "try_grammar", tried)
+    monkeypatch.setattr(llguidance, "LLMatcher", compiled)
+    body = dict(text="a", sampling_params={"regex": "once", "n": 4})
+    with concurrent.futures.ThreadPoolExecutor(6) as threads:
+        answers = list(threads.map(lambda _: client.generate(**body), range(6)))
+    assert {choice["text"] for answer in answers for choice in answer} == {"once"}
+    assert (tried.call_count, compiled.call_count) == (1, 1)
+
+
+@pytest.fixture
+def stuck_children(monkeypatch):
+    """Each trial gets a child that never answers."""
+    children = []
+
+    def take_child():
+        children.append(subprocess.Popen(["sleep", "600"], stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        return children[-1]
+
+    monkeypatch.setattr(grammar_trial, "_take_child", take_child)
+    yield children
+    for child in children:
+        child.kill()
+
+
+def test_slow_grammars_hold_nobody_up_and_are_dropped_with_their_clients(client, stuck_children, monkeypatch):
+    monkeypatch.setattr(grammar_trial, "MAX_SECONDS", 600)
+    with contextlib.ExitStack() as stack:
+        for index in range(40):  # more than asyncio has threads
+            data = json.dumps({"text": "a", "sampling_params": {"regex": f"slow{index}", "n": 4}}).encode()
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", client.http.base_url.port)))
+            connection.sendall(
+                b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
+            )
+        eventually(lambda: sum(call.load for call in client.service.calls.copy()) == 160 and len(stuck_children) == 4)
+        assert len(client.generate(text="a", sampling_params={"max_new_tokens": 1})["output_ids"]) == 1
+    eventually(lambda: not client.service.calls)
+    assert all(child.poll() is not None for child in stuck_children)
+
+
+def test_grammar_that_compiles_for_too_long_is_refused(client, stuck_children, monkeypatch):
+    monkeypatch.setattr(grammar_trial, "MAX_SECONDS", 0.05)
+    with pytest.raises(openai.BadRequestError, match=r"regex takes more than 0\.05 seconds"):
+        client.chat(extra_body={"regex": "endless"})
+
+
+def test_grammar_that_crashes_llguidance_gets_a_400(client):
+    rules = "".join(f"r{index} ::= r{index + 1}\n" for index in reversed(range(3500)))
+    with pytest.raises(openai.BadRequestError, match="too deep or too large"):
+        client.chat(extra_body={"ebnf": f'r3500 ::= "a"\n{rules}root ::= r0'})
+    assert client.generate(text="a", sampling_params={"regex": "alive"})["text"] == "alive"
