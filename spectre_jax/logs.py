@@ -37,6 +37,12 @@ def set_up(level: str | int | None, process: str | None = None) -> None:
     hub_logging.get_logger().handlers.clear()  # It would print each message again, with no time.
     if number > logging.DEBUG:
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # The links report their own failures.
+        logging.getLogger("uvicorn.error").addFilter(_is_not_about_a_probe)
+
+
+def _is_not_about_a_probe(record: logging.LogRecord) -> bool:
+    """SGLang's router tries gRPC on each replica's HTTP port."""
+    return record.msg != "Invalid HTTP request received."
 
 
 @contextlib.contextmanager

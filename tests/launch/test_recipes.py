@@ -439,7 +439,7 @@ def shellcheck(*arguments, text=None):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", [*SCRIPTS, "replicas.sh"])
 def test_scripts_pass_shellcheck(script):
     shellcheck(RECIPES / script)
 

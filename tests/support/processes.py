@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import random
 import re
 import socket
 import subprocess
@@ -89,3 +90,13 @@ def free_port_pair():
         with socket.create_server(("127.0.0.1", 0)) as first, contextlib.suppress(OSError, OverflowError):
             socket.create_server(("127.0.0.1", first.getsockname()[1] + 1)).close()
             return first.getsockname()[1]
+
+
+def free_ports(count):
+    """The first of a run of free loopback ports, below those that the system hands out by itself."""
+    while True:
+        first = random.SystemRandom().randrange(20_000, 29_000)
+        with contextlib.suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
