@@ -42,6 +42,8 @@ def move_kv(caches: list[Array], sources: Array, destinations: Array, kernel: Ke
         from kernels_pallas.kv_cache import triton
 
         return triton.move_kv(caches, sources, destinations, kernel.interpret)
+    if len(sources) == 1:  # XLA would make slices of one move, fuse them, and copy the cache.
+        sources, destinations = jnp.tile(sources, 2), jnp.tile(destinations, 2)
     return [_write(cache, destinations, xla.read_kv(cache, sources), kernel) for cache in caches]
 
 

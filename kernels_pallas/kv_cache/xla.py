@@ -24,6 +24,18 @@ def read_kv(cache: Array, slots: Array) -> Array:
 
 
 def write_kv(cache: Array, slots: Array, kv: Array) -> Array:
+    if cache.shape[1] == 1:
+        return lax.platform_dependent(cache, slots, kv, cpu=_write_one_head, default=_write_rows)
+    return _write_rows(cache, slots, kv)
+
+
+def _write_one_head(cache: Array, slots: Array, kv: Array) -> Array:
+    """Restoring an axis of length 1 after `_write_rows` gives it another layout, which a CPU undoes with a copy."""
+    pages, offsets = jnp.divmod(slots, cache.shape[2])
+    return _typed(_bits(cache).at[pages, jnp.zeros_like(pages), offsets].set(_bits(kv[:, 0]), mode="drop"), cache)
+
+
+def _write_rows(cache: Array, slots: Array, kv: Array) -> Array:
     # Scattering whole rows keeps the cache's layout. Indexing page and offset makes XLA transpose all of it.
     return _typed(_flat(cache).at[_rows(cache, slots)].set(_bits(kv), mode="drop"), cache).reshape(cache.shape)
 

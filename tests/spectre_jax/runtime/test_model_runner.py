@@ -10,6 +10,7 @@ from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.request import Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import TokenTree
+from spectre_jax.runtime.compiler import Compilation
 from spectre_jax.runtime.model_runner import ModelRunner
 from spectre_jax.runtime.model_worker import ModelWorker
 from spectre_jax.runtime.setup import choose_scheduler_config
@@ -92,3 +93,12 @@ def test_programs_update_the_cache_in_place_and_touch_only_part_of_it(runner):
             assert memory.alias_size_in_bytes == 2 * one_layer
             assert memory.temp_size_in_bytes < one_layer / 10
             assert not re.search(rf"f32\[({PAGES}|{PAGES * 32}),\S* copy\(", program.as_text())
+
+
+def test_cache_with_one_kv_head_on_a_device_is_not_copied(target_model):
+    model = forward.load(target_model, tp_size=2)
+    options = EngineOptions(max_running_requests=2, chunked_prefill_size=16, max_total_tokens=16 * PAGES)
+    keys = [("forward", 1), ("forward", 16), ("draft", 4), ("compact", 1), ("compact", 4)]
+    programs = Compilation(model, choose_scheduler_config(model, options, drafts=True), keys=keys).result()
+    one_head = PAGES * 16 * 128 * 4
+    assert [key for key in keys if programs[key].memory_analysis().temp_size_in_bytes > one_head / 10] == []
