@@ -22,6 +22,7 @@ class Timings:
         self._bucket = bucket
         self._samples: dict[int, collections.deque[float]] = {}
         self._medians: dict[int, float] = {}
+        self._unaged: dict[int, float] = {}  # each bucket's seed, or its median when it was last measured
         self._seeds: dict[int, float] = {}
         self._touched: dict[int, int] = {}  # the count of records at which each bucket last changed
         self._untried: set[int] = set()  # seeded, and neither measured nor aged since
@@ -31,7 +32,7 @@ class Timings:
     def seed(self, seconds: float, size: int) -> None:
         """Sets a guess, which two real measurements outvote."""
         bucket = self._bucket(size)
-        self._seeds[bucket] = self._medians[bucket] = seconds
+        self._seeds[bucket] = self._medians[bucket] = self._unaged[bucket] = seconds
         self._samples[bucket], self._touched[bucket] = collections.deque([seconds], self._KEPT), self._records
         self._untried.add(bucket)
 
@@ -39,7 +40,7 @@ class Timings:
         bucket = self._bucket(size)
         samples = self._samples.setdefault(bucket, collections.deque(maxlen=self._KEPT))
         samples.append(seconds)
-        self._medians[bucket] = statistics.median_low(samples)
+        self._medians[bucket] = self._unaged[bucket] = statistics.median_low(samples)
         if len(samples) == self._KEPT:
             self._gaps.pop(bucket, None)
         self._correct_seeds(bucket)
@@ -53,6 +54,11 @@ class Timings:
         if bucket in self._medians:
             return self._medians[bucket]
         return self._medians.get(max((known for known in self._medians if known < bucket), default=-1), 0.0)
+
+    def last_known(self, size: int) -> float:
+        """As `estimate`, without the decay that gets an unused size tried."""
+        bucket = self._bucket(size)
+        return self._unaged.get(max((known for known in self._unaged if known <= bucket), default=-1), 0.0)
 
     def _correct_seeds(self, measured: int) -> None:
         """A seed is timed with no context to read. What that has added to one size, it will add to the larger ones."""

@@ -18,6 +18,7 @@ from spectre_jax.speculation.policy.estimates import Timings
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.remote.breaker import Breaker, State
 from spectre_jax.speculation.remote.compression import Compression
+from spectre_jax.speculation.remote.prefill_timing import PrefillTiming
 from spectre_jax.speculation.remote.request_state import DraftRequestState, DraftSpec
 
 logger = logging.getLogger(__name__)
@@ -97,6 +98,7 @@ class Session:
         self.draft_steps = Timings(lambda batch: (batch - 1).bit_length())
         self.tree_steps = Timings(lambda rows: (rows - 1).bit_length())
         self.round_trips = Timings()
+        self._prefills = PrefillTiming()
         self._link = link
         self._policy = policy
         self._config = config
@@ -220,9 +222,14 @@ class Session:
 
     def _allowance(self, pending: _Pending) -> float:
         """How long the reply may take without blame. Reading prompts is not worth a wait, but is no fault."""
-        chunk, gamma = self._config.prefill_chunk, self._config.draft_tokens
-        unread = sum([size for size in pending.sizes if size > gamma])
-        return self._deadline(pending) + -(-unread // chunk) * self._policy.target_steps.estimate(chunk)
+        if not (unread := self._unread(pending)):
+            return self._deadline(pending)
+        chunk = self._config.prefill_chunk
+        as_the_target = -(-unread // chunk) * self._policy.target_steps.last_known(chunk)
+        return self._deadline(pending) + max(as_the_target, _PATIENCE * self._prefills.estimate(unread))
+
+    def _unread(self, pending: _Pending) -> int:
+        return sum([size for size in pending.sizes if size > self._config.draft_tokens])
 
     def _absorb(self, pending: _Pending, reply: DraftReply, arrived_at: float) -> None:
         elapsed, self._other_load = arrived_at - pending.sent_at, reply.load
@@ -266,5 +273,7 @@ class Session:
         self.rpc_records.append(RpcRecord(pending.sent_at, elapsed, jobs, width, reply.steps, drafting, reading, sent))
         if reply.steps and drafting:
             (self.tree_steps if width else self.draft_steps).record(drafting / reply.steps, jobs * (width or 1))
+        if reading and (unread := self._unread(pending)):
+            self._prefills.record(reading, unread)
         # Queueing at the drafter belongs to the round trip. The one-off cost of reading a prompt does not.
         self.round_trips.record(max(0.0, elapsed - drafting - reading))
