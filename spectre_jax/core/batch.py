@@ -146,6 +146,8 @@ class RunnerOutput:
     logprobs: dict[int, Sequence[Logprob]] = dataclasses.field(default_factory=dict)
     prompt_logprobs: dict[Request, Sequence[Logprob]] = dataclasses.field(default_factory=dict)  # for `Batch.scored`
     errors: dict[int, SpectreError] = dataclasses.field(default_factory=dict)
+    # Filled in by the scheduler: how many of its tokens a request took, where that is not all of them.
+    cut_to: dict[int, int] = dataclasses.field(default_factory=dict)
     local_seconds: float = 0.0  # of the local source's drafting, if that was timed
 
 

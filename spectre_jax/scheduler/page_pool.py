@@ -3,6 +3,7 @@
 import array
 import collections
 import hashlib
+from collections.abc import Iterable
 
 from spectre_jax.core.sequence import PagedSequence
 
@@ -57,6 +58,20 @@ class PagePool:
             self._ref_counts[page] = 1
             sequence.pages.append(page)
         return True
+
+    def shortfall(self, sequence: PagedSequence, slots: int) -> int:
+        """The pages that must be freed before `reserve` can succeed."""
+        return max(0, self._pages_for(slots) - len(sequence.pages) - self.free_pages)
+
+    def count_to_release(self, sequences: Iterable[PagedSequence], pages: int) -> int | None:
+        """How many of `sequences`, from the first, must be released to free so many pages. None if all are too few."""
+        holders = collections.Counter[int]()
+        for count, sequence in enumerate(sequences, 1):
+            holders.update(sequence.pages)
+            pages -= sum([holders[page] == self._ref_counts[page] for page in sequence.pages])
+            if pages <= 0:
+                return count
+        return None
 
     def publish(self, sequence: PagedSequence, settled: int) -> None:
         """Offers for reuse the full, computed pages within the first `settled` tokens."""

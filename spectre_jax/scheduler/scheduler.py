@@ -10,17 +10,21 @@ from spectre_jax.scheduler.catch_up import plan_catch_ups, record_catch_ups
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.scheduler.prefills import Prefills
 
+_PREFILL_SHARE = 0.75  # of the nodes that decodes leave, which drafts can't take from a prompt
+
 
 class Scheduler:
-    """First come, first served. Decodes go first, drafts next, and prefill chunks fill what is left.
+    """First come, first served. Decodes go first, and drafts and prefill chunks share what is left.
 
     It may schedule a step while the one before is in flight. It then knows only the most that a request can have
     grown by, and reserves pages for that. A request that ends gives up its slot and pages at once: the device runs
     steps in order, so whoever gets them writes after the step in flight has.
     """
 
-    def __init__(self, pool: PagePool, config: SchedulerConfig, reclaim: Callable[[], bool] = lambda: False) -> None:
-        """`reclaim` frees pages that something less urgent holds, and says whether there were any."""
+    def __init__(
+        self, pool: PagePool, config: SchedulerConfig, reclaim: Callable[[int], bool] = lambda _: False
+    ) -> None:
+        """`reclaim` frees so many of the pages that something less urgent holds, or else none, and says which."""
         self._pool = pool
         self._config = config
         self._reclaim = reclaim
@@ -82,13 +86,12 @@ class Scheduler:
         catch_ups = self._catch_ups(decodes, proposal.local, unseen) if self._has_draft_model else []
 
         running_before = len(self.running)
-        spare_nodes = self._config.step_nodes - len(decodes) - proposal.budget
-        prefills = self._prefill(min(self._config.prefill_chunk, spare_nodes))
+        room = self._config.step_nodes - len(decodes)
+        room = max(room - proposal.budget, int(_PREFILL_SHARE * room))
+        prefills = self._prefill(min(self._config.prefill_chunk, room))
         chunks = prefills.chunks
-        if chunks and proposal.elastic:  # The least likely drafts give way, to spare the step a larger bucket.
-            others = len(decodes) + sum(chunk.end - chunk.start for chunk in chunks)
-            if (bucket := self._config.barely_passed(others + proposal.budget)) >= others:
-                proposal = proposal._replace(budget=bucket - others)
+        if chunks:
+            proposal = self._give_way(proposal, len(decodes) + sum(chunk.end - chunk.start for chunk in chunks))
         admitted = self.running[running_before:]
         self._latest = Batch(
             decodes, chunks, proposal, admitted, self._new_pages(), catch_ups, prefills.score(), prefills.copies
@@ -101,13 +104,14 @@ class Scheduler:
         record_catch_ups(batch)
         for index, (request, tokens) in enumerate(zip(batch.sampled, result.tokens, strict=True)):
             if request.finished:
+                result.cut_to[index] = 0
                 continue
             if index in result.errors:
                 output = EngineOutput(request.id, [], error=result.errors[index])
             else:
                 output = request.commit(tokens)
                 output.drafted = result.drafted[index]
-                output.accepted = len(tokens) - 1
+                output.accepted = max(0, len(output.tokens) - 1)
                 if index in result.logprobs:
                     output.logprobs = result.logprobs[index][: len(output.tokens)]
                 output.prompt_logprobs = result.prompt_logprobs.get(request, ())
@@ -116,6 +120,7 @@ class Scheduler:
                 if sequence.computed // page_size > len(sequence.digests):
                     self._pool.publish(sequence, sequence.computed)
             if output.finish_reason or output.error:
+                result.cut_to[index] = len(output.tokens)
                 self.finish(request)
             outputs.append(output)
         for request, _, _, is_last in batch.prefills:
@@ -167,6 +172,13 @@ class Scheduler:
         for request, nodes in most_nodes.items():
             request.in_flight = 1 + (nodes if nodes < budget else budget)
         return proposal._replace(candidates=candidates, budget=budget, local=local)
+
+    def _give_way(self, proposal: Proposal, others: int) -> Proposal:
+        """The least likely drafts make room for the step's `others` nodes, or spare it a larger bucket."""
+        budget = min(proposal.budget, self._config.step_nodes - others)
+        if proposal.elastic and (bucket := self._config.barely_passed(others + budget)) >= others:
+            budget = bucket - others
+        return proposal._replace(budget=budget)
 
     def _catch_ups(self, decodes: list[Request], local: LocalDraft | None, unseen: dict[Request, int]) -> list[CatchUp]:
         if unseen:
@@ -227,7 +239,7 @@ class Scheduler:
         return entries
 
     def _reserve(self, request: Request, tokens: int) -> bool:
-        while not self._pool.reserve(request.sequence, tokens):
-            if not self._reclaim():
-                return False
-        return True
+        pool, sequence = self._pool, request.sequence
+        if pool.reserve(sequence, tokens):
+            return True
+        return self._reclaim(pool.shortfall(sequence, tokens)) and pool.reserve(sequence, tokens)

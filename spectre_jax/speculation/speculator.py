@@ -130,6 +130,11 @@ def _count(round_: Round, batch: Batch, output: RunnerOutput) -> None:
         for source in map(Source, np.flatnonzero(drafted).tolist()):
             stats.drafted_by[source] += int(drafted[source])
             stats.accepted_by[source] += int(accepted[source])
+        for index, kept in output.cut_to.items():
+            if output.drafted[index]:  # What follows a stop is no gain, and a pass after the end is no part of it.
+                source = Source(output.sources[index])
+                stats.accepted_by[source] -= len(output.tokens[index]) - max(kept, 1)
+                stats.drafted_by[source] -= 0 if kept else output.drafted[index]
     if round_.mode is not Mode.PLAIN:
         stats.speculated += len(round_.requests)
         sources = zip(batch.decodes, output.sources, strict=False)

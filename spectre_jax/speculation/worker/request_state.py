@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from spectre_jax.core.batch import Move
 from spectre_jax.core.messages import IDLE_SECONDS, MAX_DRAFT_STEPS, DraftJob
@@ -102,37 +103,34 @@ class DraftRequests:
         sequence = request.sequence
         if not sequence.pages:
             self._pool.reuse_prefix(sequence)
-        while not self._pool.reserve(sequence, request.slots):
-            if not self.evict(spare, request.target):
-                return False
-        return True
+        if shortfall := self._pool.shortfall(sequence, request.slots):
+            self.evict(shortfall, spare, request.target)
+        return self._pool.reserve(sequence, request.slots)
 
     def reserve_spare(self, request: DraftRequest, branches: int) -> bool:
         """Finds pages for branches, which are worth nobody's eviction."""
         most = self._config.pages_per_sequence * self._config.page_size
         return self._pool.reserve(request.sequence, min(request.slots + branches, most))
 
-    def evict(self, spare: Collection[DraftRequest] = (), for_target: int | None = None) -> bool:
-        """Frees a request's pages, from the target that has most. Its tokens stay, so the target needn't know.
-
-        A target takes only from itself and from those that have more, so shares even out.
-        """
-        pages = {target: sum(len(s.sequence.pages) for s in held.values()) for target, held in self._held.items()}
-        own = 0 if for_target is None else pages[for_target]
-        for target in sorted(pages, key=lambda target: -pages[target]):
-            if pages[target] > own or target == for_target:
-                for request in self._held[target].values():
-                    if request.sequence.pages and request not in spare:
-                        self._pool.release(request.sequence)
-                        request.tree = None
-                        return True
-        return False
+    def evict(self, pages: int, spare: Collection[DraftRequest] = (), for_target: int | None = None) -> bool:
+        """Frees so many pages, or none if it can't. The requests' tokens stay, so their targets needn't know."""
+        candidates = {
+            target: [request for request in held.values() if request.sequence.pages and request not in spare]
+            for target, held in self._held.items()
+        }
+        # A request that can't fit asks in every round, so the usual refusal must be quick.
+        if sum([len(request.sequence.pages) for own in candidates.values() for request in own]) < pages:
+            return False
+        victims, again = itertools.tee(self._eviction_order(candidates, for_target))
+        count = self._pool.count_to_release((victim.sequence for victim in again), pages)
+        for victim in itertools.islice(victims, count or 0):
+            self._drop_pages(victim)
+        return count is not None
 
     def evict_all(self) -> None:
         for held in self._held.values():
             for request in held.values():
-                self._pool.release(request.sequence)
-                request.tree = None
+                self._drop_pages(request)
 
     def expire(self, now: float) -> None:
         """Forgets requests whose release was lost, or whose target has frozen."""
@@ -148,6 +146,28 @@ class DraftRequests:
         self._sharpness.pop(target, None)
         for request in self._held.pop(target, collections.OrderedDict()).values():
             self._pool.release(request.sequence)
+
+    def _eviction_order(
+        self, candidates: dict[int, list[DraftRequest]], for_target: int | None
+    ) -> Iterator[DraftRequest]:
+        """Each is the longest unused of the target that then has most pages.
+
+        A target takes only from itself and from those that have more, so shares even out.
+        """
+        pages = {target: sum(len(s.sequence.pages) for s in held.values()) for target, held in self._held.items()}
+        queues = {target: collections.deque(own) for target, own in candidates.items()}
+        while True:
+            floor = 0 if for_target is None else pages[for_target]
+            givers = [target for target in queues if queues[target] and (pages[target] > floor or target == for_target)]
+            if not givers:
+                return
+            victim = queues[max(givers, key=pages.__getitem__)].popleft()
+            pages[victim.target] -= len(victim.sequence.pages)
+            yield victim
+
+    def _drop_pages(self, request: DraftRequest) -> None:
+        self._pool.release(request.sequence)
+        request.tree = None
 
     def _advance(self, request: DraftRequest, tree: GrowingTree, tokens: list[int]) -> list[Move]:
         """Keeps the KV of the path that `tokens` took through the tree, and of all below it."""

@@ -65,6 +65,42 @@ def test_draft_state_is_evicted_before_a_user_is_preempted_and_comes_back_unaske
     assert ask(drafter, 0, job(7, draft[:1], steps=3, keep=24)).drafts[7].tokens == draft[1:]
 
 
+def held_pages(drafter):
+    return [len(request.sequence.pages) for request in drafter.drafter.requests._held[0].values()]
+
+
+@pytest.mark.parametrize(("user_pages", "left"), [(5, [3, 3, 3]), (6, [0, 3, 3]), (9, [0, 0, 3]), (15, [3, 3, 3])])
+def test_user_evicts_only_what_would_be_enough(user_pages, left):
+    """Of 20 pages, another user has 6, and 5 are free."""
+    simulation = Simulation("plain", num_pages=20, prefill_chunk=32, buckets=(32,))
+    drafter = simulation.drafter
+    ask(drafter, 0, *(job(key, [key] * 9) for key in range(3)))
+    simulation.add(range(100, 121), 4, drafter)
+    simulation.add(range(200, 200 + 4 * user_pages - 2), 2, drafter)
+    drafter.step()
+    assert held_pages(drafter) == left
+
+
+def test_pages_that_draft_requests_share_count_once_towards_enough():
+    simulation = Simulation("plain", num_pages=20, prefill_chunk=32, buckets=(32,))
+    drafter = simulation.drafter
+    ask(drafter, 0, job(0, range(17)))
+    ask(drafter, 0, job(0, [], keep=17))
+    ask(drafter, 0, job(1, range(17)), job(2, range(17)))
+    assert drafter.pool.free_pages == 13
+    simulation.add(range(100, 121), 4, drafter)
+    simulation.add(range(200, 258), 2, drafter)
+    drafter.step()
+    assert held_pages(drafter) == [5, 5, 5]
+
+
+def test_job_that_cannot_fit_evicts_no_other():
+    drafter = Simulation("plain", num_pages=10).drafter
+    ask(drafter, 0, job(0, range(9)))
+    assert ask(drafter, 0, job(1, range(100, 145))).drafts == {}
+    assert held_pages(drafter) == [3, 0]
+
+
 def test_draft_work_never_takes_a_users_pages():
     simulation = Simulation("plain", num_pages=10)
     user = simulation.add(range(16), 9, simulation.drafter)
