@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -85,6 +85,15 @@ def compare(source: Checkpoint, converted: Path) -> Comparison:
     return comparison
 
 
+def _config_for_transformers(source: Checkpoint) -> dict[str, Any]:
+    """It ignores YaRN's `attn_factor`, so it is given the amplitude that results."""
+    config = dict(source.raw_config)
+    for key in ("rope_scaling", "rope_parameters"):
+        if (config.get(key) or {}).get("attn_factor"):
+            config[key] = config[key] | {"attention_factor": source.config.rope.amplitude}
+    return config
+
+
 def reference_logits(source: Checkpoint, tokens: list[int]) -> np.ndarray:
     import torch
     import transformers
@@ -92,7 +101,7 @@ def reference_logits(source: Checkpoint, tokens: list[int]) -> np.ndarray:
     transformers.logging.set_verbosity_error()
     try:
         # The config is passed as we read it: with the user's overrides, and without a byte-order mark.
-        config = transformers.AutoConfig.for_model(**source.raw_config)
+        config = transformers.AutoConfig.for_model(**_config_for_transformers(source))
         model = transformers.AutoModelForCausalLM.from_pretrained(
             source.folder,
             config=config,

@@ -139,6 +139,12 @@ def test_overrides_and_files_saved_on_windows_carry_over(convert, target_model, 
     assert_same_logits(tmp_path / "out", by_hand)
 
 
+def test_verify_allows_for_the_attn_factor_that_transformers_ignores(convert, target_model, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256, "attn_factor": 0.878}
+    overrides = f"--json-model-override-args={json.dumps({'rope_scaling': yarn})}"
+    assert largest_difference(convert(target_model, tmp_path / "out", "--verify", overrides)) < 5e-4
+
+
 def test_named_templates_and_special_tokens_carry_over(convert, target_model, tmp_path):
     source = edited_copy(target_model, tmp_path / "source")
     Path(source, "additional_chat_templates").mkdir()

@@ -77,15 +77,17 @@ def events(response):
 
 
 def answers(port, text):
-    """The tokens from /generate and the text from chat, each whole and streamed."""
+    """The tokens from /generate and the text from chat, each whole and streamed, and the text from Responses."""
     generate = dict(text=text, sampling_params={"temperature": 0, "max_new_tokens": TOKENS})
     chat = dict(model="any", messages=[{"role": "user", "content": text}], temperature=0, max_tokens=TOKENS)
     chunks = events(post(port, "/v1/chat/completions", **chat, stream=True))
+    responded = post(port, "/v1/responses", model="any", input=text, temperature=0, max_output_tokens=TOKENS).json()
     return [
         post(port, "/generate", **generate).json()["output_ids"],
         events(post(port, "/generate", **generate, stream=True))[-1]["output_ids"],
         post(port, "/v1/chat/completions", **chat).json()["choices"][0]["message"]["content"],
         "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"]),
+        "".join(part["text"] for item in responded["output"] for part in item["content"]),
     ]
 
 
@@ -97,7 +99,7 @@ def test_replicas_share_a_drafter_and_lose_no_request_when_one_is_killed(target_
     def expected(text):
         prompts = (text, f"[user]{text}<eos>[assistant]")
         raw, chatted = (reference_greedy(target_model, plain.tokenizer.encode(each), TOKENS) for each in prompts)
-        return [raw, raw, *[plain.tokenizer.decode(chatted)] * 2]
+        return [raw, raw, *[plain.tokenizer.decode(chatted)] * 3]
 
     right = [expected(text) for text in TEXTS]
     port = free_ports(8)
@@ -130,7 +132,11 @@ def test_replicas_share_a_drafter_and_lose_no_request_when_one_is_killed(target_
         os.kill(victim, signal.SIGKILL)
         check_both_routers()
 
-        recipe.terminate()
+        body = {"text": "a", "sampling_params": {"max_new_tokens": 250, "ignore_eos": True}, "stream": True}
+        with httpx.stream("POST", f"http://127.0.0.1:{port}/generate", json=body, timeout=120, trust_env=False) as last:
+            recipe.terminate()
+            last.read()
+        assert len(events(last)[-1]["output_ids"]) == 250
         assert recipe.wait(120) == 0
         assert not started.keys() & processes().keys()
     assert asked_of_the_hub == []
