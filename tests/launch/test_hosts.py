@@ -12,8 +12,9 @@ from pathlib import Path
 
 import httpx
 import pytest
+import scipy.special
 
-from tests.support.checkpoints import edited_copy, reference_greedy
+from tests.support.checkpoints import edit_tensors, edited_copy, reference_greedy, reference_logits
 from tests.support.engines import deploy, eventually, prompt
 from tests.support.processes import free_port_pair, start
 
@@ -79,6 +80,39 @@ def test_two_hosts_give_the_tokens_of_transformers_and_then_drain(model, drafted
             *_, last, _ = (line.removeprefix("data: ") for line in response.iter_lines() if line)
         assert json.loads(last)["output_ids"] == reference_greedy(model, prompts[1], 12, repetition_penalty=1.5)
         assert [leader.process.wait(60), follower.process.wait(60)] == [0, 0], leader.log + follower.log
+
+
+def test_two_hosts_score_prompts_share_a_prefill_and_take_new_weights(target_model, draft_model, tmp_path):
+    tokens = prompt(21)
+
+    def assert_serves(model, version):
+        options = {"temperature": 0, "max_new_tokens": 8}
+        samples = leader.post({"input_ids": [tokens] * 2, "sampling_params": options}).json()
+        assert [each["output_ids"] for each in samples] == [reference_greedy(model, tokens, 8)] * 2
+        assert samples[1]["meta_info"]["cached_tokens"] == 20
+        scoring = {"return_logprob": True, "logprob_start_len": 0, "token_ids_logprob": [263]}
+        meta = leader.post({"input_ids": tokens, "sampling_params": options, **scoring}).json()["meta_info"]
+        expected = scipy.special.log_softmax(reference_logits(model, tokens)[:-1], axis=1)
+        own = [logprob for logprob, *_ in meta["input_token_logprobs"][1:]]
+        assert own == pytest.approx(expected[range(20), tokens[1:]], abs=1e-3)
+        assert [each[0][0] for each in meta["input_token_ids_logprobs"][1:]] == pytest.approx(
+            expected[:, 263], abs=1e-3
+        )
+        assert meta["weight_version"] == version
+
+    def update(folder):
+        url = f"{leader.url}/update_weights_from_disk"
+        return httpx.post(url, json={"model_path": folder}, timeout=120, trust_env=False)
+
+    # Only the follower's devices hold the end of the vocabulary.
+    broken = edit_tensors(edited_copy(draft_model, tmp_path), lambda tensors: tensors["lm_head.weight"][-1].div_(0))
+    with two_hosts(target_model) as (leader, _):
+        refusal = update(broken)
+        assert refusal.status_code == 400
+        assert re.match("on the host of rank 1: lm_head.weight in .* holds NaN", refusal.json()["message"])
+        assert_serves(target_model, "default")
+        assert update(draft_model).json()["success"]
+        assert_serves(draft_model, "1")
 
 
 def test_neither_host_compiles_at_a_second_start(target_model, monkeypatch):
