@@ -43,7 +43,7 @@ class EngineOutput:
     error: SpectreError | None = None
     logprobs: Sequence[Logprob] = ()  # for each token, if they were asked for
     drafted: int = 0  # tokens that the pass verified
-    accepted: int = 0  # those of them that it accepted: all of `tokens` but the last
+    accepted: int = 0  # those of them that it accepted, up to the request's end
     cached_tokens: int = 0  # prompt tokens whose KV was reused
     prompt_logprobs: Sequence[Logprob] = ()  # for the next of the prompt's tokens after `logprob_start_len`
     weight_version: str = FIRST_WEIGHT_VERSION

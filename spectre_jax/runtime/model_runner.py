@@ -1,7 +1,5 @@
 """Turns batches into calls of the compiled programs, and their results into tokens."""
 
-import dataclasses
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from spectre_jax.core.batch import (
-    NO_SOURCE,
     Batch,
     Call,
     CatchUp,
@@ -20,45 +17,24 @@ from spectre_jax.core.batch import (
     Move,
     Proposal,
     RunnerOutput,
-    VerifiedNodes,
 )
-from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.params import MAX_LISTED_LOGPROBS
 from spectre_jax.core.request import Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
-from spectre_jax.core.tree import MAX_DRAFT, ROOT
+from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.runtime import local_inputs, packing, warm_up
 from spectre_jax.runtime.device_state import pack_updates
 from spectre_jax.runtime.draft_selection import pack_proposal
-from spectre_jax.runtime.grammar_masks import grammar_failure, grammar_masks
+from spectre_jax.runtime.grammar_masks import grammar_masks
 from spectre_jax.runtime.model_worker import ModelWorker
-from spectre_jax.runtime.prompt_scoring import read_scores, scoring_calls
-from spectre_jax.runtime.step_inputs import PADDING, Rows, pack_step
+from spectre_jax.runtime.pending_step import PendingStep, read_output
+from spectre_jax.runtime.prompt_scoring import scoring_calls
+from spectre_jax.runtime.step_inputs import pack_step
 from spectre_jax.runtime.warm_up import NO_BUFFER
-from spectre_jax.sampling.logprobs import cut_table
 from spectre_jax.sampling.masks import mask_chunks
 from spectre_jax.sampling.penalties import pack_loads
 
 _TIMED_STEPS = 4  # of the local source, in one call
-
-
-@dataclasses.dataclass(slots=True)
-class PendingStep:
-    """A step that the device has been given. Its arrays are the device's, and may not be ready."""
-
-    batch: Batch
-    special: list[int]  # the sampled requests with penalties, a grammar or logprobs
-    rows: Any
-    result: Any  # of `sample`; before that, and for a step that samples nothing, of `forward`
-    awaits_masks: bool = False
-    logprobs: Any = None
-    prompt_logprobs: list[Any] = dataclasses.field(default_factory=list)  # a table for each block of rows
-    errors: dict[int, SpectreError] = dataclasses.field(default_factory=dict)  # of grammars that gave no masks
-    local_seconds: float = 0.0  # for which the host waited, to time the local source
-
-    @property
-    def ready(self) -> bool:
-        return self.result.is_ready()
 
 
 class ModelRunner:
@@ -131,35 +107,7 @@ class ModelRunner:
             step.prompt_logprobs[-1].block_until_ready()
 
     def collect(self, step: PendingStep) -> RunnerOutput:
-        sampled = step.batch.sampled
-        scores = read_scores(step.batch.scored, step.prompt_logprobs) if step.batch.scored else {}
-        if not sampled:
-            return RunnerOutput([], [], [], prompt_logprobs=scores)
-        result = np.asarray(step.result)
-        chosen, *fields = result[:, : np.count_nonzero(result[1] != PADDING)]
-        rows, accepted = Rows(*fields), chosen >= 0
-        tokens = chosen[accepted].tolist()
-        ends = np.bincount(rows.sequence[accepted], minlength=len(sampled)).cumsum().tolist()
-        spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
-        in_draft = rows.rank != ROOT
-        sources = np.full(len(sampled), NO_SOURCE)
-        sources[rows.sequence] = rows.source
-        drafted = np.bincount(rows.sequence[in_draft], minlength=len(sampled))
-        output = RunnerOutput([tokens[span] for span in spans], drafted.tolist(), sources.tolist())
-        output.prompt_logprobs = scores
-        output.local_seconds = step.local_seconds
-        if step.batch.proposal.candidates or step.batch.proposal.local:
-            columns = (rows.source, rows.rank, rows.chance.view(np.float32), accepted)
-            output.nodes = VerifiedNodes(*(column[in_draft] for column in columns))
-
-        table = None if step.logprobs is None else np.asarray(step.logprobs)[np.flatnonzero(accepted)]
-        for index in step.special:
-            params = sampled[index].sampling.params
-            if table is not None and params.logprobs is not None:
-                output.logprobs[index] = cut_table(table[spans[index]], params)
-            if error := step.errors.get(index) or grammar_failure(sampled[index], output.tokens[index]):
-                output.errors[index] = error
-        return output
+        return read_output(step)
 
     def prefill(self, chunks: dict[PagedSequence, int]) -> None:
         """For a drafter: computes the KV of each sequence's next tokens."""

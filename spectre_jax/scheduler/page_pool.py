@@ -32,11 +32,11 @@ class PagePool:
         return len(self._blank) + len(self._cached)
 
     def reuse_prefix(self, sequence: PagedSequence, limit: int | None = None) -> None:
-        """Starts a sequence that holds no page on the published pages that match its first `limit` tokens."""
+        """Extends a sequence that holds only published pages, or none, by those that match up to `limit` tokens."""
         if limit is None:  # The last token is left to compute, since the next one is sampled from its logits.
             limit = len(sequence.tokens) - 1
         while sequence.computed + self._page_size <= limit:
-            digest = self._next_digest(sequence)
+            digest = self.next_digest(sequence)
             page = self._page_of.get(digest)
             if page is None:
                 return
@@ -79,7 +79,7 @@ class PagePool:
         if sequence.draft_computed is not None:
             end = min(end, sequence.draft_computed)
         for index in range(len(sequence.digests), end // self._page_size):
-            digest = self._next_digest(sequence)
+            digest = self.next_digest(sequence)
             sequence.digests.append(digest)
             if digest not in self._page_of:
                 self._page_of[digest] = sequence.pages[index]
@@ -116,6 +116,12 @@ class PagePool:
         while self._cached:
             self._blank.append(self._evict())
 
+    def next_digest(self, sequence: PagedSequence) -> bytes:
+        """Of the first page that the sequence has not published."""
+        start = len(sequence.digests) * self._page_size
+        tokens = array.array("q", sequence.tokens[start : start + self._page_size + self._lookahead])
+        return hashlib.sha256((sequence.digests[-1] if start else sequence.tenant) + tokens.tobytes()).digest()
+
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
         del self._page_of[self._digest_of.pop(page)]
@@ -123,8 +129,3 @@ class PagePool:
 
     def _pages_for(self, slots: int) -> int:
         return -(-slots // self._page_size)
-
-    def _next_digest(self, sequence: PagedSequence) -> bytes:
-        start = len(sequence.digests) * self._page_size
-        tokens = array.array("q", sequence.tokens[start : start + self._page_size + self._lookahead])
-        return hashlib.sha256((sequence.digests[-1] if start else sequence.tenant) + tokens.tobytes()).digest()

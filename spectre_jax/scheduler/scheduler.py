@@ -111,7 +111,7 @@ class Scheduler:
             else:
                 output = request.commit(tokens)
                 output.drafted = result.drafted[index]
-                output.accepted = max(0, len(output.tokens) - 1)
+                output.accepted = min(len(tokens[:-1]), len(output.tokens))
                 if index in result.logprobs:
                     output.logprobs = result.logprobs[index][: len(output.tokens)]
                 output.prompt_logprobs = result.prompt_logprobs.get(request, ())

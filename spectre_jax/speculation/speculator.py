@@ -133,7 +133,7 @@ def _count(round_: Round, batch: Batch, output: RunnerOutput) -> None:
         for index, kept in output.cut_to.items():
             if output.drafted[index]:  # What follows a stop is no gain, and a pass after the end is no part of it.
                 source = Source(output.sources[index])
-                stats.accepted_by[source] -= len(output.tokens[index]) - max(kept, 1)
+                stats.accepted_by[source] -= len(output.tokens[index][kept:-1])
                 stats.drafted_by[source] -= 0 if kept else output.drafted[index]
     if round_.mode is not Mode.PLAIN:
         stats.speculated += len(round_.requests)

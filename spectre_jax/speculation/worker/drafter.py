@@ -152,15 +152,23 @@ class Drafter:
         return batch
 
     def _prefill(self, batch: list[DraftRequest]) -> tuple[list[DraftRequest], int]:
-        """Reads one chunk of the contexts, up to their last tokens, which start the drafting loop."""
+        """Reads one chunk of the contexts, up to their last tokens, which start the drafting loop.
+
+        Of several samples of one prompt, one reads a page while the others wait to reuse it.
+        """
         counts, budget = {}, self._config.prefill_chunk
+        pages_read: set[bytes | None] = set()
         for request in batch:
-            if count := min(budget, request.sequence.num_uncomputed - 1):
-                counts[request] = count
-                budget -= count
+            if not budget or request.sequence.num_uncomputed == 1:
+                continue
+            page = self.requests.skip_cached(request)
+            if page is None or page not in pages_read:
+                pages_read.add(page)
+                counts[request] = min(budget, request.sequence.num_uncomputed - 1)
+                budget -= counts[request]
         self._runner.prefill({request.sequence: count for request, count in counts.items()})
         for request, count in counts.items():
-            request.sequence.computed += count
+            self.requests.record_read(request, count)
         return list(counts), 1
 
     def _draft(self, batch: list[DraftRequest]) -> tuple[list[DraftRequest], int]:

@@ -12,6 +12,7 @@ from spectre_jax.core.params import tenant_of
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.sequence import PagedSequence, common_prefix
+from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.speculation.worker.draft_tree import GrowingTree
 
@@ -35,6 +36,11 @@ class DraftRequest:
     depth: int = 0  # that the order asks for
     tree: GrowingTree | None = None  # holds the guesses in place of `sequence`, if the order asks for a tree
     used_at: float = 0.0
+
+    @property
+    def settled(self) -> int:
+        """Leading tokens that its target won't take back. A context may end in a draft."""
+        return self.context_len - MAX_DRAFT
 
     @property
     def slots(self) -> int:
@@ -106,6 +112,27 @@ class DraftRequests:
         if shortfall := self._pool.shortfall(sequence, request.slots):
             self.evict(shortfall, spare, request.target)
         return self._pool.reserve(sequence, request.slots)
+
+    def skip_cached(self, request: DraftRequest) -> bytes | None:
+        """Takes the pages of its context that others have published since it reserved its own.
+
+        Returns the digest of the page that it reads next, if another request could read that for it.
+        """
+        sequence, page_size = request.sequence, self._config.page_size
+
+        def can_reuse() -> bool:
+            is_settled = sequence.computed + page_size <= request.settled
+            return is_settled and sequence.computed == len(sequence.digests) * page_size and not request.tree
+
+        if can_reuse():
+            self._pool.roll_back(sequence, sequence.computed)
+            self._pool.reuse_prefix(sequence, request.settled)
+            self._pool.reserve(sequence, request.slots)  # It needs no more pages than it has just returned.
+        return self._pool.next_digest(sequence) if can_reuse() else None
+
+    def record_read(self, request: DraftRequest, tokens: int) -> None:
+        request.sequence.computed += tokens
+        self._pool.publish(request.sequence, request.settled)
 
     def reserve_spare(self, request: DraftRequest, branches: int) -> bool:
         """Finds pages for branches, which are worth nobody's eviction."""

@@ -77,7 +77,8 @@ def test_drafts_accepted_past_a_stop_are_not_counted(host_step, length):
     simulation.rate(20)
     outputs, status = simulation.outputs[request.id], simulation.target.status()
     assert (len(request.sequence.tokens), simulation.stats.overlapped > 0) == (1 + length, host_step > 0)
-    assert status.accepted_tokens["remote"] == sum(each.accepted for each in outputs) == length - len(outputs) > 0
+    assert [each.accepted for each in outputs] == [min(each.drafted, len(each.tokens)) for each in outputs]
+    assert status.accepted_tokens["remote"] == sum(each.accepted for each in outputs) > 0
     assert status.drafted_tokens["remote"] == sum(each.drafted for each in outputs)
 
 

@@ -109,6 +109,15 @@ def test_draft_work_never_takes_a_users_pages():
     assert (len(user.sequence.pages), simulation.drafter.scheduler.preemptions) == (4, 0)
 
 
+@pytest.mark.parametrize("chunk", [128, 4096])
+def test_drafter_reads_a_prompt_about_once_for_all_of_its_samples(chunk):
+    sizes = dict(batch=16, page_size=64, prefill_chunk=chunk, buckets=(16, 4096))
+    drafter = Simulation("plain", acceptance=1.0, audit=True, **sizes).drafter
+    drafts = ask(drafter, 0, *(job(key, range(1000)) for key in range(16))).drafts
+    assert tokens_read(drafter) == 999 + 15 * (999 % 64)
+    assert list(drafts.values()) == [ask(drafter, 1, job(0, range(1000))).drafts[0]] * 16
+
+
 def test_small_order_does_not_wait_for_a_large_one():
     drafter, answered = Simulation("plain").drafter, {}
     for target, jobs in enumerate([[job(key, range(400)) for key in range(20)], [job(0, [1])]]):
