@@ -104,22 +104,22 @@ def test_anthropic_client_finishes_a_streamed_tool_conversation(chat_client, cha
 
 def test_both_apis_answer_as_transformers_does(chat_client, chat_model, reference):
     asked = reference.apply_chat_template(HI, add_generation_prompt=True, enable_thinking=False)["input_ids"]
-    expected = reference.decode(reference_greedy(chat_model, asked, 2), skip_special_tokens=True)
+    expected = reference.decode(reference_greedy(chat_model, asked, 12, min_new_tokens=12), skip_special_tokens=True)
 
-    options = dict(input="Hi", temperature=0, max_output_tokens=2, reasoning={"effort": "none"})
+    options = dict(input="Hi", temperature=0, max_output_tokens=12, extra_body={"min_tokens": 12}, reasoning={"effort": "none"})
     whole = chat_client.openai.responses.create(model="any", **options)
     openai.types.responses.Response.model_validate(whole.model_dump())
     for response in (whole, streamed_response(chat_client, **options)):
         assert (response.output_text, response.incomplete_details.reason) == (expected, "max_output_tokens")
-        assert (response.usage.input_tokens, response.usage.output_tokens) == (len(asked), 2)
+        assert (response.usage.input_tokens, response.usage.output_tokens) == (len(asked), 12)
 
-    options = dict(messages=HI, max_tokens=2, extra_body={"temperature": 0})
+    options = dict(messages=HI, max_tokens=12, extra_body={"temperature": 0, "min_tokens": 12})
     whole = chat_client.anthropic.messages.create(model="any", **options)
     anthropic.types.Message.model_validate(whole.model_dump())
     for message in (whole, streamed_message(chat_client, **options)):
         assert ([block.text for block in message.content], message.stop_reason) == ([expected], "max_tokens")
         assert message.usage.cache_read_input_tokens == 16
-        assert (message.usage.input_tokens, message.usage.output_tokens) == (len(asked) - 16, 2)
+        assert (message.usage.input_tokens, message.usage.output_tokens) == (len(asked) - 16, 12)
 
 
 def test_real_model_makes_the_call_or_the_json_that_is_asked_for(chat_client):
