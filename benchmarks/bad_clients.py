@@ -81,8 +81,8 @@ def large_schemas(port: int) -> None:
     while True:
         with contextlib.ExitStack() as stack:
             for _ in range(6):
-                properties = {f"p{index}": {"type": "string"} for index in range(2000)}
-                schema = {"title": secrets.token_hex(4), "type": "object", "properties": properties}
+                properties = {f"p{index}": {"const": index} for index in range(2000)}
+                schema = {"title": secrets.token_hex(4), "properties": properties, "required": [*properties][:600]}
                 stack.enter_context(_send(port, _with_schema(schema, n=4)))
             time.sleep(1)
 

@@ -13,7 +13,7 @@ from typing import Literal
 
 from spectre_jax.core.completion import Completion
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import FIRST_WEIGHT_VERSION, EngineOutput, FinishReason, Logprob
+from spectre_jax.core.request import EngineOutput, FinishReason, Logprob
 from spectre_jax.engine.client import EngineClient, ServedModel
 from spectre_jax.engine.messages import NewRequest
 from spectre_jax.frontend.jobs import Job, make_job
@@ -47,7 +47,7 @@ class Generation:
     output_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: Logprobs = dataclasses.field(default_factory=Logprobs)  # one for each id, if they were asked for
     prompt_logprobs: Logprobs = dataclasses.field(default_factory=Logprobs)
-    weight_version: str = FIRST_WEIGHT_VERSION
+    weight_version: str | None = None  # until the engine's first output
     finish_reason: FinishReason | Literal["abort"] | None = None
     cached_tokens: int = 0  # prompt tokens whose KV was reused
     drafted: int = 0  # draft tokens verified
@@ -107,6 +107,7 @@ class Generation:
 
     def completion(self) -> Completion:
         assert self.finish_reason in ("stop", "length")
+        assert self.weight_version
         scores_prompt = self.params.logprob_start_len is not None
         return Completion(
             text=self.stream.text,

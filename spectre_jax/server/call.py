@@ -18,6 +18,7 @@ from spectre_jax.server.threads import submit_off_loop
 
 _Event = tuple[int, EngineOutput | None] | SpectreError  # a job's output, or None to abort it; or the call's failure
 _BEHIND = 32  # outputs in the queue, for each unfinished job
+_CHEAP_TOKENS = 32  # in a cumulative event. A longer one is skipped as soon as the next is there.
 _TURN = 128  # outputs that a call takes before the others have their turn
 
 
@@ -61,7 +62,7 @@ class Call:
     def advance(self) -> Iterator[Generation]:
         """Yields a generation each time it advances, or less often while the caller is behind, and when it finishes.
 
-        An event of `/generate` repeats the whole answer, so a caller that is behind would never catch up otherwise.
+        A cumulative event repeats the whole answer, so a caller that is behind would never catch up otherwise.
         """
         submission = self._submission
         assert submission
@@ -73,8 +74,7 @@ class Call:
             except SpectreError:
                 self._failed = True
                 raise
-            behind = len(self._queue) > _BEHIND * submission.unfinished
-            if generation and (generation.finish_reason or not behind):
+            if generation and (generation.finish_reason or not self._is_behind(generation, submission.unfinished)):
                 yield generation
 
     def abort(self, rid: str | None = None) -> None:
@@ -96,6 +96,11 @@ class Call:
                 self._metrics.finished("error" if self._failed else "abort", time.monotonic() - self._arrival)
             self._submission.close()
             self._submission = None
+
+    def _is_behind(self, generation: Generation, unfinished: int) -> bool:
+        assert self._exchange
+        is_costly = self._exchange.is_cumulative and len(generation.output_ids) > _CHEAP_TOKENS
+        return len(self._queue) >= unfinished * (1 if is_costly else _BEHIND)
 
     def _submit(self, deployment: ServedModel, exchange: Exchange) -> Submission:
         """All the generations or, if one is refused, none."""

@@ -21,6 +21,7 @@ class Exchange(abc.ABC):
     """
 
     names_events: ClassVar[bool] = False
+    is_cumulative: ClassVar[bool] = False  # whether each event repeats the whole answer
     id: str
     stream: bool
     prompts: list[tuple[list[int], SamplingParams]]

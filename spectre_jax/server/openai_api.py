@@ -111,7 +111,8 @@ class OpenAIExchange(Exchange):
 
     def answer(self, generations: Sequence[Generation]) -> Json:
         choices = [choice.take(generation) for choice, generation in zip(self.choices, generations, strict=True)]
-        return self._wrap(choices, self._usage(generations), generations[0])
+        started = next((generation for generation in generations if generation.weight_version), generations[0])
+        return self._wrap(choices, self._usage(generations), started)
 
     def events(self, advanced: Generation, generations: Sequence[Generation]) -> Iterator[Json]:
         if piece := self.choices[advanced.index].take(advanced):

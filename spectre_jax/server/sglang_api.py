@@ -64,6 +64,8 @@ class _GenerateBody(Body):
 
 
 class Generate(Exchange):
+    is_cumulative: ClassVar[bool] = True
+
     def __init__(self, data: bytes, service: Service) -> None:
         self._arrival = time.monotonic()
         deployment, body = service.loaded(), _GenerateBody.parse(data)

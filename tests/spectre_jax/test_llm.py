@@ -2,10 +2,12 @@ import concurrent.futures
 import dataclasses
 import json
 import os
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.flax
 
 from spectre_jax import LLM, SamplingParams, SpectreError
 from tests.support.chat_model import write_chat_model
@@ -83,6 +85,15 @@ def test_chat_offers_tools_and_returns_their_calls(llm, monkeypatch):
     assert [(call.name, call.arguments) for call in answer.tool_calls] == [("now", "{}")]
     with pytest.raises(SpectreError, match="prompt 1: a conversation is"):
         llm.chat([hello, ["Hi"]])
+
+
+def test_weights_are_updated_from_arrays_and_from_a_folder(llm, target_model, draft_model):
+    arrays = safetensors.flax.load_file(f"{draft_model}/model.safetensors")
+    for source, model, version in ((arrays, draft_model, 7), (Path(target_model), target_model, None)):
+        name = llm.update_weights(source, version)
+        (answer,) = llm.generate(prompt(20), GREEDY)
+        assert (answer.output_ids, answer.weight_version) == (reference_greedy(model, prompt(20), 20), name)
+        assert name == str(version or 2)
 
 
 def test_misspelt_option_is_named(target_model):

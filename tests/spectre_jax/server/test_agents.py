@@ -106,7 +106,9 @@ def test_both_apis_answer_as_transformers_does(chat_client, chat_model, referenc
     asked = reference.apply_chat_template(HI, add_generation_prompt=True, enable_thinking=False)["input_ids"]
     expected = reference.decode(reference_greedy(chat_model, asked, 12, min_new_tokens=12), skip_special_tokens=True)
 
-    options = dict(input="Hi", temperature=0, max_output_tokens=12, extra_body={"min_tokens": 12}, reasoning={"effort": "none"})
+    options = dict(
+        input="Hi", temperature=0, max_output_tokens=12, extra_body={"min_tokens": 12}, reasoning={"effort": "none"}
+    )
     whole = chat_client.openai.responses.create(model="any", **options)
     openai.types.responses.Response.model_validate(whole.model_dump())
     for response in (whole, streamed_response(chat_client, **options)):
