@@ -58,7 +58,7 @@ def test_file_of_prompts_is_answered_in_order_and_never_overwritten(target_model
     source.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
     command = ["generate", f"--input={source}", f"--output={output}", f"--model={target_model}", "--raw", *SMALL_FLAGS]
     assert main([*command, "--context-length=50"]) == 1
-    assert "line 1: the prompt has 60 tokens" in capsys.readouterr().err
+    assert "line 1: prompt is too long: the input (60 tokens)" in capsys.readouterr().err
     assert main([*command, "--max-new-tokens=12"]) == 0
     assert int(re.search(r"(\d+) plain", capsys.readouterr().err)[1]) < 22  # Rounds are shared by the batch.
     for other in (
@@ -125,7 +125,7 @@ def test_each_mistake_gets_one_line(target_model, tmp_path, capfd):
             (["generate", "a", f"--model={tmp_path}"], "config.json"),
             (["generate", "a", f"--model={alien}"], "unsupported architecture MambaForCausalLM"),
             (["generate", "a", model, f"--draft-model={swapped}"], "tokenizers differ"),
-            (["generate", "a" * 300, model], "no room in a context of 256"),
+            (["generate", "a" * 300, model], "maximum context length is 256 tokens"),
             (["generate", "a", model, "--context-length=999"], "more than the model's 256"),
             (["generate", "a", model, "--drafter=nowhere"], "HOST:PORT"),
             (["generate", "a", model, "--tp=16"], "JAX sees 8"),
