@@ -53,7 +53,9 @@ def _with_schema(schema: Any, **options: Any) -> bytes:
 
 def deep_schema(port: int) -> None:
     """A schema of 1,400 references in a chain, again and again"""
-    chain = {str(index): {"items": {"$ref": f"#/d/{index + 1}"}} for index in range(1400)} | {"1400": {}}
+    chain: dict[str, Any] = {str(index): {"items": {"$ref": f"#/d/{index + 1}"}} for index in range(1400)} | {
+        "1400": {}
+    }
     _repeat(port, lambda: _with_schema({"d": chain, "$ref": "#/d/0"}), 400)
 
 

@@ -17,6 +17,7 @@ from spectre_jax.core.errors import InputError, SpectreError, first_line, split_
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine.devices import start_jax
 from spectre_jax.runtime import setup
+from spectre_jax.runtime.jax_cache import repairing_jax_cache
 from spectre_jax.runtime.local_model import DraftCheckpoint
 from spectre_jax.runtime.model_worker import ModelWorker
 from spectre_jax.runtime.worker_config import read_worker_config
@@ -70,7 +71,7 @@ def follow(
     draft, address, terms = _open_own_draft(options), host_port(host, port + 1), _terms(checkpoint, options)
     leader = Leader(address, options.node_rank, terms, on_failure, draft_model=_digest(draft) if draft else "")
     try:
-        with setup.explaining_out_of_memory():
+        with setup.explaining_out_of_memory(), repairing_jax_cache():
             join_jax(options)
             start_jax({})
             plan = read_worker_config(leader.worker_config())

@@ -22,6 +22,7 @@ from spectre_jax.models.placement import Placement
 from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.runtime import setup
 from spectre_jax.runtime.autotuning import choose_kernels, describe
+from spectre_jax.runtime.jax_cache import repairing_jax_cache
 from spectre_jax.runtime.local_model import DraftCheckpoint, layers_of
 from spectre_jax.runtime.model_runner import ModelRunner
 from spectre_jax.runtime.step_memory import fit_pool_to_steps
@@ -78,7 +79,7 @@ class Deployment:
         config, drafts = self.checkpoint.config, draft_address is not None
         self.grammars = Grammars(self.tokenizer, self.checkpoint)
 
-        with contextlib.ExitStack() as stack, setup.explaining_out_of_memory():
+        with contextlib.ExitStack() as stack, setup.explaining_out_of_memory(), repairing_jax_cache():
             followers = self._gather_followers(options, stack) if options.nnodes > 1 else None
             if followers:
                 followers.on_failure(on_lost_host)

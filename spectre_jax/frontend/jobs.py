@@ -72,7 +72,7 @@ def _grammar(
 def _text_stream(tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, chat: ChatFormat) -> TextStream:
     # The parser needs its markers, which some tokenizers count as special.
     markers = (THINK, END_THINK) * (chat.thinking != "off") + (CALL, END_CALL) * bool(chat.tools)
-    shown = {tokenizer.token_id(marker) for marker in markers}
+    shown = {token for token in map(tokenizer.token_id, markers) if token is not None}
     return TextStream(
         tokenizer.decode,
         params.stop,
