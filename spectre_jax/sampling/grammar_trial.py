@@ -1,7 +1,7 @@
 """Tries each new grammar in a child process, before the engine meets it.
 
 A short grammar can overflow llguidance's stack, or take gigabytes or minutes, and a thread can survive none of that.
-The child has a small stack, a cap on its memory and a low priority, and is killed when its client leaves.
+The child has a small stack, caps on its memory and time, and a low priority, and is killed when its client leaves.
 """
 
 import concurrent.futures
@@ -10,19 +10,19 @@ import json
 import os
 import resource
 import selectors
+import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 
 import llguidance
 
-from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.params import Constraint
 from spectre_jax.sampling.grammar_source import to_lark
 
-MAX_SECONDS = 10
+MAX_SECONDS = 10  # of the child's CPU time, which a busy machine doesn't add to
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _MAX_MEMORY = 1 << 30  # of address space
 _STACK_BYTES = 1792 << 10  # The engine's threads have 2 MiB at least.
@@ -87,29 +87,34 @@ def _take_child() -> "subprocess.Popen[bytes]":
 def _ask(child: "subprocess.Popen[bytes]", constraint: Constraint, abandoned: Callable[[], bool]) -> dict[str, str]:
     assert child.stdin
     assert child.stdout
-    child.stdin.write(json.dumps(constraint).encode() + b"\n")
+    child.stdin.write(json.dumps([MAX_SECONDS, *constraint]).encode() + b"\n")
     child.stdin.flush()
-    deadline = time.monotonic() + MAX_SECONDS
     with selectors.DefaultSelector() as selector:
         selector.register(child.stdout, selectors.EVENT_READ)
         while not selector.select(_POLL_SECONDS):
             _check_wanted(abandoned)
-            if time.monotonic() > deadline:
-                raise InputError(f"{constraint.kind} takes more than {MAX_SECONDS} seconds to compile")
-    if not (line := child.stdout.readline()):
-        raise InputError(f"{constraint.kind} is too deep or too large to compile")
-    return json.loads(line)
+    if line := child.stdout.readline():
+        return json.loads(line)
+    if child.wait() == -signal.SIGPROF:
+        raise InputError(f"{constraint.kind} takes more than {MAX_SECONDS} seconds to compile")
+    if child.returncode > 0:
+        raise SpectreError(f"the process that checks grammars failed with status {child.returncode}")
+    raise InputError(f"{constraint.kind} is too deep or too large to compile")
 
 
 def _answer_requests() -> None:
     tokenizer = llguidance.LLTokenizer("byte")
     for line in sys.stdin.buffer:
-        constraint = Constraint(*json.loads(line))
+        seconds, *fields = json.loads(line)
+        constraint = Constraint(*fields)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # The signal ends the process.
         try:
             reply = {"source": to_lark(constraint)}
             checked_matcher(tokenizer, reply["source"], constraint.kind)
         except InputError as error:
             reply = {"error": str(error)}
+        except BaseException as error:  # Python's own limits, or a panic in llguidance.
+            reply = {"error": f"{constraint.kind} can't be compiled: {type(error).__name__} {first_line(error)}"}
         print(json.dumps(reply), flush=True)
 
 

@@ -95,8 +95,7 @@ def stuck_children(monkeypatch):
         child.kill()
 
 
-def test_slow_grammars_hold_nobody_up_and_are_dropped_with_their_clients(client, stuck_children, monkeypatch):
-    monkeypatch.setattr(grammar_trial, "MAX_SECONDS", 600)
+def test_slow_grammars_hold_nobody_up_and_are_dropped_with_their_clients(client, stuck_children):
     with contextlib.ExitStack() as stack:
         for index in range(40):  # more than asyncio has threads
             data = json.dumps({"text": "a", "sampling_params": {"regex": f"slow{index}", "n": 4}}).encode()
@@ -110,10 +109,10 @@ def test_slow_grammars_hold_nobody_up_and_are_dropped_with_their_clients(client,
     assert all(child.poll() is not None for child in stuck_children)
 
 
-def test_grammar_that_compiles_for_too_long_is_refused(client, stuck_children, monkeypatch):
-    monkeypatch.setattr(grammar_trial, "MAX_SECONDS", 0.05)
-    with pytest.raises(openai.BadRequestError, match=r"regex takes more than 0\.05 seconds"):
-        client.chat(extra_body={"regex": "endless"})
+def test_grammar_that_compiles_for_too_long_is_refused(client, monkeypatch):
+    monkeypatch.setattr(grammar_trial, "MAX_SECONDS", 0.001)
+    with pytest.raises(openai.BadRequestError, match=r"json_schema takes more than 0\.001 seconds"):
+        client.chat(extra_body={"json_schema": {"properties": {f"p{index}": {} for index in range(4000)}}})
 
 
 def test_grammar_that_crashes_llguidance_gets_a_400(client):
