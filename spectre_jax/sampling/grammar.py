@@ -1,5 +1,7 @@
 """Constrained output: llguidance says which tokens may follow each node of a tree, and the rest are masked."""
 
+import dataclasses
+import time
 from collections.abc import Callable
 
 import llguidance
@@ -14,7 +16,23 @@ from spectre_jax.sampling.memo import Memo
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 
+MASK_SECONDS = 0.025  # of CPU time, that a grammar's masks may take on average. Most take less than a millisecond.
+_MOST_CREDIT_SECONDS = 1.0
 _sources = Memo[str](256)
+
+
+@dataclasses.dataclass
+class _Compiled:
+    """Shared by all the requests with one grammar."""
+
+    start: llguidance.LLMatcher  # only ever copied
+    # Every request waits for each mask, and llguidance's own limits let an ambiguous grammar's take seconds.
+    credit: float = _MOST_CREDIT_SECONDS
+
+    def charge(self, seconds: float) -> bool:
+        """Whether a mask of that cost is within the budget."""
+        self.credit = min(max(0.0, self.credit) + MASK_SECONDS - seconds, _MOST_CREDIT_SECONDS)
+        return self.credit >= 0
 
 
 def check_grammar(
@@ -34,7 +52,7 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
         """Holds the GIL for up to half a second, so it must come before serving."""
-        self._matchers = Memo[llguidance.LLMatcher](64)
+        self._compiled = Memo[_Compiled](64)
         self._tokenizer: llguidance.LLTokenizer | str  # or why there is none
         size = max(tokenizer.vocab_size, checkpoint.config.vocab_size)  # Either may have tokens that the other lacks.
         try:
@@ -47,18 +65,16 @@ class Grammars:
         tokenizer = self._tokenizer
         if isinstance(tokenizer, str):
             raise InputError(f"constrained output doesn't work with this model's tokenizer: {tokenizer}")
-        start = self._matchers.get(source, lambda: checked_matcher(tokenizer, source, "the grammar"))
-        return MatcherGrammar(start, tokenizer.eos_tokens, stop_ids, after)
+        compiled = self._compiled.get(source, lambda: _Compiled(checked_matcher(tokenizer, source, "the grammar")))
+        return MatcherGrammar(compiled, tokenizer.eos_tokens, stop_ids, after)
 
 
 class MatcherGrammar:
     """A `core.request.Grammar`."""
 
-    def __init__(
-        self, start: llguidance.LLMatcher, eos_ids: list[int], stop_ids: frozenset[int], after: int | None
-    ) -> None:
-        self._start = start  # shared with other requests, so only ever copied
-        self._matcher = start.deep_copy()
+    def __init__(self, compiled: _Compiled, eos_ids: list[int], stop_ids: frozenset[int], after: int | None) -> None:
+        self._compiled = compiled
+        self._matcher = compiled.start.deep_copy()
         self._eos_ids, self._stop_ids = eos_ids, stop_ids
         self._after = after  # None once it has come
         self._seen = 0  # tokens of the output
@@ -78,7 +94,11 @@ class MatcherGrammar:
         def visit(node: int, path: tuple[int, ...], taken: tuple[int, ...] | None) -> None:
             """`taken` is the part of `path` that belongs to the document, or None before the document starts."""
             if taken is not None:
+                started = time.thread_time()
                 mask = self._mask()
+                if not self._compiled.charge(time.thread_time() - started):
+                    self._failures[path] = f"it needs more than {MASK_SECONDS * 1e3:g} ms for each token"
+                    return
                 if self._matcher.is_error():
                     self._failures[path] = reason(self._matcher)
                     return
@@ -92,7 +112,7 @@ class MatcherGrammar:
                     visit(child, (*path, token), (*taken, token))
                     # A matcher never leaves an error, which must not fail a request that goes another way.
                     if self._matcher.is_error() or not self._matcher.rollback(1):
-                        self._matcher = self._start.deep_copy()
+                        self._matcher = self._compiled.start.deep_copy()
                         self._matcher.consume_tokens([*self._document, *taken])
 
         visit(ROOT, (), () if self._after is None else None)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import json
 import re
 import socket
@@ -113,6 +114,15 @@ def test_grammar_that_compiles_for_too_long_is_refused(client, monkeypatch):
     monkeypatch.setattr(grammar_trial, "MAX_SECONDS", 0.001)
     with pytest.raises(openai.BadRequestError, match=r"json_schema takes more than 0\.001 seconds"):
         client.chat(extra_body={"json_schema": {"properties": {f"p{index}": {} for index in range(4000)}}})
+
+
+def test_grammar_whose_masks_keep_everyone_waiting_is_stopped(client, monkeypatch):
+    monkeypatch.setattr(grammar.time, "thread_time", itertools.count(0, 0.2).__next__)
+    options = dict(max_tokens=30, logit_bias={EOS: -100}, extra_body={"ebnf": "root ::= root root | [a-z]"})
+    with pytest.raises(openai.BadRequestError, match="more than 25 ms for each token"):
+        client.chat(**options)
+    monkeypatch.undo()
+    assert re.fullmatch("[a-z]{3}", client.chat(**options | {"max_tokens": 3}).choices[0].message.content)
 
 
 def test_grammar_that_crashes_llguidance_gets_a_400(client):
