@@ -12,14 +12,15 @@ def logprob_table(logits: Array, chosen: Array, listed: Array, axis: str) -> Arr
     """Inside a `shard_map`. The rows of a `LogprobTable` at their widest, for `chosen [R]` and `listed [R, N]`."""
     width = logits.shape[1]
     first_token = lax.axis_index(axis) * width
-    logits -= lax.pmax(logits.max(axis=1, keepdims=True), axis)
-    logprobs = logits - jnp.log(lax.psum(jnp.exp(logits).sum(axis=1, keepdims=True), axis))
+    largest = lax.pmax(logits.max(axis=1, keepdims=True), axis)
+    log_total = jnp.log(lax.psum(jnp.exp(logits - largest).sum(axis=1, keepdims=True), axis))
 
     columns = jnp.concatenate([chosen[:, None], listed], axis=1) - first_token
-    held = jnp.take_along_axis(logprobs, columns, axis=1, mode="clip")
+    # Normalising first would keep one more copy of the logits, which the KV pool pays for.
+    held = jnp.take_along_axis(logits, columns, axis=1, mode="clip") - largest - log_total
     named = _bits(lax.psum(jnp.where((columns >= 0) & (columns < width), held, 0.0), axis))
 
-    values, places = lax.top_k(logprobs, min(MAX_TOP_LOGPROBS, width))
+    values, places = lax.top_k(logits - largest - log_total, min(MAX_TOP_LOGPROBS, width))
     values, ids = (lax.all_gather(each, axis, axis=1, tiled=True) for each in (values, first_token + places))
     values, places = lax.top_k(values, min(MAX_TOP_LOGPROBS, values.shape[1]))
     top = jnp.stack([jnp.take_along_axis(ids, places, axis=1), _bits(values)], axis=2)
