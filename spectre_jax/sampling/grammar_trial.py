@@ -27,6 +27,7 @@ LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _MAX_MEMORY = 1 << 30  # of address space
 _STACK_BYTES = 1792 << 10  # The engine's threads have 2 MiB at least.
 _MAX_CHILDREN = 4  # so that a slow grammar doesn't hold up the others
+_NICENESS = 15
 _POLL_SECONDS = 0.02
 
 _free_places = threading.Semaphore(_MAX_CHILDREN)
@@ -74,14 +75,16 @@ def _take_child() -> "subprocess.Popen[bytes]":
         return child
     # Each thread of NumPy's would take address space.
     variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-    return subprocess.Popen(
+    child = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # A crash here is the client's error, not the server's.
         env=os.environ | variables,
-        start_new_session=True,  # Ctrl-C is for the parent to handle.
+        process_group=0,  # Ctrl-C is for the parent. In a session of its own, Linux would ignore its low priority.
     )
+    os.setpriority(os.PRIO_PROCESS, child.pid, min(19, os.nice(0) + _NICENESS))  # from here, so as to cover its imports
+    return child
 
 
 def _ask(child: "subprocess.Popen[bytes]", constraint: Constraint, abandoned: Callable[[], bool]) -> dict[str, str]:
@@ -119,7 +122,6 @@ def _answer_requests() -> None:
 
 
 def _main() -> None:
-    os.nice(10)
     for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, _MAX_MEMORY)):
         with contextlib.suppress(ValueError, OSError):  # A lower limit holds already.
             resource.setrlimit(limit, (value, value))

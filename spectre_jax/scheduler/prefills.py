@@ -12,12 +12,17 @@ from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.scheduler.page_pool import PagePool
 
+# Starting a request takes the host about 2 us for each page of its prompt, cached or not, while the others wait.
+_STARTED_PAGES = 2048  # in a step, after which further requests wait for the next
+_TOKENS_PER_PAGE_OF_PENALTIES = 6  # Loading so many for the penalties takes as long as a page.
+
 
 class Prefills:
     def __init__(self, pool: PagePool, config: SchedulerConfig, budget: int) -> None:
         self.budget = budget  # tokens that the step still has room for
         self.chunks: list[PrefillChunk] = []
         self.copies = Copies([], [])
+        self._started_pages = 0
         self._pool = pool
         self._config = config
 
@@ -37,6 +42,8 @@ class Prefills:
 
     def can_take(self, request: Request, running: Iterable[Request]) -> bool:
         """Whether a waiting request can start in this step."""
+        if self._started_pages >= _STARTED_PAGES:
+            return False
         if not self._follows_sibling(request):
             return self.budget > 0
         if not self._config.has_head:
@@ -47,9 +54,12 @@ class Prefills:
         waits = has_partial_page and self.chunks[-1].request.remaining > 1
         return self.budget > 0 and (not waits or self._earlier_sibling(request, running) is not None)
 
-    def copy_from_sibling(self, request: Request, running: Iterable[Request]) -> None:
-        """For a request that has just been given its pages."""
+    def start(self, request: Request, running: Iterable[Request]) -> None:
+        """For a request that has just been given its pages. It copies what it can from a sibling."""
         length = request.sampling.prompt_len
+        self._started_pages += len(request.sequence.pages)
+        if request.sampling.penalized:
+            self._started_pages += len(request.sequence.tokens) // _TOKENS_PER_PAGE_OF_PENALTIES
         if self._follows_sibling(request) and not self._config.has_head:
             # Its chunk is empty, so it samples from the last node before it. No copy may read what another writes.
             source = next(chunk.request for chunk in reversed(self.chunks) if chunk.end > chunk.start)

@@ -204,7 +204,7 @@ class Scheduler:
         if not self._reserve(request, len(sequence.tokens)):
             self._pool.release(sequence)
             return None
-        prefills.copy_from_sibling(request, self.running)
+        prefills.start(request, self.running)
         if not request.has_output:
             request.cached_tokens = min(sequence.computed, len(sequence.tokens) - 1)
         request.slot = self._free_slots.pop()

@@ -9,7 +9,6 @@ from starlette.types import Receive, Scope, Send
 
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.frontend.generation import Generation
-from spectre_jax.server.bodies import read_body
 from spectre_jax.server.call import Call
 from spectre_jax.server.event_stream import EventStream
 from spectre_jax.server.exchange import Exchange
@@ -29,9 +28,7 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
         with service.admit() as call:
-            body = await read_body(Request(scope, receive), service.options)
-            service.check_room(call, 1)
-            call.uploaded = True
+            body = await service.receive_body(call, Request(scope, receive))
             watcher = asyncio.create_task(_leave_on_disconnect(call, receive))
             try:
                 exchange = await parse_off_loop(body, lambda: self._read(call, body))

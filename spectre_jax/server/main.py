@@ -28,6 +28,8 @@ logger = logging.getLogger("spectre_jax.server")
 
 # The event loop gives up the GIL at each write. A thread that parses a body would keep it for 5 ms each time.
 _SWITCH_SECONDS = 0.0002
+# Smaller young collections than Python's, and full ones a fifth as often: with a thousand connections one takes 50 ms.
+_GC_THRESHOLDS = (700, 5, 100)
 
 
 class _RemoteModel:
@@ -104,6 +106,7 @@ def main(channel_fd: int, listener_fd: int, engine_pid: int) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.set_threshold(*_GC_THRESHOLDS)
     child = _Child(Channel(socket.socket(fileno=channel_fd)), socket.socket(fileno=listener_fd), engine_pid)
     status = child.run()
     sys.stderr.flush()

@@ -6,10 +6,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from fastapi import Request
+
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.engine.client import ServedModel
 from spectre_jax.engine.messages import Command, GetStatus, StopDrafting
 from spectre_jax.frontend.chat import read_template
+from spectre_jax.server.bodies import read_body
 from spectre_jax.server.call import Call
 from spectre_jax.server.errors import HttpError
 from spectre_jax.server.lifecycle import CUT_SHORT
@@ -33,6 +36,7 @@ class Service:
         self.started = int(time.time())
         self.metrics = Metrics(self.status_now, engine_pid)
         self.calls: set[Call] = set()
+        self._uploaded: set[Call] = set()  # Only these take places.
         self._draining = False
 
     @property
@@ -72,13 +76,22 @@ class Service:
             yield call
         finally:
             self.calls.remove(call)
+            self._uploaded.discard(call)
             call.close()
+
+    async def receive_body(self, call: Call, http: Request) -> bytes:
+        """The call takes a place once all of it is in."""
+        body = await read_body(http, self.options)
+        self.check_room(call, 1)
+        self._uploaded.add(call)
+        call.uploaded = True
+        return body
 
     def check_room(self, call: Call, jobs: int) -> None:
         places = self.loaded().scheduler_config.max_running + self.options.max_queued_requests
         if jobs > places:  # Trying again would never help.
             raise InputError(f"the request has {jobs} choices, and the batch and the queue hold {places}")
-        if jobs + sum(other.load for other in self.calls if other is not call) > places:
+        if jobs + sum(other.load for other in self._uploaded if other is not call) > places:
             raise HttpError(429, "the queue is full", {"Retry-After": "1"})
 
     def abort(self, rid: str | None) -> None:

@@ -9,7 +9,7 @@ from fastapi.responses import Response
 from spectre_jax.core.errors import InputError
 from spectre_jax.frontend.prompts import check_ids, naming_prompt
 from spectre_jax.server.anthropic_body import read_messages_body
-from spectre_jax.server.bodies import Body, JsonResponse, check_choices, load_conversation, read_body, split_batch
+from spectre_jax.server.bodies import Body, JsonResponse, check_choices, load_conversation, split_batch
 from spectre_jax.server.chat_body import ChatBody
 from spectre_jax.server.exchange import Json
 from spectre_jax.server.options import MAX_TOKENIZED
@@ -53,9 +53,7 @@ async def count_tokens(http: Request) -> Response:
 async def _answer(http: Request, work: Callable[[bytes, Service], Json]) -> Response:
     service: Service = http.app.state.service
     with service.admit() as call:  # Bodies that wait for a thread must not pile up without limit.
-        data = await read_body(http, service.options)
-        service.check_room(call, 1)
-        call.uploaded = True
+        data = await service.receive_body(call, http)
         return await parse_off_loop(data, lambda: JsonResponse(work(data, service)))
 
 

@@ -34,6 +34,14 @@ def test_sixteen_samples_take_the_tokens_and_steps_of_one(page_size, chunk, step
     assert all(request.sequence.tokens == plain_decoding(request) for request in requests)
 
 
+def test_many_samples_of_a_long_prompt_start_over_several_steps_and_still_share_it():
+    simulation = sized(16, 2048, batch=64)
+    requests = [simulation.add(range(1000), 3) for _ in range(64)]
+    assert run(simulation) == [1000, 1]
+    assert [len(batch.admitted) for batch in simulation.target.runner.calls[:2]] == [33, 31]
+    assert all(request.sequence.tokens == plain_decoding(request) for request in requests)
+
+
 def test_under_a_head_each_further_sample_runs_its_last_token_in_the_next_step():
     simulation = sized(128, 2048, local=HEAD)
     for _ in range(16):
