@@ -78,15 +78,26 @@ def unread_streams(port: int) -> None:
         time.sleep(3600)
 
 
-def large_schemas(port: int) -> None:
-    """Six new schemas of 2,000 properties with `n: 4` each second, whose client leaves"""
+def _large_schemas(port: int, *, distinct: bool) -> None:
+    properties = {f"p{index}": {"const": index} for index in range(2000)}
+    schema = {"properties": properties, "required": [*properties][:600]}
+    title = secrets.token_hex(4)  # so that no earlier turn has had it compiled
     while True:
         with contextlib.ExitStack() as stack:
             for _ in range(6):
-                properties = {f"p{index}": {"const": index} for index in range(2000)}
-                schema = {"title": secrets.token_hex(4), "properties": properties, "required": [*properties][:600]}
-                stack.enter_context(_send(port, _with_schema(schema, n=4)))
+                own = schema | {"title": secrets.token_hex(4) if distinct else title}
+                stack.enter_context(_send(port, _with_schema(own, n=4)))
             time.sleep(1)
+
+
+def large_schema(port: int) -> None:
+    """Each second, six requests with one schema of 2,000 properties and `n: 4`, whose clients leave"""
+    _large_schemas(port, distinct=False)
+
+
+def new_schemas(port: int) -> None:
+    """The same, with a new schema in every request"""
+    _large_schemas(port, distinct=True)
 
 
 def penalties(port: int) -> None:
@@ -138,7 +149,7 @@ def full_drafter(port: int) -> None:
 CLIENTS = {
     client.__name__: client
     for client in (
-        *(deep_schema, stalled_uploads, unread_streams, large_schemas, penalties, long_prompts),
+        *(deep_schema, stalled_uploads, unread_streams, large_schema, new_schemas, penalties, long_prompts),
         *(many_logprobs, streamed_logprobs, many_messages, web_page, full_drafter),
     )
 }

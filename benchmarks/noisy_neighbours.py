@@ -27,6 +27,7 @@ _STAND_IN = "benchmarks.stand_in_device"
 _CONTEXT = 4096
 _ON_DRAFTER = "full_drafter"
 _DRAFTER_FLAGS = ("--draft-port=0", "--max-total-tokens=5632", "--max-running-requests=40")
+_TARGET_FLAGS = ("--max-running-requests=32", "--speculative-num-steps=2", "--speculative-branches=0")
 
 
 def longest_pause(server: ServerProcess, args: argparse.Namespace, bad_client: list[str] | None) -> float:
@@ -114,7 +115,7 @@ def main() -> bool:
         if _ON_DRAFTER in args.clients:
             with (
                 start(model, *_DRAFTER_FLAGS) as drafter,
-                start(*flags, "--max-running-requests=32", f"--drafter={drafter.draft_address()}") as server,
+                start(*flags, *_TARGET_FLAGS, f"--drafter={drafter.draft_address()}") as server,
             ):
                 longest_pause(server, args, None)
                 ratios.append(_compare(_ON_DRAFTER, server, drafter, args))

@@ -26,11 +26,12 @@ MAX_SECONDS = 10  # of the child's CPU time, which a busy machine doesn't add to
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _MAX_MEMORY = 1 << 30  # of address space
 _STACK_BYTES = 1792 << 10  # The engine's threads have 2 MiB at least.
-_MAX_CHILDREN = 4  # so that a slow grammar doesn't hold up the others
-_NICENESS = 15
+# Several, so that a slow grammar doesn't hold up the others. The engine needs the other cores.
+MAX_CHILDREN = max(1, min(4, (os.cpu_count() or 1) // 2))
+_NICENESS = 10
 _POLL_SECONDS = 0.02
 
-_free_places = threading.Semaphore(_MAX_CHILDREN)
+_free_places = threading.Semaphore(MAX_CHILDREN)
 _idle: list["subprocess.Popen[bytes]"] = []  # A child exits when its standard input closes, so none outlives us.
 
 

@@ -104,7 +104,8 @@ def test_slow_grammars_hold_nobody_up_and_are_dropped_with_their_clients(client,
             connection.sendall(
                 b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
             )
-        eventually(lambda: sum(call.load for call in client.service.calls.copy()) == 160 and len(stuck_children) == 4)
+        eventually(lambda: sum(call.load for call in client.service.calls.copy()) == 160)
+        eventually(lambda: len(stuck_children) == grammar_trial.MAX_CHILDREN)
         assert len(client.generate(text="a", sampling_params={"max_new_tokens": 1})["output_ids"]) == 1
     eventually(lambda: not client.service.calls)
     assert all(child.poll() is not None for child in stuck_children)
