@@ -1,6 +1,7 @@
 """Turns a JSON schema, a regular expression or an EBNF grammar into llguidance's Lark syntax."""
 
 import dataclasses
+import functools
 import json
 
 from llguidance import LLMatcher, gbnf_to_lark
@@ -39,6 +40,7 @@ def to_lark(constraint: Constraint) -> str:
         raise InputError(f"ebnf is not a valid grammar: {error}") from error
 
 
+@functools.lru_cache(maxsize=64)  # The samples of a prompt then share one string, which is sent to the engine once.
 def framed(answer: str, *, after_thinking: bool, calls: CallSyntax | None) -> str:
     """The grammar of a whole output, given that of its answer."""
     gap = r"/\n{1,2}/?" if after_thinking else ""  # Models are trained to leave a blank line after their thinking.
