@@ -94,6 +94,7 @@ class Request:
     in_flight: int = 0  # the most tokens that its latest step can add
     scored: int = 0  # prompt logprobs that have been scheduled
     finished: bool = False
+    _prompt_hash: int | None = None
 
     @property
     def unscored(self) -> range:
@@ -107,6 +108,11 @@ class Request:
     @property
     def remaining(self) -> int:
         return self.max_len - len(self.sequence.tokens)
+
+    def prompt_hash(self) -> int:
+        if self._prompt_hash is None:
+            self._prompt_hash = hash(tuple(self.sequence.tokens[: self.sampling.prompt_len]))
+        return self._prompt_hash
 
     def commit(self, tokens: list[int]) -> EngineOutput:
         """Appends tokens up to the first stop, so that one inside an accepted run acts as in plain decoding."""

@@ -41,7 +41,7 @@ class WeightUpdater:
         read = time.monotonic()
         if not self._loop.swap_weights(version).result():
             raise SpectreError(str(self._loop.error))
-        self._updates += 1
+        self._updates = max(self._updates + 1, int(version) if version.isdecimal() else 0)  # No number comes twice.
         logger.info(
             "serving the weights of version %s: %.1f s to read them, and %.1f s to finish requests and swap",
             *(version, read - start, time.monotonic() - read),

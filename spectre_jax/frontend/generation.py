@@ -9,15 +9,16 @@ import dataclasses
 import itertools
 import queue
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, NoReturn
 
 from spectre_jax.core.completion import Completion
+from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import EngineOutput, FinishReason, Logprob
 from spectre_jax.engine.client import EngineClient, ServedModel
 from spectre_jax.engine.messages import NewRequest
 from spectre_jax.frontend.jobs import Job, make_job
-from spectre_jax.frontend.prompts import Prompt, encode_prompt
+from spectre_jax.frontend.prompts import Prompt, encode_prompt, naming_prompt
 from spectre_jax.frontend.text_stream import TextStream
 
 
@@ -80,8 +81,6 @@ class Generation:
         return zip(tokens, itertools.chain([None], self.prompt_logprobs.since()), strict=False)
 
     def absorb(self, output: EngineOutput) -> None:
-        if output.error:
-            raise output.error
         self.cached_tokens = output.cached_tokens
         self.weight_version = output.weight_version
         self.finish_reason = output.finish_reason
@@ -149,6 +148,8 @@ class Submission:
         generation = self.generations[index]
         if generation.finish_reason:
             return None
+        if output.error:
+            self._fail(generation, output.error)
         generation.absorb(output)
         if generation.finish_reason:
             self.unfinished -= 1
@@ -170,6 +171,11 @@ class Submission:
     def close(self) -> None:
         for index in range(len(self.generations)):
             self.abort(index)
+
+    def _fail(self, generation: Generation, error: SpectreError) -> NoReturn:
+        prompts = list(dict.fromkeys(id(each.request.prompt) for each in self.generations))  # Samples share theirs.
+        with naming_prompt(prompts.index(id(generation.request.prompt)), len(prompts)):
+            raise error
 
 
 def run_jobs(client: EngineClient, jobs: Sequence[Job]) -> Generator[Generation, None, None]:

@@ -78,7 +78,18 @@ class TextStream:
             self._taken = 0
         elif not self._decode([token, token]):  # Twice, since a lone space may decode to nothing too.
             self._undecoded.pop()  # With ignore_eos, tokens that have no text can go on for ever.
+        elif len(self._undecoded) > 4 * _SPAN:
+            new += self._shorten(fresh)
         return new
+
+    def _shorten(self, fresh: str) -> str:
+        """Stray bytes can go on for ever too. Only the last three of them can still become part of a character."""
+        settled = fresh[self._taken : -3]
+        unsettled = len(fresh) - self._taken - len(settled)
+        self._context = []
+        self._undecoded = self._undecoded[-2 * _SPAN :]
+        self._taken = len(self._fresh()) - unsettled
+        return settled
 
     def _rest(self) -> str:
         """Gives up on a character that is incomplete."""

@@ -11,14 +11,14 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import Constraint
 from spectre_jax.core.tree import ROOT, TokenTree
 from spectre_jax.sampling.grammar_source import CallSyntax, framed
-from spectre_jax.sampling.grammar_trial import checked_matcher, reason, try_grammar
+from spectre_jax.sampling.grammar_trial import Trial, checked_matcher, reason, try_grammar
 from spectre_jax.sampling.memo import Memo
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 
 MASK_SECONDS = 0.025  # of CPU time, that a grammar's masks may take on average. Most take less than a millisecond.
 _MOST_CREDIT_SECONDS = 1.0
-_sources = Memo[str](256)
+_trials = Memo[Trial](256)
 
 
 @dataclasses.dataclass
@@ -43,8 +43,15 @@ def check_grammar(
     abandoned: Callable[[], bool] = lambda: False,
 ) -> str:
     """Raises `InputError` unless the constraint can be followed. Returns the source for `Grammars.load`."""
-    answer = _sources.get(constraint, lambda: try_grammar(constraint, abandoned))
-    return framed(answer, after_thinking=after_thinking, calls=calls)
+    trial = _trials.get(constraint, lambda: try_grammar(constraint, abandoned))
+    if trial.error:
+        raise InputError(trial.error)
+    return framed(trial.source, after_thinking=after_thinking, calls=calls)
+
+
+def needs_trial(constraint: Constraint) -> bool:
+    """Whether `check_grammar` would take a while."""
+    return constraint not in _trials
 
 
 class Grammars:

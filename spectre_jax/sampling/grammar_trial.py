@@ -15,6 +15,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 import llguidance
 
@@ -35,21 +36,23 @@ _free_places = threading.Semaphore(MAX_CHILDREN)
 _idle: list["subprocess.Popen[bytes]"] = []  # A child exits when its standard input closes, so none outlives us.
 
 
-def try_grammar(constraint: Constraint, abandoned: Callable[[], bool]) -> str:
-    """Returns its Lark source, or raises `InputError` if it can't be followed."""
+class Trial(NamedTuple):
+    source: str = ""  # in Lark
+    error: str = ""  # why the grammar can't be followed
+
+
+def try_grammar(constraint: Constraint, abandoned: Callable[[], bool]) -> Trial:
     with _free_places:
         _check_wanted(abandoned)
         child = _take_child()
         try:
-            reply = _ask(child, constraint, abandoned)
+            trial = _ask(child, constraint, abandoned)
         except BaseException:
             child.kill()
             child.communicate()
             raise
         _idle.append(child)
-    if "error" in reply:
-        raise InputError(reply["error"])
-    return reply["source"]
+    return trial
 
 
 def checked_matcher(tokenizer: llguidance.LLTokenizer, source: str, name: str) -> llguidance.LLMatcher:
@@ -88,7 +91,7 @@ def _take_child() -> "subprocess.Popen[bytes]":
     return child
 
 
-def _ask(child: "subprocess.Popen[bytes]", constraint: Constraint, abandoned: Callable[[], bool]) -> dict[str, str]:
+def _ask(child: "subprocess.Popen[bytes]", constraint: Constraint, abandoned: Callable[[], bool]) -> Trial:
     assert child.stdin
     assert child.stdout
     child.stdin.write(json.dumps([MAX_SECONDS, *constraint]).encode() + b"\n")
@@ -98,12 +101,12 @@ def _ask(child: "subprocess.Popen[bytes]", constraint: Constraint, abandoned: Ca
         while not selector.select(_POLL_SECONDS):
             _check_wanted(abandoned)
     if line := child.stdout.readline():
-        return json.loads(line)
+        return Trial(**json.loads(line))
     if child.wait() == -signal.SIGPROF:
-        raise InputError(f"{constraint.kind} takes more than {MAX_SECONDS} seconds to compile")
+        return Trial(error=f"{constraint.kind} takes more than {MAX_SECONDS} seconds to compile")
     if child.returncode > 0:
         raise SpectreError(f"the process that checks grammars failed with status {child.returncode}")
-    raise InputError(f"{constraint.kind} is too deep or too large to compile")
+    return Trial(error=f"{constraint.kind} is too deep or too large to compile")
 
 
 def _answer_requests() -> None:
@@ -116,7 +119,7 @@ def _answer_requests() -> None:
             reply = {"source": to_lark(constraint)}
             checked_matcher(tokenizer, reply["source"], constraint.kind)
         except InputError as error:
-            reply = {"error": str(error)}
+            reply = {"error": str(error)[:1000]}
         except BaseException as error:  # Python's own limits, or a panic in llguidance.
             reply = {"error": f"{constraint.kind} can't be compiled: {type(error).__name__} {first_line(error)}"}
         print(json.dumps(reply), flush=True)

@@ -18,6 +18,9 @@ class Memo(Generic[_T]):
         self._turns = weakref.WeakValueDictionary[Hashable, threading.Semaphore]()
         self._lock = threading.Lock()
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._results
+
     def get(self, key: Hashable, make: Callable[[], _T]) -> _T:
         with self._lock:
             turn = self._turns.setdefault(key, threading.Semaphore())

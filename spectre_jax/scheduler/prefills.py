@@ -110,7 +110,7 @@ def _can_share(running: Request, new: Request) -> bool:
     length, ours, theirs = new.sampling.prompt_len, new.sequence, running.sequence
     return (
         running.sampling.prompt_len == length == len(ours.tokens)
-        and theirs.tokens[length // 2] == ours.tokens[length // 2]  # Most prompts of one length differ here already.
+        and running.prompt_hash() == new.prompt_hash()  # Or prompts with a long common prefix would take long to tell.
         and theirs.tenant == ours.tenant
         and not new.unscored
         and theirs.tokens[:length] == ours.tokens

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import pydantic
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.server.bodies import Many, OpenBody, load_conversation
+from spectre_jax.server.bodies import Many, OpenBody, check_messages, load_conversation
 from spectre_jax.server.chat_body import ChatBody
 from spectre_jax.server.chat_messages import function_tool, schema_format
 from spectre_jax.server.exchange import Json
@@ -109,6 +109,7 @@ class _MessagesBody(OpenBody):
 
 def read_messages_body(data: bytes, limits: HttpOptions) -> ChatBody:
     parsed = load_conversation(data, limits)
+    check_messages(_count_as_chat(parsed), limits)
     body = _MessagesBody.read(parsed)
     system = [{"role": "system", "content": text}] if (text := _joined(body.system)) else []
     choice, output = body.tool_choice, body.output_config.format or body.output_format
@@ -124,6 +125,19 @@ def read_messages_body(data: bytes, limits: HttpOptions) -> ChatBody:
         reasoning_effort="none" if body.thinking.type == "disabled" else None,
         continue_final_message=True,  # as this API always does, where that is the assistant's
     )
+
+
+def _count_as_chat(parsed: Any) -> int:
+    """Before the body is validated, which takes far longer. Each tool result will be a message."""
+    count = 0
+    for message in _list_at(parsed, "messages"):
+        blocks = _list_at(message, "content")
+        count += max(1, sum(isinstance(block, dict) and block.get("type") == "tool_result" for block in blocks))
+    return count
+
+
+def _list_at(value: Any, key: str) -> list[Any]:
+    return value[key] if isinstance(value, dict) and isinstance(value.get(key), list) else []
 
 
 def _function(tool: _Tool) -> Json:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
@@ -28,7 +28,8 @@ class JsonResponse(JSONResponse):
         return json.dumps(content).encode()
 
 
-async def read_body(http: Request, options: HttpOptions) -> bytes:
+async def read_body(http: Request, options: HttpOptions, on_growth: Callable[[int], None] = lambda _: None) -> bytes:
+    """`on_growth` hears the size so far, and may raise."""
     limit = options.max_body_bytes
     too_large = f"the body is larger than the limit of {limit} bytes"
     if int(http.headers.get("content-length", 0)) > limit:
@@ -40,6 +41,7 @@ async def read_body(http: Request, options: HttpOptions) -> bytes:
                 body += chunk
                 if len(body) > limit:
                     raise HttpError(413, too_large)
+                on_growth(len(body))
                 stall.reschedule(asyncio.get_running_loop().time() + options.client_timeout)
     except TimeoutError:
         stalled = f"no more of the body came for {options.client_timeout:g} seconds"

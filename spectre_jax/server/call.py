@@ -12,6 +12,7 @@ from spectre_jax.engine.client import ServedModel
 from spectre_jax.frontend.generation import Generation, Submission
 from spectre_jax.frontend.jobs import make_job
 from spectre_jax.frontend.prompts import naming_prompt
+from spectre_jax.sampling.grammar import needs_trial
 from spectre_jax.server.exchange import Exchange
 from spectre_jax.server.metrics import Metrics
 from spectre_jax.server.threads import submit_off_loop
@@ -45,8 +46,8 @@ class Call:
 
     async def submit(self, deployment: ServedModel, exchange: Exchange) -> list[Generation]:
         self._exchange = exchange
-        has_grammar = any(params.constraint for _, params in exchange.prompts)
-        self._submission = await submit_off_loop(lambda: self._submit(deployment, exchange), has_grammar=has_grammar)
+        is_slow = any(needs_trial(params.constraint) for _, params in exchange.prompts if params.constraint)
+        self._submission = await submit_off_loop(lambda: self._submit(deployment, exchange), tries_grammar=is_slow)
         if self.client_left:
             self.abort()
         return self._submission.generations

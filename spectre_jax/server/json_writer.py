@@ -8,27 +8,28 @@ from typing import Any
 from starlette.types import Send
 
 FULL_BYTES = 32 * 2**10  # about a millisecond's work
+_LEVELS = 4  # above our deepest iterator. What a client sent may go much deeper.
 # Escapes to ASCII, since an answer may quote half a surrogate pair from the request. Iterators stand for lists.
 to_json = json.JSONEncoder(check_circular=False, default=list).encode
 
 
-def json_pieces(value: Any) -> Iterator[str]:
+def json_pieces(value: Any, levels: int = _LEVELS) -> Iterator[str]:
     """They join to `to_json(value)`. An iterator's items are made one at a time, and never held together."""
-    if isinstance(value, dict):
+    if levels and isinstance(value, dict):
         yield "{"
         for index, (key, item) in enumerate(value.items()):
             yield f"{', ' if index else ''}{to_json(key)}: "
-            yield from json_pieces(item)
+            yield from json_pieces(item, levels - 1)
         yield "}"
     elif isinstance(value, Iterator):
         yield "["
         for index, item in enumerate(value):
             yield f"{', ' if index else ''}{to_json(item)}"
         yield "]"
-    elif isinstance(value, list) and value and isinstance(value[0], dict):
+    elif levels and isinstance(value, list) and value and isinstance(value[0], dict):
         for index, item in enumerate(value):
             yield ", " if index else "["
-            yield from json_pieces(item)
+            yield from json_pieces(item, levels - 1)
         yield "]"
     else:
         yield to_json(value)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 import pydantic
 
 from spectre_jax.core.errors import InputError
+from spectre_jax.sampling.schema_refs import MAX_NESTING
 from spectre_jax.server.bodies import Many, OpenBody
 from spectre_jax.server.chat_body import ChatBody
 from spectre_jax.server.chat_messages import function_tool, schema_format
@@ -40,6 +41,17 @@ class _Tool(OpenBody):
     name: str | None = None
     description: str | None = None
     parameters: Json | None = None
+
+    @pydantic.field_validator("parameters")
+    @classmethod
+    def _can_be_echoed(cls, parameters: Json) -> Json:
+        level: list[Any] = [parameters]
+        for _ in range(MAX_NESTING):
+            containers = (each for each in level if isinstance(each, dict | list))
+            level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        if level:
+            raise ValueError(f"the schema is nested more than {MAX_NESTING} levels deep")
+        return parameters
 
     def as_chat(self) -> Json:
         if self.type != "function":
@@ -109,12 +121,12 @@ def as_messages(items: list[Any]) -> list[Json]:
             messages.append({"role": item.role, "content": text})
         else:
             if item.type == "reasoning" or not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": "", "tool_calls": []})
+                messages.append({"role": "assistant", "content": [], "tool_calls": []})
             if item.type == "function_call":
                 function = {"name": item.name, "arguments": item.arguments}
                 messages[-1]["tool_calls"].append({"id": item.call_id, "function": function})
             elif item.type == "reasoning":
                 messages[-1]["reasoning_content"] = text
             else:
-                messages[-1]["content"] += text
-    return messages
+                messages[-1]["content"].append(text)
+    return [each | {"content": "".join(each["content"])} if each["role"] == "assistant" else each for each in messages]

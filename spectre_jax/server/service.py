@@ -21,6 +21,8 @@ from spectre_jax.server.options import HttpOptions
 from spectre_jax.server.response_store import ResponseStore
 
 STATUS_SECONDS = 5  # that the engine's process has to give its status, which waits for no step
+MAX_UPLOADS = 256  # of the largest size. Unfinished bodies may hold that many bytes between them.
+_SMALL_BODY_BYTES = 32 * 2**10  # Such a body is let in all the same, or stalled uploads would keep everyone out.
 
 
 class Service:
@@ -37,6 +39,7 @@ class Service:
         self.metrics = Metrics(self.status_now, engine_pid)
         self.calls: set[Call] = set()
         self._uploaded: set[Call] = set()  # Only these take places.
+        self._uploading_bytes = 0
         self._draining = False
 
     @property
@@ -81,7 +84,19 @@ class Service:
 
     async def receive_body(self, call: Call, http: Request) -> bytes:
         """The call takes a place once all of it is in."""
-        body = await read_body(http, self.options)
+        held = 0
+
+        def count(size: int) -> None:
+            nonlocal held
+            self._uploading_bytes += size - held
+            held = size
+            if size > _SMALL_BODY_BYTES and self._uploading_bytes > MAX_UPLOADS * self.options.max_body_bytes:
+                raise HttpError(429, "too many large uploads are under way", {"Retry-After": "1"})
+
+        try:
+            body = await read_body(http, self.options, count)
+        finally:
+            self._uploading_bytes -= held
         self.check_room(call, 1)
         self._uploaded.add(call)
         call.uploaded = True

@@ -21,5 +21,5 @@ async def parse_off_loop(body: bytes, work: Callable[[], _T]) -> _T:
         raise InputError("the body is nested too deeply") from None
 
 
-async def submit_off_loop(work: Callable[[], _T], *, has_grammar: bool) -> _T:
-    return await asyncio.get_running_loop().run_in_executor(_grammars if has_grammar else None, work)
+async def submit_off_loop(work: Callable[[], _T], *, tries_grammar: bool) -> _T:
+    return await asyncio.get_running_loop().run_in_executor(_grammars if tries_grammar else None, work)

@@ -190,8 +190,12 @@ def read_config(name: str, options: EngineOptions) -> ModelConfig:
 
 
 def _find_folder(name: str, needed: Sequence[str], wanted: Sequence[str], revision: str | None) -> Path:
-    folder = Path(name).expanduser()
-    if not name or not folder.is_dir():
+    try:
+        folder = Path(name).expanduser()
+        is_folder = bool(name) and folder.is_dir()
+    except (OSError, RuntimeError, ValueError) as error:  # A name that is too long, or of an unknown user's home.
+        raise InputError(f"model {name[:200]!r} is not a folder: {error}") from error
+    if not is_folder:
         _refuse_gguf(name, folder)
         if folder.exists() or name.startswith((".", "/", "~")):
             raise InputError(f"model {name!r} is not a folder")

@@ -36,6 +36,8 @@ PAST_LIMITS = {
     "100000 messages": ("/v1/chat/completions", {"messages": [HELLO] * 100_000}),
     "100001 messages": ("/v1/messages/count_tokens", {"messages": [HELLO] * 100_001}),
     "100002 messages": ("/v1/responses", {"input": [HELLO] * 100_002}),
+    "100003 messages": ("/v1/messages", {"messages": [HELLO | {"content": [{"type": "tool_result"}] * 100_003}]}),
+    "schema is nested": ("/v1/responses", {"input": "a", "tools": [{"type": "web_search", "parameters": nested(400)}]}),
     "4000000 characters, and the limit": ("/tokenize", {"prompt": "a" * 4 * 10**6}),
     r"json_schema has \d+ bytes": sampling(json_schema={"enum": list(range(400_000))}),
     r"ebnf has \d+ bytes": sampling(ebnf="root ::= " + '"a" ' * 500_000),

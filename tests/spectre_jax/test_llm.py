@@ -93,7 +93,7 @@ def test_weights_are_updated_from_arrays_and_from_a_folder(llm, target_model, dr
         name = llm.update_weights(source, version)
         (answer,) = llm.generate(prompt(20), GREEDY)
         assert (answer.output_ids, answer.weight_version) == (reference_greedy(model, prompt(20), 20), name)
-        assert name == str(version or 2)
+        assert name == str(version or 8)
 
 
 def test_misspelt_option_is_named(target_model):

@@ -26,6 +26,8 @@ from tests.support.chat_model import END_THINK
 from tests.support.checkpoints import EOS
 from tests.support.engines import eventually
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
+
 PATTERN = r"[a-c]{2}/\d\.é?"
 SUMS = 'root ::= term ("+" term){1,2}\nterm ::= [0-9] | "(" [x-z] ")"  # a comment'
 
@@ -83,7 +85,8 @@ def test_grammar_is_tried_once_and_compiled_once(client, monkeypatch):
 
 @pytest.fixture
 def stuck_children(monkeypatch):
-    """Each trial gets a child that never answers."""
+    """Each trial gets a child that never answers, after that of one regex."""
+    grammar.check_grammar(Constraint("regex", "known"))
     children = []
 
     def take_child():
@@ -98,15 +101,16 @@ def stuck_children(monkeypatch):
 
 def test_slow_grammars_hold_nobody_up_and_are_dropped_with_their_clients(client, stuck_children):
     with contextlib.ExitStack() as stack:
-        for index in range(40):  # more than asyncio has threads
+        for index in range(70):  # more than there are threads to wait for them
             data = json.dumps({"text": "a", "sampling_params": {"regex": f"slow{index}", "n": 4}}).encode()
             connection = stack.enter_context(socket.create_connection(("127.0.0.1", client.http.base_url.port)))
             connection.sendall(
                 b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
             )
-        eventually(lambda: sum(call.load for call in client.service.calls.copy()) == 160)
+        eventually(lambda: sum(call.load for call in client.service.calls.copy()) == 280)
         eventually(lambda: len(stuck_children) == grammar_trial.MAX_CHILDREN)
         assert len(client.generate(text="a", sampling_params={"max_new_tokens": 1})["output_ids"]) == 1
+        assert client.generate(text="a", sampling_params={"regex": "known"})["text"] == "known"
     eventually(lambda: not client.service.calls)
     assert all(child.poll() is not None for child in stuck_children)
 
@@ -122,6 +126,8 @@ def test_grammar_whose_masks_keep_everyone_waiting_is_stopped(client, monkeypatc
     options = dict(max_tokens=30, logit_bias={EOS: -100}, extra_body={"ebnf": "root ::= root root | [a-z]"})
     with pytest.raises(openai.BadRequestError, match="more than 25 ms for each token"):
         client.chat(**options)
+    with pytest.raises(openai.BadRequestError, match="prompt 0: the schema or grammar is too complex"):
+        client.complete(["a", "b"], n=2, **options)
     monkeypatch.undo()
     assert re.fullmatch("[a-z]{3}", client.chat(**options | {"max_tokens": 3}).choices[0].message.content)
 

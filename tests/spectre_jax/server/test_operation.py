@@ -184,7 +184,7 @@ def test_engine_that_dies_tells_health_and_every_waiting_request(plain, monkeypa
             raise RuntimeError("the device is gone")
 
     engine = unittest.mock.Mock(busy=False, step=step, status=plain.loop.status)
-    dispatcher = Dispatcher(EngineLoop(engine), plain.grammars, plain.stop_drafting)
+    dispatcher = Dispatcher(EngineLoop(engine), plain.grammars, plain.stop_drafting, updater=None)
     monkeypatch.setattr(plain, "client", dispatcher.connect_in_process())
     with serving(plain) as client:
         streamed = threads.submit(client.http.post, "/generate", json=BODY | {"stream": True})

@@ -40,6 +40,17 @@ def test_upload_takes_a_place_only_once_it_is_complete(plain, gate):
         assert {connection.recv(12) for connection in stalled[:places]} == {b"HTTP/1.1 200"}
 
 
+def test_stalled_uploads_hold_limited_memory_and_keep_no_small_request_out(plain, monkeypatch):
+    monkeypatch.setattr("spectre_jax.server.service.MAX_UPLOADS", 2)
+    large = DATA.ljust(100_000)
+    with serving(plain, max_body_bytes=len(large)) as client:
+        with upload(client, large, 99_999), upload(client, large, 99_999):
+            eventually(lambda: client.service._uploading_bytes == 2 * 99_999)
+            assert [client.http.post("/generate", content=data).status_code for data in (DATA, large)] == [200, 429]
+        eventually(lambda: not client.service.calls)
+        assert client.http.post("/generate", content=large).status_code == 200
+
+
 @pytest.mark.parametrize("path", [b"/generate", b"/abort_request", b"/start_profile"])
 def test_stalled_upload_gets_a_408_and_is_closed(plain, path):
     with serving(plain, client_timeout=0.2) as client, upload(client, sent=5, path=path) as connection:

@@ -123,6 +123,19 @@ def test_first_word_keeps_the_space_that_sentencepiece_drops_at_the_start(asked,
     assert stream.text == text
 
 
+@given(st.lists(st.sampled_from([b"\x80" * 40, b"\xf0\x9f", b"\xe6" * 25, "日🙂".encode(), b"a"]), max_size=8))
+def test_long_run_of_stray_bytes_is_decoded_right_but_not_again_and_again(runs):
+    def decode(tokens):
+        assert len(tokens) < 80
+        return bytes(tokens).decode(errors="replace")
+
+    data, stream = b"".join(runs), TextStream(decode, ())
+    for token in data:
+        stream.push(token)
+    stream.finish()
+    assert stream.text == data.decode(errors="replace")
+
+
 def test_long_run_of_special_tokens_is_not_decoded_again_and_again():
     def decode(tokens):
         assert len(tokens) < 10

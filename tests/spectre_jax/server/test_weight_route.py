@@ -67,6 +67,7 @@ def test_bad_checkpoint_changes_nothing_and_every_api_names_the_version(client, 
         assert (refusal.status_code, refusal.json()["success"]) == (400, False)
         assert folder.name in refusal.json()["message"]
 
+    assert {update(client, path).status_code for path in ("~nobody-at-all/a", "/" + "a" * 300, "/a\0")} == {400}
     answer = client.generate(input_ids=PROMPTS[0], sampling_params={"temperature": 0, "max_new_tokens": 24})
     assert answer["output_ids"] == reference_greedy(draft_model, PROMPTS[0], 24)
     described = client.http.get("/model_info").json()

@@ -33,7 +33,9 @@ def same_answers(drafted, client, each, top=2):
     answers, expected = drafted.generate(**body, rid="a"), client.generate(**body, rid="a")
     assert sum(answer["meta_info"]["spec_accept_token_num"] for answer in answers)
     for answer, wanted in zip(answers, expected, strict=True):
-        del answer["meta_info"]["e2e_latency"], wanted["meta_info"]["e2e_latency"]
+        # These follow the timing. A request that waited for a slot copies its prompt's KV if a sibling still runs.
+        for name in ("e2e_latency", "cached_tokens"):
+            del answer["meta_info"][name], wanted["meta_info"][name]
         meta = {name: value for name, value in answer["meta_info"].items() if not name.startswith("spec_")}
         assert answer | {"meta_info": meta} == roughly(wanted)
     return answers
