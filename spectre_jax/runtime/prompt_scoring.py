@@ -13,10 +13,10 @@ from spectre_jax.core.batch import Call, ScoredSpan
 from spectre_jax.core.request import Logprob, Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.runtime.step_inputs import Rows
+from spectre_jax.runtime.warm_up import NO_BUFFER
 from spectre_jax.sampling.logprobs import cut_table
 
 _SLOT_ROW = 1 + Rows._fields.index("slot")  # in the result of `sample`
-_NO_BUFFER = np.zeros(0, np.int32)
 
 
 def scoring_calls(spans: Sequence[ScoredSpan], nodes: int, config: SchedulerConfig) -> Iterator[Call]:
@@ -34,7 +34,7 @@ def scoring_calls(spans: Sequence[ScoredSpan], nodes: int, config: SchedulerConf
         result[0, :count] = tokens[block]
         result[_SLOT_ROW, :count] = slots[block]
         yield Call("pick", config.kept_nodes(nodes), picked)
-        yield Call("logits", size, _NO_BUFFER)
+        yield Call("logits", size, NO_BUFFER)
         yield Call("logprobs", size, result.ravel())
 
 

@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from spectre_jax.server.errors import HttpError
+from spectre_jax.server.service import service_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def bears_key(headers: Headers, key: str) -> bool:
 async def refuse_web_pages(http: Request) -> None:
     """Any page that an operator has open can send to a port of theirs. It can't know an API key, if there is one."""
     headers = http.headers
-    if http.app.state.service.options.api_key or headers.get("sec-fetch-site") == "none":  # The address was typed.
+    if service_of(http).options.api_key or headers.get("sec-fetch-site") == "none":  # The address was typed.
         return
     # An image's request to a plain HTTP address may have none of the three, but still comes from a browser.
     is_browser = headers.get("user-agent", "").startswith("Mozilla/") and "accept-language" in headers

@@ -12,7 +12,7 @@ from spectre_jax.engine.messages import FlushCache, StartProfile, StopProfile, U
 from spectre_jax.server.access import refuse_web_pages
 from spectre_jax.server.bodies import Body, JsonResponse, read_body
 from spectre_jax.server.errors import error_body, status_of
-from spectre_jax.server.service import Service
+from spectre_jax.server.service import service_of
 
 router = APIRouter(dependencies=[Depends(refuse_web_pages)])
 _Path = Annotated[str, pydantic.Field(max_length=4096)]
@@ -44,13 +44,9 @@ class _UpdateBody(Body):
     abort_all_requests: bool = False
 
 
-def _service(http: Request) -> Service:
-    return http.app.state.service
-
-
 @router.api_route("/flush_cache", methods=["GET", "POST"])
 async def flush_cache(http: Request) -> Response:
-    service = _service(http)
+    service = service_of(http)
     service.ready()
     if not await service.ask(FlushCache()):
         raise InputError("the cache can't be flushed while requests are running or waiting")
@@ -59,7 +55,7 @@ async def flush_cache(http: Request) -> Response:
 
 @router.post("/abort_request")
 async def abort_request(http: Request) -> Response:
-    service = _service(http)
+    service = service_of(http)
     body = _AbortBody.parse(await read_body(http, service.options))
     if not body.rid and not body.abort_all:
         raise InputError("give rid, or set abort_all")
@@ -70,7 +66,7 @@ async def abort_request(http: Request) -> Response:
 @router.post("/update_weights_from_disk")
 async def update_weights_from_disk(http: Request) -> Response:
     """SGLang's clients read `success` and `message`, after a failure too."""
-    service = _service(http)
+    service = service_of(http)
     try:
         service.ready()
         body = _UpdateBody.parse(await read_body(http, service.options))
@@ -88,7 +84,7 @@ async def update_weights_from_disk(http: Request) -> Response:
 
 @router.api_route("/start_profile", methods=["GET", "POST"])
 async def start_profile(http: Request) -> Response:
-    service = _service(http)
+    service = service_of(http)
     service.ready()
     body = _ProfileBody.parse(await read_body(http, service.options) or b"{}")
     folder = await service.ask(StartProfile(body.output_dir, body.with_stack))
@@ -97,7 +93,7 @@ async def start_profile(http: Request) -> Response:
 
 @router.api_route("/stop_profile", methods=["GET", "POST"])
 async def stop_profile(http: Request) -> Response:
-    service = _service(http)
+    service = service_of(http)
     if not service.deployment:
         raise InputError("no profile is being taken: the model is still loading")
     return PlainTextResponse(f"The profile is in {await service.ask(StopProfile())}\n")

@@ -17,19 +17,15 @@ from spectre_jax.frontend.jobs import make_job
 from spectre_jax.server.bodies import JsonResponse
 from spectre_jax.server.errors import HttpError
 from spectre_jax.server.exchange import Json
-from spectre_jax.server.service import Service
+from spectre_jax.server.service import Service, service_of
 
 PROBE_SECONDS = 20  # that /health_generate waits for a token
 router = APIRouter()
 
 
-def _service(http: Request) -> Service:
-    return http.app.state.service
-
-
 @router.get("/health")
 async def health(http: Request) -> Response:
-    service = _service(http)
+    service = service_of(http)
     service.ready()
     await service.status()  # This process can be well while the engine's is frozen.
     return Response()
@@ -38,7 +34,7 @@ async def health(http: Request) -> Response:
 @router.get("/health_generate")
 async def health_generate(http: Request) -> Response:
     """Any request's token will do, since on a busy server the probe's own waits in the queue."""
-    service, answered = _service(http), threading.Event()
+    service, answered = service_of(http), threading.Event()
     before, deadline = service.metrics.generated_tokens, time.monotonic() + PROBE_SECONDS
     deployment = service.ready()
     job = make_job(deployment, [0], SamplingParams(max_new_tokens=1))
@@ -55,18 +51,18 @@ async def health_generate(http: Request) -> Response:
 
 @router.get("/metrics")
 def metrics(http: Request) -> Response:
-    text = prometheus_client.generate_latest(_service(http).metrics.registry)
+    text = prometheus_client.generate_latest(service_of(http).metrics.registry)
     return Response(text, media_type="text/plain; version=0.0.4")
 
 
 @router.get("/v1/models")
 async def models(http: Request) -> Response:
-    return JsonResponse({"object": "list", "data": [_model_card(_service(http))]})
+    return JsonResponse({"object": "list", "data": [_model_card(service_of(http))]})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(http: Request, name: str) -> Response:
-    card = _model_card(_service(http))
+    card = _model_card(service_of(http))
     if name != card["id"]:
         raise HttpError(404, f"the model {name} is not served here")
     return JsonResponse(card)
@@ -87,7 +83,7 @@ def _model_card(service: Service) -> Json:
 @router.get("/model_info")
 @router.get("/get_model_info")
 async def model_info(http: Request) -> Response:
-    service = _service(http)
+    service = service_of(http)
     checkpoint, state = service.loaded().checkpoint, await service.status()
     return JsonResponse(
         {
@@ -104,7 +100,7 @@ async def model_info(http: Request) -> Response:
 @router.get("/server_info")
 @router.get("/get_server_info")
 async def server_info(http: Request) -> Response:
-    service = _service(http)
+    service = service_of(http)
     deployment = service.loaded()
     config = deployment.scheduler_config
     state = await service.status()
@@ -136,7 +132,7 @@ async def server_info(http: Request) -> Response:
 @router.get("/get_load")
 async def get_load(http: Request) -> Response:
     """SGLang's router sends a request to the replica with the fewest tokens."""
-    state = await _service(http).status()
+    state = await service_of(http).status()
     load = {
         "dp_rank": None,
         "num_reqs": state["running"] + state["waiting"],
@@ -152,5 +148,5 @@ async def round_history(http: Request) -> Response:
         since = float(http.query_params.get("since", 0))
     except ValueError as error:
         raise InputError("since must be a number: the `now` of an earlier answer") from error
-    history = await _service(http).ask(GetHistory(since))
+    history = await service_of(http).ask(GetHistory(since))
     return await asyncio.to_thread(JsonResponse, history)

@@ -17,7 +17,7 @@ from spectre_jax.server.errors import error_body
 from spectre_jax.server.exchange import Json
 from spectre_jax.server.response_store import Stored
 from spectre_jax.server.responses_body import ResponsesBody, as_messages
-from spectre_jax.server.service import Service
+from spectre_jax.server.service import Service, service_of
 
 router = APIRouter()
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -26,12 +26,12 @@ _EVENT_STEMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "f
 
 @router.get("/v1/responses/{name}")
 async def retrieve(http: Request, name: str) -> Response:
-    return Response(http.app.state.service.stored_responses.get(name).response, media_type="application/json")
+    return Response(service_of(http).stored_responses.get(name).response, media_type="application/json")
 
 
 @router.delete("/v1/responses/{name}")
 async def delete(http: Request, name: str) -> Response:
-    http.app.state.service.stored_responses.delete(name)
+    service_of(http).stored_responses.delete(name)
     return JsonResponse({"id": name, "object": "response", "deleted": True})
 
 

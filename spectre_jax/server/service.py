@@ -131,3 +131,7 @@ class Service:
             return self.loaded().client.ask(GetStatus()).result(STATUS_SECONDS)
         except (SpectreError, TimeoutError):
             return None
+
+
+def service_of(http: Request) -> Service:
+    return http.app.state.service

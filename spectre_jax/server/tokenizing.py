@@ -13,7 +13,7 @@ from spectre_jax.server.bodies import Body, JsonResponse, check_choices, load_co
 from spectre_jax.server.chat_body import ChatBody
 from spectre_jax.server.exchange import Json
 from spectre_jax.server.options import MAX_TOKENIZED
-from spectre_jax.server.service import Service
+from spectre_jax.server.service import Service, service_of
 from spectre_jax.server.threads import parse_off_loop
 
 router = APIRouter()
@@ -51,7 +51,7 @@ async def count_tokens(http: Request) -> Response:
 
 
 async def _answer(http: Request, work: Callable[[bytes, Service], Json]) -> Response:
-    service: Service = http.app.state.service
+    service = service_of(http)
     with service.admit() as call:  # Bodies that wait for a thread must not pile up without limit.
         data = await service.receive_body(call, http)
         return await parse_off_loop(data, lambda: JsonResponse(work(data, service)))
