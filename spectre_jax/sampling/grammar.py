@@ -59,7 +59,7 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
         """Holds the GIL for up to half a second, so it must come before serving."""
-        self._compiled = Memo[_Compiled](64)
+        self._compiled = Memo[_Compiled | str](64)  # or why this vocabulary can't follow the grammar
         self._tokenizer: llguidance.LLTokenizer | str  # or why there is none
         size = max(tokenizer.vocab_size, checkpoint.config.vocab_size)  # Either may have tokens that the other lacks.
         try:
@@ -72,8 +72,17 @@ class Grammars:
         tokenizer = self._tokenizer
         if isinstance(tokenizer, str):
             raise InputError(f"constrained output doesn't work with this model's tokenizer: {tokenizer}")
-        compiled = self._compiled.get(source, lambda: _Compiled(checked_matcher(tokenizer, source, "the grammar")))
+        compiled = self._compiled.get(source, lambda: _compile(tokenizer, source))
+        if isinstance(compiled, str):
+            raise InputError(compiled)
         return MatcherGrammar(compiled, tokenizer.eos_tokens, stop_ids, after)
+
+
+def _compile(tokenizer: llguidance.LLTokenizer, source: str) -> _Compiled | str:
+    try:
+        return _Compiled(checked_matcher(tokenizer, source, "the grammar"))
+    except InputError as error:
+        return str(error)
 
 
 class MatcherGrammar:

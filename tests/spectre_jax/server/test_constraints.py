@@ -14,8 +14,10 @@ import llguidance
 import numpy as np
 import openai
 import pytest
+import tokenizers
 import transformers
 
+from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import Constraint
 from spectre_jax.core.tree import ROOT, TokenTree
 from spectre_jax.sampling import grammar, grammar_trial
@@ -81,6 +83,20 @@ def test_grammar_is_tried_once_and_compiled_once(client, monkeypatch):
         answers = list(threads.map(lambda _: client.generate(**body), range(6)))
     assert {choice["text"] for answer in answers for choice in answer} == {"once"}
     assert (tried.call_count, compiled.call_count) == (1, 1)
+
+
+def test_grammar_that_the_vocabulary_cannot_spell_is_compiled_once(target_model, tmp_path, monkeypatch):
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({f"word{token}": token for token in range(264)}, []))
+    words.decoder = tokenizers.decoders.ByteLevel()
+    words.save(str(tmp_path / "tokenizer.json"))
+    grammars = grammar.Grammars(Tokenizer(tmp_path), open_checkpoint(target_model))
+    source = grammar.check_grammar(Constraint("json_schema", '{"type": "object"}'))
+    compiled = Mock(wraps=llguidance.LLMatcher)
+    monkeypatch.setattr(llguidance, "LLMatcher", compiled)
+    for _ in range(3):
+        with pytest.raises(InputError, match="the grammar is not one that we can follow"):
+            grammars.load(source, stop_ids=frozenset([EOS]))
+    assert compiled.call_count == 1
 
 
 @pytest.fixture
