@@ -80,7 +80,7 @@ def unread_streams(port: int) -> None:
 
 def _large_schemas(port: int, *, distinct: bool) -> None:
     properties = {f"p{index}": {"const": index} for index in range(2000)}
-    schema = {"properties": properties, "required": [*properties][:600]}
+    schema = {"type": "object", "properties": properties, "required": [*properties][:600]}
     title = secrets.token_hex(4)  # so that no earlier turn has had it compiled
     while True:
         with contextlib.ExitStack() as stack:

@@ -44,10 +44,12 @@ class Turn:
     client_share: float  # of a core
 
 
-def write_model(folder: Path, context_length: int) -> str:
-    """Each token is a whole word, so that each makes an event, as most of a real model's do."""
+def write_model(folder: Path, context_length: int, characters: str = "") -> str:
+    """Each token is a whole word or one of `characters`, so that each makes an event, as most of a real model's do."""
     model = write_checkpoint(folder, **TINY_SIZES, vocab_size=_VOCAB_SIZE, max_position_embeddings=context_length)
-    words = {f"Ġword{token}": token for token in range(_VOCAB_SIZE)}
+    texts = [f"Ġword{token}" for token in range(_VOCAB_SIZE)]
+    texts[1 : 1 + len(characters)] = characters
+    words = {text: token for token, text in enumerate(texts)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(words, [], unk_token="Ġword0"))
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))

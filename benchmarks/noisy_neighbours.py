@@ -10,6 +10,7 @@ import os
 import selectors
 import socket
 import statistics
+import string
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,7 @@ from spectre_jax.core.errors import SpectreError, check_int, check_number
 GOAL = 3
 _STAND_IN = "benchmarks.stand_in_device"
 _CONTEXT = 4096
+_CHARACTERS = string.digits + string.ascii_letters + string.punctuation  # Without them, every schema is refused.
 _ON_DRAFTER = "full_drafter"
 _DRAFTER_FLAGS = ("--draft-port=0", "--max-total-tokens=5632", "--max-running-requests=40")
 _TARGET_FLAGS = ("--max-running-requests=32", "--speculative-num-steps=2", "--speculative-branches=0")
@@ -101,7 +103,7 @@ def main() -> bool:
     args = _arguments()
     ratios = []
     with tempfile.TemporaryDirectory() as folder:
-        model = f"--model={write_model(Path(folder), _CONTEXT)}"
+        model = f"--model={write_model(Path(folder), _CONTEXT, _CHARACTERS)}"
         flags = (model, f"--pass-ms={args.pass_ms}", f"--timeline={folder}/timeline")
 
         def start(*own: str) -> contextlib.closing[ServerProcess]:
