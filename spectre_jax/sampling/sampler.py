@@ -12,6 +12,7 @@ Inside a `shard_map`, `axis` names the mesh axis that splits the vocabulary. Onl
 numbers for each row then cross between devices, and never the logits.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -102,7 +103,8 @@ def guesses(
             token, score = _best(left, axis)
             return jnp.where(ids == token[:, None], -jnp.inf, left), (token, score)
 
-        _, (tokens, best) = lax.scan(take_best, scores, length=count)
+        # As a loop, it stacks its results by copies that a CUDA graph can't capture.
+        _, (tokens, best) = lax.scan(take_best, scores, length=count, unroll=True)
         top = best[0][:, None]
         return tokens.T, jnp.exp(scale * (best.T - top)) / lax.psum(total(scores, top), axis)
 
@@ -253,6 +255,9 @@ def _highest_cut(logits: Array, enough: Callable[[Array], Array]) -> Array:
         bit = jnp.int32(1 << 30) >> step
         return jnp.where(enough(depths <= depth + (bit - 1))[:, None], depth, depth + bit)
 
-    depth = lax.fori_loop(0, 31, settle_bit, jnp.zeros((len(logits), 1), jnp.int32))
+    # A loop would keep the branches around it out of a CUDA graph, and the host would wait for the pass to choose one.
+    bisect = functools.partial(lax.fori_loop, 0, 31, settle_bit)
+    start = jnp.zeros((len(logits), 1), jnp.int32)
+    depth = lax.platform_dependent(start, cuda=functools.partial(bisect, unroll=True), default=bisect)
     infinite = lax.bitcast_convert_type(jnp.float32(jnp.inf), jnp.int32)
     return -lax.bitcast_convert_type(jnp.minimum(depth, infinite), jnp.float32)

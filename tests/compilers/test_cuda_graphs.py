@@ -1,4 +1,4 @@
-"""Which of a forward pass's launches XLA captures in CUDA graphs, by its own dump."""
+"""Which of a step's launches XLA captures in CUDA graphs, by its own dump."""
 
 import re
 
@@ -12,6 +12,12 @@ from spectre_jax.runtime.lowerings import lowerings_for
 from tests.support.configs import QWEN3_32B, QWEN3_235B
 
 
+def launches(lowering, folder):
+    lowering().compile({"xla_dump_to": str(folder)})
+    (dump,) = folder.glob("*thunk_sequence_after_thunk_passes.txt")
+    return re.findall(r"^(?:\d+: )?(k\w+)", dump.read_text(), re.MULTILINE)
+
+
 @pytest.mark.parametrize(
     ("config", "hardware", "collectives"),
     [(QWEN3_32B, "h100:1", False), (QWEN3_235B, "h100:8", True)],
@@ -21,6 +27,11 @@ def test_a_whole_pass_is_one_graph(config, hardware, collectives, tmp_path):
     config = ModelConfig.from_json(config | {"num_hidden_layers": 1})
     options = EngineOptions(cuda_graph_collectives=collectives)
     model, sizes, _ = plan(config, options, *parse_hardware(hardware))
-    lowerings_for(model, sizes)["forward", 8]().compile({"xla_dump_to": str(tmp_path)})
-    (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
-    assert re.findall(r"^(?:\d+: )?(k\w+)", dump.read_text(), re.MULTILINE) == ["kCommandBuffer"]
+    assert launches(lowerings_for(model, sizes)["forward", 8], tmp_path) == ["kCommandBuffer"]
+
+
+def test_sampling_is_one_graph(tmp_path):
+    """Outside a graph, the host chooses a branch itself, and for that waits until the forward pass has ended."""
+    config = ModelConfig.from_json(QWEN3_32B | {"num_hidden_layers": 1})
+    model, sizes, _ = plan(config, EngineOptions(), *parse_hardware("h100:1"))
+    assert launches(lowerings_for(model, sizes)["sample", 8], tmp_path) == ["kCommandBuffer"]
