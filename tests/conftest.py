@@ -16,6 +16,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 import pytest
 
 from tests.support.compiling import LoadedPrograms, optimize_machine_code, use_quick_code_generator
+from tests.support.gpu import use_gpu
 
 # Fixtures import what they need, so that the kernel and compiler tests run in environments without torch.
 
@@ -43,6 +44,7 @@ SLOWEST_FILES = [
 def pytest_addoption(parser):
     parser.addoption("--require-hub", action="store_true", help="fail, not skip, if real weights can't be had")
     parser.addoption("--full-compile", action="store_true", help="compile every program as a user's server does")
+    parser.addoption("--gpu", action="store_true", help="run tests/gpu and tests/kernels_pallas on an NVIDIA GPU")
     parser.addoption("--layers", type=int, help="in tests/compilers, cut each model to this many layers")
 
 
@@ -50,6 +52,9 @@ def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would start with the files that have the most tests.
     # A shell's background job ignores SIGINT, and so would the servers that tests start.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if config.getoption("--gpu"):
+        config.option.full_compile = True
+        use_gpu()
     if not config.getoption("--full-compile"):
         use_quick_code_generator()
 

@@ -17,6 +17,7 @@ from kernels_pallas.grouped_matmul.backend import gpu_candidates
 from kernels_pallas.grouped_matmul.fp8 import FP8, widen_bits
 from kernels_pallas.grouped_matmul.groups import make_groups, ungroup
 from kernels_pallas.grouped_matmul.reference import reference_matmul, rounded_inputs
+from tests.support.gpu import runs_wgmma
 from tests.support.triton_races import detecting_races
 
 PLAIN = MatmulBackend("triton", True, 32)
@@ -85,7 +86,7 @@ def test_tiles_past_the_first_band_are_multiplied():
     Case(tokens=170).check(PLAIN, first=True)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="older interpreters of Mosaic GPU have no wgmma")
+@pytest.mark.skipif(not runs_wgmma(), reason="older interpreters of Mosaic GPU have no wgmma")
 @pytest.mark.parametrize(
     ("tile_rows", "blocks", "cores"), [(128, 6, 0), (16, 3, 1)], ids=["ring refilled", "short and split"]
 )

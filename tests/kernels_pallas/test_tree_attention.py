@@ -17,6 +17,7 @@ from kernels_pallas.tree_attention import splits, tpu
 from kernels_pallas.tree_attention.api import Backend, attend_packed, candidates, tree_attention
 from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles, pack_queries, windowed
 from kernels_pallas.tree_attention.reference import reference_attention
+from tests.support.gpu import runs_wgmma
 from tests.support.triton_races import detecting_races
 
 pytestmark = pytest.mark.optimized  # These programs run for longer than they compile.
@@ -38,9 +39,7 @@ TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2}
 # A long tree, an unused row, a short chain, and a part of a tree that crosses a page, a block and a split.
 MIXED = [(1100, 1, [-1, -1, 0], 0), (0, 0, [], 0), (3, 18, [], 0), (510, 0, [-1, 0, 0, 2], 1)]
 
-interprets_wgmma = pytest.mark.skipif(
-    jax.__version_info__ < (0, 12, 1), reason="the Mosaic GPU interpreter runs wgmma from jax 0.12.1"
-)
+interprets_wgmma = pytest.mark.skipif(not runs_wgmma(), reason="the Mosaic GPU interpreter runs wgmma from jax 0.12.1")
 
 
 def interpreted(name):
