@@ -8,7 +8,7 @@ from kernels_pallas.grouped_matmul import xla
 from kernels_pallas.grouped_matmul.backend import MatmulBackend
 from kernels_pallas.grouped_matmul.groups import Groups
 
-__all__ = ["MatmulBackend", "grouped_matmul", "matmul"]
+__all__ = ["MatmulBackend", "apply_gate", "grouped_matmul", "matmul"]
 
 
 def grouped_matmul(
@@ -53,8 +53,11 @@ def grouped_matmul(
         outputs = tpu.multiply(tiles, weights, scales, groups, backend.block, backend.interpret)
     else:
         outputs = xla.multiply(tiles, weights, scales, groups)
-    if not gated:
-        return outputs
+    return apply_gate(outputs) if gated else outputs
+
+
+def apply_gate(outputs: Array) -> Array:
+    """`silu(gate) * up`, from the two side by side."""
     gate, up = jnp.split(outputs, 2, axis=1)
     return jax.nn.silu(gate) * up
 

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from kernels_pallas.kernel import XLA, Kernel
 from kernels_pallas.merge_splits.api import merge_splits
-from kernels_pallas.tree_attention import splits, xla
+from kernels_pallas.tree_attention import cpu, splits, xla
 from kernels_pallas.tree_attention.batch import Tiles, pack_queries, unpack_rows
 
 _KERNEL_HEAD_SIZES = (64, 128)
@@ -19,7 +19,7 @@ _TPU_BUFFER_BYTES = 2 << 20  # of one block of every KV head, in VMEM
 _TPU_FP8_SUBLANES = 32
 _GPU_KEY_BYTES = 16 << 10  # of one block; bounds shared memory
 
-Name = Literal["xla", "tpu", "triton", "hopper"]
+Name = Literal["xla", "cpu", "tpu", "triton", "hopper"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,11 @@ class Backend:
             raise ValueError(f"attention takes float32 or bfloat16, not {jnp.dtype(dtype)}")
         if kv_dtype is not None and kv_dtype not in (dtype, jnp.float8_e4m3fn):
             raise ValueError(f"{dtype} queries take a cache of the same or of FP8, not of {kv_dtype}")
-        if self.name == "xla":
+        if self.name == "cpu" and (
+            head_dim % cpu.HEAD_UNIT or any(t not in (None, jnp.float32) for t in (dtype, kv_dtype))
+        ):
+            raise ValueError(f"the cpu kernel takes float32 only, and head sizes that are multiples of {cpu.HEAD_UNIT}")
+        if self.name in ("xla", "cpu"):
             return
         if self.name == "tpu" and kv_dtype == jnp.float8_e4m3fn and page_size < _TPU_FP8_SUBLANES:
             raise ValueError(f"the tpu kernel takes FP8 in pages of {_TPU_FP8_SUBLANES} or more, not {page_size}")
@@ -63,7 +67,7 @@ class Backend:
         """Nodes per tile: enough for a verify or a good part of a prefill, within on-chip memory."""
         wanted = min(nodes, 64, max(8, 4 * nodes // sequences))
         gpu = _GPU_ROWS * kv_heads // heads
-        fits = {"xla": wanted, "tpu": 1024 // heads, "triton": gpu, "hopper": gpu}[self.name]
+        fits = {"xla": wanted, "cpu": wanted, "tpu": 1024 // heads, "triton": gpu, "hopper": gpu}[self.name]
         return max(1, min(wanted, fits))
 
     def rows(self, tiles: Tiles, group: int) -> int:
@@ -71,7 +75,7 @@ class Backend:
         rows = tiles.nodes.shape[1] * group
         if self.name == "triton":
             return max(16, 1 << (rows - 1).bit_length())
-        unit = {"xla": 1, "tpu": 16, "hopper": 8}[self.name]
+        unit = {"xla": 1, "cpu": 1, "tpu": 16, "hopper": 8}[self.name]
         return -(-rows // unit) * unit
 
 
@@ -92,7 +96,7 @@ def candidates(
         Backend(name).check(head_dim, page_size, dtype)
     except ValueError:
         return []
-    if name == "xla":
+    if name in ("xla", "cpu"):
         return [Backend(name)]
     key_bytes = head_dim * jnp.dtype(dtype).itemsize
     if name == "tpu":
@@ -130,6 +134,8 @@ def attend_packed(packed: Array, group: int, cache: Array, tiles: Tiles, backend
         raise ValueError(f"queries {packed.shape} do not fit a cache of {cache.shape}")
     backend.check(head_dim, page_size, packed.dtype, cache.dtype)
     block = backend.block_slots or candidates(backend.name, head_dim, page_size, kv_heads, packed.dtype)[0].block_slots
+    if backend.name == "cpu":
+        return unpack_rows(cpu.attend(packed, cache, tiles), tiles, kv_heads * group)
     if backend.name == "xla" or block is None:
         return unpack_rows(xla.attend(packed, group, cache, tiles), tiles, kv_heads * group)
     # Imported on use: each Pallas back end is slow to load, and a process needs at most one.

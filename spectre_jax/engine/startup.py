@@ -22,6 +22,7 @@ from spectre_jax.models.placement import Placement
 from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.runtime import setup
 from spectre_jax.runtime.autotuning import choose_kernels, describe
+from spectre_jax.runtime.cpu_kernels import describe_weights, with_cpu_kernels
 from spectre_jax.runtime.jax_cache import repairing_jax_cache
 from spectre_jax.runtime.local_model import DraftCheckpoint, layers_of
 from spectre_jax.runtime.model_runner import ModelRunner
@@ -92,14 +93,17 @@ class Deployment:
             portable = setup.place(options, make_mesh(options.tp_size))
             if isinstance(local, HeadCheckpoint):  # Its size depends on what it can borrow from the target.
                 local = fit_head(local, self.checkpoint)
-            estimated = self._estimate_sizes(local, portable, drafts=drafts, serves=serves)
+            placement = with_cpu_kernels(self.checkpoint, options, portable)
+            local_placement = with_cpu_kernels(local, options, portable) if local else None
+            estimated = self._estimate_sizes(local, placement, local_placement, drafts=drafts, serves=serves)
 
             self.drafter_process: DrafterProcess | None = None
             links = self.connect_drafters(stack) if options.speculates else []
-            placement = choose_kernels(config, options, portable)
+            placement = choose_kernels(config, options, placement)
             device = placement.mesh.devices.flat[0].device_kind
             self.hardware = Hardware(device, placement.mesh.size, placement.dtype.name)
-            local_placement = choose_kernels(layers_of(local.config), options, portable) if local else None
+            if local and local_placement:
+                local_placement = choose_kernels(layers_of(local.config), options, local_placement)
             plan = self._settle_sizes(local, WorkerConfig(placement, estimated, local_placement))
             self.scheduler_config = plan.scheduler_config
             precheck(self.tokenizer, self.scheduler_config.context_length)
@@ -145,7 +149,8 @@ class Deployment:
             self.close = stack.pop_all().close
         logger.info(
             "%s is ready on %d %s device(s): %s, attention by %s, a context of %d tokens, KV for %d",
-            *(model, placement.mesh.size, placement.platform, placement.dtype, describe(placement.attention)),
+            *(model, placement.mesh.size, placement.platform),
+            *(describe_weights(self.model.placement), describe(placement.attention)),
             *(self.scheduler_config.context_length, self.scheduler_config.num_pages * self.scheduler_config.page_size),
         )
 
@@ -170,10 +175,16 @@ class Deployment:
             self._draft_server.close()
 
     def _estimate_sizes(
-        self, draft: DraftCheckpoint | None, portable: Placement, *, drafts: bool, serves: bool
+        self,
+        draft: DraftCheckpoint | None,
+        placement: Placement,
+        local_placement: Placement | None,
+        *,
+        drafts: bool,
+        serves: bool,
     ) -> SchedulerConfig:
         """Refuses a model that can't fit, before anything is compiled."""
-        model, local = abstract_models(self.checkpoint, draft, portable, portable)
+        model, local = abstract_models(self.checkpoint, draft, placement, local_placement)
         sizes = setup.choose_scheduler_config(model, self.options, drafts=drafts, local=local)
         return dataclasses.replace(sizes, serves=serves)
 

@@ -12,7 +12,7 @@ from spectre_jax.core.head_config import HeadConfig, LayerMask
 from spectre_jax.models.attention import Nodes, Shared, rope_angles
 from spectre_jax.models.decoder import Block, Decoder
 from spectre_jax.models.head_layers import HeadAttention, HeadBase, padded
-from spectre_jax.models.layers import Linear
+from spectre_jax.models.layers import linear
 from spectre_jax.models.norm import RMSNorm
 from spectre_jax.models.placement import Placement
 
@@ -23,10 +23,10 @@ class BlockHead(HeadBase):
         layers, rank, table = config.layers, config.markov_rank, ("vocab", None)
         self.hidden_norm = RMSNorm(layers.hidden_size, layers.rms_norm_eps, placement)
         self.blocks = nnx.List([Block(self.split, placement, False, HeadAttention) for _ in range(layers.num_layers)])
-        self.markov_w1 = Linear((self.split.vocab_size, rank), table, placement) if rank else None
-        self.markov_w2 = Linear((padded(config.draft_vocab_size, placement), rank), table, placement) if rank else None
+        self.markov_w1 = linear((self.split.vocab_size, rank), table, placement) if rank else None
+        self.markov_w2 = linear((padded(config.draft_vocab_size, placement), rank), table, placement) if rank else None
         inputs = layers.hidden_size + (rank if config.confidence_with_markov else 0)
-        self.confidence_proj = Linear((1, inputs), (None, None), placement, True) if config.has_confidence else None
+        self.confidence_proj = linear((1, inputs), (None, None), placement, True) if config.has_confidence else None
 
     def write_context(self, features: Array, positions: Array, slot_mapping: Array, caches: list[Array]) -> list[Array]:
         """Stores every layer's KV for the target's `features [T, taps * H]`. A slot past the cache's end is skipped."""

@@ -11,7 +11,7 @@ from jax import Array
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.models.attention import Attention, Nodes, Shared
 from spectre_jax.models.experts import Experts
-from spectre_jax.models.layers import Linear, projection
+from spectre_jax.models.layers import Linear, PackedLinear, linear, projection
 from spectre_jax.models.norm import RMSNorm
 from spectre_jax.models.placement import Placement
 from spectre_jax.parallel.split import Split
@@ -72,16 +72,16 @@ class Decoder(nnx.Module):
             config = dataclasses.replace(config, quantization=None)
         split, sparse = placement.split(config), config.mixture.layers if config.mixture else ()
         table = ((split.vocab_size, config.hidden_size), ("vocab", "hidden"))
-        self.embedding = Linear(*table, placement)
+        self.embedding = linear(*table, placement)
         self.blocks = nnx.List([Block(split, placement, layer in sparse) for layer in range(config.num_layers)])
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, placement)
-        self.head = None if config.tied_embeddings else Linear(*table, placement)
+        self.head = None if config.tied_embeddings else linear(*table, placement)
         self.config = config
         self.split = split
         self.placement = placement
 
     @property
-    def output_layer(self) -> Linear:
+    def output_layer(self) -> Linear | PackedLinear:
         return self.embedding if self.head is None else self.head
 
     @property

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from kernels_pallas.grouped_matmul.api import grouped_matmul
-from kernels_pallas.grouped_matmul.groups import ungroup
+from kernels_pallas.grouped_matmul.api import apply_gate, grouped_matmul
+from kernels_pallas.grouped_matmul.groups import Groups, ungroup
+from kernels_pallas.packed_matmul.api import packed_matmul
 from kernels_pallas.routing.api import route
 from kernels_pallas.routing.sizes import RoutingSizes
-from spectre_jax.models.layers import Linear
+from spectre_jax.models.layers import linear
+from spectre_jax.models.packed import packed_param
 from spectre_jax.models.placement import Placement
 from spectre_jax.parallel.mesh import TENSOR, spec
 from spectre_jax.parallel.split import Split
@@ -30,20 +32,32 @@ class Stack(nnx.Module):
         config, axes = split.config, ("experts", None, None)
         dtype = config.quantization.dtype if config.quantization else None
         parts = placement.mesh.size * split.experts_here
-        self.weight = placement.param((parts, outputs, inputs), *axes, dtype=dtype)
+        shape = (parts, outputs, inputs)
+        self.is_packed = placement.packs_int8 if dtype else placement.packs_bfloat16
+        self.weight = (
+            packed_param(shape, axes, placement, dtype or "bfloat16", stacked=True)
+            if self.is_packed
+            else placement.param(shape, *axes, dtype=dtype)
+        )
         scales = (parts, inputs // config.scale_block, outputs)
         self.scales = placement.param(scales, *axes, dtype="float32") if dtype else None
+        self.outputs = outputs
+        self.backend = placement.matmul
 
-    @property
-    def arrays(self) -> tuple[Array, Array | None]:
-        return self.weight[...], None if self.scales is None else self.scales[...]
+    def __call__(self, x: Array, groups: Groups, share: float, *, gated: bool = False) -> Array:
+        """On one device. A `gated` stack takes the tokens, and any other the rows of `groups`."""
+        weights, scales = self.weight[...], None if self.scales is None else self.scales[...]
+        if not self.is_packed:
+            return grouped_matmul(x, weights, groups, self.backend, scales, share=share, gather=gated, gated=gated)
+        outputs = packed_matmul(x[groups.tokens] if gated else x, weights, self.outputs, scales, groups)
+        return apply_gate(outputs) if gated else outputs
 
 
 class Experts(nnx.Module):
     def __init__(self, split: Split, placement: Placement) -> None:
         mixture, hidden = split.config.mixture, split.config.hidden_size
         assert mixture
-        self.router = Linear((mixture.num_experts, hidden), (None, "hidden"), placement)
+        self.router = linear((mixture.num_experts, hidden), (None, "hidden"), placement)
         self.gate_up = Stack(split, 2 * split.expert_width, hidden, placement)
         self.down = Stack(split, hidden, split.expert_width, placement)
         self.mixture = mixture
@@ -67,8 +81,5 @@ class Experts(nnx.Module):
         first = lax.axis_index(TENSOR) // self.split.expert_cuts * here
         groups, shares = route(scores, live, first, sizes, self.placement.routing)
 
-        weights, scales = gate_up.arrays
-        inner = grouped_matmul(x, weights, groups, backend, scales, share=share, gather=True, gated=True)
-        weights, scales = down.arrays
-        outputs = ungroup(grouped_matmul(inner, weights, groups, backend, scales, share=share), groups)
+        outputs = ungroup(down(gate_up(x, groups, share, gated=True), groups, share), groups)
         return lax.psum((outputs * shares[..., None]).sum(axis=1).astype(x.dtype), TENSOR)

@@ -10,7 +10,7 @@ from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.head_config import HeadConfig
 from spectre_jax.models.attention import Attention
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.models.layers import Linear
+from spectre_jax.models.layers import linear
 from spectre_jax.models.norm import RMSNorm
 from spectre_jax.models.placement import Placement
 from spectre_jax.parallel.mesh import sharding
@@ -28,8 +28,8 @@ class HeadAttention(Attention):
     def __init__(self, split: Split, placement: Placement, inputs: int | None = None) -> None:
         config, axes = split.config, ("heads", None, "hidden")
         head_dim, inputs = config.head_dim, inputs or config.hidden_size
-        self.q = Linear((split.kv_heads, split.group * head_dim, inputs), axes, placement, config.qkv_bias)
-        self.kv = Linear((split.kv_heads, 2 * head_dim, inputs), axes, placement, config.qkv_bias)
+        self.q = linear((split.kv_heads, split.group * head_dim, inputs), axes, placement, config.qkv_bias)
+        self.kv = linear((split.kv_heads, 2 * head_dim, inputs), axes, placement, config.qkv_bias)
         self._init_rest(split, placement)
 
     def _project(self, x: Array) -> Array:
@@ -52,10 +52,10 @@ class HeadBase(nnx.Module):
         split, hidden = placement.split(config.layers), config.layers.hidden_size
         draft_vocab, table = padded(config.draft_vocab_size, placement), ("vocab", "hidden")
         features = padded(config.num_taps * config.target_hidden_size, placement)
-        self.fc = Linear((hidden, features), ("hidden", "mlp"), placement)
+        self.fc = linear((hidden, features), ("hidden", "mlp"), placement)
         self.norm = RMSNorm(hidden, config.layers.rms_norm_eps, placement)
-        self.embedding = Linear((split.vocab_size, hidden), table, placement) if config.own_embedding else None
-        self.output_layer = Linear((draft_vocab, hidden), table, placement) if config.own_output_layer else None
+        self.embedding = linear((split.vocab_size, hidden), table, placement) if config.own_embedding else None
+        self.output_layer = linear((draft_vocab, hidden), table, placement) if config.own_output_layer else None
         self.draft_tokens = placement.param((draft_vocab,), None, dtype="int32") if config.reduced_vocab else None
         self.feature_layers = config.feature_layers(target.num_layers)
         self.config = config

@@ -37,6 +37,12 @@ class Placement:
     ep_size: int | None = None  # None is the best for the model at up to `max_running` requests
     max_running: int = 1
     graph_collectives: bool = False  # whether CUDA graphs capture all-reduces too
+    packs_bfloat16: bool = False  # whether unquantized matrices stay bfloat16, packed for the CPU's kernel
+    packs_int8: bool = False  # the same, for int8 ones
+
+    @property
+    def packs(self) -> bool:
+        return self.packs_bfloat16 or self.packs_int8
 
     @property
     def kv_dtype(self) -> np.dtype:

@@ -23,7 +23,7 @@ from spectre_jax.weights.checkpoint import (
 from spectre_jax.weights.head_layouts import parse_head_config
 from spectre_jax.weights.head_name_map import D2T, EMBEDDING, OUTPUT_LAYER, head_parameters
 from spectre_jax.weights.inventory import FLOATS, Expected, check_tensors, sizing_placement
-from spectre_jax.weights.loader import fill_parameters
+from spectre_jax.weights.loader import exact_placement, fill_parameters
 from spectre_jax.weights.stored import Stored, Tensors
 
 # Training needs these, and some checkpoints keep them.
@@ -79,7 +79,7 @@ def load_head(head: HeadCheckpoint, target: ModelConfig, placement: Placement, *
     if D2T in tensors:
         tokens = _draft_tokens(tensors[D2T])
         tensors[D2T] = Stored(tokens.shape, tokens.dtype.name, tokens.__getitem__)
-    model = build_head(head.config, target, placement)
+    model = build_head(head.config, target, exact_placement(placement, tensors))
     fill_parameters(head_parameters(model), tensors, progress=progress)
     return model
 

@@ -58,6 +58,12 @@ def check_tensors(found: Tensors, expected: Expected, model: str) -> None:
         raise InputError(f"{model} holds the tensor {unknown[0]}, for which its config.json has no place")
 
 
+def has_bfloat16_matrices(tensors: Tensors) -> bool:
+    """Whether every matrix that isn't quantized is."""
+    matrices = (each for name, each in tensors.items() if len(each.shape) > 1 and not name.endswith(SCALES))
+    return all(each.dtype == "bfloat16" for each in matrices if each.dtype in FLOATS)
+
+
 def sizing_placement() -> Placement:
     """For a model that is built only to list its parameters."""
     return Placement(abstract_mesh(1), "cpu", jnp.dtype("float32"), Backend("xla"), MatmulBackend("xla"))

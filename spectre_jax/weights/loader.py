@@ -13,10 +13,12 @@ from flax import nnx
 from spectre_jax import logs
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.packed import Packed
 from spectre_jax.models.placement import Placement
 from spectre_jax.weights.checkpoint import Checkpoint
-from spectre_jax.weights.inventory import take_inventory
+from spectre_jax.weights.inventory import has_bfloat16_matrices, take_inventory
 from spectre_jax.weights.name_map import Piece, parameters
+from spectre_jax.weights.packing import pack_into
 from spectre_jax.weights.quantized import requantize, widened, with_row_scales
 from spectre_jax.weights.stored import Box, Tensors, bands
 
@@ -27,10 +29,15 @@ _ALIGNMENT = 64
 def load_decoder(checkpoint: Checkpoint, placement: Placement, *, progress: bool) -> Decoder:
     tensors, tied = take_inventory(checkpoint.tensors(), checkpoint.stored_config, checkpoint.name)
     config = dataclasses.replace(checkpoint.config, tied_embeddings=tied)
-    model = Decoder(config, placement)
+    model = Decoder(config, exact_placement(placement, tensors))
     tensors = as_parameters(tensors, checkpoint.stored_config, config, model)
     fill_parameters(parameters(model), tensors, progress=progress)
     return model
+
+
+def exact_placement(placement: Placement, tensors: Tensors) -> Placement:
+    """One that rounds nothing, even if the config called the weights bfloat16 and they are not."""
+    return placement if has_bfloat16_matrices(tensors) else dataclasses.replace(placement, packs_bfloat16=False)
 
 
 def as_parameters(tensors: Tensors, stored: ModelConfig, wanted: ModelConfig, model: Decoder) -> Tensors:
@@ -47,20 +54,35 @@ def fill_parameters(params: list[tuple[nnx.Param, list[Piece]]], tensors: Tensor
     ):
         for param, pieces in params:
             like = param.get_value()
-            read = functools.partial(read_shard, like, pieces, tensors, pool)
+            read = functools.partial(read_shard, param, pieces, tensors, pool)
             param.set_value(jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready())
             advance(1)
 
 
 def read_shard(
+    param: nnx.Param, pieces: list[Piece], tensors: Tensors, pool: concurrent.futures.Executor, index: Box | None
+) -> np.ndarray:
+    """The part of a parameter at `index`, as its device holds it."""
+    assert index is not None
+    like = param.get_value()
+    if not isinstance(param, Packed):
+        return _read_box(like, pieces, tensors, pool, index)
+    device = next(device for device, box in like.sharding.devices_indices_map(like.shape).items() if box == index)
+    unpacked = param.unpacked
+    shard = _read_box(unpacked, pieces, tensors, pool, unpacked.sharding.devices_indices_map(unpacked.shape)[device])
+    packed = _aligned_zeros(like.sharding.shard_shape(like.shape), like.dtype)
+    pack_into(packed, shard.reshape(len(packed), -1, shard.shape[-1]))
+    return packed
+
+
+def _read_box(
     like: jax.ShapeDtypeStruct | jax.Array,
     pieces: list[Piece],
     tensors: Tensors,
     pool: concurrent.futures.Executor,
-    index: Box | None,
+    index: Box,
 ) -> np.ndarray:
-    """The part of a parameter at `index`, filled from the pieces that overlap it."""
-    assert index is not None
+    """Filled from the pieces that overlap it."""
     start, stop = np.array([part.indices(size)[:2] for part, size in zip(index, like.shape, strict=True)]).T
     shard = _aligned_zeros(tuple(stop - start), like.dtype)
 

@@ -7,6 +7,7 @@ memory, while the old ones serve. Nothing about the checkpoint can go wrong afte
 import concurrent.futures
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,11 +24,13 @@ from spectre_jax.weights.arrays import open_arrays
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.fingerprint import fingerprint
 from spectre_jax.weights.host_memory import free_host_bytes
-from spectre_jax.weights.inventory import take_inventory
+from spectre_jax.weights.inventory import has_bfloat16_matrices, take_inventory
 from spectre_jax.weights.loader import READERS, as_parameters, read_shard
 from spectre_jax.weights.name_map import EMBEDDING, HEAD, parameters
 from spectre_jax.weights.quantized import SCALES
 from spectre_jax.weights.stored import Box, Stored, Tensors
+
+logger = logging.getLogger(__name__)
 
 WeightSource = str | Mapping[str, Any]  # a folder or a hub id; or arrays by their checkpoint names
 _Bounds = tuple[tuple[int, int], ...]  # of a shard. Unlike slices, they can be a key.
@@ -63,6 +66,8 @@ def stage_weights(
     """`model` was loaded from `served`, and is left as it is. `check_alive` may raise to end the reading early."""
     tensors, stored, name = _open(source, served, options)
     tensors = _fit_output_layer(tensors, stored, model, name)
+    if model.placement.packs_bfloat16 and not has_bfloat16_matrices(tensors):
+        logger.warning("%s is rounded to bfloat16, as the served model is: --dtype float32 would keep it whole", name)
     params = parameters(model)
     _check_room([param.get_value() for param, _ in params])
     staged = StagedWeights(fingerprint(tensors), [])
@@ -76,7 +81,7 @@ def stage_weights(
         for param, pieces in params:
             check_alive()
             like = param.get_value()
-            shards = {bounds: read_shard(like, pieces, views, pool, box) for bounds, box in _own_shards(like).items()}
+            shards = {bounds: read_shard(param, pieces, views, pool, box) for bounds, box in _own_shards(like).items()}
             staged.shards.append((param, shards))
     return staged
 

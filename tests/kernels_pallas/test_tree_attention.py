@@ -13,10 +13,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 from kernels_pallas.kernel import XLA, Kernel
-from kernels_pallas.tree_attention import splits, tpu
+from kernels_pallas.tree_attention import cpu, splits, tpu
 from kernels_pallas.tree_attention.api import Backend, attend_packed, candidates, tree_attention
-from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles, pack_queries, windowed
+from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles, pack_queries, unpack_rows, windowed
 from kernels_pallas.tree_attention.reference import reference_attention
+from tests.support import cpu_kernels
 from tests.support.triton_races import detecting_races
 
 pytestmark = pytest.mark.optimized  # These programs run for longer than they compile.
@@ -168,6 +169,40 @@ def test_a_cache_of_fp8_gives_the_attention_of_its_values(name):
     backend = None if name == "reference" else interpreted(name)
     for shape in (HOPPER_SHAPES[0], HOPPER_SHAPES[2]) if name == "hopper" else SHAPES[1::2]:
         check(backend, shape, MIXED, 0, fp8=True)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def run_on_cpu(queries, cache, batch, tile_size, instructions):
+    tiles = make_tiles(batch if batch.start is None else windowed(batch, batch.start, cache.shape[2]), tile_size)
+    heads, kv_heads = queries.shape[1], cache.shape[1]
+    packed = pack_queries(queries, tiles, kv_heads, tile_size * heads // kv_heads)
+    return unpack_rows(cpu.attend(packed, cache, tiles, instructions), tiles, heads)
+
+
+@cpu_kernels.on_each_instruction_set
+@pytest.mark.parametrize(
+    ("shape", "words", "window"), [((9, 3, 64, 16, 16), 1, None), ((2, 2, 208, 5, 3), 2, 40)], ids=["usual", "odd"]
+)
+@settings(max_examples=6, deadline=None, derandomize=True)
+@given(specs=batches, seed=st.integers(0, 2**32))
+@example(specs=MIXED, seed=0)
+def test_cpu_kernel_matches_a_numpy_loop(instructions, shape, words, window, specs, seed):
+    cpu_kernels.load(instructions)
+    if words > 1:
+        specs = [(20, 0, [-1, *(node // 2 for node in range(63))], 30), *specs[1:]]
+    *arrays, expected = build(specs, seed, *shape[:4], "float32", words, window)
+    np.testing.assert_allclose(run_on_cpu(*arrays, shape[4], instructions), expected, atol=TOLERANCE["float32"], rtol=0)
+
+
+def test_cpu_kernel_gives_a_node_of_a_tree_the_bits_that_plain_decoding_would():
+    cpu_kernels.load()
+    queries, cache, tree, _ = build([(64, 0, [-1, -1, 1], 2)], 0, 9, 3, 64, 16, "float32")
+    verified = run(queries, cache, tree, 8, Backend("cpu"))
+    cache, page = cache.copy(), tree.page_table[0, 4]
+    cache[page, :, :2] = cache[page, :, 1:3]  # The accepted path moves over its rejected sibling.
+    plain = tree._replace(prefix=np.where(tree.prefix, 66, 0), ancestors=0 * tree.ancestors)
+    np.testing.assert_array_equal(run(queries, cache, plain, 1, Backend("cpu")), verified)
+    assert np.abs(verified[0]).min() > 0
 
 
 def test_tpu_kernel_gives_the_same_on_whole_tiles():

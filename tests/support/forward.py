@@ -6,6 +6,7 @@ from spectre_jax.core.options import EngineOptions
 from spectre_jax.models.scoring import prompt_logits
 from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.runtime.autotuning import choose_kernels
+from spectre_jax.runtime.cpu_kernels import with_cpu_kernels
 from spectre_jax.runtime.setup import place
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.loader import load_decoder
@@ -14,8 +15,8 @@ from spectre_jax.weights.loader import load_decoder
 def load(name, **options):
     options = EngineOptions(**options)
     checkpoint = open_checkpoint(str(name), options)
-    placement = choose_kernels(checkpoint.config, options, place(options, make_mesh(options.tp_size)))
-    return load_decoder(checkpoint, placement, progress=False)
+    placement = with_cpu_kernels(checkpoint, options, place(options, make_mesh(options.tp_size)))
+    return load_decoder(checkpoint, choose_kernels(checkpoint.config, options, placement), progress=False)
 
 
 def logits(name, tokens, **options):

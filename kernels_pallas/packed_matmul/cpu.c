@@ -1,0 +1,180 @@
+// float32 rows by packed bfloat16 or int8 weights, which are widened in registers. `api.py` describes the layout.
+//
+// Each output is summed in the order of the depth, a block at a time. So it is the same to the bit for any number of
+// rows and threads.
+#include "../cpu/ffi.h"
+#include "../cpu/threads.h"
+#include "../cpu/vector.h"
+
+#define PANEL 16  // outputs, whose words fill a cache line
+#define PANELS 4  // in a task
+#define STRIP (PANELS * PANEL)
+#define PANEL_VECTORS (PANEL / LANES)
+#define LINE_BYTES 64
+#define BLOCK_WORDS 128  // of bfloat16. A block of int8 is that of a scale.
+#define TASK_ROWS 96
+#ifndef TILE_ROWS
+#define TILE_ROWS 6
+#endif
+#ifndef AHEAD_WORDS
+#define AHEAD_WORDS 16
+#endif
+#ifndef LOC
+#define LOC 3
+#endif
+
+typedef struct {
+    const float *inputs;
+    const uint32_t *weights;
+    const float *scales;     // NULL for bfloat16
+    const int32_t *experts;  // of each group of rows; NULL if there is one matrix
+    float *outputs;
+    int64_t rows;  // in a group
+    int64_t depth, words, block_words, width, strips;
+} Matmul;
+
+// A few rows by a few panels, over one block of the depth. Its sums stay in registers.
+typedef struct {
+    const float *inputs;
+    const uint32_t *weights;
+    const float *scales;
+    float *sums;  // [rows, STRIP]
+    uintptr_t prefetch;
+    int64_t prefetch_step, depth, panel_stride, words;
+} Tile;
+
+// The `part`th weight of each word. An int8 comes out 2^24 times too large, which saves a shift.
+INLINE Floats widen(Words words, int part, bool is_int8) {
+    if (!is_int8) return (Floats)(part ? words & 0xffff0000u : words << 16);
+    return __builtin_convertvector((Ints)((words << (24 - 8 * part)) & 0xff000000u), Floats);
+}
+
+INLINE void multiply_tile(const Tile *tile, int rows, int panels, bool is_int8) {
+    const int vectors = panels * PANEL_VECTORS, parts = is_int8 ? 4 : 2;
+    const int64_t depth = tile->depth, stride = tile->panel_stride, step = tile->prefetch_step;
+    const float *inputs = tile->inputs;
+    const uint32_t *weights = tile->weights, *end = weights + tile->words * PANEL;
+    uintptr_t prefetch = tile->prefetch;
+
+    Floats sums[TILE_ROWS][PANELS * PANEL_VECTORS];
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = splat(0);
+
+    for (; weights < end; weights += PANEL, inputs += parts, prefetch += step) {
+        UNROLLED for (int panel = 0; panel < panels; panel++)
+            __builtin_prefetch((const void *)(prefetch + panel * stride * sizeof *weights), 0, LOC);
+        UNROLLED for (int part = 0; part < parts; part++) {
+            // Load the words again for each part. Keeping them would push sums out of the registers.
+            __asm__("" : "+r"(weights));
+            Floats wide[PANELS * PANEL_VECTORS];
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                Words words = (Words)load(weights + v / PANEL_VECTORS * stride + v % PANEL_VECTORS * LANES);
+                wide[v] = widen(words, part, is_int8);
+            }
+            UNROLLED for (int row = 0; row < rows; row++) {
+                Floats input = splat(inputs[row * depth + part]);
+                UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = multiply_add(input, wide[v], sums[row][v]);
+            }
+        }
+    }
+
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            float *total = tile->sums + row * STRIP + v * LANES;
+            Floats sum = is_int8 ? sums[row][v] * 0x1p-24f * load(tile->scales + v * LANES) : sums[row][v];
+            store(total, load(total) + sum);
+        }
+}
+
+// As many as leave the sums in registers: AVX2 has 16 of those, and AVX-512 and Arm have 32.
+INLINE int panels_for(int rows) { return LANES == 16 ? 4 : rows <= 2 ? 2 : 1; }
+
+#define TILE_OF(rows)                                                      \
+    case rows:                                                             \
+        if (is_int8) multiply_tile(tile, rows, panels_for(rows), true);    \
+        else multiply_tile(tile, rows, panels_for(rows), false);           \
+        break;
+
+static __attribute__((noinline)) void multiply_any_tile(const Tile *tile, int rows, bool is_int8) {
+    switch (rows) { TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) 
+#if TILE_ROWS > 4
+TILE_OF(5) TILE_OF(6) 
+#endif
+}
+}
+
+// Adds one block of the depth, from the word `first`, to the `sums` of a strip's outputs.
+static void multiply_block(const Matmul *matmul, const float *inputs, int rows, const uint32_t *strip, int64_t first,
+                           const float *scales, float *sums) {
+    const int tiles = (int)divide_up(rows, TILE_ROWS);
+    const int64_t stride = matmul->words * PANEL, words = least(matmul->block_words, matmul->words - first);
+    // The first tile of rows reads the block, and the others find it in the cache. So that memory is never idle, each
+    // tile fetches its share of the next block, which after a strip's last is the next strip's first.
+    const int64_t next = first + words < matmul->words ? (first + words) * PANEL : PANELS * stride;
+    const int64_t ahead = tiles > 1 || AHEAD_WORDS == 0 ? next : (first + AHEAD_WORDS) * PANEL;
+    Tile tile = {.prefetch_step = divide_up(LINE_BYTES, tiles), .depth = matmul->depth, .panel_stride = stride,
+                 .words = words};
+    for (int index = 0, row = 0; index < tiles; index++) {
+        const int own_rows = (rows - row) / (tiles - index);
+        for (int panel = 0; panel < PANELS; panel += panels_for(own_rows)) {
+            tile.inputs = inputs + row * matmul->depth + first * (matmul->depth / matmul->words);
+            tile.weights = strip + panel * stride + first * PANEL;
+            tile.scales = scales + panel * PANEL;
+            tile.sums = sums + row * STRIP + panel * PANEL;
+            tile.prefetch = (uintptr_t)strip + (panel * stride + ahead) * sizeof *strip + index * words * tile.prefetch_step;
+            multiply_any_tile(&tile, own_rows, matmul->scales);
+        }
+        row += own_rows;
+    }
+}
+
+// A task: one strip of outputs, for some rows of one group.
+static void multiply_strip(const void *context, int64_t task) {
+    const Matmul *matmul = context;
+    const int64_t bands = divide_up(matmul->rows, TASK_ROWS), blocks = divide_up(matmul->words, matmul->block_words);
+    const int64_t band = task % bands, strip = task / bands % matmul->strips, group = task / bands / matmul->strips;
+    const int64_t expert = matmul->experts ? matmul->experts[group] : 0;
+    const int64_t start = matmul->rows * band / bands, first_row = group * matmul->rows + start;
+    const int rows = (int)(matmul->rows * (band + 1) / bands - start);
+    const size_t live_bytes = least(STRIP, matmul->width - strip * STRIP) * sizeof(float);
+    const uint32_t *weights = matmul->weights + (expert * matmul->strips + strip) * matmul->words * STRIP;
+
+    _Alignas(LINE_BYTES) float sums[TASK_ROWS * STRIP], scales[STRIP] = {0};
+    memset(sums, 0, rows * STRIP * sizeof(float));
+    for (int64_t block = 0; block < blocks; block++) {
+        if (matmul->scales) {
+            const float *own = matmul->scales + (expert * blocks + block) * matmul->width + strip * STRIP;
+            memcpy(scales, own, live_bytes);
+            for (int panel = 0; panel < PANELS && block + 1 < blocks; panel++)
+                __builtin_prefetch(own + matmul->width + panel * PANEL);
+        }
+        const float *inputs = matmul->inputs + first_row * matmul->depth;
+        multiply_block(matmul, inputs, rows, weights, block * matmul->block_words, scales, sums);
+    }
+    for (int row = 0; row < rows; row++)
+        memcpy(matmul->outputs + (first_row + row) * matmul->width + strip * STRIP, sums + row * STRIP, live_bytes);
+}
+
+// Takes inputs, weights and scales, the last empty for bfloat16. Then, for experts, each group's and the live groups.
+XLA_FFI_Error *spectre_packed_matmul(XLA_FFI_CallFrame *frame) {
+    if (answered_version_query(frame)) return NULL;
+    const XLA_FFI_Buffer *inputs = argument(frame, 0), *weights = argument(frame, 1), *scales = argument(frame, 2);
+    const bool is_grouped = frame->args.size > 3;
+    const int64_t groups = is_grouped ? argument(frame, 3)->dims[0] : 1, blocks = scales->dims[1];
+    const int64_t live = is_grouped ? least(groups, *(const int32_t *)argument(frame, 4)->data) : 1;
+    const Matmul matmul = {
+        .inputs = inputs->data,
+        .weights = weights->data,
+        .scales = blocks ? scales->data : NULL,
+        .experts = is_grouped ? argument(frame, 3)->data : NULL,
+        .outputs = result(frame, 0)->data,
+        .rows = inputs->dims[0] / groups,
+        .depth = inputs->dims[1],
+        .words = weights->dims[2],
+        .block_words = blocks ? weights->dims[2] / blocks : BLOCK_WORDS,
+        .width = result(frame, 0)->dims[1],
+        .strips = weights->dims[1] / PANELS,
+    };
+    parallel_for(multiply_strip, &matmul, live * matmul.strips * divide_up(matmul.rows, TASK_ROWS));
+    return NULL;
+}

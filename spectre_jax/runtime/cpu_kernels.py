@@ -1,0 +1,78 @@
+"""Decides whether a model on a CPU runs on our own kernels, which keep its weights as small as they are stored."""
+
+import dataclasses
+import logging
+import math
+from pathlib import Path
+
+from kernels_pallas.cpu import library
+from kernels_pallas.packed_matmul.api import INT8_PER_WORD
+from kernels_pallas.tree_attention.api import Backend
+from kernels_pallas.tree_attention.cpu import HEAD_UNIT
+from spectre_jax.core.errors import SpectreError
+from spectre_jax.core.options import EngineOptions
+from spectre_jax.models.placement import Placement
+from spectre_jax.runtime.local_model import DraftCheckpoint, layers_of
+from spectre_jax.runtime.setup import cache_folder, cores
+from spectre_jax.weights.inventory import has_bfloat16_matrices
+
+logger = logging.getLogger(__name__)
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def with_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions, placement: Placement) -> Placement:
+    """The placement as it is, unless the kernels can hold this checkpoint's values exactly."""
+    wanted = _wanted_placement(checkpoint, options, placement)
+    if not wanted.packs:
+        return placement
+    try:
+        load_cpu_kernels()
+    except SpectreError as error:
+        logger.warning("%s. %s runs in float32 instead, which is slower and takes more memory", error, checkpoint.name)
+        return placement
+    return wanted
+
+
+def _wanted_placement(checkpoint: DraftCheckpoint, options: EngineOptions, placement: Placement) -> Placement:
+    if (placement.platform, options.dtype, options.moe_runner_backend) != ("cpu", "auto", "auto"):
+        return placement
+    config = layers_of(checkpoint.config)
+    if config.quantization and (config.quantization.dtype != "int8" or config.scale_block % INT8_PER_WORD):
+        return placement
+    is_bfloat16, is_int8 = _is_bfloat16(checkpoint), bool(config.quantization)
+    if not (is_bfloat16 or is_int8):
+        return placement
+    if options.attention_backend == "auto" and not placement.fp8_kv and not config.head_dim % HEAD_UNIT:
+        placement = dataclasses.replace(placement, attention=Backend("cpu"))
+    return dataclasses.replace(placement, packs_bfloat16=is_bfloat16, packs_int8=is_int8, widens=False)
+
+
+def describe_weights(placement: Placement) -> str:
+    if not placement.packs:
+        return placement.dtype.name
+    stored = "int8" if placement.packs_int8 else "bfloat16"
+    return f"{placement.dtype} from {stored} weights ({library.supported()[0].name} kernel)"
+
+
+def load_cpu_kernels() -> None:
+    try:
+        library.load(cache_folder() / "kernels", kernel_threads())
+    except library.Unavailable as error:
+        raise SpectreError(f"cannot build the CPU's kernels ({error}): install gcc or clang, or set CC") from error
+
+
+def kernel_threads() -> int:
+    """One for each core that the process may use, within a container's quota."""
+    try:
+        quota, period = _CPU_QUOTA.read_text().split()
+        return min(cores(), math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # The quota may be "max".
+        return cores()
+
+
+def _is_bfloat16(checkpoint: DraftCheckpoint) -> bool:
+    """Weights on the hub aren't downloaded before the last check has passed. The loader corrects a wrong config."""
+    if checkpoint.on_hub:
+        return "bfloat16" in (checkpoint.raw_config.get("dtype"), checkpoint.raw_config.get("torch_dtype"))
+    return has_bfloat16_matrices(checkpoint.tensors())
