@@ -1,35 +1,46 @@
 """Our default against `transformers`, plain and assisted, and against llama.cpp if `--gguf` names the same model.
 
-python -m benchmarks.compare_engines --prompts gsm8k_test.jsonl [--gguf model-f16.gguf]
+python -m benchmarks.compare_engines --prompts gsm8k_test.jsonl [--gguf model-f16.gguf [--draft-gguf drafter-f16.gguf]]
 
 Every engine has all the cores, and decodes greedily. They take turns on each prompt. Speeds leave out prefill.
 """
 
+import argparse
 import collections
 import contextlib
+import functools
 import os
+import shutil
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import torch
 import transformers
 
+from benchmarks.cpu_limits import Limits
+from benchmarks.llama_drafted import DraftedLlama
 from benchmarks.script import chosen_prompts, pair_parser, run
 from spectre_jax import SamplingParams
+from spectre_jax.bench.contenders import Contenders
 from spectre_jax.core.options import EngineOptions
-from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
+from spectre_jax.runtime.cpu_kernels import kernel_threads
+from spectre_jax.speculation.proposer import RoundStats
 
 Stamped = list[tuple[int, float]]  # tokens, each with the time at which it came
 Generate = Callable[[list[int], int], Stamped]  # takes a prompt and a limit
+Decode = Callable[[list[int], int], tuple[str, int, float]]  # gives the whole text, the tokens timed, and their seconds
 
 
-def ours(target: Deployment) -> Generate:
+def ours(contenders: Contenders, mode: str) -> Generate:
     def generate(prompt: list[int], limit: int) -> Stamped:
         stamped: Stamped = []
-        for generation in stream(target, [(prompt, SamplingParams(temperature=0, max_new_tokens=limit))]):
+        contenders.use(mode, RoundStats())
+        for generation in stream(contenders.target, [(prompt, SamplingParams(temperature=0, max_new_tokens=limit))]):
             stamped += [(token, time.monotonic()) for token in generation.output_ids[len(stamped) :]]
         return stamped
 
@@ -57,7 +68,7 @@ def hugging_face(model: Any, assistant: Any) -> Generate:
 def llama_cpp(path: str) -> Generate:
     from llama_cpp import Llama
 
-    cores = len(os.sched_getaffinity(0))
+    cores = kernel_threads()
     model = Llama(path, n_ctx=1024, n_threads=cores, n_threads_batch=cores, verbose=False)
 
     def generate(prompt: list[int], limit: int) -> Stamped:
@@ -71,41 +82,86 @@ def llama_cpp(path: str) -> Generate:
     return generate
 
 
-def main() -> bool:
+def _arguments() -> argparse.Namespace:
     parser = pair_parser(__doc__, num_prompts=4, max_new_tokens=96)
+    parser.add_argument("--no-transformers", action="store_true", help="it takes most of the time and the memory")
     parser.add_argument("--gguf", help="needs llama-cpp-python")
+    parser.add_argument("--draft-gguf", help="needs --gguf, and llama.cpp's llama-speculative-simple")
+    parser.add_argument("--llama-speculative", default="llama-speculative-simple", help="where that program is")
+    parser.add_argument(
+        "--llama-drafts", nargs="+", default=["3"], metavar="N[:P]", help="its --spec-draft-n-max and -p-min"
+    )
     args = parser.parse_args()
-    texts = chosen_prompts(args)
-    large, small = (
-        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        for name in (args.model, args.draft_model)
-    )
-    options = EngineOptions(
-        draft_model=args.draft_model, max_running_requests=1, chunked_prefill_size=32, context_length=1024
-    )
-    with contextlib.closing(Deployment(args.model, options)) as target:
-        engines = {"ours": ours(target), "transformers": hugging_face(large, None)}
-        engines["transformers, assisted"] = hugging_face(large, small)
-        if args.gguf:
-            engines["llama.cpp"] = llama_cpp(args.gguf)
-        tokens = collections.Counter[str]()
+    if args.draft_gguf and not (args.gguf and shutil.which(args.llama_speculative)):
+        parser.error(f"--draft-gguf needs --gguf, and the program {args.llama_speculative}")
+    return args
+
+
+def _engines(args: argparse.Namespace, contenders: Contenders) -> dict[str, Decode]:
+    def spell(tokens: list[int]) -> str:
+        return contenders.target.tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def timed(generate: Generate, prompt: list[int], limit: int) -> tuple[str, int, float]:
+        tokens, times = zip(*generate(prompt, limit), strict=True)
+        return spell([*prompt, *tokens]), sum(when > times[0] for when in times), times[-1] - times[0]
+
+    def from_text(llama: DraftedLlama, prompt: list[int], limit: int) -> tuple[str, int, float]:
+        return llama.decode(spell(prompt), limit)
+
+    generators = {"ours": ours(contenders, "default"), "ours, plain": ours(contenders, "plain")}
+    if args.gguf:
+        generators["llama.cpp"] = llama_cpp(args.gguf)
+    if not args.no_transformers:
+        large, small = (
+            transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+            for name in (args.model, args.draft_model)
+        )
+        generators |= {"transformers": hugging_face(large, None), "transformers, assisted": hugging_face(large, small)}
+    engines: dict[str, Decode] = {name: functools.partial(timed, each) for name, each in generators.items()}
+    for setting in args.llama_drafts if args.draft_gguf else ():
+        llama = DraftedLlama(args.llama_speculative, args.gguf, args.draft_gguf, setting, kernel_threads())
+        engines[f"llama.cpp, drafts of {setting}"] = functools.partial(from_text, llama)
+    return engines
+
+
+def main() -> bool:
+    args = _arguments()
+    texts, limits = chosen_prompts(args), Limits()
+    options = EngineOptions(draft_model=args.draft_model, context_length=1024)
+    with contextlib.ExitStack() as stack:
+        contenders = Contenders(args.model, options, stack, needs_process=False)
+        target = contenders.target
+        print(f"Our drafter {'shares the cores' if target.local_model else 'has a process'}.")
+        engines = _engines(args, contenders)
+        tokens, matches = collections.Counter[str](), collections.Counter[str]()
         seconds = collections.defaultdict[str, float](float)
-        matches = collections.Counter[str]()
-        for text in texts:
-            prompt = encode_question(target.tokenizer, text)
-            outputs = {}
-            for name, generate in engines.items():
-                outputs[name], times = zip(*generate(prompt, args.max_new_tokens), strict=True)
-                tokens[name] += sum(when > times[0] for when in times)
-                seconds[name] += times[-1] - times[0]
-                matches[name] += outputs[name] == outputs["ours"]
+        bandwidths = []
+        for number, text in enumerate(texts):
+            prompt, answers = encode_question(target.tokenizer, text), {}
+            for name in list(engines)[:: -1 if number % 2 else 1]:
+                answers[name], count, took = engines[name](prompt, args.max_new_tokens)
+                tokens[name] += count
+                seconds[name] += took
+                bandwidths.append(limits.bytes_per_second())
+                print(f"[{number + 1}/{len(texts)}] {name}: {count / took:.2f} tokens/s", flush=True)
+            # llama.cpp's drafting may run past the limit.
+            matches.update(name for name, answer in answers.items() if answer.startswith(answers["ours"]))
+        read = jax.tree.leaves((target.model.blocks, target.model.output_layer))
+        step_bytes = {"ours, plain": sum(weight.nbytes for weight in read)}
+
     rates = {name: tokens[name] / seconds[name] for name in engines}
     for name, rate in rates.items():
         print(
             f"{name}: {rate:.2f} tokens/s, and ours is {rates['ours'] / rate:.2f}x that | "
             f"{matches[name]} of {len(texts)} answers equal ours"
         )
-    return matches["transformers"] == len(texts)
+    if args.gguf:
+        step_bytes["llama.cpp"] = os.path.getsize(args.gguf)
+        print(f"Our plain decoding is {rates['ours, plain'] / rates['llama.cpp']:.2f}x llama.cpp's.")
+    bandwidth = statistics.median(bandwidths)
+    shares = ", ".join(f"{size * rates[name] / bandwidth:.0%} for {name}" for name, size in step_bytes.items())
+    print(f"Memory gives {bandwidth / 1e9:.1f} GB/s, of which reading the weights takes {shares}.")
+    return all(matches[name] == len(texts) for name in engines.keys() & {"ours, plain", "transformers"})
 
 
 if __name__ == "__main__":

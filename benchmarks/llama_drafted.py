@@ -36,4 +36,4 @@ class DraftedLlama:
         done = subprocess.run(command, capture_output=True, errors="replace")
         if not (found := re.search(r"decoded +(\d+) tokens in +([\d.]+) seconds", done.stderr)):
             raise SpectreError(f"{self.program} gave no timing: {done.stderr[-500:]}")
-        return done.stdout, int(found[1]), float(found[2])
+        return done.stdout.lstrip("\n"), int(found[1]), float(found[2])

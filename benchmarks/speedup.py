@@ -105,6 +105,7 @@ def _compare(args: argparse.Namespace, target: Deployment, contenders: Contender
     scores, same, floors = {mode: _Score() for mode in ("plain", *args.modes)}, True, []
     batch, temperature = len(turns[0]), turns[0][0][1].temperature
     checks_baseline = args.pin and not target.local_model and (batch, temperature) == (1, args.temperatures[0])
+    checks_baseline &= not target.model.placement.packs  # `cpu_pass` has the kernels' floor.
     for number, jobs in enumerate(turns):
         if batch > 1:  # Reading that many prompts for each mode would take most of the run.
             contenders.use("plain", RoundStats())
@@ -124,8 +125,8 @@ def _compare(args: argparse.Namespace, target: Deployment, contenders: Contender
     print(f"\nBatch {batch}, temperature {temperature}")
     _report_speed(scores)
     print("The tokens are the same in every mode." if same else "TOKENS DIFFER", flush=True)
+    _report_memory(target)
     if checks_baseline and (rate := scores["plain"].meter.rate):
-        _report_memory(target)
         report_floor(target.model, 1 / rate, floors)
     return same
 
@@ -148,13 +149,13 @@ def _report_speed(scores: dict[str, _Score]) -> None:
 
 
 def _report_memory(deployment: Deployment) -> None:
-    weights = sum(weight.nbytes for weight in jax.tree.leaves(deployment.model))
+    weights = sum(weight.nbytes for weight in jax.tree.leaves((deployment.model, deployment.local_model)))
     _, _, caches = state_spec(deployment.model, deployment.scheduler_config)
     pool = sum(cache.size * cache.dtype.itemsize for cache in caches)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(
-        f"The target's peak memory is {peak / 1e9:.2f} GB: the KV pool ({pool / 1e9:.2f} GB) "
-        f"plus {(peak - pool) / weights:.2f}x the weights ({weights / 1e9:.2f} GB)."
+        f"The target's peak memory is {peak / 1e9:.2f} GB, with {weights / 1e9:.2f} GB of weights "
+        f"and room for {pool / 1e9:.2f} GB of its KV."
     )
 
 
@@ -165,7 +166,10 @@ def main() -> bool:
     settings = [SamplingParams(temperature=each, max_new_tokens=args.max_new_tokens) for each in args.temperatures]
     texts, same = chosen_prompts(args), True
     with contextlib.ExitStack() as stack:
-        contenders = Contenders(args.model, _options(args), stack, pin=args.pin, remote_model=args.remote_model)
+        needs_process = not {"plain", "default", "ngram"}.issuperset(args.modes)
+        contenders = Contenders(
+            args.model, _options(args), stack, pin=args.pin, remote_model=args.remote_model, needs_process=needs_process
+        )
         target = contenders.target
         print(f"{args.model} and its drafter {args.draft_model} are ready after {time.monotonic() - start:.0f} s.")
         prompts = [encode_question(target.tokenizer, text) for text in texts]

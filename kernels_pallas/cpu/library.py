@@ -20,7 +20,7 @@ from typing import Any
 import jax
 
 _ROOT = Path(__file__).parents[1]
-_HANDLERS = ("packed_matmul", "tree_attention")
+_HANDLERS = ("packed_matmul", "tree_attention", "zeros")
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fPIC", "-shared", "-pthread")
 _BUILD_SECONDS = 300
 

@@ -60,6 +60,16 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 #endif
 }
 
+// `multiply_add` into the sum's own register. With all 16 in use, gcc would overwrite a factor instead, and then spill.
+INLINE Floats accumulate(Floats a, Floats b, Floats sum) {
+#if LANES == 8 && defined(__AVX2__)
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return multiply_add(a, b, sum);
+#endif
+}
+
 #if LANES == 4
 #define EVERY_OTHER(first) first, first + 2, first + 4, first + 6
 #elif LANES == 8

@@ -11,17 +11,10 @@
 #define STRIP (PANELS * PANEL)
 #define PANEL_VECTORS (PANEL / LANES)
 #define LINE_BYTES 64
-#define BLOCK_WORDS 128  // of bfloat16. A block of int8 is that of a scale.
+#define BLOCK_DEPTH 256  // of bfloat16. A block of int8 is that of a scale.
 #define TASK_ROWS 96
-#ifndef TILE_ROWS
 #define TILE_ROWS 6
-#endif
-#ifndef AHEAD_WORDS
-#define AHEAD_WORDS 16
-#endif
-#ifndef LOC
-#define LOC 3
-#endif
+#define WIDEN_TILES 3  // From this many tiles of rows, widening once is cheaper than widening in each.
 
 typedef struct {
     const float *inputs;
@@ -37,21 +30,29 @@ typedef struct {
 typedef struct {
     const float *inputs;
     const uint32_t *weights;
-    const float *scales;
-    float *sums;  // [rows, STRIP]
+    const float *scales;  // NULL for bfloat16
+    float *sums;          // [rows, STRIP]
+    int64_t depth, panel_stride, words;
     uintptr_t prefetch;
-    int64_t prefetch_step, depth, panel_stride, words;
+    int64_t prefetch_step, prefetch_stride;  // in bytes, to the next word and to the next panel
 } Tile;
 
+typedef enum { FLOAT32 = 1, BFLOAT16 = 2, INT8 = 4 } Format;  // by the weights in a word
+
 // The `part`th weight of each word. An int8 comes out 2^24 times too large, which saves a shift.
-INLINE Floats widen(Words words, int part, bool is_int8) {
-    if (!is_int8) return (Floats)(part ? words & 0xffff0000u : words << 16);
+INLINE Floats widen(const uint32_t *from, int part, Format format) {
+    const Words words = (Words)load(from);
+    if (format == FLOAT32) return (Floats)words;
+    if (format == BFLOAT16) return (Floats)(part ? words & 0xffff0000u : words << 16);
     return __builtin_convertvector((Ints)((words << (24 - 8 * part)) & 0xff000000u), Floats);
 }
 
-INLINE void multiply_tile(const Tile *tile, int rows, int panels, bool is_int8) {
-    const int vectors = panels * PANEL_VECTORS, parts = is_int8 ? 4 : 2;
-    const int64_t depth = tile->depth, stride = tile->panel_stride, step = tile->prefetch_step;
+// As many as leave the sums in registers: AVX2 has 16 of those, and AVX-512 and Arm have 32.
+INLINE int panels_for(int rows) { return LANES == 16 ? 4 : rows <= 2 ? 2 : 1; }
+
+INLINE void multiply_tile(const Tile *tile, int rows, Format format) {
+    const int panels = panels_for(rows), vectors = panels * PANEL_VECTORS, parts = format;
+    const int64_t depth = tile->depth, stride = tile->panel_stride;
     const float *inputs = tile->inputs;
     const uint32_t *weights = tile->weights, *end = weights + tile->words * PANEL;
     uintptr_t prefetch = tile->prefetch;
@@ -60,71 +61,93 @@ INLINE void multiply_tile(const Tile *tile, int rows, int panels, bool is_int8) 
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = splat(0);
 
-    for (; weights < end; weights += PANEL, inputs += parts, prefetch += step) {
+    for (; weights < end; weights += PANEL, inputs += parts, prefetch += tile->prefetch_step) {
         UNROLLED for (int panel = 0; panel < panels; panel++)
-            __builtin_prefetch((const void *)(prefetch + panel * stride * sizeof *weights), 0, LOC);
+            __builtin_prefetch((const void *)(prefetch + panel * tile->prefetch_stride), 0, 2);
         UNROLLED for (int part = 0; part < parts; part++) {
             // Load the words again for each part. Keeping them would push sums out of the registers.
             __asm__("" : "+r"(weights));
             Floats wide[PANELS * PANEL_VECTORS];
-            UNROLLED for (int v = 0; v < vectors; v++) {
-                Words words = (Words)load(weights + v / PANEL_VECTORS * stride + v % PANEL_VECTORS * LANES);
-                wide[v] = widen(words, part, is_int8);
-            }
+            UNROLLED for (int v = 0; v < vectors; v++)
+                wide[v] = widen(weights + v / PANEL_VECTORS * stride + v % PANEL_VECTORS * LANES, part, format);
             UNROLLED for (int row = 0; row < rows; row++) {
-                Floats input = splat(inputs[row * depth + part]);
-                UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = multiply_add(input, wide[v], sums[row][v]);
+                const Floats input = splat(inputs[row * depth + part]);
+                UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = accumulate(input, wide[v], sums[row][v]);
             }
         }
     }
 
+    const float *scales = tile->scales;
+    float *totals = tile->sums;
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++) {
-            float *total = tile->sums + row * STRIP + v * LANES;
-            Floats sum = is_int8 ? sums[row][v] * 0x1p-24f * load(tile->scales + v * LANES) : sums[row][v];
-            store(total, load(total) + sum);
+            float *total = totals + row * STRIP + v * LANES;
+            store(total, load(total) + (scales ? sums[row][v] * 0x1p-24f * load(scales + v * LANES) : sums[row][v]));
         }
 }
 
-// As many as leave the sums in registers: AVX2 has 16 of those, and AVX-512 and Arm have 32.
-INLINE int panels_for(int rows) { return LANES == 16 ? 4 : rows <= 2 ? 2 : 1; }
-
-#define TILE_OF(rows)                                                      \
-    case rows:                                                             \
-        if (is_int8) multiply_tile(tile, rows, panels_for(rows), true);    \
-        else multiply_tile(tile, rows, panels_for(rows), false);           \
+#define TILE_OF(rows)                                                 \
+    case rows:                                                        \
+        if (format == BFLOAT16) multiply_tile(tile, rows, BFLOAT16);  \
+        else if (format == INT8) multiply_tile(tile, rows, INT8);     \
+        else multiply_tile(tile, rows, FLOAT32);                      \
         break;
 
-static __attribute__((noinline)) void multiply_any_tile(const Tile *tile, int rows, bool is_int8) {
-    switch (rows) { TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) 
-#if TILE_ROWS > 4
-TILE_OF(5) TILE_OF(6) 
-#endif
+static __attribute__((noinline)) void multiply_any_tile(const Tile *tile, int rows, Format format) {
+    switch (rows) { TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6) }
 }
+
+// Points a tile at a float32 copy of its weights, which it writes to `wide`.
+INLINE void widen_tile(Tile *tile, int panels, Format format, float *wide) {
+    const int parts = format;
+    float *to = wide;
+    for (int panel = 0; panel < panels; panel++) {
+        const uint32_t *from = tile->weights + panel * tile->panel_stride, *end = from + tile->words * PANEL;
+        for (; from < end; from += PANEL)
+            UNROLLED for (int part = 0; part < parts; part++)
+                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++, to += LANES)
+                    store(to, widen(from + v * LANES, part, format));
+    }
+    tile->weights = (const uint32_t *)wide;
+    tile->words *= parts;
+    tile->panel_stride = tile->words * PANEL;
 }
 
 // Adds one block of the depth, from the word `first`, to the `sums` of a strip's outputs.
 static void multiply_block(const Matmul *matmul, const float *inputs, int rows, const uint32_t *strip, int64_t first,
                            const float *scales, float *sums) {
-    const int tiles = (int)divide_up(rows, TILE_ROWS);
+    const Format format = matmul->scales ? INT8 : BFLOAT16;
+    const int tiles = (int)divide_up(rows, TILE_ROWS), panels = panels_for(rows / tiles);
     const int64_t stride = matmul->words * PANEL, words = least(matmul->block_words, matmul->words - first);
     // The first tile of rows reads the block, and the others find it in the cache. So that memory is never idle, each
     // tile fetches its share of the next block, which after a strip's last is the next strip's first.
     const int64_t next = first + words < matmul->words ? (first + words) * PANEL : PANELS * stride;
-    const int64_t ahead = tiles > 1 || AHEAD_WORDS == 0 ? next : (first + AHEAD_WORDS) * PANEL;
-    Tile tile = {.prefetch_step = divide_up(LINE_BYTES, tiles), .depth = matmul->depth, .panel_stride = stride,
-                 .words = words};
-    for (int index = 0, row = 0; index < tiles; index++) {
-        const int own_rows = (rows - row) / (tiles - index);
-        for (int panel = 0; panel < PANELS; panel += panels_for(own_rows)) {
-            tile.inputs = inputs + row * matmul->depth + first * (matmul->depth / matmul->words);
-            tile.weights = strip + panel * stride + first * PANEL;
-            tile.scales = scales + panel * PANEL;
-            tile.sums = sums + row * STRIP + panel * PANEL;
-            tile.prefetch = (uintptr_t)strip + (panel * stride + ahead) * sizeof *strip + index * words * tile.prefetch_step;
-            multiply_any_tile(&tile, own_rows, matmul->scales);
+    const bool widens_once = tiles >= WIDEN_TILES && words * format <= BLOCK_DEPTH;
+    _Alignas(LINE_BYTES) float wide[BLOCK_DEPTH * STRIP];
+
+    for (int panel = 0; panel < PANELS; panel += panels) {
+        Tile tile = {
+            .inputs = inputs + first * format,
+            .weights = strip + panel * stride + first * PANEL,
+            .scales = format == INT8 ? scales + panel * PANEL : NULL,
+            .sums = sums + panel * PANEL,
+            .depth = matmul->depth,
+            .panel_stride = stride,
+            .words = words,
+            .prefetch = (uintptr_t)strip + (panel * stride + next) * sizeof *strip,
+            .prefetch_step = divide_up(LINE_BYTES, widens_once ? tiles * (int)format : tiles),
+            .prefetch_stride = stride * sizeof *strip,
+        };
+        if (widens_once && format == INT8) widen_tile(&tile, panels, INT8, wide);
+        if (widens_once && format == BFLOAT16) widen_tile(&tile, panels, BFLOAT16, wide);
+        for (int index = 0, left = rows; index < tiles; index++) {
+            const int own_rows = left / (tiles - index);
+            multiply_any_tile(&tile, own_rows, widens_once ? FLOAT32 : format);
+            left -= own_rows;
+            tile.inputs += own_rows * tile.depth;
+            tile.sums += own_rows * STRIP;
+            tile.prefetch += tile.words * tile.prefetch_step;
         }
-        row += own_rows;
     }
 }
 
@@ -171,7 +194,7 @@ XLA_FFI_Error *spectre_packed_matmul(XLA_FFI_CallFrame *frame) {
         .rows = inputs->dims[0] / groups,
         .depth = inputs->dims[1],
         .words = weights->dims[2],
-        .block_words = blocks ? weights->dims[2] / blocks : BLOCK_WORDS,
+        .block_words = blocks ? weights->dims[2] / blocks : BLOCK_DEPTH / BFLOAT16,
         .width = result(frame, 0)->dims[1],
         .strips = weights->dims[1] / PANELS,
     };

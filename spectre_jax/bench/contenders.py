@@ -83,14 +83,16 @@ class Contenders:
         *,
         pin: bool = False,
         remote_model: str | None = None,
+        needs_process: bool = True,
         **hooks: Any,
     ) -> None:
         """Loads the target, and its drafter unless that runs already. `pin` gives each process a CPU core.
 
         `remote_model` starts a drafter on the CPU, beside a `draft_model` that is shared. `hooks` are `Deployment`'s.
+        The paper's modes need the drafter in a process. Without `needs_process`, it goes where a server's would.
         """
-        name, is_shared = options.draft_model, options.shares_devices or remote_model
-        if name and not is_shared and isinstance(open_draft(name), Checkpoint):  # The paper's modes need a process.
+        name, is_shared = options.draft_model, options.shares_devices or remote_model or not (needs_process or pin)
+        if name and not is_shared and isinstance(open_draft(name), Checkpoint):
             options = dataclasses.replace(options, draft_placement="process")
         if pin and name and options.draft_placement == "process":
             drafter = _start_drafter(name, options, stack, pin=True)

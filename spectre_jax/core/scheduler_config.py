@@ -43,6 +43,7 @@ class SchedulerConfig:
     drafts: bool = False  # whether it can draft for targets
     local: LocalSource | None = None
     serves: bool = True  # whether it takes requests of its own; one that only drafts needs far fewer programs
+    overlaps: bool = True  # whether a step may be queued while the one before it runs
 
     @property
     def step_nodes(self) -> int:

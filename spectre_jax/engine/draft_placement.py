@@ -16,6 +16,7 @@ from spectre_jax.engine.drafter_process import drafter_options
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.runtime import setup
+from spectre_jax.runtime.cpu_kernels import runs_on_cpu_kernels
 from spectre_jax.runtime.local_model import DraftCheckpoint, DraftConfig
 from spectre_jax.runtime.memory import Footprint
 from spectre_jax.weights.checkpoint import Checkpoint
@@ -52,7 +53,7 @@ def check_drafter(draft: DraftConfig, target: ModelConfig, options: EngineOption
 
 
 def start_devices(
-    options: EngineOptions, target: ModelConfig, draft: DraftCheckpoint | None, ranks_without: Sequence[int] = ()
+    options: EngineOptions, target: Checkpoint, draft: DraftCheckpoint | None, ranks_without: Sequence[int] = ()
 ) -> devices.Division | None:
     """Starts JAX on the devices that the target is to have. Returns their division, if `draft` gets a process.
 
@@ -71,11 +72,11 @@ def start_devices(
     compresses = options.draft_prompt_share < 1 or options.draft_prompt_cap  # Only a drafter process heeds these.
     is_free = not (options.needs_draft_process or compresses or ranks_without)
     machine = None if is_free and devices.is_slice(options) else devices.find_machine(options)
-    if machine is None or (is_free and not devices.has_spare(machine, own)):
+    if machine is None or (is_free and not _has_spare(machine, own, target, options)):
         devices.start_jax({})
         return None
 
-    needs = functools.partial(footprints, target, draft.config, options, machine.device_bytes)
+    needs = functools.partial(footprints, target.config, draft.config, options, machine.device_bytes)
     division = devices.divide(machine, own, options.draft_tp_size, needs, os.environ)
     devices.start_jax(division.target)
     if jax.default_backend() != machine.platform:
@@ -85,6 +86,11 @@ def start_devices(
         )
     logger.info("the target and the drafter have %s", division.summary)
     return division
+
+
+def _has_spare(machine: devices.Machine, own: int, target: Checkpoint, options: EngineOptions) -> bool:
+    """The CPU's kernels give a pass every core and all of memory's bandwidth, so a process would only take from it."""
+    return devices.has_spare(machine, own) and not (machine.platform == "cpu" and runs_on_cpu_kernels(target, options))
 
 
 def footprints(

@@ -186,6 +186,8 @@ class Engine:
 
     def _can_run_ahead(self, current: _InFlight) -> bool:
         """Whether to schedule the next step without waiting for this one's tokens."""
+        if not self.runner.scheduler_config.overlaps:
+            return False
         if self.drafter.has_targets:  # Their orders would wait behind two of our passes.
             return False
         if not (self._passes and overlap_pays(self._host_steps.estimate(), self._passes[-1].seconds)):

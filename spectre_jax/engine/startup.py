@@ -88,7 +88,7 @@ class Deployment:
             if options.speculates and options.draft_model:
                 drafter = open_drafter(options.draft_model, self.checkpoint, self.tokenizer, options)
             ranks_without = hosts.ranks_without(drafter, followers) if drafter and followers else []
-            division = start_devices(options, config, drafter, ranks_without)
+            division = start_devices(options, self.checkpoint, drafter, ranks_without)
             local = None if division else drafter
             portable = setup.place(options, make_mesh(options.tp_size))
             if isinstance(local, HeadCheckpoint):  # Its size depends on what it can borrow from the target.

@@ -23,29 +23,30 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 def with_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions, placement: Placement) -> Placement:
     """The placement as it is, unless the kernels can hold this checkpoint's values exactly."""
-    wanted = _wanted_placement(checkpoint, options, placement)
-    if not wanted.packs:
+    if placement.platform != "cpu" or not _suits_kernels(checkpoint, options):
         return placement
     try:
         load_cpu_kernels()
     except SpectreError as error:
         logger.warning("%s. %s runs in float32 instead, which is slower and takes more memory", error, checkpoint.name)
         return placement
-    return wanted
-
-
-def _wanted_placement(checkpoint: DraftCheckpoint, options: EngineOptions, placement: Placement) -> Placement:
-    if (placement.platform, options.dtype, options.moe_runner_backend) != ("cpu", "auto", "auto"):
-        return placement
     config = layers_of(checkpoint.config)
-    if config.quantization and (config.quantization.dtype != "int8" or config.scale_block % INT8_PER_WORD):
-        return placement
-    is_bfloat16, is_int8 = _is_bfloat16(checkpoint), bool(config.quantization)
-    if not (is_bfloat16 or is_int8):
-        return placement
     if options.attention_backend == "auto" and not placement.fp8_kv and not config.head_dim % HEAD_UNIT:
         placement = dataclasses.replace(placement, attention=Backend("cpu"))
-    return dataclasses.replace(placement, packs_bfloat16=is_bfloat16, packs_int8=is_int8, widens=False)
+    return dataclasses.replace(
+        placement, packs_bfloat16=_is_bfloat16(checkpoint), packs_int8=bool(config.quantization), widens=False
+    )
+
+
+def runs_on_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions) -> bool:
+    """Whether it would, on a CPU."""
+    if not _suits_kernels(checkpoint, options):
+        return False
+    try:
+        load_cpu_kernels()
+    except SpectreError:
+        return False
+    return True
 
 
 def describe_weights(placement: Placement) -> str:
@@ -69,6 +70,15 @@ def kernel_threads() -> int:
         return min(cores(), math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):  # The quota may be "max".
         return cores()
+
+
+def _suits_kernels(checkpoint: DraftCheckpoint, options: EngineOptions) -> bool:
+    if (options.dtype, options.moe_runner_backend) != ("auto", "auto"):
+        return False
+    config = layers_of(checkpoint.config)
+    if config.quantization:
+        return config.quantization.dtype == "int8" and not config.scale_block % INT8_PER_WORD
+    return _is_bfloat16(checkpoint)
 
 
 def _is_bfloat16(checkpoint: DraftCheckpoint) -> bool:

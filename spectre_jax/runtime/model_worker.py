@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kernels_pallas.cpu.zeros import lazy_zeros
 from spectre_jax.core.batch import Call
 from spectre_jax.core.params import MAX_LISTED_LOGPROBS
 from spectre_jax.core.scheduler_config import SchedulerConfig
@@ -44,7 +45,8 @@ class ModelWorker:
         self._layers_per_move = layers_per_move(model)
         self._flatten_weights()
         spec = (*state_spec(model, config), None if local is None else local_state_spec(local, config))
-        self._requests, self._penalties, self._caches, self._local = jax.block_until_ready(jax.tree.map(_zeros, spec))
+        zeros = jax.tree.map(functools.partial(_zeros, lazily=model.placement.packs), spec)
+        self._requests, self._penalties, self._caches, self._local = jax.block_until_ready(zeros)
         self._everywhere = sharding(model.placement.mesh)
         self._no_drafts = jax.jit(functools.partial(no_drafts, config.max_running), out_shardings=self._everywhere)()
         self._list_tokens(np.zeros(config.max_running * MAX_LISTED_LOGPROBS, np.int32))
@@ -149,9 +151,11 @@ class ModelWorker:
         return whole or functools.partial(self._in_runs, bucket, briefly=name == "brief_forward")
 
 
-def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+def _zeros(like: jax.ShapeDtypeStruct, *, lazily: bool) -> jax.Array:
     """Sending a small array takes less time than compiling the program that would fill it."""
     if like.size > _MOST_SENT_ELEMENTS:
+        if lazily and like.dtype == jnp.float32:
+            return lazy_zeros(like.shape, like.sharding)
         return jnp.zeros(like.shape, like.dtype, device=like.sharding)
     shard = like.sharding.shard_shape(like.shape)
     return jax.make_array_from_callback(like.shape, like.sharding, lambda _: np.zeros(shard, like.dtype))

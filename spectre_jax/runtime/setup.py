@@ -26,6 +26,7 @@ from spectre_jax.runtime.memory import Footprint, bytes_per_device, reserve_byte
 GPU_MEMORY_SHARE = 0.93
 _CPU_POOL_BYTES = 1 << 30
 _CPU_PREFILL_CHUNK = 128
+_KERNEL_BUCKETS = (1, 4, 6, 8)
 _PREFILL_CHUNKS = {35: 2048, 60: 4096, 160: 8192, math.inf: 16384}  # SGLang's, for a device of fewer GiB than the key
 
 
@@ -203,6 +204,9 @@ def _without_pool(
         buckets=_buckets(max(prefill_chunk, max_running * draft_tokens), placement),
         drafts=drafts,
         local=source,
+        # The CPU's kernels leave the host no core to work on meanwhile. And two steps overflow JAX's queue, whose wait
+        # the tuner would take for the host's work.
+        overlaps=not (placement.packs and options.speculates),
     )
 
 
@@ -252,6 +256,8 @@ def _buckets(most_nodes: int, placement: Placement) -> tuple[int, ...]:
     """From the smallest that is worth a program of its own."""
     if placement.platform != "cpu":
         return buckets_up_to(most_nodes, [8])
+    if placement.packs:  # Past a few rows, each one costs the kernel its arithmetic.
+        return buckets_up_to(most_nodes, [size for size in _KERNEL_BUCKETS if size < 2 * most_nodes])
     if placement.dtype == jnp.float32:
         return buckets_up_to(most_nodes, [1, 4] if most_nodes > 1 else [1])  # 2 rows take as long as 4.
     return buckets_up_to(most_nodes, [4])  # XLA has no fast bfloat16 product with a single row.

@@ -84,7 +84,7 @@ class ModePolicy:
         return self.local.tune(known, self.overrides, search=self._search_due(Source.LOCAL, known))
 
     def _search_due(self, source: Source, known: Measures) -> bool:
-        sparing = overlap_pays(known.host_step, self.last_step)
+        sparing = self._config.overlaps and overlap_pays(known.host_step, self.last_step)
         return self._searches[source].due((known.batch, self.overrides), sparing=sparing)
 
     def _measures(self, remaining: list[int], draft_step: Callable[[int, int], float], round_trip: float) -> Measures:
