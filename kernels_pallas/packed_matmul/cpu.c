@@ -61,7 +61,7 @@ INLINE void multiply_tile(const Tile *tile, int rows, Format format) {
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = splat(0);
 
-    for (; weights < end; weights += PANEL, inputs += parts, prefetch += tile->prefetch_step) {
+    do {
         UNROLLED for (int panel = 0; panel < panels; panel++)
             __builtin_prefetch((const void *)(prefetch + panel * tile->prefetch_stride), 0, 2);
         UNROLLED for (int part = 0; part < parts; part++) {
@@ -75,9 +75,12 @@ INLINE void multiply_tile(const Tile *tile, int rows, Format format) {
                 UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = accumulate(input, wide[v], sums[row][v]);
             }
         }
-    }
+        weights += PANEL;
+        inputs += parts;
+        prefetch += tile->prefetch_step;
+    } while (weights < end);
 
-    const float *scales = tile->scales;
+    const float *scales = format == BFLOAT16 ? NULL : tile->scales;
     float *totals = tile->sums;
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++) {
@@ -86,16 +89,15 @@ INLINE void multiply_tile(const Tile *tile, int rows, Format format) {
         }
 }
 
-#define TILE_OF(rows)                                                 \
-    case rows:                                                        \
-        if (format == BFLOAT16) multiply_tile(tile, rows, BFLOAT16);  \
-        else if (format == INT8) multiply_tile(tile, rows, INT8);     \
-        else multiply_tile(tile, rows, FLOAT32);                      \
-        break;
+// A function for each tile. Inlined together, they would get a worse choice of registers.
+#define DEFINE_TILE(rows, format) \
+    static void multiply_##rows##_##format(const Tile *tile) { multiply_tile(tile, rows, format); }
+#define LIST_TILE(rows, format) [format][rows] = multiply_##rows##_##format,
+#define EACH_SIZE(DO, format) DO(1, format) DO(2, format) DO(3, format) DO(4, format) DO(5, format) DO(6, format)
+#define EACH_TILE(DO) EACH_SIZE(DO, FLOAT32) EACH_SIZE(DO, BFLOAT16) EACH_SIZE(DO, INT8)
 
-static __attribute__((noinline)) void multiply_any_tile(const Tile *tile, int rows, Format format) {
-    switch (rows) { TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6) }
-}
+EACH_TILE(DEFINE_TILE)
+static void (*const TILES[INT8 + 1][TILE_ROWS + 1])(const Tile *) = {EACH_TILE(LIST_TILE)};
 
 // Points a tile at a float32 copy of its weights, which it writes to `wide`.
 INLINE void widen_tile(Tile *tile, int panels, Format format, float *wide) {
@@ -142,7 +144,7 @@ static void multiply_block(const Matmul *matmul, const float *inputs, int rows, 
         if (widens_once && format == BFLOAT16) widen_tile(&tile, panels, BFLOAT16, wide);
         for (int index = 0, left = rows; index < tiles; index++) {
             const int own_rows = left / (tiles - index);
-            multiply_any_tile(&tile, own_rows, widens_once ? FLOAT32 : format);
+            TILES[widens_once ? FLOAT32 : format][own_rows](&tile);
             left -= own_rows;
             tile.inputs += own_rows * tile.depth;
             tile.sums += own_rows * STRIP;

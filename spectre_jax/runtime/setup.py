@@ -1,5 +1,6 @@
 """Turns options into choices for the hardware at hand: dtype, pool size and buckets."""
 
+import bisect
 import contextlib
 import dataclasses
 import math
@@ -26,7 +27,6 @@ from spectre_jax.runtime.memory import Footprint, bytes_per_device, reserve_byte
 GPU_MEMORY_SHARE = 0.93
 _CPU_POOL_BYTES = 1 << 30
 _CPU_PREFILL_CHUNK = 128
-_KERNEL_BUCKETS = (1, 4, 6, 8)
 _PREFILL_CHUNKS = {35: 2048, 60: 4096, 160: 8192, math.inf: 16384}  # SGLang's, for a device of fewer GiB than the key
 
 
@@ -201,7 +201,7 @@ def _without_pool(
         max_running=max_running,
         prefill_chunk=prefill_chunk,
         draft_tokens=draft_tokens,
-        buckets=_buckets(max(prefill_chunk, max_running * draft_tokens), placement),
+        buckets=_buckets(max(prefill_chunk, max_running * draft_tokens), placement, verifies=draft_tokens > 1),
         drafts=drafts,
         local=source,
         # The CPU's kernels leave the host no core to work on meanwhile. And two steps overflow JAX's queue, whose wait
@@ -252,12 +252,13 @@ def explaining_out_of_memory() -> Iterator[None]:
         ) from error
 
 
-def _buckets(most_nodes: int, placement: Placement) -> tuple[int, ...]:
+def _buckets(most_nodes: int, placement: Placement, *, verifies: bool) -> tuple[int, ...]:
     """From the smallest that is worth a program of its own."""
     if placement.platform != "cpu":
         return buckets_up_to(most_nodes, [8])
-    if placement.packs:  # Past a few rows, each one costs the kernel its arithmetic.
-        return buckets_up_to(most_nodes, [size for size in _KERNEL_BUCKETS if size < 2 * most_nodes])
+    if placement.packs:  # Past two rows, each may cost the kernel its arithmetic. So a verify gets finer sizes.
+        sizes = sorted({*buckets_up_to(most_nodes, [1]), *((3, 6) if verifies else ())})
+        return tuple(sizes[: bisect.bisect_left(sizes, most_nodes) + 1])
     if placement.dtype == jnp.float32:
         return buckets_up_to(most_nodes, [1, 4] if most_nodes > 1 else [1])  # 2 rows take as long as 4.
     return buckets_up_to(most_nodes, [4])  # XLA has no fast bfloat16 product with a single row.
