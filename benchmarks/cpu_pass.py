@@ -49,7 +49,7 @@ def main() -> bool:
         def deploy(dtype: str) -> Deployment:
             context = args.prompt_tokens + 16
             sizes = {"max_running_requests": 32, "context_length": context, "max_total_tokens": 2 * context}
-            options = EngineOptions(dtype=dtype, quantization=args.quantization, **sizes)  # type: ignore[arg-type]
+            options = EngineOptions(dtype=dtype, quantization=args.quantization, **sizes)
             return stack.enter_context(contextlib.closing(Deployment(args.model, options, progress=True)))
 
         packed = deploy("auto")

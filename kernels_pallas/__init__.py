@@ -1,1 +1,1 @@
-"""Internal. Accelerator kernels: a folder per op, with its API, its reference and a file per back end."""
+"""Internal. Kernels: a folder per op, with its API, its reference and a file per back end."""

@@ -26,9 +26,9 @@ def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -
     add = parser.add_argument_group("model").add_argument
     add("--model", "--model-path", required=required, help="a Hugging Face id, or a folder, converted or not")
     add_source_flags(add)
-    add("--dtype", choices=DTYPES, help="auto is float32 on a CPU, else bfloat16")
+    add("--dtype", choices=DTYPES, help="auto is bfloat16; a CPU keeps such weights, and computes in float32")
     add("--kv-cache-dtype", choices=KV_CACHE_DTYPES, help="auto is --dtype; fp8_e4m3 takes a byte for each value")
-    add("--attention-backend", choices=ATTENTION_BACKENDS, help="auto is xla on a CPU, else pallas")
+    add("--attention-backend", choices=ATTENTION_BACKENDS, help="auto is pallas, or on a CPU its own kernel or xla")
     add("--moe-runner-backend", choices=MOE_BACKENDS, help="for experts and 8-bit weights; auto is as for attention")
     add("--context-length", type=int, metavar="N", help="(default: the model's, if the KV pool holds it)")
 

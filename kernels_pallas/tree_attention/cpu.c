@@ -70,7 +70,8 @@ INLINE void add_values(float *output, float shrink, const float *weights, const 
     UNROLLED for (int v = 0; v < vectors; v++) store(output + v * LANES, load(output + v * LANES) * shrink + sums[v]);
 }
 
-static void absorb(Running *running, const float *query, const float **keys, int count, int64_t head_dim, float *output) {
+static void absorb(Running *running, const float *query, const float **keys, int count, int64_t head_dim,
+                   float *output) {
     const int padded = (int)divide_up(count, LANES) * LANES;
     const float scale = 1 / __builtin_sqrtf((float)head_dim);
     float weights[BLOCK_SLOTS], peak = running->peak;
@@ -122,7 +123,8 @@ static void attend_rows(const void *context, int64_t task) {
         has_more = false;
         for (int row = 0, count = 0; row < rows; row++) {
             // The heads of a GQA group see the same keys.
-            if (!row || places[row] != places[row - 1]) count = next_keys(attention, places[row], head, &running[row], keys);
+            if (!row || places[row] != places[row - 1])
+                count = next_keys(attention, places[row], head, &running[row], keys);
             if (count) absorb(&running[row], queries + row * head_dim, keys, count, head_dim, outputs + row * head_dim);
             has_more |= count == BLOCK_SLOTS;
         }

@@ -70,7 +70,7 @@ def place(options: EngineOptions, mesh: Mesh | AbstractMesh, platform: str | Non
     """With the portable back ends, which `autotuning` may replace. An abstract mesh needs its `platform`."""
     platform = platform or mesh.devices.flat[0].platform
     dtype = jnp.dtype(_DEFAULTS[platform].dtype if options.dtype == "auto" else options.dtype)
-    # A CPU has no kernel for 8-bit weights, and widening them at every step takes several times as long as the step.
+    # XLA widens 8-bit weights on a CPU in several times as long as a step. `cpu_kernels` may keep int8 as it is.
     widens = platform == "cpu" and options.moe_runner_backend == "auto"
     return Placement(
         mesh,
@@ -136,7 +136,8 @@ def with_pool(
     weight_bytes = shards * bytes_per_device((model, local))
     spare, asked = memory - weight_bytes, (options.max_total_tokens or page_size) * token_bytes
     if asked > spare:
-        dtype = config.quantization.dtype if config.quantization else placement.dtype
+        unquantized = "bfloat16" if placement.packs_bfloat16 else placement.dtype
+        dtype = config.quantization.dtype if config.quantization else unquantized
         pool = f" and a KV pool of {asked / 1e9:.1f} GB" if options.max_total_tokens else ""
         raise DoesNotFit(
             f"the weights ({weight_bytes / 1e9:.1f} GB in {dtype}){pool} don't fit in the "

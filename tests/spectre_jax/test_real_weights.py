@@ -32,7 +32,7 @@ def test_small_model_gives_the_logits_of_transformers(pytestconfig):
     np.testing.assert_allclose(forward.logits(small, tokens), reference_logits(small, tokens), atol=1e-3)
 
 
-def test_real_pair_gives_the_tokens_of_transformers(pytestconfig):
+def test_real_pair_gives_the_tokens_of_transformers(pytestconfig, caplog):
     small, large = download("135M", pytestconfig), download("1.7B", pytestconfig)
     tokenizer, reference = transformers.AutoTokenizer.from_pretrained(large), load_reference(large)
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in CHATS]
@@ -40,7 +40,8 @@ def test_real_pair_gives_the_tokens_of_transformers(pytestconfig):
     del reference
 
     sizes = dict(max_running_requests=2, chunked_prefill_size=8, speculative_num_steps=3, context_length=256)
-    with LLM(large, draft_model=small, **sizes) as llm:
+    with caplog.at_level("INFO", "spectre_jax"), LLM(large, draft_model=small, **sizes) as llm:
+        assert "float32 from bfloat16 weights" in caplog.text
         completions = llm.chat(CHATS, SamplingParams(temperature=0, max_new_tokens=40))
     assert [c.output_ids for c in completions] == expected
     assert [c.text for c in completions] == [tokenizer.decode(ids, skip_special_tokens=True) for ids in expected]

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from kernels_pallas.cpu import library
+from kernels_pallas.cpu.zeros import lazy_zeros
 from kernels_pallas.tree_attention.batch import RaggedBatch
 from spectre_jax import SamplingParams
 from spectre_jax.core.batch import Source
@@ -19,6 +20,7 @@ from spectre_jax.core.options import EngineOptions
 from spectre_jax.models.attention import Nodes
 from spectre_jax.models.heads import BlockHead
 from spectre_jax.models.scoring import prompt_logits
+from spectre_jax.parallel.mesh import make_mesh, sharding
 from spectre_jax.runtime import cpu_kernels
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.heads import fit_head, load_head, open_draft
@@ -32,6 +34,7 @@ from tests.support.checkpoints import (
     reference_logits,
     write_checkpoint,
 )
+from tests.support.cpu_kernels import load
 from tests.support.engines import complete, deploy, prompt
 from tests.support.heads import write_deep_target, write_head
 from tests.support.sources import drafting
@@ -107,24 +110,22 @@ def test_new_weights_are_packed_too_and_rounding_them_is_logged(target, drafter,
 
 
 def test_pair_gives_the_tokens_of_transformers_and_shares_the_cores(target, drafter):
-    with contextlib.closing(
-        deploy(target, draft_model=drafter, max_running_requests=1, chunked_prefill_size=4)
-    ) as engine:
+    sizes = dict(max_running_requests=1, chunked_prefill_size=4)
+    with contextlib.closing(deploy(target, draft_model=drafter, **sizes)) as engine:
         assert engine.local_model.placement.packs_bfloat16
         with drafting(engine) as stats:
             (answer,) = complete(engine, [(prompt(20), GREEDY)])
     assert answer.output_ids == reference_greedy(target, prompt(20), 16, eos_token_id=None)
     assert stats.accepted_by[Source.LOCAL] > 3
+    assert not stats.overlapped
 
 
 @pytest.mark.parametrize("layout", ["speculators-dspark", "specforge-eagle3"])
 def test_head_gives_what_it_does_in_float32(layout, tmp_path):
     deep = in_bfloat16(write_deep_target(tmp_path / "wide"), tmp_path / "target")
-    checkpoint = fit_head(
-        open_draft(in_bfloat16(write_head(tmp_path / "wide head", deep, layout), tmp_path / "head")),
-        open_checkpoint(deep),
-    )
-    features, slots = np.random.default_rng(0).normal(size=(5, 3 * 64)).astype(np.float32), np.arange(5)
+    folder = in_bfloat16(write_head(tmp_path / "wide head", deep, layout), tmp_path / "head")
+    checkpoint = fit_head(open_draft(folder), open_checkpoint(deep))
+    features, slots = np.random.default_rng(0).normal(size=(5, 3 * 64)).astype(np.float32), jnp.arange(5)
 
     @jax.jit
     def draft(head, model):
@@ -141,6 +142,14 @@ def test_head_gives_what_it_does_in_float32(layout, tmp_path):
     heads = [load_head(checkpoint, model.config, model.placement, progress=False) for model in models]
     assert weight_bytes(heads[0]) < 0.7 * weight_bytes(heads[1])
     np.testing.assert_allclose(*map(draft, heads, models), atol=2e-4)
+
+
+def test_lazy_zeros_are_zeros_on_memory_that_was_used():
+    load()
+    for size in (3, 5000, 300_001):
+        where = sharding(make_mesh(2), "heads")
+        jax.device_put(np.ones((2, size), np.float32), where, may_alias=False).block_until_ready().delete()
+        np.testing.assert_array_equal(lazy_zeros((2, size), where), np.zeros((2, size)))
 
 
 def test_without_a_compiler_it_says_so_and_runs_in_float32(target, tmp_path, monkeypatch, caplog):
