@@ -14,7 +14,7 @@
 #define BLOCK_DEPTH 256  // of bfloat16. A block of int8 is that of a scale.
 #define TASK_ROWS 96
 #define TILE_ROWS 6
-#define WIDEN_TILES 3  // From this many tiles of rows, widening once is cheaper than widening in each.
+#define WIDEN_ONCE 8  // From this many tiles of rows times weights in a word, widening once beats widening in each tile.
 
 typedef struct {
     const float *inputs;
@@ -124,7 +124,7 @@ static void multiply_block(const Matmul *matmul, const float *inputs, int rows, 
     // The first tile of rows reads the block, and the others find it in the cache. So that memory is never idle, each
     // tile fetches its share of the next block, which after a strip's last is the next strip's first.
     const int64_t next = first + words < matmul->words ? (first + words) * PANEL : PANELS * stride;
-    const bool widens_once = tiles >= WIDEN_TILES && words * format <= BLOCK_DEPTH;
+    const bool widens_once = tiles * format >= WIDEN_ONCE && words * format <= BLOCK_DEPTH;
     _Alignas(LINE_BYTES) float wide[BLOCK_DEPTH * STRIP];
 
     for (int panel = 0; panel < PANELS; panel += panels) {
