@@ -144,8 +144,10 @@ def main() -> bool:
                 seconds[name] += took
                 bandwidths.append(limits.bytes_per_second())
                 print(f"[{number + 1}/{len(texts)}] {name}: {count / took:.2f} tokens/s", flush=True)
-            # llama.cpp's drafting may run past the limit.
-            matches.update(name for name, answer in answers.items() if answer.startswith(answers["ours"]))
+            # llama.cpp's drafting may run past the limit, and doesn't print an end token.
+            ends = [target.tokenizer.decode([token], skip_special_tokens=False) for token in target.checkpoint.eos_ids]
+            expected = functools.reduce(str.removesuffix, ends, answers["ours"])
+            matches.update(name for name, answer in answers.items() if answer.startswith(expected))
         read = jax.tree.leaves((target.model.blocks, target.model.output_layer))
         step_bytes = {"ours, plain": sum(weight.nbytes for weight in read)}
 
