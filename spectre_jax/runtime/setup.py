@@ -1,5 +1,6 @@
 """Turns options into choices for the hardware at hand: dtype, pool size and buckets."""
 
+import bisect
 import contextlib
 import dataclasses
 import math
@@ -69,7 +70,7 @@ def place(options: EngineOptions, mesh: Mesh | AbstractMesh, platform: str | Non
     """With the portable back ends, which `autotuning` may replace. An abstract mesh needs its `platform`."""
     platform = platform or mesh.devices.flat[0].platform
     dtype = jnp.dtype(_DEFAULTS[platform].dtype if options.dtype == "auto" else options.dtype)
-    # A CPU has no kernel for 8-bit weights, and widening them at every step takes several times as long as the step.
+    # XLA widens 8-bit weights on a CPU in several times as long as a step. `cpu_kernels` may keep int8 as it is.
     widens = platform == "cpu" and options.moe_runner_backend == "auto"
     return Placement(
         mesh,
@@ -135,7 +136,8 @@ def with_pool(
     weight_bytes = shards * bytes_per_device((model, local))
     spare, asked = memory - weight_bytes, (options.max_total_tokens or page_size) * token_bytes
     if asked > spare:
-        dtype = config.quantization.dtype if config.quantization else placement.dtype
+        unquantized = "bfloat16" if placement.packs_bfloat16 else placement.dtype
+        dtype = config.quantization.dtype if config.quantization else unquantized
         pool = f" and a KV pool of {asked / 1e9:.1f} GB" if options.max_total_tokens else ""
         raise DoesNotFit(
             f"the weights ({weight_bytes / 1e9:.1f} GB in {dtype}){pool} don't fit in the "
@@ -200,9 +202,12 @@ def _without_pool(
         max_running=max_running,
         prefill_chunk=prefill_chunk,
         draft_tokens=draft_tokens,
-        buckets=_buckets(max(prefill_chunk, max_running * draft_tokens), placement),
+        buckets=_buckets(max(prefill_chunk, max_running * draft_tokens), placement, verifies=draft_tokens > 1),
         drafts=drafts,
         local=source,
+        # The CPU's kernels leave the host no core to work on meanwhile. And two steps overflow JAX's queue, whose wait
+        # the tuner would take for the host's work.
+        overlaps=not (placement.packs and options.speculates),
     )
 
 
@@ -248,10 +253,13 @@ def explaining_out_of_memory() -> Iterator[None]:
         ) from error
 
 
-def _buckets(most_nodes: int, placement: Placement) -> tuple[int, ...]:
+def _buckets(most_nodes: int, placement: Placement, *, verifies: bool) -> tuple[int, ...]:
     """From the smallest that is worth a program of its own."""
     if placement.platform != "cpu":
         return buckets_up_to(most_nodes, [8])
+    if placement.packs:  # Past two rows, each may cost the kernel its arithmetic. So a verify gets finer sizes.
+        sizes = sorted({*buckets_up_to(most_nodes, [1]), *((3, 6) if verifies else ())})
+        return tuple(sizes[: bisect.bisect_left(sizes, most_nodes) + 1])
     if placement.dtype == jnp.float32:
         return buckets_up_to(most_nodes, [1, 4] if most_nodes > 1 else [1])  # 2 rows take as long as 4.
     return buckets_up_to(most_nodes, [4])  # XLA has no fast bfloat16 product with a single row.
