@@ -14,7 +14,7 @@ OFFLINE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(ISOLATE)
 WHOLE_MODELS = $(OFFLINE) .venv-compilers/bin/pytest --numprocesses=2 --dist=loadgroup $(PYTEST_FLAGS)
 NEWEST_JAX = $(OFFLINE) .venv-newest/bin/pytest --numprocesses=2 --dist=loadfile --layers=2 $(PYTEST_FLAGS)
 
-.PHONY: demo test test-real-weights test-gpu-compiler test-tpu-compiler test-newest lint proto
+.PHONY: demo test test-real-weights test-gpu test-gpu-compiler test-tpu-compiler test-newest lint proto
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m benchmarks.speedup --show --num-prompts 3
@@ -24,6 +24,9 @@ test: .venv/installed
 
 test-real-weights: .venv/installed
 	.venv/bin/pytest --full-compile tests/spectre_jax/test_real_weights.py $(PYTEST_FLAGS)
+
+test-gpu: .venv-gpu/installed
+	.venv-gpu/bin/pytest --gpu --numprocesses=4 tests/gpu tests/kernels_pallas $(PYTEST_FLAGS)
 
 test-gpu-compiler: .venv-compilers/installed
 	$(WHOLE_MODELS) tests/compilers -m 'not libtpu'
@@ -46,7 +49,8 @@ proto: .venv/installed
 
 .venv-demo/installed: PACKAGES = .
 .venv/installed: PACKAGES = '.[dev]'
-.venv/installed: WITHOUT_DEPENDENCIES = $(HEAD_PACKAGES)
+.venv-gpu/installed: PACKAGES = '.[dev,cuda]'
+.venv/installed .venv-gpu/installed: WITHOUT_DEPENDENCIES = $(HEAD_PACKAGES)
 .venv-compilers/installed .venv-newest/installed: PACKAGES = '.[test]' '$(CUDA_COMPILER)'
 .venv-newest/installed: override PYTHON = $(NEWEST_PYTHON)
 %/installed: pyproject.toml

@@ -1,5 +1,6 @@
 """The builds of the CPU's kernels that this machine can run."""
 
+import jax
 import pytest
 
 from kernels_pallas.cpu import library
@@ -13,4 +14,6 @@ on_each_instruction_set = pytest.mark.parametrize("instructions", _NATIVE + _WID
 
 
 def load(instructions=None, threads=3):
+    if jax.default_backend() != "cpu":
+        pytest.skip("a CPU's kernel")
     library.load(cache_folder() / "kernels", threads, instructions)
