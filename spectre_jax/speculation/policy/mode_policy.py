@@ -27,13 +27,16 @@ class _Search:
     """When all of a source's shapes were last compared."""
 
     conditions: tuple[int, Overrides] | None = None  # with a batch size
+    room: int = 0  # the longest draft that any request had room for
     rounds_since: int = 0
 
-    def due(self, conditions: tuple[int, Overrides], *, sparing: bool) -> bool:
+    def due(self, conditions: tuple[int, Overrides], room: int, *, sparing: bool) -> bool:
+        """A shape that was chosen for a request's last tokens is too short for the next request."""
         self.rounds_since += 1
-        if sparing and conditions == self.conditions and self.rounds_since < _SEARCH_GAP:
+        if sparing and conditions == self.conditions and room <= self.room and self.rounds_since < _SEARCH_GAP:
             return False
         self.conditions = conditions
+        self.room = room
         self.rounds_since = 0
         return True
 
@@ -85,7 +88,8 @@ class ModePolicy:
 
     def _search_due(self, source: Source, known: Measures) -> bool:
         sparing = self._config.overlaps and overlap_pays(known.host_step, self.last_step)
-        return self._searches[source].due((known.batch, self.overrides), sparing=sparing)
+        room = len(known.usable) - known.usable.count(0.0)
+        return self._searches[source].due((known.batch, self.overrides), room, sparing=sparing)
 
     def _measures(self, remaining: list[int], draft_step: Callable[[int, int], float], round_trip: float) -> Measures:
         batch = len(remaining) or 1

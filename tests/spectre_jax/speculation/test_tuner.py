@@ -199,3 +199,16 @@ def test_honest_drafters_chances_stay_as_they_are_in_a_large_batch(monkeypatch):
     simulation = simulate("parallel", Overrides(width=2), pod, requests=128)
     assert simulation.stats.accepted > 1000
     assert 0.8 < min(seen) < max(seen) < 1.25
+
+
+def test_a_new_request_does_not_inherit_the_short_drafts_of_one_that_was_ending():
+    def sizes(*remaining):
+        policy = ModePolicy(Overrides(), CONFIG)
+        for rows in CONFIG.buckets:
+            policy.target_steps.seed(cpu(rows), rows)
+        policy.last_step = cpu(1)
+        policy.host_steps[True].record(0.05 * cpu(1))  # enough that not every round compares all shapes
+        return [policy.tune([left], lambda *_: 0.01 * cpu(1), 0.0).draft_tokens for left in remaining]
+
+    ending, following = sizes(2, 1000)
+    assert ending < following == sizes(1000)[0]
