@@ -229,13 +229,13 @@ def truncate(logits: Array, settings: Settings, axis: Axis = ()) -> Array:
         return lax.psum(values.sum(axis=1), axis)
 
     def top_k(logits: Array) -> Array:
-        cut = _highest_cut(logits, lambda kept: total(kept) >= settings.top_k)
+        cut = _highest_cut(logits, lambda kept: total(kept) >= settings.top_k, axis)
         return jnp.where(has_top_k[:, None] & (logits < cut), -jnp.inf, logits)
 
     def top_p(logits: Array) -> Array:
         weights = jnp.exp(logits)
         needed = settings.top_p * total(weights)
-        cut = _highest_cut(logits, lambda kept: total(jnp.where(kept, weights, 0.0)) >= needed)
+        cut = _highest_cut(logits, lambda kept: total(jnp.where(kept, weights, 0.0)) >= needed, axis)
         return jnp.where(has_top_p[:, None] & (logits < cut), -jnp.inf, logits)
 
     logits = lax.cond(has_top_k.any(), top_k, lambda logits: logits, logits)
@@ -243,7 +243,7 @@ def truncate(logits: Array, settings: Settings, axis: Axis = ()) -> Array:
     return jnp.where(logits < jnp.log(settings.min_p)[:, None], -jnp.inf, logits)
 
 
-def _highest_cut(logits: Array, enough: Callable[[Array], Array]) -> Array:
+def _highest_cut(logits: Array, enough: Callable[[Array], Array], axis: Axis) -> Array:
     """The highest value `[R, 1]` for which `enough(logits >= value)` holds, given `logits <= 0`.
 
     It bisects the value's bits, since non-negative floats order as their bit patterns do. That is exact, and
@@ -256,8 +256,10 @@ def _highest_cut(logits: Array, enough: Callable[[Array], Array]) -> Array:
         return jnp.where(enough(depths <= depth + (bit - 1))[:, None], depth, depth + bit)
 
     # A loop would keep the branches around it out of a CUDA graph, and the host would wait for the pass to choose one.
+    # On several cards, the all-reduces keep them out by default anyway.
+    is_one_card = not axis or lax.axis_size(axis) == 1
     bisect = functools.partial(lax.fori_loop, 0, 31, settle_bit)
     start = jnp.zeros((len(logits), 1), jnp.int32)
-    depth = lax.platform_dependent(start, cuda=functools.partial(bisect, unroll=True), default=bisect)
+    depth = lax.platform_dependent(start, cuda=functools.partial(bisect, unroll=is_one_card), default=bisect)
     infinite = lax.bitcast_convert_type(jnp.float32(jnp.inf), jnp.int32)
     return -lax.bitcast_convert_type(jnp.minimum(depth, infinite), jnp.float32)
