@@ -103,8 +103,7 @@ def guesses(
             token, score = _best(left, axis)
             return jnp.where(ids == token[:, None], -jnp.inf, left), (token, score)
 
-        # As a loop, it stacks its results by copies that a CUDA graph can't capture.
-        _, (tokens, best) = lax.scan(take_best, scores, length=count, unroll=True)
+        _, (tokens, best) = lax.scan(take_best, scores, length=count)
         top = best[0][:, None]
         return tokens.T, jnp.exp(scale * (best.T - top)) / lax.psum(total(scores, top), axis)
 
