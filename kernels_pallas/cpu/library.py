@@ -5,6 +5,7 @@ It is built on first use, and not with the wheel, so that it has the headers of 
 
 import ctypes
 import dataclasses
+import functools
 import hashlib
 import os
 import platform
@@ -45,6 +46,7 @@ INSTRUCTION_SETS = (
 _loaded: dict[InstructionSet, ctypes.CDLL] = {}
 
 
+@functools.cache
 def supported() -> list[InstructionSet]:
     """Those that this processor has, the fastest first."""
     cpuinfo = Path("/proc/cpuinfo")
