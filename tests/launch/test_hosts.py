@@ -14,7 +14,7 @@ import httpx
 import pytest
 import scipy.special
 
-from tests.support.checkpoints import edit_tensors, edited_copy, reference_greedy, reference_logits
+from tests.support.checkpoints import edit_tensors, edited_copy, in_bfloat16, reference_greedy, reference_logits
 from tests.support.engines import deploy, eventually, prompt
 from tests.support.processes import free_port_pair, start
 
@@ -80,6 +80,16 @@ def test_two_hosts_give_the_tokens_of_transformers_and_then_drain(model, drafted
             *_, last, _ = (line.removeprefix("data: ") for line in response.iter_lines() if line)
         assert json.loads(last)["output_ids"] == reference_greedy(model, prompts[1], 12, repetition_penalty=1.5)
         assert [leader.process.wait(60), follower.process.wait(60)] == [0, 0], leader.log + follower.log
+
+
+def test_two_hosts_run_bfloat16_weights_on_the_cpus_kernels(moe_model, tmp_path):
+    model, prompts = in_bfloat16(moe_model, tmp_path), [prompt(1), prompt(37)]
+    with two_hosts(model, f"--draft-model={model}", "--mode=ordinary") as (leader, follower):
+        answers = greedy(leader, prompts)
+        assert "float32 from bfloat16 weights" in leader.log
+        assert "drafts on the target's own devices" in follower.log
+    assert [answer["output_ids"] for answer in answers] == [reference_greedy(model, ids, 12) for ids in prompts]
+    assert max(answer["meta_info"]["spec_accept_length"] for answer in answers) > 2
 
 
 def test_two_hosts_score_prompts_share_a_prefill_and_take_new_weights(target_model, draft_model, tmp_path):

@@ -118,3 +118,10 @@ def reference_greedy(model, prompt, count, **options):
     ids = torch.tensor([prompt])
     output = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count, **options)
     return output[0, len(prompt) :].tolist()
+
+
+def in_bfloat16(source, folder):
+    def narrow(tensors):
+        tensors.update({name: each.bfloat16() for name, each in tensors.items() if each.is_floating_point()})
+
+    return edit_tensors(edited_copy(source, folder), narrow)

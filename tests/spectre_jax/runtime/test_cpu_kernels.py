@@ -26,27 +26,13 @@ from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.heads import fit_head, load_head, open_draft
 from spectre_jax.weights.staging import stage_weights
 from tests.support import forward
-from tests.support.checkpoints import (
-    MOE,
-    edit_tensors,
-    edited_copy,
-    reference_greedy,
-    reference_logits,
-    write_checkpoint,
-)
+from tests.support.checkpoints import MOE, in_bfloat16, reference_greedy, reference_logits, write_checkpoint
 from tests.support.cpu_kernels import load
 from tests.support.engines import complete, deploy, prompt
 from tests.support.heads import write_deep_target, write_head
 from tests.support.sources import drafting
 
 GREEDY = SamplingParams(temperature=0, max_new_tokens=16, ignore_eos=True)
-
-
-def in_bfloat16(source, folder):
-    def narrow(tensors):
-        tensors.update({name: each.bfloat16() for name, each in tensors.items() if each.is_floating_point()})
-
-    return edit_tensors(edited_copy(source, folder), narrow)
 
 
 @pytest.fixture(scope="module")
