@@ -9,7 +9,6 @@ import argparse
 import collections
 import contextlib
 import functools
-import os
 import shutil
 import statistics
 import time
@@ -17,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 import transformers
 
@@ -124,6 +124,13 @@ def _engines(args: argparse.Namespace, contenders: Contenders) -> dict[str, Deco
     return engines
 
 
+def _weights(args: argparse.Namespace, contenders: Contenders) -> dict[str, list[np.ndarray]]:
+    """Views of the memory that each plain step reads. llama.cpp maps its file, so we get the same pages."""
+    model = contenders.target.model
+    weights = {"ours, plain": [np.asarray(each) for each in jax.tree.leaves((model.blocks, model.output_layer))]}
+    return weights | ({"llama.cpp": [np.memmap(args.gguf, mode="r")]} if args.gguf else {})
+
+
 def main() -> bool:
     args = _arguments()
     texts, limits = chosen_prompts(args), Limits()
@@ -135,21 +142,20 @@ def main() -> bool:
         engines = _engines(args, contenders)
         tokens, matches = collections.Counter[str](), collections.Counter[str]()
         seconds = collections.defaultdict[str, float](float)
-        bandwidths = []
+        weights, bandwidths = _weights(args, contenders), collections.defaultdict[str, list[float]](list)
         for number, text in enumerate(texts):
             prompt, answers = encode_question(target.tokenizer, text), {}
             for name in list(engines)[:: -1 if number % 2 else 1]:
                 answers[name], count, took = engines[name](prompt, args.max_new_tokens)
                 tokens[name] += count
                 seconds[name] += took
-                bandwidths.append(limits.bytes_per_second())
+                if name in weights:
+                    bandwidths[name].append(limits.bytes_per_second(weights[name]))
                 print(f"[{number + 1}/{len(texts)}] {name}: {count / took:.2f} tokens/s", flush=True)
             # llama.cpp's drafting may run past the limit, and doesn't print an end token.
             ends = [target.tokenizer.decode([token], skip_special_tokens=False) for token in target.checkpoint.eos_ids]
             expected = functools.reduce(str.removesuffix, ends, answers["ours"])
             matches.update(name for name, answer in answers.items() if answer.startswith(expected))
-        read = jax.tree.leaves((target.model.blocks, target.model.output_layer))
-        step_bytes = {"ours, plain": sum(weight.nbytes for weight in read)}
 
     rates = {name: tokens[name] / seconds[name] for name in engines}
     for name, rate in rates.items():
@@ -158,11 +164,10 @@ def main() -> bool:
             f"{matches[name]} of {len(texts)} answers equal ours"
         )
     if args.gguf:
-        step_bytes["llama.cpp"] = os.path.getsize(args.gguf)
         print(f"Our plain decoding is {rates['ours, plain'] / rates['llama.cpp']:.2f}x llama.cpp's.")
-    bandwidth = statistics.median(bandwidths)
-    shares = ", ".join(f"{size * rates[name] / bandwidth:.0%} for {name}" for name, size in step_bytes.items())
-    print(f"Memory gives {bandwidth / 1e9:.1f} GB/s, of which reading the weights takes {shares}.")
+    for name, buffers in weights.items():
+        used, bandwidth = sum(each.nbytes for each in buffers) * rates[name], statistics.median(bandwidths[name])
+        print(f"{name}: {used / 1e9:.1f} GB/s, of the {bandwidth / 1e9:.1f} of a loop that only reads the same memory")
     return all(matches[name] == len(texts) for name in engines.keys() & {"ours, plain", "transformers"})
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +24,13 @@ class Limits:
         self._loops.read_memory.restype = self._loops.multiply.restype = ctypes.c_int64
         self._memory = np.ones(_BYTES, np.uint8)
 
-    def bytes_per_second(self) -> float:
-        return _best_rate(lambda: self._loops.read_memory(self._memory.ctypes, ctypes.c_int64(_BYTES)))
+    def bytes_per_second(self, buffers: Sequence[np.ndarray] = ()) -> float:
+        """Of `buffers`, or else of one of our own. On a VM, one allocation can be twice as fast as another."""
+
+        def read(buffer: np.ndarray) -> int:
+            return self._loops.read_memory(buffer.ctypes, ctypes.c_int64(buffer.nbytes))
+
+        return _best_rate(lambda: sum(map(read, buffers or [self._memory])))
 
     def flops_per_second(self) -> float:
         return _best_rate(lambda: self._loops.multiply(ctypes.c_int64(64 * kernel_threads())))
