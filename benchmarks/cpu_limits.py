@@ -11,8 +11,6 @@ import numpy as np
 from kernels_pallas.cpu import library
 from spectre_jax.runtime.cpu_kernels import kernel_threads
 
-_BYTES = 1 << 30  # far more than any cache
-
 
 class Limits:
     def __init__(self) -> None:
@@ -22,15 +20,12 @@ class Limits:
             self._loops = ctypes.CDLL(str(Path(folder, "limits.so")))
         self._loops.spectre_set_threads(kernel_threads())
         self._loops.read_memory.restype = self._loops.multiply.restype = ctypes.c_int64
-        self._memory = np.ones(_BYTES, np.uint8)
 
-    def bytes_per_second(self, buffers: Sequence[np.ndarray] = ()) -> float:
-        """Of `buffers`, or else of one of our own. On a VM, one allocation can be twice as fast as another."""
-
+    def bytes_per_second(self, buffers: Sequence[np.ndarray]) -> float:
         def read(buffer: np.ndarray) -> int:
             return self._loops.read_memory(buffer.ctypes, ctypes.c_int64(buffer.nbytes))
 
-        return _best_rate(lambda: sum(map(read, buffers or [self._memory])))
+        return _best_rate(lambda: sum(map(read, buffers)))
 
     def flops_per_second(self) -> float:
         return _best_rate(lambda: self._loops.multiply(ctypes.c_int64(64 * kernel_threads())))

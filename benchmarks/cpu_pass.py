@@ -13,6 +13,7 @@ import statistics
 import time
 
 import jax
+import numpy as np
 
 from benchmarks.cpu_limits import Limits
 from benchmarks.script import run
@@ -22,6 +23,8 @@ from spectre_jax.core.params import SamplingParams
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.generation import stream
 from spectre_jax.runtime.cpu_kernels import describe_weights, kernel_threads
+
+_BYTES = 1 << 30  # far more than any cache
 
 
 def _prefill_seconds(engine: Deployment, tokens: int) -> float:
@@ -56,10 +59,11 @@ def main() -> bool:
         if not packed.model.placement.packs or packed.model.config.mixture:
             raise InputError("this needs a dense model that runs on the CPU's kernels")
         engines, limits = {"kernels": packed, "float32": deploy("float32")}, Limits()
+        memory = np.ones(_BYTES, np.uint8)
         samples = collections.defaultdict[tuple[str, int | str], list[float]](list)
         for _ in range(args.turns):
             for name, engine in engines.items():
-                samples["limit", "bytes"].append(limits.bytes_per_second())
+                samples["limit", "bytes"].append(limits.bytes_per_second([memory]))
                 samples["limit", "flops"].append(limits.flops_per_second())
                 for rows, seconds in engine.loop.engine.runner.time_passes().items():
                     samples[name, rows].append(seconds)
