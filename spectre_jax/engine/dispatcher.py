@@ -121,6 +121,8 @@ class Dispatcher:
 
     def _start(self, command: messages.Command) -> Future[Any]:
         match command:
+            case messages.Ping():
+                return _at_once(lambda: None)
             case messages.GetStatus():
                 return _at_once(lambda: dataclasses.asdict(self._loop.status()))
             case messages.GetHistory(since):

@@ -31,6 +31,11 @@ class Abort:
 
 
 @dataclasses.dataclass(frozen=True)
+class Ping:
+    """Answered with None, even in the middle of a step."""
+
+
+@dataclasses.dataclass(frozen=True)
 class GetStatus:
     """Answered with a `Status` as a dict, even in the middle of a step."""
 
@@ -71,7 +76,7 @@ class UpdateWeights:
     version: str | None = None  # None counts the updates: "1", "2" and so on
 
 
-Command = GetStatus | GetHistory | FlushCache | StartProfile | StopProfile | StopDrafting | UpdateWeights
+Command = Ping | GetStatus | GetHistory | FlushCache | StartProfile | StopProfile | StopDrafting | UpdateWeights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,11 +4,12 @@ import asyncio
 import collections
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.request import EngineOutput
-from spectre_jax.engine.client import ServedModel
+from spectre_jax.engine.client import EngineClient, ServedModel
+from spectre_jax.engine.messages import Ping
 from spectre_jax.frontend.generation import Generation, Submission
 from spectre_jax.frontend.jobs import make_job
 from spectre_jax.frontend.prompts import naming_prompt
@@ -21,6 +22,7 @@ _Event = tuple[int, EngineOutput | None] | SpectreError  # a job's output, or No
 _BEHIND = 32  # outputs in the queue, for each unfinished job
 _CHEAP_TOKENS = 32  # in a cumulative event. A longer one is skipped as soon as the next is there.
 _TURN = 128  # outputs that a call takes before the others have their turn
+PING_AFTER_SECONDS = 0.5  # Most first tokens come sooner, and spare the engine the message.
 
 
 class Call:
@@ -60,6 +62,23 @@ class Call:
             self._waiter = self._loop.create_future()
             await self._waiter
 
+    async def hear_from(self, client: EngineClient) -> None:
+        """Like `wait`, but an answer to a ping ends it too. Raises if the engine has stopped."""
+
+        def ping() -> None:
+            with contextlib.suppress(SpectreError):  # The failure is on its way to the queue.
+                client.ask(Ping()).add_done_callback(lambda _: self._on_loop(self._wake))
+
+        timer = self._loop.call_later(PING_AFTER_SECONDS, ping)
+        try:
+            await self.wait()
+            client.check()
+        except SpectreError:
+            self._failed = True
+            raise
+        finally:
+            timer.cancel()
+
     def advance(self) -> Iterator[Generation]:
         """Yields a generation each time it advances, or less often while the caller is behind, and when it finishes.
 
@@ -87,8 +106,7 @@ class Call:
 
     def fail(self, error: SpectreError) -> None:
         """May be called from any thread."""
-        with contextlib.suppress(RuntimeError):  # The event loop has closed.
-            self._loop.call_soon_threadsafe(self._put, error)
+        self._on_loop(lambda: self._put(error))
 
     def close(self) -> None:
         """Frees whatever is unfinished."""
@@ -131,5 +149,12 @@ class Call:
 
     def _put(self, event: _Event) -> None:
         self._queue.append(event)
+        self._wake()
+
+    def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
+
+    def _on_loop(self, work: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # The event loop has closed.
+            self._loop.call_soon_threadsafe(work)

@@ -34,6 +34,10 @@ class Endpoint:
                 exchange = await parse_off_loop(body, lambda: self._read(call, body))
                 service.check_room(call, exchange.size)
                 generations = await call.submit(service.loaded(), exchange)
+                if exchange.stream:
+                    # A killed engine's socket stays open until the system has freed its memory. A router can retry
+                    # a 503 on another replica, but not a stream that has had its 200.
+                    await call.hear_from(service.loaded().client)
                 async with stall_timeout(send, service.options.client_timeout) as watched:
                     await (_stream if exchange.stream else _answer)(call, exchange, generations, watched)
             except TimeoutError:

@@ -12,6 +12,7 @@ import jsonschema
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from spectre_jax.server.call import PING_AFTER_SECONDS
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import eventually, prompt
 from tests.support.processes import child, free_port_pair, processes, serve, start
@@ -110,6 +111,17 @@ def test_killed_engine_fails_every_request_and_leaves_no_child(target_model, dra
         assert (json.loads(last)["error"]["message"], done) == ("the engine's process has died", "[DONE]")
         assert (waiting.result().status_code, waiting.result().json()) == (503, json.loads(last))
         assert_gone(*children)
+
+
+def test_stream_that_reaches_a_dying_engine_gets_a_status_that_a_router_retries(target_model):
+    """The system takes a while to close a killed process's sockets. Freezing it first makes that last."""
+    with serve("--model", target_model) as server, concurrent.futures.ThreadPoolExecutor() as pool:
+        os.kill(server.process.pid, signal.SIGSTOP)
+        stream = pool.submit(server.post, {"text": "a", "stream": True})
+        concurrent.futures.wait([stream], timeout=4 * PING_AFTER_SECONDS)
+        server.process.kill()
+        assert stream.result().status_code == 503
+        assert stream.result().json()["error"]["message"] == "the engine's process has died"
 
 
 def test_killed_http_process_ends_the_command_and_its_drafter(target_model, draft_model):

@@ -180,20 +180,24 @@ def test_request_that_outlasts_the_drain_gets_an_error(plain, gate, threads):
 
 def test_engine_that_dies_tells_health_and_every_waiting_request(plain, monkeypatch, threads):
     def step():
-        if engine.add.call_count == 2:
+        if engine.add.call_count == 3:
             raise RuntimeError("the device is gone")
 
     engine = unittest.mock.Mock(busy=False, step=step, status=plain.loop.status)
     dispatcher = Dispatcher(EngineLoop(engine), plain.grammars, plain.stop_drafting, updater=None)
     monkeypatch.setattr(plain, "client", dispatcher.connect_in_process())
     with serving(plain) as client:
-        streamed = threads.submit(client.http.post, "/generate", json=BODY | {"stream": True})
+        with client.http.stream("POST", "/generate", json=BODY | {"stream": True}) as begun:
+            waiting = threads.submit(client.chat)
+            eventually(lambda: engine.add.call_count == 2)
+            monkeypatch.setattr("spectre_jax.server.call.PING_AFTER_SECONDS", 600)
+            unbegun = client.http.post("/generate", json=BODY | {"stream": True})
+            (event,) = events(begun.read().decode())
         with pytest.raises(openai.InternalServerError, match="the device is gone"):
-            client.chat()
-        (event,) = events(streamed.result().text)
-        health = client.http.get("/health")
-        assert (health.status_code, health.json()) == (503, event)
-        assert client.metric("num_requests_total", finish_reason="error") == 2
+            waiting.result()
+        for answer in (unbegun, client.http.get("/health")):
+            assert (answer.status_code, answer.json()) == (503, event)
+        assert client.metric("num_requests_total", finish_reason="error") == 3
 
 
 def test_request_that_fails_alone_leaves_the_server_healthy(client, plain, monkeypatch):
