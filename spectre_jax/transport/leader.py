@@ -102,7 +102,8 @@ class Followers:
             self._changed.notify_all()
             reason = f"the leader failed: {error}" if isinstance(error, Exception) else "the leader was interrupted"
             self._broadcast(pb.LeaderMessage(failure=reason) if error else pb.LeaderMessage(stop=True))
-        self._server.stop(grace=2).wait()
+        # A follower that misses its stop exits with an error. After a failure it would do so anyway.
+        self._server.stop(grace=2 if error or self._failure else wire.PING_TIMEOUT_SECONDS).wait()
 
     def _wait(self, condition: Callable[[], bool], seconds: float | None) -> bool:
         with self._changed:

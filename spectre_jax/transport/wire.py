@@ -14,10 +14,11 @@ PROTOCOL_VERSION = 1
 SERVICE, METHOD = "spectre.v1.Drafter", "Draft"
 
 # Both ends ping, so that a peer which vanishes without closing its socket is noticed.
+PING_TIMEOUT_SECONDS = 20
 _CHANNEL_OPTIONS = [
     ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 1000 * PING_TIMEOUT_SECONDS),
+    ("grpc.http2.ping_timeout_ms", 1000 * PING_TIMEOUT_SECONDS),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.max_receive_message_length", 64 << 20),

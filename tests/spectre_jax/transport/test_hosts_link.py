@@ -2,8 +2,10 @@
 
 import concurrent.futures
 import contextlib
+import ctypes
 import queue
 import socket
+import threading
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from spectre_jax.core.batch import Call
 from spectre_jax.transport.follower import Leader
 from spectre_jax.transport.leader import Followers
 from tests.support.processes import free_port_pair
+
+pytestmark = pytest.mark.timeout(120)  # A follower that has lost its leader waits here for ever.
 
 TERMS = {"--tp": "6"}
 
@@ -40,6 +44,19 @@ def test_every_follower_gets_the_calls_in_order_and_a_stray_host_is_turned_away(
     for leader in joining:
         received = [(call.bucket, call.buffer.tolist()) for call in leader.result().calls()]
         assert received == [(bucket, list(range(-3, bucket - 3))) for bucket in range(50)]
+    assert failures.empty()
+
+
+def test_leader_that_stalls_while_it_closes_still_stops_its_followers_cleanly(job):
+    followers, join, failures = job
+    joining = [join(1), join(2)]
+    followers.wait_until_joined()
+    for _ in range(2000):
+        followers.announce(Call("forward", 1, np.zeros(1, np.int32)))
+    # It keeps the GIL, as a full garbage collection does.
+    threading.Timer(0.02, ctypes.PyDLL(None).sleep, [3]).start()
+    followers.close()
+    assert [len(list(leader.result().calls())) for leader in joining] == [2000, 2000]
     assert failures.empty()
 
 
