@@ -116,10 +116,10 @@ def test_killed_engine_fails_every_request_and_leaves_no_child(target_model, dra
 def test_stream_that_reaches_a_dying_engine_gets_a_status_that_a_router_retries(target_model):
     """The system takes a while to close a killed process's sockets. Freezing it first makes that last."""
     with serve("--model", target_model) as server, concurrent.futures.ThreadPoolExecutor() as pool:
-        os.kill(server.process.pid, signal.SIGSTOP)
-        stream = pool.submit(server.post, {"text": "a", "stream": True})
-        concurrent.futures.wait([stream], timeout=4 * PING_AFTER_SECONDS)
-        server.process.kill()
+        with frozen(server.process.pid):
+            stream = pool.submit(server.post, {"text": "a", "stream": True})
+            concurrent.futures.wait([stream], timeout=4 * PING_AFTER_SECONDS)
+            server.process.kill()
         assert stream.result().status_code == 503
         assert stream.result().json()["error"]["message"] == "the engine's process has died"
 
