@@ -66,9 +66,11 @@ class Speculator:
         """Whether the next round can be queued while `batch` runs. It waits for drafts until that pass should end."""
         if self.round.local and self.policy.local and self.policy.local.timing_due(self.round.batch):
             return False
+        if self._wants_to_wait:
+            return False
         if not (costs := self.round.costs):
             return True
-        if self._wants_to_wait or not costs.overlaps:
+        if not costs.overlaps:
             return False
         seconds = self.policy.target_steps.estimate(batch.num_nodes)
         seconds += _untimed_drafting(self.round, batch, drafted=False)
@@ -90,20 +92,23 @@ class Speculator:
     def _begin_round(self, decoding: list[Request], overlapped: bool) -> Round:
         self._remote.poll()
         remaining = [request.max_len - len(request.sequence.tokens) - overlapped for request in decoding]
-        mode, costs, local = self._choose(remaining)
-        self._wants_to_wait = mode is Mode.ORDINARY
+        responds = self.drafters.respond
+        # Rounds overlap while the drafters are away. Where parallel ones are ruled out, one that returns waits a round.
+        deferred = responds and overlapped and self.policy.overrides.mode is Mode.ORDINARY
+        mode, costs, local = self._choose(remaining, remote=responds and not deferred)
+        self._wants_to_wait = deferred or (costs is not None and mode is Mode.ORDINARY)
         if costs and overlapped:
             mode = Mode.PARALLEL  # Nobody knows yet who has rolled back, so a change of mode waits a round.
         self.stats.shape = (costs.draft_tokens, costs.width) if costs else (local.draft_tokens if local else 1, 0)
         requests = [request for request, tokens in zip(decoding, remaining, strict=True) if tokens >= 2]
         return Round(mode, costs, len(decoding), requests, overlapped, self.stats, local)
 
-    def _choose(self, remaining: list[int]) -> tuple[Mode, CostModel | None, LocalCost | None]:
+    def _choose(self, remaining: list[int], *, remote: bool) -> tuple[Mode, CostModel | None, LocalCost | None]:
         """The fastest of: the remote drafters, with or without the local source; that source alone; and neither."""
         policy, pinned = self.policy, self.policy.overrides.mode
         has_local = policy.local and remaining and pinned is not Mode.PLAIN
         alone, speed_up = policy.tune_local(remaining) if has_local else (None, 1.0)
-        if self.drafters.respond:
+        if remote:
             costs = policy.tune(remaining, self.drafters.step_seconds, self.drafters.round_trip())
             mode = policy.choose(costs, speed_up)
             self.stats.rollback = costs.rollback_ratio

@@ -35,6 +35,22 @@ def test_ordinary_round_waits_for_the_host_and_the_drafter():
     assert idle_share(simulation, 40) == pytest.approx(1 - 1 / (1 + 0.3 + 3 * 0.1))
 
 
+@pytest.mark.parametrize("fault", [lambda reply: [(reply, 10.0)], lambda reply: []], ids=["late", "silent"])
+def test_ordinary_mode_has_no_parallel_round_when_the_drafter_returns(fault):
+    simulation = Simulation("ordinary", host_step=0.3).fill()
+    stats = simulation.stats
+    simulation.rate(10)
+    simulation.link.tamper = fault
+    simulation.rate(5)
+    assert stats.overlapped > 0  # Plain rounds overlap while the drafter is away.
+
+    simulation.link.tamper = deliver
+    accepted = stats.accepted
+    simulation.rate(60)
+    assert set(stats.rounds) == {"ordinary", "plain"}
+    assert stats.accepted > accepted + 100
+
+
 def test_slow_pass_is_not_run_for_a_request_that_has_stopped():
     simulation = Simulation("plain", host_step=0.001)
     request = simulation.add([1], 50, stop_ids=[plain_decoding(Simulation("plain").add([1], 9))[-1]])

@@ -119,3 +119,15 @@ def test_it_takes_over_while_the_remote_drafter_is_down():
     simulation.link.reconnect(2)
     simulation.rate(150)
     assert accepted[Source.REMOTE] > before + 300
+
+
+def test_in_ordinary_mode_it_drafts_in_every_round_until_the_remote_drafter_is_back():
+    simulation = Simulation("ordinary", local=MODEL, host_step=0.3, overrides=TUNED).fill()
+    stats = simulation.stats
+    simulation.link.connection = None
+    simulation.rate(20)
+    assert min(stats.overlapped, stats.accepted_by[Source.LOCAL]) > 10
+    simulation.link.reconnect(2)
+    simulation.rate(60)
+    assert set(stats.rounds) == {Mode.ORDINARY}
+    assert stats.accepted_by[Source.REMOTE] > 100
