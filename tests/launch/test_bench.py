@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import shlex
 import threading
+from unittest import mock
 
 import pytest
 
@@ -15,6 +16,7 @@ from spectre_jax.bench.results import Sample, figures
 from tests.support.engines import SMALL_FLAGS, eventually, pair
 from tests.support.http import serving
 from tests.support.mock_server import mock_server
+from tests.support.patience import serve_sweep_patiently
 from tests.support.processes import free_port_pair
 
 MARKUP = '<script>alert(1)</script><img src="x">'
@@ -179,7 +181,8 @@ def test_sweep_runs_each_mode_and_a_trace_replays_it(target_model, draft_model, 
     sweep, trace, predicted = (tmp_path / name for name in ("sweep", "trace", "predicted"))
     models = [f"--model={target_model}", f"--draft-model={draft_model}", *SMALL_FLAGS[:2], "--max-new-tokens=40"]
     flags = ["--batch-sizes", "1", "2", "--repeats=1", f"--output={sweep}", f"--html={tmp_path / 'page'}"]
-    assert main(["bench", "--sweep", *models, *flags]) == 0
+    with mock.patch("launch.sweep_server._serve", serve_sweep_patiently):  # A late draft would cost accepted tokens.
+        assert main(["bench", "--sweep", *models, *flags]) == 0
     runs = {(run["mode"], run["batch"]): run for run in json.loads(sweep.read_text())["runs"]}
     assert len(runs) == 10
     assert len({(batch, run["example"][1]) for (_, batch), run in runs.items()}) == 2

@@ -6,7 +6,6 @@ import itertools
 import json
 import re
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -14,16 +13,15 @@ import launch
 from tests.support.checkpoints import EOS
 from tests.support.engines import assert_every_page_free, deploy, prompt
 from tests.support.http import serving
+from tests.support.patience import patient_target
 
 SAMPLED = {"temperature": 1.0, "sampling_seed": 3, "max_new_tokens": 14}
 
 
 @pytest.fixture(scope="module")
 def drafted(target_model, chatty):
-    """It waits for its drafts however busy the machine is."""
     target = deploy(target_model, drafter=f"127.0.0.1:{chatty.draft_port}", mode="ordinary")
-    patient = mock.patch("spectre_jax.speculation.remote.session._JITTER_SECONDS", 25.0)
-    with patient, contextlib.closing(target), serving(target) as client:
+    with patient_target(), contextlib.closing(target), serving(target) as client:
         yield client
 
 
