@@ -7,11 +7,12 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from spectre_jax.core.errors import InputError, check_int, check_number
+from spectre_jax.core.errors import InputError, check_choice, check_int, check_number
 
 MAX_TOP_LOGPROBS = 20
 MAX_LISTED_LOGPROBS = 128
 MAX_SALT_LENGTH = 1024
+LOGPROBS_MODES = ("raw", "scaled")
 _CONSTRAINTS = ("json_schema", "regex", "ebnf")
 
 
@@ -47,6 +48,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
     logprobs: int | None = None  # how many of the likeliest tokens to report at each position; None reports nothing
+    logprobs_mode: str = "raw"  # "scaled" reports an output token's after penalties, bias, grammar and temperature.
     logprob_start_len: int | None = None  # Also report the prompt's tokens that come after this index.
     token_ids_logprob: Sequence[int] = ()  # tokens to report at each position, however unlikely
     json_schema: str | Mapping[str, Any] | None = None
@@ -115,6 +117,7 @@ class SamplingParams:
             raise InputError(f"give either {given[0]} or {given[1]}")
 
     def _check_logprobs(self) -> None:
+        check_choice("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
         listed = self.token_ids_logprob
         if not isinstance(listed, Sequence) or len(listed) > MAX_LISTED_LOGPROBS:
             raise InputError(f"token_ids_logprob must be a list of at most {MAX_LISTED_LOGPROBS} token ids")
