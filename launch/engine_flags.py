@@ -30,6 +30,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -
     add("--kv-cache-dtype", choices=KV_CACHE_DTYPES, help="auto is --dtype; fp8_e4m3 takes a byte for each value")
     add("--attention-backend", choices=ATTENTION_BACKENDS, help="auto is pallas, or on a CPU its own kernel or xla")
     add("--moe-runner-backend", choices=MOE_BACKENDS, help="for experts and 8-bit weights; auto is as for attention")
+    add("--fp8-activations", action="store_true", default=None, help="round an FP8 model's activations too, on a GPU")
     add("--context-length", type=int, metavar="N", help="(default: the model's, if the KV pool holds it)")
 
 

@@ -55,15 +55,15 @@ def tpu_candidates() -> list[MatmulBackend]:
     return [MatmulBackend("tpu", block_outputs=block) for block in _BLOCKS["tpu"]]
 
 
-def gpu_candidates(capability: float, cores: int, *, may_round: bool) -> list[MatmulBackend]:
-    """The default first. `may_round` says that the weights are FP8 in blocks of 128, and that the inputs may be too."""
+def gpu_candidates(capability: float, cores: int, *, rounds: bool) -> list[MatmulBackend]:
+    """The default first. All have the same arithmetic, so that no timing decides a model's logits.
+
+    `rounds` asks for FP8 inputs beside FP8 weights in blocks of 128, if the card has FP8 instructions.
+    """
     has_fp8 = capability >= 8.9
-    plain = MatmulBackend("triton", block_outputs=_BLOCKS["triton"][0], converts_fp8=has_fp8)
+    plain = MatmulBackend(
+        "triton", block_outputs=_BLOCKS["triton"][0], fp8_products=rounds and has_fp8, converts_fp8=has_fp8
+    )
     split = dataclasses.replace(plain, cores=cores)
-    widening = [*(dataclasses.replace(split, block_outputs=block) for block in _BLOCKS["triton"]), plain]
-    if not (may_round and has_fp8):
-        return widening
-    rounding = dataclasses.replace(split, fp8_products=True)
-    if capability == 9.0:
-        return [dataclasses.replace(rounding, name="hopper", block_outputs=b) for b in _BLOCKS["hopper"]] + widening
-    return [rounding, *widening]
+    names: tuple[Name, ...] = ("hopper", "triton") if plain.fp8_products and capability == 9.0 else ("triton",)
+    return [*(dataclasses.replace(split, name=name, block_outputs=b) for name in names for b in _BLOCKS[name]), plain]

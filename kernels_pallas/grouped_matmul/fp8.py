@@ -4,14 +4,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 FP8 = jnp.float8_e4m3fn
-_LARGEST = 448.0
+LARGEST = 448.0
+_NAN_CODE = 0x7F
 _LEAST_PEAK = 1e-10  # keeps a block of zeros from dividing by zero
 
 
 def round_blocks(blocks: Array) -> tuple[Array, Array]:
     """`[..., block]` as FP8, and the float32 scales `[...]` that take each block's largest value to FP8's."""
     wide = blocks.astype(jnp.float32)
-    scales = jnp.maximum(jnp.abs(wide).max(axis=-1), _LEAST_PEAK) / _LARGEST
+    scales = jnp.maximum(jnp.abs(wide).max(axis=-1), _LEAST_PEAK) / LARGEST
     return (wide / scales[..., None]).astype(FP8), scales
 
 
@@ -23,12 +24,13 @@ def widen_bits(bits: Array) -> Array:
 
 
 def narrow_to_bits(values: Array) -> Array:
-    """The codes, as int8, of the FP8 numbers nearest to finite `values`. Any card can compute them."""
+    """The codes, as int8, of the FP8 numbers nearest to `values`, or of NaN. Any card can compute them."""
     wide = values.astype(jnp.float32)
-    size = jnp.minimum(jnp.abs(wide), _LARGEST)
+    size = jnp.minimum(jnp.abs(wide), LARGEST)
     bits = lax.bitcast_convert_type(size, jnp.int32)
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)  # Drops 20 bits, with ties to even.
     # Near 2 ** 14, float32's steps are those of FP8's subnormal numbers, so the addition does the rounding.
     subnormal = lax.bitcast_convert_type(size + 2.0**14, jnp.int32) & 0xF
     sign = (lax.bitcast_convert_type(wide, jnp.int32) >> 24) & ~0x7F
-    return (sign | jnp.where(size < 2.0**-6, subnormal, normal)).astype(jnp.int8)
+    codes = sign | jnp.where(size < 2.0**-6, subnormal, normal)
+    return jnp.where(jnp.abs(wide) <= jnp.inf, codes, _NAN_CODE).astype(jnp.int8)

@@ -14,6 +14,7 @@ from kernels_pallas.grouped_matmul.fp8 import FP8, round_blocks, widen_bits
 from kernels_pallas.grouped_matmul.groups import Groups
 from kernels_pallas.grouped_matmul.plan import Plan
 from kernels_pallas.products import matmul_transposed
+from kernels_pallas.triton_offsets import check_reachable
 
 _FINISH_ELEMENTS = 1024  # for a program: few, since it reads every split in turn
 _FEWEST_SCALES = 32  # that a tile has room for: the Hopper kernel copies multiples of 128 bytes
@@ -81,6 +82,7 @@ def multiply(
     interpret: Any,
 ) -> Array:
     """Each split's sum, `[splits, N * R, out]`. Only a depth that isn't split can be `gated`."""
+    check_reachable(inputs, weights)
     as_bits = weights.dtype == FP8 and not converts_fp8
     return pl.pallas_call(
         functools.partial(_multiply_kernel, plan, gated, as_bits),
@@ -155,12 +157,11 @@ def _round_kernel(
 def round_inputs(inputs: Array, groups: Groups, blocks: int, *, gather: bool, interpret: Any) -> tuple[Array, Array]:
     """The live tiles' inputs as FP8 `[N * R, in]`, and their scales `[blocks, N, R or more]`."""
     tiles, rows = len(groups.experts), groups.tile_rows
+    values = jax.ShapeDtypeStruct((tiles * rows, inputs.shape[1]), FP8)
+    check_reachable(values)
     return pl.pallas_call(
         functools.partial(_round_kernel, rows),
-        out_shape=(
-            jax.ShapeDtypeStruct((tiles * rows, inputs.shape[1]), FP8),
-            jax.ShapeDtypeStruct((blocks, tiles, max(rows, _FEWEST_SCALES)), jnp.float32),
-        ),
+        out_shape=(values, jax.ShapeDtypeStruct((blocks, tiles, max(rows, _FEWEST_SCALES)), jnp.float32)),
         grid=(blocks, tiles),
         compiler_params=pltriton.CompilerParams(num_warps=8 if rows >= 64 else 4, num_stages=1),
         interpret=interpret,

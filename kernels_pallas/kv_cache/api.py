@@ -8,7 +8,7 @@ from jax import Array
 
 from kernels_pallas.kernel import Kernel
 from kernels_pallas.kv_cache import xla
-from kernels_pallas.kv_cache.rotation import Rotation, as_stored
+from kernels_pallas.kv_cache.rotation import Rotation, as_stored, with_finite_values
 from kernels_pallas.tree_attention.batch import Tiles, pack_queries
 
 
@@ -18,7 +18,8 @@ def rope_and_store(
     """Norms and rotates `qkv [T, K, G + 2, D]`: each KV head's queries, key and value. No two nodes share a slot.
 
     Returns the cache with the keys and values at `slot_mapping [T]`, and the queries as `pack_queries` lays them out
-    in `rows`, with anything in the rows of no node. With no `tiles`, G may be 0, and no queries come back.
+    in `rows`, with anything in the rows of no node. With no `tiles`, G may be 0, and no queries come back. Only
+    finite values are stored; see `with_finite_values`.
     """
     nodes, kv_heads, _, head_dim = qkv.shape
     if cache.shape[1::2] != (kv_heads, 2 * head_dim) or rotation.cos.shape != (nodes, head_dim // 2):
@@ -28,7 +29,7 @@ def rope_and_store(
 
         return triton.rope_and_store(qkv, cache, slot_mapping, rotation, tiles, rows, kernel.interpret)
     keys = xla.rotate(qkv[:, :, -2:-1], rotation.k_norm, rotation)
-    kv = jnp.concatenate([keys, qkv[:, :, -1:]], axis=-1)[:, :, 0]
+    kv = jnp.concatenate(with_finite_values(keys, qkv[:, :, -1:]), axis=-1)[:, :, 0]
     cache = _write(cache, slot_mapping, as_stored(kv, cache.dtype), kernel)
     if tiles is None:
         return cache, None

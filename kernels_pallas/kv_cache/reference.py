@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kernels_pallas.add_and_norm.reference import rms_norm
-from kernels_pallas.kv_cache.rotation import Rotation, as_stored
+from kernels_pallas.kv_cache.rotation import Rotation, as_stored, with_finite_values
 
 
 def reference_rope_and_store(qkv: Array, cache: Array, slot_mapping: Array, rotation: Rotation) -> tuple[Array, Array]:
@@ -16,7 +16,7 @@ def reference_rope_and_store(qkv: Array, cache: Array, slot_mapping: Array, rota
         first, second = jnp.split(wide, 2, axis=-1)
         return (wide * cos + jnp.concatenate([-second, first], axis=-1) * sin).astype(heads.dtype)
 
-    kv = jnp.concatenate([rotated(qkv[:, :, -2], rotation.k_norm), qkv[:, :, -1]], axis=-1)
+    kv = jnp.concatenate(with_finite_values(rotated(qkv[:, :, -2], rotation.k_norm), qkv[:, :, -1]), axis=-1)
     pages, offsets = jnp.divmod(slot_mapping, cache.shape[2])
     cache = cache.at[pages, :, offsets].set(as_stored(kv, cache.dtype), mode="drop")
     return cache, rotated(qkv[:, :, :-2].reshape(len(qkv), -1, qkv.shape[3]), rotation.q_norm)

@@ -20,6 +20,17 @@ class Rotation:
     eps: float = dataclasses.field(metadata={"static": True})
 
 
+def with_finite_values(keys: Array, values: Array) -> tuple[Array, Array]:
+    """Wherever a key or its value isn't finite, the key becomes NaN and the value 0.
+
+    Attention multiplies a masked value by a weight of 0, and 0 * NaN would spoil nodes that can't even see the slot.
+    A masked key's score is replaced instead. So this way exactly the nodes that see the slot get NaN, at no cost to
+    attention.
+    """
+    finite = (jnp.abs(keys.astype(jnp.float32)) < jnp.inf) & (jnp.abs(values.astype(jnp.float32)) < jnp.inf)
+    return jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0.0)
+
+
 def as_stored(values: Array, dtype: DTypeLike) -> Array:
     """FP8 is stored with a scale of 1, as in SGLang. It has no infinity, so a larger value would become NaN."""
     if dtype != jnp.float8_e4m3fn:

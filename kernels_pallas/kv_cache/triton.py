@@ -10,8 +10,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from kernels_pallas.grouped_matmul.fp8 import FP8, narrow_to_bits
-from kernels_pallas.kv_cache.rotation import Rotation
+from kernels_pallas.kv_cache.rotation import Rotation, with_finite_values
 from kernels_pallas.tree_attention.batch import Tiles
+from kernels_pallas.triton_offsets import check_reachable
 
 _LAYERS_PER_LAUNCH = 8
 _MOVES_AT_ONCE = 32
@@ -55,9 +56,9 @@ def _rope_kernel(
         page, offset = lax.div(slot, page_size), pl.ds(lax.rem(slot, page_size), 1)
         key = rotated([qkv[node, head, pl.ds(group, 1), half] for half in halves], rotation.k_norm)
         for half, part in zip(halves, key, strict=True):
-            cache[page, head, offset, half] = stored(part)
-        value = qkv[node, head, pl.ds(group + 1, 1), :]
-        cache[page, head, offset, pl.ds(head_dim, head_dim)] = stored(value)
+            keys, values = with_finite_values(part, qkv[node, head, pl.ds(group + 1, 1), half])
+            cache[page, head, offset, half] = stored(keys)
+            cache[page, head, offset, pl.ds(head_dim + half.start, half.size)] = stored(values)
 
     if packed is None:
         return
@@ -79,6 +80,7 @@ def rope_and_store(
     nodes, kv_heads, group, head_dim = qkv.shape
     if head_dim != pl.next_power_of_2(head_dim):
         raise ValueError(f"the triton kernel takes head sizes that are powers of two, not {head_dim}")
+    check_reachable(cache)
     outs, tile_size = [jax.ShapeDtypeStruct(cache.shape, cache.dtype)], 0
     if tiles is not None:
         num_tiles, tile_size = tiles.nodes.shape
@@ -121,6 +123,7 @@ def _move_kernel(synchronize: bool, _: Any, count: Any, moves: Any, *caches: Any
 
 
 def move_kv(caches: list[Array], sources: Array, destinations: Array, interpret: Any) -> list[Array]:
+    check_reachable(*caches)
     pages, kv_heads, page_size, _ = caches[0].shape
     live = destinations < pages * page_size
     places = jnp.where(live, jnp.cumsum(live) - 1, len(live))

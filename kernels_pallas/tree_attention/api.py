@@ -118,6 +118,8 @@ def tree_attention(queries: Array, cache: Array, tiles: Tiles, backend: Backend,
 
     The step's own keys and values must be in `cache` already. No page past the last slot that a sequence's nodes see
     is read. Padding nodes give zeros, and so do nodes that see no slot. `merge` serves the GPU back ends.
+
+    Up to that last slot, a masked key may hold anything, but values must be finite, as `rope_and_store` leaves them.
     """
     heads, kv_heads = queries.shape[1], cache.shape[1]
     if heads % kv_heads:

@@ -12,10 +12,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from kernels_pallas.grouped_matmul.fp8 import widen_bits
+from kernels_pallas.grouped_matmul.fp8 import LARGEST, widen_bits
 from kernels_pallas.merge_splits.reference import States
 from kernels_pallas.tree_attention import softmax, splits
 from kernels_pallas.tree_attention.batch import Tiles, row_masks, visible
+from kernels_pallas.triton_offsets import check_reachable
 
 
 def _kernel(
@@ -48,6 +49,7 @@ def _kernel(
         values, live = cache.at[page, head, in_page, pl.ds(head_dim, head_dim)], slots[:, None] < kv_len
         if as_bits:  # Every code widens to a finite number, so dead slots need no mask.
             keys, values = (widen_bits(lax.bitcast_convert_type(each, jnp.int8)) for each in (keys, values[...]))
+            keys = jnp.where(jnp.abs(keys) > LARGEST, jnp.nan, keys)  # A NaN key must spoil the rows that see it.
         else:
             values = pltriton.load(values, mask=live, other=0.0)
         mask = visible(slots[None, :], row_prefix, row_words, has_start=has_start)
@@ -65,6 +67,7 @@ def attend(
     packed: Array, group: int, cache: Array, tiles: Tiles, plan: splits.Plan, block: int, interpret: Any, as_bits: bool
 ) -> States:
     """`as_bits` widens a cache of FP8 without the instruction for it."""
+    check_reachable(cache)
     num_tiles, kv_heads, rows, head_dim = packed.shape
     prefix, words = row_masks(tiles, group, rows)
 

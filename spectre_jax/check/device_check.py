@@ -45,8 +45,11 @@ def check_device(run: Run, options: EngineOptions, workload: Workload | None = N
     chosen = {field: kernels[0] for field, kernels in passed.items() if kernels and not on_cpu}
     check_model(run, dataclasses.replace(placement, **chosen), sizes, hardware)
 
-    for config, variant in ((sizes.sparse, ""), (sizes.quantized, " of FP8 weights")):
-        for field, job in _jobs(config, placement).items():
+    variants = [(sizes.sparse, "", False), (sizes.quantized, " of FP8 weights", False)]
+    if placement.platform == "gpu":
+        variants.append((sizes.quantized, " with --fp8-activations", True))
+    for config, variant, rounds in variants:
+        for field, job in _jobs(config, placement, fp8_activations=rounds).items():
             if field not in passed:
                 check_job(run, job, bandwidth, variant)
     for field, job in _jobs(sizes.dense, dataclasses.replace(placement, fp8_kv=True)).items():
@@ -54,9 +57,11 @@ def check_device(run: Run, options: EngineOptions, workload: Workload | None = N
             check_job(run, _default_blocks(job), bandwidth, " with FP8 KV")
 
 
-def _jobs(config: ModelConfig, placement: Placement) -> dict[str, AutotuneJob]:
+def _jobs(config: ModelConfig, placement: Placement, *, fp8_activations: bool = False) -> dict[str, AutotuneJob]:
     page_size = 32 if jax.default_backend() == "cpu" else None  # The TPU's kernel takes no smaller with FP8.
-    options = EngineOptions(attention_backend="pallas", moe_runner_backend="pallas", page_size=page_size)
+    options = EngineOptions(
+        attention_backend="pallas", moe_runner_backend="pallas", page_size=page_size, fp8_activations=fp8_activations
+    )
     return autotune_jobs(config, options, placement)
 
 

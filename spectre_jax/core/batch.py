@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spectre_jax.core.errors import SpectreError
+from spectre_jax.core.logprob_table import LogprobTable
 from spectre_jax.core.request import Logprob, Request, SamplingMetadata
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import MAX_DRAFT, TokenTree
@@ -144,7 +145,8 @@ class RunnerOutput:
     sources: list[int]  # of the candidates that held, even if none of them was verified; or NO_SOURCE
     nodes: VerifiedNodes | None = None  # None if nothing was proposed
     logprobs: dict[int, Sequence[Logprob]] = dataclasses.field(default_factory=dict)
-    prompt_logprobs: dict[Request, Sequence[Logprob]] = dataclasses.field(default_factory=dict)  # for `Batch.scored`
+    prompt_logprobs: dict[Request, LogprobTable] = dataclasses.field(default_factory=dict)  # for `Batch.scored`
+    not_finite: set[int] = dataclasses.field(default_factory=set)  # whose logits after their `tokens` were unsound
     errors: dict[int, SpectreError] = dataclasses.field(default_factory=dict)
     # Filled in by the scheduler: how many of its tokens a request took, where that is not all of them.
     cut_to: dict[int, int] = dataclasses.field(default_factory=dict)

@@ -45,6 +45,11 @@ class LogprobTable(Sequence[Logprob]):
         """Bytes pickle several times faster than a small array."""
         return _from_bytes, (self._rows.tobytes(), self._rows.shape, self._listed)
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether every position's own logprob is a number. A NaN anywhere in a row of logits spoils it."""
+        return bool(np.isfinite(self._rows[:, 0].view(np.float32)).all())
+
     def _read(self, row: np.ndarray) -> Logprob:
         values = row.view(np.float32).tolist()
         listed_at = len(values) - len(self._listed)

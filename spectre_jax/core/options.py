@@ -57,6 +57,7 @@ class EngineOptions:
     kv_cache_dtype: str = "auto"
     attention_backend: str = "auto"
     moe_runner_backend: str = "auto"
+    fp8_activations: bool = False
     cuda_graph_collectives: bool = False
     context_length: int | None = None
     max_running_requests: int | None = None

@@ -18,7 +18,7 @@ FIRST_WEIGHT_VERSION = "default"  # as in SGLang
 
 @dataclasses.dataclass(frozen=True)
 class Logprob:
-    """Of one token, by the model's own logits: before any penalty, bias, mask or temperature."""
+    """Of one token, by the model's own logits unless the request's `logprobs_mode` is "scaled"."""
 
     value: float
     top: tuple[tuple[int, float], ...] = ()  # token ids and their logprobs, likeliest first
@@ -71,6 +71,12 @@ class SamplingMetadata:
     def special(self) -> bool:
         """Whether a step needs more programs for it than the sampler."""
         return self.penalized or self.grammar is not None or self.params.logprobs is not None
+
+    @property
+    def needs_raw_logits(self) -> bool:
+        """Whether it reports logprobs from before its penalties or grammar, which change the logits in place."""
+        is_raw = self.params.logprobs is not None and self.params.logprobs_mode == "raw"
+        return is_raw and (self.penalized or self.grammar is not None)
 
     @property
     def scored_positions(self) -> range:

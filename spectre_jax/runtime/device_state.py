@@ -34,6 +34,7 @@ class RequestState(NamedTuple):
     length: Array  # [M], of prompt and output; 0 until the first token is sampled
     max_length: Array  # [M]
     penalized: Array  # [M], whether the slot's row of `PenaltyState` applies
+    scales_logprobs: Array  # [M], whether they are reported at the sampling temperature
     settings: Array  # [M, SETTINGS_WIDTH], for the sampler
     recent: Array  # [M, MAX_DEPTH], the latest sampled tokens, each at its position modulo MAX_DEPTH
     page_table: Array  # [M, pages]
@@ -55,7 +56,7 @@ def state_spec(model: Decoder, config: SchedulerConfig) -> DeviceState:
     def by_vocab(dtype: type) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((slots, model.split.vocab_size), dtype, sharding=sharding(mesh, None, "vocab"))
 
-    requests = (table(), table(), table(), table(SETTINGS_WIDTH), table(MAX_DEPTH), table(config.pages_per_sequence))
+    requests = (*[table()] * 4, table(SETTINGS_WIDTH), table(MAX_DEPTH), table(config.pages_per_sequence))
     penalties = (by_vocab(jnp.int32), by_vocab(jnp.float32), table(), table(PENALTY_SETTINGS_WIDTH))
     caches = cache_specs(model.split, model.placement, config)
     return DeviceState(RequestState._make(requests), PenaltyState._make(penalties), caches)
@@ -69,7 +70,7 @@ def cache_specs(split: Split, placement: Placement, config: SchedulerConfig) -> 
 
 @functools.cache
 def update_layout() -> Layout:
-    per_request = dict.fromkeys(("slots", "max_length", "penalized"), (_REQUESTS_PER_CALL,))
+    per_request = dict.fromkeys(("slots", "max_length", "penalized", "scales_logprobs"), (_REQUESTS_PER_CALL,))
     return Layout({**per_request, "settings": (_REQUESTS_PER_CALL, SETTINGS_WIDTH), "pages": (_PAGES_PER_CALL, 3)})
 
 
@@ -91,6 +92,7 @@ def pack_updates(
             parts["slots"][row] = request.slot
             parts["max_length"][row] = request.max_len
             parts["penalized"][row] = request.sampling.penalized
+            parts["scales_logprobs"][row] = request.sampling.params.logprobs_mode == "scaled"
             parts["settings"][row] = pack_settings(request.sampling)
         if pages := new_pages[:_PAGES_PER_CALL]:
             parts["pages"][: len(pages)] = pages
@@ -107,6 +109,7 @@ def apply_updates(state: RequestState, buffer: Array) -> RequestState:
         length=state.length.at[slots].set(0, mode="drop"),
         max_length=state.max_length.at[slots].set(parts["max_length"], mode="drop"),
         penalized=state.penalized.at[slots].set(parts["penalized"], mode="drop"),
+        scales_logprobs=state.scales_logprobs.at[slots].set(parts["scales_logprobs"], mode="drop"),
         settings=state.settings.at[slots].set(parts["settings"], mode="drop"),
         page_table=state.page_table.at[page_slots, columns].set(pages, mode="drop"),
     )

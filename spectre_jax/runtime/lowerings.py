@@ -143,7 +143,7 @@ class _Listing:
             self._add(("mask", size), apply_masks, logits, masks, returns=self.by_vocab, donates=(0,))
             self._add(("sample", size), programs.sample, logits, requests, rows, donates=(1,))
             listed = _ints(config.max_running, MAX_LISTED_LOGPROBS)
-            self._add(("logprobs", size), programs.logprobs, logits, _ints(1 + len(rows), size), listed)
+            self._add(("logprobs", size), programs.logprobs, logits, requests, _ints(1 + len(rows), size), listed)
         for size in (config.scored_rows, config.step_nodes):
             self._add(("pick", size), programs.pick, self._hidden(size), _ints(config.scored_rows))
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from kernels_pallas.triton_offsets import MOST_ELEMENTS, is_reachable
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.runtime.device_state import state_spec
@@ -61,6 +62,19 @@ def rounded_pages(pages: int, needed: int) -> int:
     dropped = max(0, pages.bit_length() - _POOL_BITS)
     rounded = pages >> dropped << dropped
     return max(rounded, needed) if pages >= needed else rounded
+
+
+def reachable_pages(pages: int, page_size: int, model: Decoder, local: LocalModel | None) -> int:
+    """The most of these pages for which a GPU's kernels can address each layer's cache. Only FP8 can lose any."""
+    placement = model.placement
+    if placement.platform != "gpu":
+        return pages
+    splits = [each.split for each in (model, local) if each is not None]
+    page_elements = [page_size * split.kv_heads * 2 * split.config.head_dim // placement.mesh.size for split in splits]
+    for elements in sorted(page_elements):  # Cutting the pool for a narrow cache may bring a wider one out of reach.
+        if not is_reachable(pages * elements, placement.kv_dtype.itemsize):
+            pages = MOST_ELEMENTS // elements
+    return pages
 
 
 def _logit_bytes(model: Decoder, config: SchedulerConfig) -> int:

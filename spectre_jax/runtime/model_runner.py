@@ -77,8 +77,7 @@ class ModelRunner:
         """Queues the rest of a step. A grammar's masks need the tokens of every earlier step to be committed."""
         batch, size = step.batch, self.scheduler_config.coarse_bucket(step.batch.num_rows)
         special = [batch.sampled[index].sampling for index in step.special]
-        penalizes = any(sampling.penalized for sampling in special)
-        if penalizes:
+        if any(sampling.penalized for sampling in special):
             self._call("penalize", size)
         if step.awaits_masks:
             requests = {index: batch.sampled[index] for index in step.special}
@@ -87,11 +86,11 @@ class ModelRunner:
                 self._call("mask", size, buffer)
         step.result = self._call("sample", size)
         step.result.copy_to_host_async()
-        if any(sampling.params.logprobs is not None for sampling in special):
-            if penalizes or step.awaits_masks:  # The logits were changed in place.
+        for anew in sorted({each.needs_raw_logits for each in special if each.params.logprobs is not None}):
+            if anew:
                 self._call("logits", size)
-            step.logprobs = self._call("logprobs", size)
-            step.logprobs.copy_to_host_async()
+            step.logprobs[anew] = self._call("logprobs", size)
+            step.logprobs[anew].copy_to_host_async()
         self._score_prompts(step)
         # An accepted chain lies where plain decoding would have put it already.
         proposal = batch.proposal

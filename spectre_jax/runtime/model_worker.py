@@ -108,7 +108,7 @@ class ModelWorker:
                 return self._result
             case "logprobs":
                 result = buffer.reshape(-1, call.bucket) if buffer.size else self._result
-                return program(self._logits, result, self._listed)
+                return program(self._logits, self._requests, result, self._listed)
             case "compact":
                 moves, count = buffer if buffer.size else self._moves, self._layers_per_move
                 for start in range(0, len(self._caches), count):

@@ -11,7 +11,7 @@ from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.tree import ROOT
 from spectre_jax.runtime.grammar_masks import grammar_failure
 from spectre_jax.runtime.prompt_scoring import read_scores
-from spectre_jax.runtime.step_inputs import PADDING, Rows
+from spectre_jax.runtime.step_inputs import NOT_FINITE, PADDING, Rows
 from spectre_jax.sampling.logprobs import cut_table
 
 
@@ -24,7 +24,7 @@ class PendingStep:
     rows: Any
     result: Any  # of `sample`; before that, and for a step that samples nothing, of `forward`
     awaits_masks: bool = False
-    logprobs: Any = None
+    logprobs: dict[bool, Any] = dataclasses.field(default_factory=dict)  # a table for each `needs_raw_logits`
     prompt_logprobs: list[Any] = dataclasses.field(default_factory=list)  # a table for each block of rows
     errors: dict[int, SpectreError] = dataclasses.field(default_factory=dict)  # of grammars that gave no masks
     local_seconds: float = 0.0  # for which the host waited, to time the local source
@@ -56,11 +56,15 @@ def read_output(step: PendingStep) -> RunnerOutput:
         columns = (rows.source, rows.rank, rows.chance.view(np.float32), accepted)
         output.nodes = VerifiedNodes(*(column[in_draft] for column in columns))
 
-    table = None if step.logprobs is None else np.asarray(step.logprobs)[np.flatnonzero(accepted)]
+    for index in rows.sequence[chosen == NOT_FINITE].tolist():
+        output.tokens[index].pop()
+        output.not_finite.add(index)
+
+    tables = {anew: np.asarray(table)[np.flatnonzero(accepted)] for anew, table in step.logprobs.items()}
     for index in step.special:
-        params = sampled[index].sampling.params
-        if table is not None and params.logprobs is not None:
-            output.logprobs[index] = cut_table(table[spans[index]], params)
+        sampling = sampled[index].sampling
+        if sampling.params.logprobs is not None:
+            output.logprobs[index] = cut_table(tables[sampling.needs_raw_logits][spans[index]], sampling.params)
         if error := step.errors.get(index) or grammar_failure(sampled[index], output.tokens[index]):
             output.errors[index] = error
     return output

@@ -26,12 +26,12 @@ from spectre_jax.parallel.mesh import TENSOR, spec
 from spectre_jax.runtime import packing
 from spectre_jax.runtime.device_state import RequestState, commit
 from spectre_jax.runtime.layout import as_bits, as_float
-from spectre_jax.runtime.step_inputs import PADDING, Rows
+from spectre_jax.runtime.step_inputs import NOT_FINITE, PADDING, Rows
 from spectre_jax.sampling import penalties
 from spectre_jax.sampling.acceptance import accepted_rows
 from spectre_jax.sampling.logprobs import logprob_table
 from spectre_jax.sampling.penalties import PenaltyState
-from spectre_jax.sampling.sampler import guesses, sample
+from spectre_jax.sampling.sampler import divisor, guesses, is_sound, sample
 
 Arrays = list[Array]
 _PENALTY_SPECS = PenaltyState._make([spec(None, "vocab"), spec(None, "vocab"), spec(), spec()])
@@ -116,18 +116,22 @@ class Programs:
         """Samples after every row, accepts, and commits.
 
         The second result is `[1 + fields, R]`: the token after each row on an accepted path and -1 for the other
-        rows, above the `Rows` themselves. The third has the moves for `compact`.
+        rows, above the `Rows` themselves. A path ends in NOT_FINITE at a row whose logits are unsound. The third
+        result has the moves for `compact`.
         """
         table = table[:, : len(logits)]
         rows = Rows(*table)
         live = rows.sequence != PADDING
         settings = jnp.where(live[:, None], requests.settings[rows.slot], packing.GREEDY)
         sampled = self._by_vocab(sample, logits, rows.position, packing.unpack_settings(settings))
+        sampled = jnp.where(self._by_vocab(is_sound, logits), sampled, NOT_FINITE)
         accepted = live & accepted_rows(sampled, rows.token, rows.parent)
         chosen = jnp.where(accepted, sampled, -1)
         misplaced = accepted & (rows.kv_slot != rows.accepted_kv_slot)
         moves = jnp.where(misplaced, jnp.stack([rows.kv_slot, rows.accepted_kv_slot]), self.scheduler_config.no_slot)
-        return commit(requests, rows.slot, rows.position, chosen), jnp.vstack([chosen, table]), moves.ravel()
+        # The next step may be queued before the host has ended such a request, and any token will do for that.
+        committed = jnp.where(chosen == NOT_FINITE, 0, chosen)
+        return commit(requests, rows.slot, rows.position, committed), jnp.vstack([chosen, table]), moves.ravel()
 
     def guess(self, rows: int, logits: Array, buffer: Array) -> Array:
         """Returns `[2, R, MAX_FAN]`: the tokens likeliest to follow each row, and the bits of their chances."""
@@ -138,9 +142,15 @@ class Programs:
         tokens, chances = self._by_vocab(best, logits, parts["positions"], settings, sharpness)
         return jnp.stack([tokens, as_bits(chances)])
 
-    def logprobs(self, logits: Array, result: Array, listed: Array) -> Array:
-        """`listed [M, MAX_LISTED_LOGPROBS]` has each slot's `token_ids_logprob`."""
-        return self._by_vocab(logprob_table, logits, result[0], listed[Rows(*result[1:]).slot])
+    def logprobs(self, logits: Array, requests: RequestState, result: Array, listed: Array) -> Array:
+        """`listed [M, MAX_LISTED_LOGPROBS]` has each slot's `token_ids_logprob`.
+
+        The rows of a prompt come with position 0, and are never scaled.
+        """
+        rows = Rows(*result[1:])
+        scales = (requests.scales_logprobs[rows.slot] > 0) & (rows.position > 0)
+        temperatures = jnp.where(scales, divisor(packing.unpack_settings(requests.settings[rows.slot])), 1.0)
+        return self._by_vocab(logprob_table, logits, result[0], listed[rows.slot], temperatures)
 
     def compact(self, caches: Arrays, moves: Array) -> Arrays:
         """Moves accepted nodes' KV to where plain decoding would have put it. `moves` is R sources, R ends."""

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from spectre_jax.core.batch import Call, ScoredSpan
-from spectre_jax.core.request import Logprob, Request
+from spectre_jax.core.logprob_table import LogprobTable
+from spectre_jax.core.request import Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.runtime.step_inputs import Rows
 from spectre_jax.runtime.warm_up import NO_BUFFER
@@ -38,10 +39,10 @@ def scoring_calls(spans: Sequence[ScoredSpan], nodes: int, config: SchedulerConf
         yield Call("logprobs", size, result.ravel())
 
 
-def read_scores(spans: Sequence[ScoredSpan], blocks: list[Any]) -> dict[Request, Sequence[Logprob]]:
+def read_scores(spans: Sequence[ScoredSpan], blocks: list[Any]) -> dict[Request, LogprobTable]:
     """`blocks` has the results of `logprobs`. Only the last can have padding."""
     table = np.concatenate([np.asarray(block) for block in blocks])
-    scores: dict[Request, Sequence[Logprob]] = {}
+    scores: dict[Request, LogprobTable] = {}
     for span in spans:
         own, table = np.split(table, [span.end - span.start])
         scores[span.request] = cut_table(own, span.request.sampling.params)

@@ -19,6 +19,7 @@ from spectre_jax.runtime.layout import Layout
 from spectre_jax.runtime.packing import forward_layout
 
 PADDING = -1  # as a row's sequence
+NOT_FINITE = 2**31 - 1  # as a sampled token
 _DECODE = -1  # as a sequence's start: wherever the device has got to
 
 

@@ -8,19 +8,27 @@ from spectre_jax.core.logprob_table import LogprobTable
 from spectre_jax.core.params import MAX_LISTED_LOGPROBS, MAX_TOP_LOGPROBS, SamplingParams
 
 
-def logprob_table(logits: Array, chosen: Array, listed: Array, axis: str) -> Array:
-    """Inside a `shard_map`. The rows of a `LogprobTable` at their widest, for `chosen [R]` and `listed [R, N]`."""
+def logprob_table(logits: Array, chosen: Array, listed: Array, temperatures: Array, axis: str) -> Array:
+    """Inside a `shard_map`. The rows of a `LogprobTable` at their widest, for `chosen [R]` and `listed [R, N]`.
+
+    Each row's logits are first divided by its entry of `temperatures [R]`.
+    """
     width = logits.shape[1]
     first_token = lax.axis_index(axis) * width
     largest = lax.pmax(logits.max(axis=1, keepdims=True), axis)
-    log_total = jnp.log(lax.psum(jnp.exp(logits - largest).sum(axis=1, keepdims=True), axis))
+
+    def scaled(values: Array) -> Array:
+        return (values - largest) / temperatures[:, None]
+
+    log_total = jnp.log(lax.psum(jnp.exp(scaled(logits)).sum(axis=1, keepdims=True), axis))
 
     columns = jnp.concatenate([chosen[:, None], listed], axis=1) - first_token
     # Normalising first would keep one more copy of the logits, which the KV pool pays for.
-    held = jnp.take_along_axis(logits, columns, axis=1, mode="clip") - largest - log_total
+    held = scaled(jnp.take_along_axis(logits, columns, axis=1, mode="clip")) - log_total
+    held = jnp.maximum(held, jnp.finfo(jnp.float32).min)  # A banned token gets this, as in SGLang: JSON has no -inf.
     named = _bits(lax.psum(jnp.where((columns >= 0) & (columns < width), held, 0.0), axis))
 
-    values, places = lax.top_k(logits - largest - log_total, min(MAX_TOP_LOGPROBS, width))
+    values, places = lax.top_k(scaled(logits) - log_total, min(MAX_TOP_LOGPROBS, width))
     values, ids = (lax.all_gather(each, axis, axis=1, tiled=True) for each in (values, first_token + places))
     values, places = lax.top_k(values, min(MAX_TOP_LOGPROBS, values.shape[1]))
     top = jnp.stack([jnp.take_along_axis(ids, places, axis=1), _bits(values)], axis=2)

@@ -63,6 +63,11 @@ def sample(logits: Array, positions: Array, settings: Settings, axis: Axis = ())
     )
 
 
+def is_sound(logits: Array, axis: Axis = ()) -> Array:
+    """Whether each row is free of NaN and +inf. A -inf only rules out its token."""
+    return lax.psum(logits.sum(axis=1), axis) < jnp.inf  # A CPU's `max` may skip a NaN, which a sum never does.
+
+
 def guesses(
     logits: Array,
     positions: Array,
@@ -79,7 +84,7 @@ def guesses(
     softmax of the noisy scores in units of logits, whatever the temperature, times `sharpness [R]`.
     A head that covers only part of the vocabulary gives `token_ids`, the token of each column over all shards.
     """
-    scale = (sharpness * _divisor(settings))[:, None]
+    scale = (sharpness * divisor(settings))[:, None]
 
     def total(scores: Array, top: Array) -> Array:
         return jnp.exp(scale * (scores - top)).sum(axis=1, keepdims=True)
@@ -111,7 +116,7 @@ def guesses(
         columns, chances = from_vocabulary()
     else:
         columns, chances = _prefer_candidates(settings, from_candidates, from_vocabulary)
-    return _tokens_at(columns, token_ids), chances
+    return _tokens_at(columns, token_ids), jnp.nan_to_num(chances)
 
 
 def _tokens_at(columns: Array, token_ids: Array | None) -> Array:
@@ -122,7 +127,8 @@ def _is_greedy(settings: Settings) -> Array:
     return settings.temperature < _GREEDY_BELOW
 
 
-def _divisor(settings: Settings) -> Array:
+def divisor(settings: Settings) -> Array:
+    """What each row's logits are divided by: the temperature, or 1 if the choice is greedy."""
     return jnp.where(_is_greedy(settings), 1.0, settings.temperature)
 
 
@@ -150,7 +156,7 @@ def _candidate_scores(
     values, ids = top_logits(logits, CANDIDATES, axis)
     greedy = _is_greedy(settings)[:, None]
     # Both steps keep the order, but their rounding can make ties. So the cuts come after, as in `truncate`.
-    scaled = values / _divisor(settings)[:, None]
+    scaled = values / divisor(settings)[:, None]
     scaled = jnp.where(greedy, values, scaled - scaled[:, :1])
 
     rank = jnp.where(greedy, count, settings.top_k[:, None])
@@ -182,7 +188,7 @@ def _scores(logits: Array, positions: Array, settings: Settings, axis: Axis, tok
     first = first_token(logits, axis)
 
     def noisy_scores() -> Array:
-        scaled = logits / _divisor(settings)[:, None]
+        scaled = logits / divisor(settings)[:, None]
         noise = gumbel_noise(settings.seed_high, settings.seed_low, positions, logits.shape[1], first, token_ids)
         return jnp.where(greedy[:, None], logits, truncate(scaled, settings, axis) + noise)
 

@@ -1,14 +1,18 @@
 """Continuous batching: which requests run in the next step."""
 
 import collections
+import logging
 from collections.abc import Callable
 
 from spectre_jax.core.batch import Batch, CatchUp, LocalDraft, Proposal, RunnerOutput
+from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.scheduler.catch_up import plan_catch_ups, record_catch_ups
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.scheduler.prefills import Prefills
+
+logger = logging.getLogger(__name__)
 
 _PREFILL_SHARE = 0.75  # of the nodes that decodes leave, which drafts can't take from a prompt
 
@@ -102,6 +106,9 @@ class Scheduler:
         """Takes in a step's tokens. Those of a request that ended while the step was in flight are dropped."""
         outputs, page_size = [], self._config.page_size
         record_catch_ups(batch)
+        for request, scores in result.prompt_logprobs.items():
+            if not (scores.is_finite or request.finished):
+                outputs.append(self._fail_as_not_finite(request))
         for index, (request, tokens) in enumerate(zip(batch.sampled, result.tokens, strict=True)):
             if request.finished:
                 result.cut_to[index] = 0
@@ -111,7 +118,7 @@ class Scheduler:
             else:
                 output = request.commit(tokens)
                 output.drafted = result.drafted[index]
-                output.accepted = min(len(tokens[:-1]), len(output.tokens))
+                output.accepted = min(max(0, len(tokens) - (index not in result.not_finite)), len(output.tokens))
                 if index in result.logprobs:
                     output.logprobs = result.logprobs[index][: len(output.tokens)]
                 output.prompt_logprobs = result.prompt_logprobs.get(request, ())
@@ -122,13 +129,22 @@ class Scheduler:
             if output.finish_reason or output.error:
                 result.cut_to[index] = len(output.tokens)
                 self.finish(request)
-            outputs.append(output)
+            if tokens or request.finished:
+                outputs.append(output)
+            if index in result.not_finite and not request.finished:  # Plain decoding would have come this far too.
+                outputs.append(self._fail_as_not_finite(request))
         for request, _, _, is_last in batch.prefills:
             if not (is_last or request.finished) and (scores := result.prompt_logprobs.get(request)):
                 outputs.append(
                     EngineOutput(request.id, [], cached_tokens=request.cached_tokens, prompt_logprobs=scores)
                 )
         return outputs
+
+    def _fail_as_not_finite(self, request: Request) -> EngineOutput:
+        reason = f"the model's logits are not finite within the request's first {len(request.sequence.tokens)} tokens"
+        logger.error("request %d has failed: %s", request.id, reason)
+        self.finish(request)
+        return EngineOutput(request.id, [], error=SpectreError(f"{reason}: its activations have overflowed"))
 
     def _make_room_to_decode(self) -> None:
         """Preempts the youngest until the rest fit. One request always fits, so the oldest always advances."""

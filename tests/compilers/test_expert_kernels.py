@@ -9,6 +9,7 @@ import pytest
 
 from kernels_pallas.grouped_matmul.api import matmul
 from spectre_jax.core.config import ModelConfig
+from spectre_jax.core.errors import InputError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.parallel.mesh import mesh_of
 from spectre_jax.preflight.hardware import HARDWARE
@@ -21,12 +22,26 @@ from tests.support.trials import abstract_trials, compiled_for
 NARROW = ModelConfig.from_json(QWEN3_235B | FP8 | dict(hidden_size=256, moe_intermediate_size=128))
 
 
-def jobs_on(kind):
+def jobs_on(kind, fp8_activations=True):
     """And a function that compiles for that card."""
     mesh = mesh_of(absent_devices(HARDWARE[kind], 1))
-    return expert_jobs(NARROW, EngineOptions(), place(EngineOptions(), mesh, "gpu")), functools.partial(
-        compiled_for, mesh
-    )
+    options = EngineOptions(fp8_activations=fp8_activations)
+    return expert_jobs(NARROW, options, place(options, mesh, "gpu")), functools.partial(compiled_for, mesh)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+@pytest.mark.parametrize("kind", ["h100", "b200", "a100"])
+def test_only_kernels_with_the_same_arithmetic_are_timed_against_each_other(kind, asked):
+    kernels = jobs_on(kind, asked)[0]["matmul"].candidates
+    assert len(kernels) > 1
+    assert {kernel.fp8_products for kernel in kernels} == {asked and kind != "a100"}
+
+
+def test_experts_that_the_kernels_cannot_address_are_refused_before_they_load():
+    mesh = mesh_of(absent_devices(HARDWARE["b200"], 1))
+    config = ModelConfig.from_json(QWEN3_235B | FP8 | dict(moe_intermediate_size=3072))  # 3 GiB of gate and up
+    with pytest.raises(InputError, match="use a larger --tp"):
+        expert_jobs(config, EngineOptions(), place(EngineOptions(), mesh, "gpu"))
 
 
 @pytest.mark.parametrize("tokens", [8, 1024], ids=["decode", "prefill"])
@@ -35,7 +50,7 @@ def jobs_on(kind):
     [("h100", r"wgmma\..*\.e4m3\.e4m3"), ("b200", r"tcgen05\.mma\..*f8f6f4"), ("a100", r"mma\..*\.bf16\.bf16\.f32")],
     ids=["h100", "b200", "a100"],
 )
-def test_fp8_weights_multiply_in_fp8_on_cards_that_can(kind, product, tokens, tmp_path, monkeypatch):
+def test_fp8_activations_multiply_in_fp8_on_cards_that_can(kind, product, tokens, tmp_path, monkeypatch):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
     jobs, compiled = jobs_on(kind)
@@ -52,10 +67,15 @@ def test_fp8_weights_multiply_in_fp8_on_cards_that_can(kind, product, tokens, tm
 
 
 @pytest.mark.parametrize(
-    ("kind", "op"), [("h100", "routing"), *((kind, "matmul") for kind in ("h100", "a100", "b200"))]
+    ("kind", "op", "fp8_activations"),
+    [
+        ("h100", "routing", False),
+        ("h100", "matmul", False),
+        *((kind, "matmul", True) for kind in ("h100", "a100", "b200")),
+    ],
 )
-def test_the_default_kernels_compile_on_their_trials_in_fp8(kind, op):
-    jobs, compiled = jobs_on(kind)
+def test_the_default_kernels_compile_on_their_trials_in_fp8(kind, op, fp8_activations):
+    jobs, compiled = jobs_on(kind, fp8_activations)
     kernel = jobs[op].candidates[0]
     for trial, args in abstract_trials(jobs[op]):
         assert f"{op}_{kernel.name}" in compiled(functools.partial(trial.op, kernel), *args), trial.name

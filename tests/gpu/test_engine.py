@@ -8,6 +8,7 @@ import scipy.special
 import torch
 
 from spectre_jax import SamplingParams
+from tests.support import overflow
 from tests.support.checkpoints import (
     MOE,
     load_reference,
@@ -88,9 +89,16 @@ def test_bfloat16_is_about_as_close_to_float32_as_in_transformers(tmp_path, shap
     assert ours < allowed * theirs
 
 
+@pytest.mark.parametrize(("rounds", "allowed"), [(False, 2), (True, 16)], ids=["default", "FP8 activations"])
 @pytest.mark.parametrize("shape", [SHAPE, SHAPE | EXPERTS], ids=["dense", "experts"])
-def test_fp8_weights_are_as_close_to_float32_as_rounding_the_inputs_allows(tmp_path, shape):
+def test_fp8_weights_are_as_close_to_float32_as_their_activations_allow(tmp_path, shape, rounds, allowed):
     quantized, exact = write_fp8(tmp_path, **shape)
-    ours, theirs = errors_against_float32(exact, speculate(quantized, quantized, **TREES))
+    ours, theirs = errors_against_float32(exact, speculate(quantized, quantized, fp8_activations=rounds, **TREES))
     print(f"mean logprob error: {ours:.4f}, and {theirs:.4f} in transformers")
-    assert ours < 16 * theirs
+    assert ours < allowed * theirs
+
+
+def test_overflow_stays_in_its_request(tmp_path):
+    target, drafter = overflow.write_overflowing_pair(tmp_path)
+    with contextlib.closing(deploy(target, draft_model=drafter, dtype="float32", **TREES | overflow.SIZES)) as engine:
+        overflow.assert_overflow_stays_in_its_request(engine, target)

@@ -99,7 +99,7 @@ def test_hopper_kernel_matches_numpy_and_has_no_race(tile_rows, blocks, cores):
 
 def test_a_tokens_fp8_product_does_not_depend_on_the_size_of_its_step():
     """Otherwise verifying drafts would change the output."""
-    case, backend = Case(tokens=130), dataclasses.replace(gpu_candidates(10.0, 2, may_round=True)[0], interpret=True)
+    case, backend = Case(tokens=130), dataclasses.replace(gpu_candidates(10.0, 2, rounds=True)[0], interpret=True)
     product = jax.jit(lambda inputs: matmul(inputs, case.weights[0], case.scales[0], backend))
     np.testing.assert_allclose(product(case.inputs[:3]), product(case.inputs)[:3], atol=2e-6, rtol=0)
 
@@ -131,7 +131,7 @@ def grid_of(function, *shapes):
 
 
 H100_CORES = 132
-DEFAULT = gpu_candidates(9.0, H100_CORES, may_round=True)[0]
+DEFAULT = gpu_candidates(9.0, H100_CORES, rounds=True)[0]
 # Of qkv, out, gate and up, and down: the outputs and inputs on one device.
 DENSE_SHAPES = {
     "Qwen3-32B": [(10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600)],

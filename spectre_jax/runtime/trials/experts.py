@@ -17,6 +17,7 @@ from kernels_pallas.kernel import XLA, Kernel
 from kernels_pallas.routing.api import route
 from kernels_pallas.routing.reference import reference_routing
 from kernels_pallas.routing.sizes import RoutingSizes
+from kernels_pallas.triton_offsets import is_reachable
 from spectre_jax.core.config import Mixture, ModelConfig
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.options import EngineOptions
@@ -45,11 +46,13 @@ def expert_jobs(config: ModelConfig, options: EngineOptions, placement: Placemen
         weight_dtype=config.quantization.dtype if config.quantization else None,
         scale_block=config.scale_block,
     )
-    matmuls = _matmul_kernels(choice, sizes, placement)
+    matmuls = _matmul_kernels(options, sizes, placement)
     try:
         matmuls[0].check(sizes.hidden, sizes.width, *[config.scale_block] * bool(config.quantization))
     except ValueError as error:
         raise InputError(f"{error}; --moe-runner-backend xla takes any") from error
+    if matmuls[0].on_gpu and config.quantization:
+        _check_reach(sizes, split.experts_here if mixture else 1)
     advice = "--moe-runner-backend xla needs none"
     if matmuls[0].name == "hopper":  # After an illegal address, nothing runs in that process.
         advice += ", --moe-runner-backend triton may pass on its own"
@@ -62,16 +65,27 @@ def expert_jobs(config: ModelConfig, options: EngineOptions, placement: Placemen
     return jobs
 
 
-def _matmul_kernels(choice: str, sizes: "MatmulSizes", placement: Placement) -> list[MatmulBackend]:
+def _check_reach(sizes: "MatmulSizes", experts: int) -> None:
+    down = experts * sizes.hidden * sizes.width
+    if not (is_reachable(down, 1) and is_reachable(2 * down, 1)):
+        raise InputError(
+            "the GPU kernels can't address an array of 2 to 4 GiB of 8-bit weights, which a layer would have on each "
+            "device: use a larger --tp, or --moe-runner-backend xla"
+        )
+
+
+def _matmul_kernels(options: EngineOptions, sizes: "MatmulSizes", placement: Placement) -> list[MatmulBackend]:
+    choice = options.moe_runner_backend
     if placement.platform == "gpu":
         card = placement.mesh.devices.flat[0]
-        may_round = choice != "triton" and (sizes.weight_dtype, sizes.scale_block) == (_FP8, 128)
-        return gpu_candidates(float(card.compute_capability), card.core_count, may_round=may_round)
+        rounds = options.fp8_activations and (sizes.weight_dtype, sizes.scale_block) == (_FP8, 128)
+        kernels = gpu_candidates(float(card.compute_capability), card.core_count, rounds=rounds)
+        return [kernel for kernel in kernels if choice != "triton" or kernel.name == "triton"]
     if choice != "triton":
         return tpu_candidates()
     if placement.platform == "tpu":
         raise InputError("the triton kernel needs a GPU")
-    return gpu_candidates(9.0, _INTERPRETED_CORES, may_round=False)
+    return gpu_candidates(9.0, _INTERPRETED_CORES, rounds=False)
 
 
 def _tile_rows(mixture: Mixture, tokens: int) -> int:

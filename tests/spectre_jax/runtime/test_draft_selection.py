@@ -40,7 +40,7 @@ def on_device(*candidates, budget=99, **bounds):
         length[request.slot], max_length[request.slot] = len(request.sequence.tokens), request.max_len
         for position, token in enumerate(request.sequence.tokens):
             recent[request.slot, position % MAX_DEPTH] = token
-    state = RequestState(length, max_length, length, length, recent, length)
+    state = RequestState(length, max_length, length, length, length, recent, length)
     counts, sources, nodes = map(
         np.asarray, SELECT(state, pack_proposal(Proposal(candidates, budget, **bounds), 8, CONFIG))
     )
