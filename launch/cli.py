@@ -12,7 +12,7 @@ import traceback
 from launch.arguments import build_parser
 from launch.exits import leave, report
 from spectre_jax import logs
-from spectre_jax.core.errors import SpectreError
+from spectre_jax.core.errors import SpectreError, StuckError
 
 logger = logging.getLogger("spectre_jax.serve")
 
@@ -41,6 +41,8 @@ def _run(args: argparse.Namespace) -> int:
         return importlib.import_module(f"launch.{module}").run(args) or 0
     except SpectreError as error:
         report(error)
+        if isinstance(error, StuckError):
+            leave(failure)
         return failure
     except KeyboardInterrupt:
         return 130

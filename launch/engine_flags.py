@@ -59,6 +59,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, required: bool = True) 
     add_ep_flag(add)
     add("--cuda-graph-collectives", action="store_true", default=None, help="capture all-reduces in CUDA graphs too")
     add("--draft-tp-size", "--draft-tp", type=int, metavar="N", help="the same for a drafter process (default: 1)")
+    add("--watchdog-timeout", type=float, metavar="SECONDS", help="that a step may take before we exit (default: 300)")
     add("--nnodes", type=int, metavar="N", help="hosts, each running this command (default: 1)")
     add("--node-rank", type=int, metavar="R", help="this host's number; 0 leads, and the others follow (default: 0)")
     add("--dist-init-addr", metavar="HOST:PORT", help="where the leader listens: on PORT and PORT + 1")
@@ -73,6 +74,10 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, required: bool = True) 
     add("--draft-prompt-cap", type=int, metavar="N", help="the most prompt tokens to send (default: all that fit)")
     add("--mode", choices=MODES, help="(default: hybrid)")
     add_shape_flags(add)
+
+    add = parser.add_argument_group("reuse between requests").add_argument
+    add("--lookup-across-prompts", action="store_true", default=None, help="draft from any output: for one tenant only")
+    add("--disable-radix-cache", action="store_true", default=None, help="reuse no other request's KV or output")
     add_memory_flags(parser)
 
 

@@ -87,10 +87,9 @@ RULES = (
     _no_effect("--max-prefill-tokens", "--chunked-prefill-size bounds the prompt tokens in a step"),
     _no_effect(
         "--schedule-(policy|conservativeness)|--disable-overlap-schedule|--enable-(mixed-chunk|\\w+-batch-overlap)"
-        "|--num-continuous-decode-steps|--stream-interval|--(watchdog|dist)-timeout|--tokenizer-worker-num",
+        "|--num-continuous-decode-steps|--stream-interval|--dist-timeout|--tokenizer-worker-num",
         "it tunes SGLang's own scheduler",
     ),
-    _no_effect("--disable-radix-cache", "the prefix cache is always on; POST /flush_cache empties it"),
     _no_effect("--enable-hierarchical-cache|--hicache-.*?", "the KV cache stays in the device's memory"),
     _no_effect("--kv-cache-dtype (bf16|bfloat16)", "the KV cache follows --dtype"),
     _refused(r"--kv-cache-dtype (fp8_e5m2|fp4\w+)", "use fp8_e4m3"),
@@ -112,9 +111,13 @@ RULES = (
     _no_effect("--(tool-call|reasoning)-parser auto", "the chat template decides already"),
     _no_effect("--grammar-backend", "llguidance constrains the output"),
     _no_effect("--enable-cache-report", "usage always has the cached tokens"),
-    _no_effect("--random-seed|--enable-deterministic-inference", "give each request a seed"),
+    _no_effect("--random-seed", "give each request a seed"),
+    _refused(
+        "--enable-deterministic-inference|--rl-on-policy-target",
+        "our kernels aren't batch-invariant, so a batch's shape can decide between two tokens that nearly tie. "
+        "A request's seed fixes everything else",
+    ),
     _refused("--allow-auto-truncate", "a prompt past the context gets a 400, so shorten it in the client"),
-    _refused("--admin-api-key", "--api-key guards the control routes too"),
     _refused("--ssl-.*?", "put a proxy that ends TLS in front of the server"),
     _refused("--config", "give the file's settings as flags"),
 )

@@ -13,6 +13,10 @@ class InputError(SpectreError, ValueError):
     """A value that we cannot accept. Nothing else is affected."""
 
 
+class StuckError(SpectreError):
+    """A step has not ended. JAX would wait for it as Python exits, so the process must leave without its clean-up."""
+
+
 def first_line(error: BaseException) -> str:
     """Of another library's error, for use inside one of ours."""
     return str(error).strip().partition("\n")[0]

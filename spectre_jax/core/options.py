@@ -1,6 +1,7 @@
 """Engine options: the keyword arguments of `LLM`, and the flags of the `spectre` command."""
 
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -47,6 +48,9 @@ class EngineOptions:
     speculative_num_draft_tokens: int | None = None
     speculative_eagle_topk: int | None = None
     speculative_branches: int | None = None
+    lookup_across_prompts: bool = False
+    disable_radix_cache: bool = False
+    watchdog_timeout: float = 300.0  # seconds, as in SGLang
     tp_size: int = 1
     draft_tp_size: int = 1
     ep_size: int | None = None
@@ -82,6 +86,9 @@ class EngineOptions:
         check_int("draft_tp_size", self.draft_tp_size, 1)
         check_int("draft_priority_steps", self.draft_priority_steps, 1)
         check_number("draft_prompt_share", self.draft_prompt_share, 0, 1)
+        check_number("watchdog_timeout", self.watchdog_timeout, 1, math.inf)
+        if self.lookup_across_prompts and self.disable_radix_cache:
+            raise InputError("lookup_across_prompts shares outputs between requests, which disable_radix_cache forbids")
         self._check_hosts()
         self._check_link()
         for name, *bounds in (

@@ -1,14 +1,16 @@
 """A request, from admission to its result."""
 
+import copy
 import dataclasses
 import functools
+import secrets
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
 import numpy as np
 
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.core.params import SamplingParams
+from spectre_jax.core.params import SamplingParams, tenant_of
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import TokenTree
 
@@ -95,6 +97,8 @@ class Request:
     submission: int = 0  # counts up. Requests that came together have the same, and get the same weights.
     # The scheduler keeps the rest.
     slot: int | None = None  # its row of the device's state, while it runs
+    pages_wanted: int = 0  # the free pages that it needed, when it last failed to start
+    was_overtaken: bool = False  # whether it has lost a turn to prefill, and so is owed the next
     pages_sent: int = 0  # leading entries of its page table that the device has
     decoding: bool = False  # whether all of its prefill has been scheduled
     in_flight: int = 0  # the most tokens that its latest step can add
@@ -114,6 +118,13 @@ class Request:
     @property
     def remaining(self) -> int:
         return self.max_len - len(self.sequence.tokens)
+
+    def isolate(self) -> None:
+        """Gives it a salt of its own, so that it shares no page and no output with another, here or on a drafter."""
+        params = copy.copy(self.sampling.params)  # `replace` would check every field again, a schema too.
+        object.__setattr__(params, "cache_salt", secrets.token_hex())
+        self.sampling = dataclasses.replace(self.sampling, params=params)
+        self.sequence.tenant = tenant_of(params)
 
     def prompt_hash(self) -> int:
         if self._prompt_hash is None:

@@ -9,6 +9,7 @@ class PagedSequence:
     computed: int = 0  # leading tokens whose KV is in `pages`
     pages: list[int] = dataclasses.field(default_factory=list)
     digests: list[bytes] = dataclasses.field(default_factory=list)  # of the leading pages offered for reuse
+    known_digests: list[bytes] | None = None  # all that were ever computed; None if its tokens may be rewritten
     tenant: bytes = b""  # Only sequences of one tenant share pages.
     draft_computed: int | None = None  # as `computed`, for a local draft model, whose KV has the same page numbers
 

@@ -33,6 +33,7 @@ def main(model: str, options: str, log_level: str, port: str) -> None:
     print(json.dumps({"port": deployment.draft_port}), file=report, flush=True)
     deployment.loop.join()
     deployment.close()
+    os._exit(1)  # The engine has failed, and at exit JAX might wait for a stuck device.
 
 
 if __name__ == "__main__":

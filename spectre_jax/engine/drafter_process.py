@@ -32,6 +32,7 @@ def drafter_options(target: EngineOptions) -> EngineOptions:
         attention_backend=target.attention_backend,
         moe_runner_backend=target.moe_runner_backend,
         cuda_graph_collectives=target.cuda_graph_collectives,
+        watchdog_timeout=target.watchdog_timeout,
         max_running_requests=target.max_running_requests,
         chunked_prefill_size=target.chunked_prefill_size,
         page_size=target.page_size,

@@ -44,7 +44,8 @@ class Engine:
         self.speculator = speculator
         self.pool = PagePool(config.num_pages, config.page_size, lookahead=int(config.local_algorithm == "EAGLE3"))
         load_limit = config.max_running if options.draft_load_limit is None else options.draft_load_limit
-        self.drafter = Drafter(runner, self.pool, clock, lambda: self._own_load, load_limit)
+        self._isolates = options.disable_radix_cache
+        self.drafter = Drafter(runner, self.pool, clock, lambda: self._own_load, load_limit, isolates=self._isolates)
         self.scheduler = Scheduler(self.pool, config, reclaim=self.drafter.requests.evict)
         self.stats = RoundStats() if speculator is None else speculator.stats
         self.priority_steps = options.draft_priority_steps
@@ -55,6 +56,7 @@ class Engine:
         self._clock = clock
         self._in_flight: _InFlight | None = None
         self._passes = collections.deque[Pass](maxlen=REMEMBERED)
+        self._passes_done = 0
         self._host_steps = Timings()
         self._blocked_seconds = 0.0  # on the device, so far
         self._owed_steps = 0  # of drafting, that this model's own users have sat through
@@ -69,7 +71,8 @@ class Engine:
         return Status(
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
-            waiting_tokens=self.scheduler.waiting_tokens,
+            waiting_tokens=self.scheduler.waiting.tokens,
+            passes=self._passes_done,
             weight_version=self.weight_version,
             kv_tokens_used=(self.pool.num_pages - self.pool.free_pages) * page_size,
             kv_tokens=self.pool.num_pages * page_size,
@@ -100,6 +103,8 @@ class Engine:
         }
 
     def add(self, request: Request) -> None:
+        if self._isolates:
+            request.isolate()
         self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
@@ -117,7 +122,7 @@ class Engine:
     def swap_weights(self, version: str, on_swapped: Callable[[], None]) -> None:
         """Changes to the staged weights in a later step, once the requests that have started are finished."""
         self._pending_swap = (version, on_swapped)
-        self.scheduler.holds_new = True
+        self.scheduler.waiting.holds_new = True
 
     def step(self) -> None:
         """Speculative priority: draft work goes first, and our own users get a round for each K steps of it."""
@@ -150,7 +155,7 @@ class Engine:
         self._flush()
         self.weight_version = version
         self._pending_swap = None
-        self.scheduler.holds_new = False
+        self.scheduler.waiting.holds_new = False
         on_swapped()
 
     def _round(self) -> Batch:
@@ -212,6 +217,7 @@ class Engine:
         if following and was_running:
             following.start = end
         self._passes.append(self._pass(done, end))
+        self._passes_done += 1
 
         result = self.runner.collect(done.step)
         outputs = self.scheduler.commit(batch, result)

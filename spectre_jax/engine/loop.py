@@ -11,9 +11,11 @@ from collections.abc import Callable
 
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.messages import DraftOrder, DraftReply
+from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.engine.engine import Engine
 from spectre_jax.engine.status import Status
+from spectre_jax.engine.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +23,7 @@ _IDLE_STEP_SECONDS = 5.0  # An idle engine still has abandoned draft state to ex
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, watchdog_seconds: float = EngineOptions.watchdog_timeout) -> None:
         self.engine = engine
         self.error: SpectreError | None = None  # why the loop has stopped
         self.failure: SpectreError | None = None  # the same, unless it was closed
@@ -31,9 +33,11 @@ class EngineLoop:
         self._questions: set[concurrent.futures.Future[bool]] = set()
         self._submissions = itertools.count()
         self._abandoned = False
+        self._stopped = threading.Event()
         self._lock = threading.Lock()  # No question may be taken after the others have been refused.
         engine.send_outputs = lambda outputs: self.send_outputs(outputs)
         self._thread = threading.Thread(target=self._run, name="spectre-engine", daemon=True)
+        self._watchdog = Watchdog(watchdog_seconds, self._thread, self.abandon)
         self._thread.start()
 
     def submit(self, requests: list[Request]) -> None:
@@ -71,7 +75,7 @@ class EngineLoop:
         self._stop(error, failed=True)
 
     def abandon(self, error: SpectreError) -> None:
-        """As `fail`, but `close` won't wait for the engine's thread, which may be waiting for a lost host for ever."""
+        """As `fail`, but `close` won't wait for the engine's thread, which may be stuck for ever."""
         self._abandoned = True
         self.fail(error)
 
@@ -82,7 +86,7 @@ class EngineLoop:
 
     def join(self) -> None:
         """Returns when the loop has been closed, or has failed."""
-        self._thread.join()
+        self._stopped.wait()
 
     def _stop(self, error: SpectreError, *, failed: bool) -> None:
         with self._lock:
@@ -91,6 +95,7 @@ class EngineLoop:
             self.failure = error if failed else None
             self.error = error
             self._inbox.put(lambda: None)  # Wakes an idle loop.
+        self._stopped.set()
         self.on_stop(error)
         for question in list(self._questions):
             self._answer(question, False)
@@ -113,10 +118,12 @@ class EngineLoop:
 
     def _run(self) -> None:
         try:
-            while not self.error:
+            for step in itertools.takewhile(lambda _: not self.error, itertools.count()):
                 if not self.engine.busy:
+                    self._watchdog.step = None
                     with contextlib.suppress(queue.Empty):
                         self._inbox.get(timeout=_IDLE_STEP_SECONDS)()
+                self._watchdog.step = step
                 while not self._inbox.empty():
                     self._inbox.get()()
                 self.engine.step()
@@ -124,3 +131,5 @@ class EngineLoop:
             if not self._abandoned:
                 logger.exception("the engine failed")
             self.fail(SpectreError(f"the engine failed: {cause}"))
+        finally:
+            self._watchdog.close()

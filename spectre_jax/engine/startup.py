@@ -131,7 +131,7 @@ class Deployment:
             speculator = self.make_speculator(links, self.policy) if options.speculates else None
             if speculator:
                 self._time_steps(runner)  # Last, when a drafter of ours no longer competes for cores.
-            self.loop = EngineLoop(Engine(runner, speculator, time.monotonic, options))
+            self.loop = EngineLoop(Engine(runner, speculator, time.monotonic, options), options.watchdog_timeout)
             updater = WeightUpdater(self.loop, self.checkpoint, options, followers)
             self.dispatcher = Dispatcher(self.loop, self.grammars, self.stop_drafting, updater)
             self.client = self.dispatcher.connect_in_process()

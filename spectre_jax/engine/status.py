@@ -12,6 +12,7 @@ class Status:
     running: int
     waiting: int
     waiting_tokens: int  # in the prompts of those that wait
+    passes: int  # for its own requests, so far
     weight_version: str
     kv_tokens_used: int
     kv_tokens: int

@@ -118,9 +118,15 @@ class PagePool:
 
     def next_digest(self, sequence: PagedSequence) -> bytes:
         """Of the first page that the sequence has not published."""
-        start = len(sequence.digests) * self._page_size
+        index, known = len(sequence.digests), sequence.known_digests
+        if known and index < len(known):
+            return known[index]
+        start = index * self._page_size
         tokens = array.array("q", sequence.tokens[start : start + self._page_size + self._lookahead])
-        return hashlib.sha256((sequence.digests[-1] if start else sequence.tenant) + tokens.tobytes()).digest()
+        digest = hashlib.sha256((sequence.digests[-1] if start else sequence.tenant) + tokens.tobytes()).digest()
+        if known is not None:
+            known.append(digest)
+        return digest
 
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)

@@ -44,7 +44,7 @@ class Prefills:
         """Whether a waiting request can start in this step."""
         if self._started_pages >= _STARTED_PAGES:
             return False
-        if not self._follows_sibling(request):
+        if not self.follows_sibling(request):
             return self.budget > 0
         if not self._config.has_head:
             return True
@@ -60,7 +60,7 @@ class Prefills:
         self._started_pages += len(request.sequence.pages)
         if request.sampling.penalized:
             self._started_pages += len(request.sequence.tokens) // _TOKENS_PER_PAGE_OF_PENALTIES
-        if self._follows_sibling(request) and not self._config.has_head:
+        if self.follows_sibling(request) and not self._config.has_head:
             # Its chunk is empty, so it samples from the last node before it. No copy may read what another writes.
             source = next(chunk.request for chunk in reversed(self.chunks) if chunk.end > chunk.start)
             self.copies.after.extend(self._copy(source.sequence, request.sequence, length))
@@ -80,7 +80,7 @@ class Prefills:
                 request.scored += stop - first
         return spans
 
-    def _follows_sibling(self, request: Request) -> bool:
+    def follows_sibling(self, request: Request) -> bool:
         """Whether the latest chunk ends a sibling's prompt."""
         if not self.chunks:
             return False

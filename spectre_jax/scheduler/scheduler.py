@@ -1,6 +1,5 @@
 """Continuous batching: which requests run in the next step."""
 
-import collections
 import logging
 from collections.abc import Callable
 
@@ -11,14 +10,17 @@ from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.scheduler.catch_up import plan_catch_ups, record_catch_ups
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.scheduler.prefills import Prefills
+from spectre_jax.scheduler.waiting import WaitingQueue
 
 logger = logging.getLogger(__name__)
 
 _PREFILL_SHARE = 0.75  # of the nodes that decodes leave, which drafts can't take from a prompt
+_OVERTAKING_RATIO = 2  # A prompt overtakes one that has at least this many times its tokens left.
 
 
 class Scheduler:
-    """First come, first served. Decodes go first, and drafts and prefill chunks share what is left.
+    """Decodes go first, and drafts and prefill chunks share what is left. Submissions take turns at both chunks and
+    slots, so that neither a long prompt nor a large `n` holds up a short request, and nothing starves.
 
     It may schedule a step while the one before is in flight. It then knows only the most that a request can have
     grown by, and reserves pages for that. A request that ends gives up its slot and pages at once: the device runs
@@ -35,29 +37,25 @@ class Scheduler:
         self._free_slots = list(reversed(range(config.max_running)))
         self._has_draft_model = config.local_algorithm == "STANDALONE"
         self._latest = Batch()
-        self.waiting: collections.deque[Request] = collections.deque()
+        self.waiting = WaitingQueue(config.max_running, self._uncached_tokens)
         self.running: list[Request] = []  # oldest first
-        self.waiting_tokens = 0  # in the prompts of `waiting`
         self.preemptions = 0
-        self.holds_new = False  # whether submissions of which no request has started must wait
-        self._latest_started = -1  # submission
 
     @property
     def has_work(self) -> bool:
         """Whether a request runs, or may start."""
-        return bool(self.running or self._next_to_start())
+        return bool(self.running or self.waiting.next_in_turn())
 
     def add(self, request: Request) -> None:
-        self.waiting.append(request)
-        self.waiting_tokens += request.sampling.prompt_len
+        request.sequence.known_digests = []
+        self.waiting.add(request)
 
     def finish(self, request: Request) -> None:
         """Drops a request, wherever it is. It may have finished already."""
+        if not request.finished:
+            self.waiting.drop(request, was_running=request.slot is not None)
         if request.slot is not None:
             self._evict(request)
-        elif not request.finished and request in self.waiting:
-            self.waiting.remove(request)
-            self.waiting_tokens -= request.sampling.prompt_len
         request.finished = True
 
     def decoding(self, *, overlapped: bool) -> list[Request]:
@@ -70,7 +68,12 @@ class Scheduler:
         ]
 
     def reserve_ahead(self) -> bool:
-        """Whether the next step has its pages, whatever the step in flight accepts. If not, it must wait for that."""
+        """Whether the next step has its pages, whatever the step in flight accepts, and preempts nothing.
+
+        If not, it must wait for that step.
+        """
+        if self._preemption_for_a_slot():
+            return False
         page_size = self._config.page_size
         for request in self.running:
             sequence = request.sequence
@@ -82,8 +85,12 @@ class Scheduler:
 
     def schedule(self, proposal: Proposal, *, overlapped: bool) -> Batch:
         """Chooses the next step's work and reserves its pages. To be `overlapped`, it needs `reserve_ahead` first."""
+        newcomer = None
         if not overlapped:
             self._make_room_to_decode()
+            if preemption := self._preemption_for_a_slot():
+                newcomer, victim = preemption
+                self._preempt(victim)
         decodes = self.decoding(overlapped=overlapped)
         unseen = {request: request.in_flight for request in decodes} if overlapped and self._has_draft_model else {}
         proposal = self._reserve_drafts(decodes, proposal, overlapped)
@@ -92,7 +99,7 @@ class Scheduler:
         running_before = len(self.running)
         room = self._config.step_nodes - len(decodes)
         room = max(room - proposal.budget, int(_PREFILL_SHARE * room))
-        prefills = self._prefill(min(self._config.prefill_chunk, room))
+        prefills = self._prefill(min(self._config.prefill_chunk, room), newcomer)
         chunks = prefills.chunks
         if chunks:
             proposal = self._give_way(proposal, len(decodes) + sum(chunk.end - chunk.start for chunk in chunks))
@@ -151,11 +158,7 @@ class Scheduler:
         for request in list(self.running):
             while request.decoding and not self._reserve(request, len(request.sequence.tokens)):
                 if not self._free_spare_pages():
-                    youngest = self.running[-1]
-                    self._evict(youngest)
-                    self.waiting.appendleft(youngest)
-                    self.waiting_tokens += youngest.sampling.prompt_len
-                    self.preemptions += 1
+                    self._preempt(self.running[-1])
 
     def _free_spare_pages(self) -> bool:
         """Takes back the pages that were reserved for drafts, and says whether there were any."""
@@ -201,39 +204,117 @@ class Scheduler:
             record_catch_ups(self._latest)
         return plan_catch_ups(decodes, local.requests if local else (), unseen, self._latest.num_rows, self._config)
 
-    def _prefill(self, budget: int) -> Prefills:
+    def _prefill(self, budget: int, newcomer: Request | None) -> Prefills:
+        """Short prompts overtake the leader. If that costs it over half of a step, it goes first in the next."""
         prefills = Prefills(self._pool, self._config, budget)
-        for request in self.running:
-            if prefills.budget and not request.decoding:
-                prefills.add(request)
-        while admitted := self._admit(prefills):
-            prefills.add(admitted)
+        if newcomer:
+            self._advance(newcomer, prefills)
+        for find in (self._oldest_prefill, self.waiting.next_in_turn):
+            if prefills.budget and (request := find()) and request.was_overtaken:
+                self._advance(request, prefills)
+
+        if (prefills.budget or newcomer) and (leader := self._leader()):
+            while prefills.budget and (short := self._overtaker(leader)) and self._advance(short, prefills):
+                pass
+            has_lost_turn, was_passed = 2 * prefills.budget < budget, bool(prefills.chunks)
+            while prefills.budget and (request := self._leader()) and self._advance(request, prefills):
+                pass
+            # One that still waits may have lost its slot to an overtaker.
+            leader.was_overtaken |= not leader.decoding and (has_lost_turn or (was_passed and leader.slot is None))
         return prefills
 
-    def _admit(self, prefills: Prefills) -> Request | None:
-        """Starts the first waiting request if its whole prompt fits, so that no prefill stalls half done."""
-        request = self._next_to_start()
-        if not (request and prefills.can_take(request, self.running)):
+    def _oldest_prefill(self) -> Request | None:
+        return next((each for each in self.running if not each.decoding), None)
+
+    def _leader(self) -> Request | None:
+        """The request whose turn it is to prefill."""
+        return self._oldest_prefill() or self.waiting.next_in_turn()
+
+    def _overtaker(self, leader: Request) -> Request | None:
+        """The shortest prompt of another submission, if it is much shorter than what is left of the leader's.
+
+        Prompts of like length keep their order, so that each can reuse the prefix that the one before it computes.
+        """
+        others = [each for each in self.running if not each.decoding and each.submission != leader.submission]
+        waiting = self.waiting.smallest(besides=leader.submission)
+        if waiting and not self._would_starve_next(waiting):
+            others.append(waiting)
+        shortest = min(others, key=self._size, default=None)
+        return shortest if shortest and _OVERTAKING_RATIO * self._size(shortest) <= self._size(leader) else None
+
+    def _size(self, request: Request) -> int:
+        return self.waiting.size(request) if request.slot is None else request.sequence.num_uncomputed
+
+    def _would_starve_next(self, overtaker: Request) -> bool:
+        """Whether the request that is next in turn lacks only the pages that later ones have taken."""
+        passed = self.waiting.next_in_turn()
+        if passed is None or passed is overtaker or not self._lacks_pages(passed):
+            return False
+        taken = sum([len(each.sequence.pages) for each in self.running if each.submission > passed.submission])
+        return self._pool.free_pages + taken >= passed.pages_wanted
+
+    def _lacks_pages(self, request: Request) -> bool:
+        return request.pages_wanted > self._pool.free_pages
+
+    def _preemption_for_a_slot(self) -> tuple[Request, Request] | None:
+        """A request that lacks nothing but a slot, and the one that is to give it up."""
+        leader = self._leader() if self.waiting and not self._free_slots else None
+        if leader is None or (leader.was_overtaken and leader.slot is not None):
             return None
-        sequence = request.sequence
-        self._pool.reuse_prefix(sequence, request.unscored.start if request.unscored else None)
+        for newcomer in (self._overtaker(leader), leader):
+            if newcomer and newcomer.slot is None and not self._lacks_pages(newcomer):
+                victim = self.waiting.victim_for(newcomer, self.running)
+                if victim and self._size(newcomer) <= self._pool.free_pages * self._config.page_size:
+                    return newcomer, victim
+        return None
+
+    def _advance(self, request: Request, prefills: Prefills) -> bool:
+        """Gives a request a chunk, and starts the samples that can share it. Returns False if it can't start."""
+        if request.slot is None and not self._admit(request, prefills):
+            return False
+        prefills.add(request)
+        request.was_overtaken = False
+        while sample := self.waiting.next_beside(request):
+            if not (prefills.follows_sibling(sample) and self._admit(sample, prefills)):
+                break
+            prefills.add(sample)
+        return True
+
+    def _admit(self, request: Request, prefills: Prefills) -> bool:
+        """Starts a waiting request if its whole prompt fits, so that no prefill stalls half done."""
+        pool, sequence = self._pool, request.sequence
+        if not (self._free_slots and prefills.can_take(request, self.running)):
+            return False
+        if self._lacks_pages(request) and not self._reclaim(request.pages_wanted - pool.free_pages):
+            return False
+        self._reuse_prefix(request)
         if not self._reserve(request, len(sequence.tokens)):
-            self._pool.release(sequence)
-            return None
+            shortfall = pool.shortfall(sequence, len(sequence.tokens))
+            pool.release(sequence)
+            request.pages_wanted = pool.free_pages + shortfall
+            return False
         prefills.start(request, self.running)
         if not request.has_output:
             request.cached_tokens = min(sequence.computed, len(sequence.tokens) - 1)
-        request.slot = self._free_slots.pop()
-        self.running.append(self.waiting.popleft())
-        self.waiting_tokens -= request.sampling.prompt_len
-        self._latest_started = max(self._latest_started, request.submission)
-        return request
+        request.slot, request.pages_wanted = self._free_slots.pop(), 0
+        self.waiting.start(request)
+        self.running.append(request)
+        return True
 
-    def _next_to_start(self) -> Request | None:
-        if not (self.waiting and self._free_slots):
-            return None
-        is_held = self.holds_new and self.waiting[0].submission > self._latest_started
-        return None if is_held else self.waiting[0]
+    def _reuse_prefix(self, request: Request) -> None:
+        self._pool.reuse_prefix(request.sequence, request.unscored.start if request.unscored else None)
+
+    def _uncached_tokens(self, request: Request) -> int:
+        """Of a waiting request."""
+        self._reuse_prefix(request)
+        tokens = request.sequence.num_uncomputed
+        self._pool.release(request.sequence)
+        return tokens
+
+    def _preempt(self, request: Request) -> None:
+        self._evict(request)
+        self.waiting.requeue(request)
+        self.preemptions += 1
 
     def _evict(self, request: Request) -> None:
         assert request.slot is not None

@@ -39,7 +39,7 @@ class LookupProposer:
         self._config = config
         self._alone = alone
         self._lookup = Lookup()
-        self._suffixes = SuffixLookup(AnswerIndex())
+        self._suffixes = SuffixLookup(AnswerIndex(), across_prompts=policy.overrides.looks_across_prompts)
         self._kinds = self._lookup.kinds + self._suffixes.kinds
         self._turn = 0
 

@@ -21,7 +21,6 @@ _PRIORS = (  # that the next token follows too, for each of those
     (0.4, 0.55, 0.7, 0.8, 0.85),  # the same prompt, other noise
     (0.4, 0.6, 0.75, 0.9, 0.98),  # the same prompt and noise
 )
-_PROMPT_TAIL = 512  # tokens that stand for a prompt, with its length
 # Running requests' output is indexed every so many rounds, for one in so many of them.
 _INDEXING_GAP, _INDEXING_SHARES = 4, 4
 _ASKING = 16  # requests in a round, roughly
@@ -58,7 +57,12 @@ class _State:
 class SuffixLookup:
     """A request stays on the answer that it is following, and asks the index only while its match is short."""
 
-    def __init__(self, index: AnswerIndex) -> None:
+    def __init__(self, index: AnswerIndex, *, across_prompts: bool = False) -> None:
+        """A request without a salt is drafted only from answers to its own prompt, unless `across_prompts`.
+
+        Otherwise a client could read another's output from which of its drafts were accepted, a token at a time.
+        """
+        self._across_prompts = across_prompts
         self.kinds = [Acceptance(prior) for prior in itertools.chain(*_PRIORS)]
         self._index = index
         self._states: dict[int, _State] = {}
@@ -119,13 +123,14 @@ class SuffixLookup:
         self._index.clear()
 
     def _start(self, request: Request) -> _State:
-        sequence, sampling = request.sequence, request.sampling
+        sampling, tenant = request.sampling, request.sequence.tenant
+        if not (tenant or self._across_prompts):
+            tenant = b"prompt %d" % request.prompt_hash()
         # Whoever lacks a tenant's salt can't work out which slots of the table its text takes.
-        tenant = int.from_bytes(hashlib.blake2b(sequence.tenant, digest_size=8).digest(), signed=True)
-        end, temperature = sampling.prompt_len, sampling.params.temperature
-        prompt = hash((tenant, end, *sequence.tokens[max(0, end - _PROMPT_TAIL) : end]))
-        origin = Origin(sequence.tenant, (tenant, prompt), (temperature, sampling.seed) if temperature else None)
-        state = self._states[request.id] = _State(origin, end)
+        scope = int.from_bytes(hashlib.blake2b(tenant, digest_size=8).digest(), signed=True)
+        scopes, temperature = (scope, hash((scope, request.prompt_hash()))), sampling.params.temperature
+        origin = Origin(tenant, scopes, (temperature, sampling.seed) if temperature else None)
+        state = self._states[request.id] = _State(origin, sampling.prompt_len)
         return state
 
     def _add_output(self, request: Request, state: _State) -> None:

@@ -275,7 +275,7 @@ class Simulation:
         compression = Compression(options.draft_prompt_share, options.draft_prompt_cap)
         speculator = Speculator(self.links, policy, config, self.world.clock, compression)
         runner = AuditedRunner(config, self.world, target_step, local_acceptance, audit, host_step, local_step)
-        self.target = SimulatedServer(self.world, runner, speculator, EngineOptions()).engine
+        self.target = SimulatedServer(self.world, runner, speculator, options).engine
         self.target.send_outputs = self._receive
         self.sessions = speculator.sessions
         self.stats = speculator.stats
@@ -283,15 +283,21 @@ class Simulation:
         self.outputs = {}  # by request id
         self.committed = 0
 
-    def add(self, prompt, new_tokens, engine=None, stop_ids=()):
+    def add(self, prompt, new_tokens, engine=None, stop_ids=(), submission=0):
         sampling = SamplingMetadata(SamplingParams(), len(self.requests), len(prompt), frozenset(stop_ids))
         request = Request(len(self.requests), PagedSequence(list(prompt)), sampling, len(prompt) + new_tokens)
+        request.submission = submission
         self.requests.append(request)
         (engine or self.target).add(request)
         for link in self.links:
             if link.drafter is engine:
                 link.server.inbox.put(lambda: None)  # Wakes it.
         return request
+
+    def submit(self, prompts, new_tokens):
+        """As one submission, like a batch of prompts or the samples of one."""
+        first = len(self.requests)
+        return [self.add(prompt, new_tokens, submission=first + 1) for prompt in prompts]
 
     def fill(self):
         """A full batch of requests that won't end."""

@@ -29,6 +29,7 @@ class Overrides:
     fan: int | None = None  # 1 verifies chains
     width: int | None = None
     looks_up: bool = True
+    looks_across_prompts: bool = False  # even for requests without a salt
 
     @classmethod
     def of(cls, options: EngineOptions) -> Self:
@@ -40,6 +41,7 @@ class Overrides:
             fan=1 if chains else options.speculative_eagle_topk,
             width=None if branches is None else 0 if chains and not branches else branches + 1,
             looks_up=branches != 0 or options.speculative_algorithm == "NGRAM",
+            looks_across_prompts=options.lookup_across_prompts,
         )
 
 

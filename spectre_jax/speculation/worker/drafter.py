@@ -53,9 +53,11 @@ class Drafter:
         clock: Callable[[], float],
         own_load: Callable[[], int],
         load_limit: int,
+        *,
+        isolates: bool = False,
     ) -> None:
         """`own_load` counts the requests of the engine's own users. Past `load_limit` of them, orders are refused."""
-        self.requests = DraftRequests(pool, runner.scheduler_config)
+        self.requests = DraftRequests(pool, runner.scheduler_config, isolates=isolates)
         self._runner = runner
         self._config = runner.scheduler_config
         self._clock = clock

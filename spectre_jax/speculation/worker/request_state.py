@@ -51,7 +51,9 @@ class DraftRequest:
 class DraftRequests:
     """Request ids and cached prefixes belong to a target, and prefixes to a salt too, so none can detect another's."""
 
-    def __init__(self, pool: PagePool, config: SchedulerConfig) -> None:
+    def __init__(self, pool: PagePool, config: SchedulerConfig, *, isolates: bool) -> None:
+        """If it `isolates` requests, none reuses another's pages."""
+        self._isolates = isolates
         self._pool = pool
         self._config = config
         self._held: dict[int, collections.OrderedDict[int, DraftRequest]] = {}  # by target; longest unused first
@@ -73,7 +75,8 @@ class DraftRequests:
         held = self._held.setdefault(target, collections.OrderedDict())
         if job.sampling and job.tokens:
             self.release(target, job.request_id)
-            sequence = PagedSequence([], tenant=b"target %d" % target + tenant_of(job.sampling.params))
+            within_target = b" request %d;" % job.request_id if self._isolates else tenant_of(job.sampling.params)
+            sequence = PagedSequence([], tenant=b"target %d" % target + within_target)
             held[job.request_id] = DraftRequest(target, job.request_id, sequence, job.sampling)
         request = held.get(job.request_id)
         if not (

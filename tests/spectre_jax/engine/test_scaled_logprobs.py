@@ -43,5 +43,7 @@ def test_scaled_and_raw_requests_share_a_speculating_batch(target_model, draft_m
         for row, token, logprob in zip(rows, completion.output_ids, completion.logprobs, strict=True):
             named = dict(logprob.top + logprob.listed) | {token: logprob.value}
             assert np.isfinite(list(named.values())).all()  # JSON has no -inf for the banned token.
-            assert np.clip(list(named.values()), -1e20, 0) == pytest.approx(row[list(named)].astype(float).clip(-1e20), abs=1e-3)
+            assert np.clip(list(named.values()), -1e20, 0) == pytest.approx(
+                row[list(named)].astype(float).clip(-1e20), abs=1e-3
+            )
             assert [token for token, _ in logprob.top] == np.argsort(-row)[:3].tolist()

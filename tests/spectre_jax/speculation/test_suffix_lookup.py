@@ -23,9 +23,9 @@ def request_of(number, prompt, output=(), *, seed=0, salt=None, new_tokens=10**6
     return Request(number, sequence, SamplingMetadata(params, seed, len(prompt)), len(prompt) + new_tokens)
 
 
-def simulate(**options):
+def simulate(across_prompts=False, **options):
     options = dict(drafters=0, batch=2, buckets=(1, 2, 4, 8, 16, 32, 64), draft_tokens=32) | options
-    return Simulation("hybrid", overrides=Overrides(), audit=True, **options)
+    return Simulation("hybrid", overrides=Overrides(looks_across_prompts=across_prompts), audit=True, **options)
 
 
 def add(simulation, prompt=PROMPT, new_tokens=200, **options):
@@ -89,7 +89,7 @@ def test_rollout_follows_one_that_is_still_running():
 
 
 def test_large_batch_takes_turns_and_every_request_finds_its_match():
-    lookup = SuffixLookup(AnswerIndex())
+    lookup = SuffixLookup(AnswerIndex(), across_prompts=True)
     remember(lookup, request_of(0, [1], range(100, 200)))
     requests = [request_of(1 + number, [2], [3]) for number in range(128)]
     assert not any(lookup.find(requests))
@@ -140,7 +140,7 @@ def test_flush_forgets_the_answers():
 
 
 def test_longest_match_wins_over_the_latest():
-    lookup, text = SuffixLookup(AnswerIndex()), list(range(200, 220))
+    lookup, text = SuffixLookup(AnswerIndex(), across_prompts=True), list(range(200, 220))
     remember(lookup, request_of(0, [1], [*text, 11, 12, 13]))
     remember(lookup, request_of(1, [2], [*text[-5:], 21, 22, 23]))
     assert next_tokens(lookup, request_of(2, [3], text)) == [11, 12, 13]
@@ -148,7 +148,7 @@ def test_longest_match_wins_over_the_latest():
 
 
 def test_answer_to_the_same_prompt_is_found_among_prompts_that_end_alike():
-    lookup = SuffixLookup(AnswerIndex())
+    lookup = SuffixLookup(AnswerIndex(), across_prompts=True)
     for number in range(5):
         remember(lookup, request_of(number, [number, *PROMPT], [9, 10 + number]))
     assert [next_tokens(lookup, request_of(5 + n, [n, *PROMPT], [9])) for n in range(5)] == [[10 + n] for n in range(5)]
@@ -189,7 +189,7 @@ def test_own_text_is_preferred_to_a_weaker_match_elsewhere(monkeypatch):
         return (previous + 1) % 11 if seed else previous + 1
 
     monkeypatch.setattr("tests.support.simulation.next_token", counts)
-    simulation = simulate()
+    simulation = simulate(across_prompts=True)
     answer(simulation, [0], 100, seed=0)
     assert [len(output.tokens) for output in answer(simulation, [5], 400, seed=1)][-6:-1] == [32] * 5
 
@@ -219,7 +219,7 @@ def test_oldest_answers_are_evicted_first():
 
 def test_running_answer_whose_start_is_evicted_goes_on_being_indexed(monkeypatch):
     monkeypatch.setattr("spectre_jax.speculation.lookup.AnswerIndex", lambda: AnswerIndex(512))
-    simulation = simulate()
+    simulation = simulate(across_prompts=True)
     answer(simulation, new_tokens=600)
     outputs = answer(simulation, simulation.requests[0].sequence.tokens[:-100], 100)
     assert len(outputs) <= 8
