@@ -16,27 +16,22 @@ from typing import Any
 from convert import parts, verify
 from convert.pytorch_files import open_pytorch
 from convert.staging import Staging, check_destination
+from convert.tokenizer_files import missing_tokenizer_json
 from spectre_jax import logs
 from spectre_jax.core.config import is_head
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.overrides import parse_overrides
 from spectre_jax.core.quantization import INT8_METHOD
-from spectre_jax.weights.checkpoint import (
-    COMPANION_FILES,
-    Checkpoint,
-    CheckpointFiles,
-    open_model,
-    read_json,
-    read_text,
-    small_files,
-)
+from spectre_jax.weights.checkpoint import COMPANION_FILES, Checkpoint, CheckpointFiles, open_model, take_snapshot
 from spectre_jax.weights.converted import FORMAT_VERSION, MANIFEST, WEIGHTS
 from spectre_jax.weights.heads import HeadCheckpoint, open_head, take_head_inventory
+from spectre_jax.weights.inspection import Inspection
 from spectre_jax.weights.inventory import take_inventory
 from spectre_jax.weights.quantized import requantize
+from spectre_jax.weights.snapshot import stamp
 from spectre_jax.weights.stored import Tensors
-from spectre_jax.weights.tokenizer import Tokenizer
+from spectre_jax.weights.text_files import read_json, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -59,13 +54,10 @@ def convert(
     checkpoint = _open_source(source, options, compare=compare)
     if checkpoint.manifest is not None:
         raise InputError(f"{source} is a converted checkpoint already; give the Hugging Face one")
-    if checkpoint.folder.resolve().is_relative_to(destination):
-        raise InputError(f"{source} lies inside {given}, and would be lost with it")
     model = checkpoint if isinstance(checkpoint, Checkpoint) else None
-    if model:
-        Tokenizer(model)  # A broken one is reported now, and not after hours.
-        if compare:
-            verify.check_possible(model)
+    tokenizer_json = missing_tokenizer_json(model) if model else None  # A broken one is reported now, not after hours.
+    if model and compare:
+        verify.check_possible(model)
     staging = Staging(destination)
     _check_disk_for_download(checkpoint, staging)
 
@@ -75,9 +67,13 @@ def convert(
     with _explaining_disk_errors(given), staging.claimed(_job(checkpoint, manifest)):
         _write_weights(staging.folder / WEIGHTS, plan)
         _write_small_files(staging.folder, checkpoint, config)
+        if tokenizer_json:
+            (staging.folder / "tokenizer.json").write_text(tokenizer_json, encoding="utf-8")
         if model and parse_overrides(options.json_model_override_args).get("eos_token_id") is not None:
             _override_eos(staging.folder, model)
             manifest["eos_token_id"] = sorted(model.eos_ids)  # Or the tokenizer's would be added to them.
+        checkpoint.check_unchanged()
+        manifest["files"] = _small_file_names(staging.folder)
         _write_json(staging.folder / MANIFEST, manifest)
         comparison = verify.compare(model, staging.folder) if model and compare else None
         staging.publish(overwrite=overwrite)
@@ -85,9 +81,9 @@ def convert(
 
 
 def _open_source(source: str, options: EngineOptions, *, compare: bool) -> Checkpoint | HeadCheckpoint:
-    folder = small_files(source, options.revision)
-    if not is_head(read_json(folder / "config.json")):
-        return open_model(source, folder, options)
+    snapshot = take_snapshot(source, options.revision)
+    if not is_head(read_json(snapshot.folder / "config.json")):
+        return open_model(source, snapshot, options)
     for flag, given, reason in (
         ("--quantization", options.quantization, "a head is never quantized, whatever its target is"),
         ("--verify", compare, "transformers cannot run a head"),
@@ -95,19 +91,20 @@ def _open_source(source: str, options: EngineOptions, *, compare: bool) -> Check
     ):
         if given:
             raise InputError(f"{flag} does not apply to {source}, which is a draft head: {reason}")
-    return open_head(source, folder)
+    return open_head(source, snapshot)
 
 
 def _contents(checkpoint: Checkpoint | HeadCheckpoint) -> tuple[Tensors, dict[str, Any]]:
     """The tensors to write, and the config.json that goes with them."""
     found = checkpoint.tensors(open_pytorch)
     if isinstance(checkpoint, HeadCheckpoint):
-        return take_head_inventory(found, checkpoint.config, checkpoint.name), checkpoint.raw_config
+        tensors = take_head_inventory(found, checkpoint.config, checkpoint.name)
+        return Inspection(tensors, checkpoint.name).tensors, checkpoint.raw_config
     tensors, tied = take_inventory(found, checkpoint.stored_config, checkpoint.name)
     config = checkpoint.raw_config | {"tie_word_embeddings": tied}
     if (quantization := checkpoint.config.quantization) and quantization.dtype == "int8":
         config["quantization_config"] = {"quant_method": INT8_METHOD, "weight_block_size": list(quantization.block)}
-    return requantize(tensors, checkpoint.stored_config, checkpoint.config), config
+    return requantize(Inspection(tensors, checkpoint.name).tensors, checkpoint.stored_config, checkpoint.config), config
 
 
 def _write_weights(folder: Path, plan: dict[str, Tensors]) -> None:
@@ -134,6 +131,11 @@ def _write_small_files(folder: Path, checkpoint: CheckpointFiles, config: dict[s
     _write_json(folder / "config.json", config)
 
 
+def _small_file_names(folder: Path) -> list[str]:
+    files = [*folder.glob("*"), *folder.glob("*/*.jinja")]
+    return sorted(file.relative_to(folder).as_posix() for file in files if file.is_file() and file.name != MANIFEST)
+
+
 def _override_eos(folder: Path, model: Checkpoint) -> None:
     """In generation_config.json too, which is where the first release and `transformers` look."""
     generation = read_json(folder / "generation_config.json", optional=True)
@@ -155,10 +157,8 @@ def _manifest(checkpoint: CheckpointFiles, plan: dict[str, Tensors]) -> dict[str
 
 def _job(checkpoint: CheckpointFiles, manifest: dict[str, Any]) -> str:
     """Changes whenever the parts would: with the plan, or with any file that holds weights."""
-    files = [
-        (str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns)
-        for file in checkpoint.weight_files(pytorch=True)
-    ]
+    stamps = checkpoint.snapshot.stamps or {}  # They are from when it was opened, as the tensors are.
+    files = [(str(file), stamps.get(file) or stamp(file)) for file in checkpoint.weight_files(pytorch=True)]
     return hashlib.sha256(json.dumps([manifest, files]).encode()).hexdigest()
 
 

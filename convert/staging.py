@@ -14,6 +14,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from convert.own_files import foreign_files, remove_own_files
 from spectre_jax.core.errors import InputError
 from spectre_jax.weights.converted import MANIFEST
 
@@ -33,7 +34,16 @@ def check_destination(given: str, *, overwrite: bool) -> Path:
             )
         if not overwrite:
             raise InputError(f"{given} exists already; --overwrite replaces it")
+        _check_only_ours(destination)
     return destination
+
+
+def _check_only_ours(folder: Path) -> None:
+    if foreign := foreign_files(folder):
+        raise InputError(
+            f"{folder} holds {foreign[0].relative_to(folder)}, which convert did not write and would be lost with it: "
+            "move that away, or name a new folder"
+        )
 
 
 class Staging:
@@ -48,6 +58,7 @@ class Staging:
         marker = self.root / "job"
         if self.root.exists() and not marker.is_file() and (self.root.is_file() or any(self.root.iterdir())):
             raise InputError(f"{self.root} is in the way, and is not from a conversion")
+        _check_only_ours(self.root / "old")
         self.root.mkdir(parents=True, exist_ok=True)
         with marker.open("a+", errors="replace") as file:
             try:
@@ -67,7 +78,13 @@ class Staging:
                 yield
             finally:
                 if not (self.root / "old").exists() and not any(self.folder.glob("*")):
-                    shutil.rmtree(self.root)  # Published, or with nothing to resume.
+                    self._remove()  # Published, or with nothing to resume.
+
+    def _remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.folder.rmdir()
+        if [path.name for path in self.root.iterdir()] == ["job"]:
+            shutil.rmtree(self.root)
 
     def publish(self, *, overwrite: bool) -> None:
         check_destination(str(self._destination), overwrite=overwrite)  # One may have appeared meanwhile.
@@ -75,11 +92,13 @@ class Staging:
             _sync(path)  # Or a power cut could keep the rename and lose the data.
         old = self.root / "old"
         if self._destination.exists():
-            shutil.rmtree(old, ignore_errors=True)
+            remove_own_files(old)
             self._destination.rename(old)
         self.folder.rename(self._destination)
         _sync(self._destination.parent)
-        shutil.rmtree(old, ignore_errors=True)
+        remove_own_files(old)
+        if old.exists():
+            logger.warning("%s keeps what could not be removed, or was added during the conversion", old)
 
 
 def _sync(path: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from spectre_jax.bench import longbench
 from spectre_jax.bench.examples import Example, Messages, named
 from spectre_jax.core.errors import InputError
-from spectre_jax.weights.checkpoint import read_text
+from spectre_jax.weights.text_files import read_text
 
 logger = logging.getLogger(__name__)
 

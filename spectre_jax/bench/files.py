@@ -9,7 +9,7 @@ from typing import TextIO, TypeVar
 import pydantic
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.weights.checkpoint import read_text
+from spectre_jax.weights.text_files import read_text
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 

@@ -92,7 +92,9 @@ class ModelConfig:
                 f"this is a draft head ({architecture(raw)}), which cannot run alone: "
                 "pass it as --draft-model, and the model that it was trained for as --model"
             )
-        return cls.of_family(raw)
+        config = cls.of_family(raw)
+        _refuse_outside_heads(raw, config.max_positions)
+        return config
 
     @classmethod
     def of_family(cls, raw: dict[str, Any]) -> Self:
@@ -173,9 +175,26 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
     for field, value, implemented in (
         ("hidden_act", raw.get("hidden_act"), "silu"),
         ("use_sliding_window", raw.get("use_sliding_window"), False),
+        ("rope_is_neox_style", raw.get("rope_is_neox_style"), True),
         ("is_causal", raw.get("is_causal"), True),
         ("dual_chunk_attention_config", raw.get("dual_chunk_attention_config"), None),
         *(("layer_types", kind, "full_attention") for kind in layer_types or ()),
     ):
         if value not in (None, implemented):
-            raise InputError(f"config.json sets {field} to {value!r}, which is not supported")
+            raise _unsupported(field, value)
+
+
+def _refuse_outside_heads(raw: dict[str, Any], max_positions: int) -> None:
+    """These keys change a model's output in `transformers`, SGLang or vLLM. A draft head's layout reads its own."""
+    for field, neutral in (("final_logit_softcapping", 0), ("logit_scale", 1)):
+        if raw.get(field) not in (None, neutral):
+            raise _unsupported(field, raw[field])
+    # Qwen's configs name a window that only use_sliding_window turns on, and layer_types overrules either key.
+    has_switch = architecture(raw).startswith("Qwen") or raw.get("use_sliding_window") is False
+    for field in ("attention_chunk_size",) if has_switch else ("attention_chunk_size", "sliding_window"):
+        if raw.get(field) and not raw.get("layer_types") and _size(raw, field) < max_positions:
+            raise _unsupported(field, raw[field])
+
+
+def _unsupported(field: str, value: object) -> InputError:
+    return InputError(f"config.json sets {field} to {value!r}, which is not supported")

@@ -1,14 +1,10 @@
 """Finds a checkpoint, as Hugging Face has it or as we converted it, and reads its small files."""
 
-import contextlib
 import dataclasses
-import json
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-
-import tokenizers
 
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.errors import InputError, check_int
@@ -16,19 +12,24 @@ from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.overrides import apply_overrides, parse_overrides
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.quantization import FOREIGN_ADVICE, MODELOPT_FILE
-from spectre_jax.weights import hub
-from spectre_jax.weights.converted import MANIFEST, WEIGHTS, check_version, open_converted
+from spectre_jax.weights import hub, vocabulary
+from spectre_jax.weights.converted import CHUNKS, MANIFEST, WEIGHTS, check_version, open_converted
+from spectre_jax.weights.snapshot import Snapshot, Stamp, matching, stamp
 from spectre_jax.weights.stored import Tensors, open_safetensors
+from spectre_jax.weights.text_files import read_json
+from spectre_jax.weights.text_files import read_text as read_text
+from spectre_jax.weights.weight_files import PYTORCH, SAFETENSORS, SHARDS, find_weights, index_name, listed_shards
 
 logger = logging.getLogger(__name__)
 
 _MAIN_COMPANIONS = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-_MINOR_COMPANIONS = ("special_tokens_map.json", "additional_chat_templates/*.jinja")
+_MINOR_COMPANIONS = ("special_tokens_map.json", "added_tokens.json", "additional_chat_templates/*.jinja")
 # Beside config.json, these patterns are all that serving needs of a checkpoint but its weights.
 COMPANION_FILES = (*_MAIN_COMPANIONS, *_MINOR_COMPANIONS)
-_SAFETENSORS, _PYTORCH = "model.safetensors", "pytorch_model.bin"
-_NEEDED_FILES = ("config.json", *_MAIN_COMPANIONS, MANIFEST, f"{_SAFETENSORS}.index.json")
-_WANTED_FILES = (*_MINOR_COMPANIONS, MODELOPT_FILE, f"{_PYTORCH}.index.json", "LICENSE*")
+_SMALL_FILES = ("config.json", *COMPANION_FILES, *vocabulary.SOURCE_FILES)
+_NEEDED_FILES = ("config.json", *_MAIN_COMPANIONS, MANIFEST, index_name(SAFETENSORS))
+_WANTED_FILES = (*_MINOR_COMPANIONS, *vocabulary.SOURCE_FILES, MODELOPT_FILE, index_name(PYTORCH), "LICENSE*")
+_LISTINGS = (MANIFEST, *map(index_name, SHARDS))
 _AS_IT_IS = EngineOptions()
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -38,48 +39,59 @@ class CheckpointFiles:
     """Where the weights of a model or a draft head are. They may not be downloaded yet."""
 
     name: str
-    folder: Path
+    snapshot: Snapshot
     raw_config: dict[str, Any]  # with the user's overrides
     manifest: dict[str, Any] | None  # of a converted checkpoint
 
     @property
+    def folder(self) -> Path:
+        return self.snapshot.folder
+
+    @property
     def on_hub(self) -> bool:
-        return not Path(self.name).expanduser().is_dir()
+        return self.snapshot.stamps is None
 
     def tensors(self, open_pytorch: Callable[[Path], Tensors] | None = None) -> Tensors:
-        """Downloads the weights if need be."""
+        """Downloads the weights if need be. Call `check_unchanged` after reading them, and before using them."""
         if self.manifest is not None:
             self._fetch([f"{WEIGHTS}/*"])
-            return open_converted(self.folder, self.manifest)
+            return open_converted(self.snapshot, self.manifest)
         tensors: Tensors = {}
         for file in self.weight_files(pytorch=open_pytorch is not None):
-            held = open_pytorch(file) if open_pytorch and file.suffix == ".bin" else open_safetensors(file)
+            is_pickle = file.suffix == ".bin"
+            held = open_pytorch(file) if open_pytorch and is_pickle else open_safetensors(file, self.snapshot)
             if twice := held.keys() & tensors.keys():
                 raise InputError(f"{self.name} holds the tensor {min(twice)} twice, the second time in {file.name}")
             tensors |= held
         return tensors
 
     def weight_files(self, *, pytorch: bool) -> list[Path]:
-        for stem in (_SAFETENSORS, _PYTORCH) if pytorch else (_SAFETENSORS,):
-            weight_map = self.index(stem).get("weight_map", {})
-            if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-                raise InputError(f"the weight_map in {stem}.index.json of {self.name} must map tensors to files")
-            names = sorted(set(weight_map.values())) or [stem]
-            if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
-                raise InputError(f"{stem}.index.json of {self.name} names {outside[0]}, which is outside its folder")
-            self._fetch(names)
-            missing = [name for name in names if not (self.folder / name).is_file()]
-            if not missing:
-                return [self.folder / name for name in names]
-            if weight_map:
-                raise InputError(f"{self.name} has no {missing[0]}, which {stem}.index.json lists")
+        if self.manifest is not None:
+            return matching(self.folder, CHUNKS)
+        for single in (SAFETENSORS, PYTORCH) if pytorch else (SAFETENSORS,):
+            if files := find_weights(self.folder, single, self._fetch):
+                return files
         _refuse_gguf(self.name, self.folder)
-        other = f" or {_PYTORCH}" if pytorch else f"; if its weights are {_PYTORCH} files, run `spectre convert` on it"
-        raise InputError(f"{self.name} has no {_SAFETENSORS}{other}")
+        other = f" or {PYTORCH}" if pytorch else f"; if its weights are {PYTORCH} files, run `spectre convert` on it"
+        raise InputError(f"{self.name} has no {SAFETENSORS}{other}")
 
-    def index(self, stem: str = _SAFETENSORS) -> dict[str, Any]:
+    def small_files(self) -> list[Path]:
+        """Lists the files of the configs and of the tokenizer."""
+        return _expand(self.folder, _SMALL_FILES)
+
+    def check_unchanged(self) -> dict[Path, Stamp]:
+        """Raises InputError unless the files are as they were when it was opened. Returns the weight files' stamps."""
+        if (stamps := self.snapshot.stamps) is None:
+            return {}
+        files = self.weight_files(pytorch=True)
+        self.snapshot.check_settled(files)
+        removed = [file for file in stamps.keys() - set(files) if not file.exists()]
+        self.snapshot.check([*removed, *self.small_files(), *(self.folder / name for name in _LISTINGS)])
+        return {file: found for file in files if (found := stamps.get(file))}
+
+    def index(self, single: str = SAFETENSORS) -> dict[str, Any]:
         """Empty if the weights are in one file."""
-        return read_json(self.folder / f"{stem}.index.json", optional=True)
+        return read_json(self.folder / index_name(single), optional=True)
 
     def _fetch(self, names: list[str]) -> None:
         if self.on_hub and not all((self.folder / name).exists() for name in names):
@@ -92,13 +104,29 @@ class Checkpoint(CheckpointFiles):
 
     stored_config: ModelConfig
     config: ModelConfig  # after `--quantization`
+    token_count: int  # The rows of the embedding past these are padding.
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]  # the options of `SamplingParams` that generation_config.json sets
 
 
 def small_files(name: str, revision: str | None = None) -> Path:
     """The folder with a model's config and tokenizer, whether or not we can run the model."""
-    return _find_folder(name, _NEEDED_FILES, _WANTED_FILES, revision)
+    return _find_folder(name, _NEEDED_FILES, _WANTED_FILES, revision)[0]
+
+
+def take_snapshot(name: str, revision: str | None = None) -> Snapshot:
+    """Finds a model's folder, and notes the state of its files before any of them is used."""
+    folder, on_hub = _find_folder(name, _NEEDED_FILES, _WANTED_FILES, revision)
+    if on_hub:
+        return Snapshot(folder, None)
+    files = _expand(folder, (*_SMALL_FILES, *_LISTINGS, *SHARDS.values(), CHUNKS))
+    files += [folder / shard for single in SHARDS for shard in listed_shards(folder, single)]
+    return Snapshot(folder, {file: stamp(file) for file in files})
+
+
+def _expand(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    """A pattern without a wildcard gives its path even if there is no such file, so that a removal is noticed."""
+    return [file for each in patterns for file in (matching(folder, each) if "*" in each else [folder / each])]
 
 
 def read_manifest(folder: Path, name: str) -> dict[str, Any] | None:
@@ -112,24 +140,26 @@ def read_manifest(folder: Path, name: str) -> dict[str, Any] | None:
 
 def open_checkpoint(name: str, options: EngineOptions = _AS_IT_IS) -> Checkpoint:
     """Takes a folder or a hub id. Only small files are fetched, so a model that we can't run fails fast."""
-    return open_model(name, small_files(name, options.revision), options)
+    return open_model(name, take_snapshot(name, options.revision), options)
 
 
-def open_model(name: str, folder: Path, options: EngineOptions = _AS_IT_IS) -> Checkpoint:
-    """`folder` holds the small files of the model called `name`."""
+def open_model(name: str, snapshot: Snapshot, options: EngineOptions = _AS_IT_IS) -> Checkpoint:
+    folder = snapshot.folder
     manifest = read_manifest(folder, name)
     overrides = parse_overrides(options.json_model_override_args)
     raw = apply_overrides(read_json(folder / "config.json"), overrides)
     config = _model_config(raw, folder)
     generation = read_json(folder / "generation_config.json", optional=True)
+    tokenizers_eos, token_count = _ask_tokenizer(folder, config)
     # An override names all the end tokens, whether it is given now or was when the checkpoint was converted.
     if pinned := [each for each in (overrides, manifest or {}) if each.get("eos_token_id") is not None]:
         eos_ids = _listed_eos(pinned[0])
     else:
-        eos_ids = _listed_eos(raw) | _listed_eos(generation) | _tokenizers_eos(folder)
+        eos_ids = _listed_eos(raw) | _listed_eos(generation) | tokenizers_eos
         eos_ids = frozenset(token for token in eos_ids if token < config.vocab_size)  # The model can write no other.
     quantized = config.quantized(options.quantization)
-    return Checkpoint(name, folder, raw, manifest, config, quantized, eos_ids, _sampling(generation, name))
+    sampling = _sampling(generation, name)
+    return Checkpoint(name, snapshot, raw, manifest, config, quantized, token_count, eos_ids, sampling)
 
 
 def _model_config(raw: dict[str, Any], folder: Path) -> ModelConfig:
@@ -149,18 +179,17 @@ def _listed_eos(settings: dict[str, Any]) -> frozenset[int]:
     return frozenset(tokens)
 
 
-def _tokenizers_eos(folder: Path) -> frozenset[int]:
-    settings = read_json(folder / "tokenizer_config.json", optional=True)
-    older = read_json(folder / "special_tokens_map.json", optional=True)
-    # As in `transformers`, the older file wins only over a config of its own age.
-    first, second = (settings, older) if "added_tokens_decoder" in settings else (older, settings)
-    piece = first.get("eos_token") or second.get("eos_token")
-    piece = piece.get("content") if isinstance(piece, dict) else piece
-    token = None
-    if piece:
-        with contextlib.suppress(Exception):  # `Tokenizer` reports a file that is missing or broken.
-            token = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json")).token_to_id(piece)
-    return frozenset(() if token is None else (token,))
+def _ask_tokenizer(folder: Path, config: ModelConfig) -> tuple[frozenset[int], int]:
+    """Returns the tokenizer's end token, if it has one, and the number of its tokens."""
+    settings = vocabulary.read_settings(folder)
+    try:
+        backend = vocabulary.read_backend(folder, settings)
+    except InputError:  # `Tokenizer` reports a file that is missing or broken, and an update needs none.
+        return frozenset(), config.vocab_size
+    vocabulary.add_declared_tokens(backend, folder, settings)
+    piece = vocabulary.named_tokens(settings).get("eos_token")
+    token = backend.token_to_id(piece) if piece else None
+    return frozenset(() if token is None else (token,)), backend.get_vocab_size()
 
 
 def _sampling(generation: dict[str, Any], name: str) -> dict[str, Any]:
@@ -179,7 +208,7 @@ def config_file(name: str, revision: str | None = None) -> Path:
     path = Path(name).expanduser()
     if path.suffix.lower() == ".json" and path.is_file():
         return path
-    return _find_folder(name, ["config.json"], [MODELOPT_FILE], revision) / "config.json"
+    return _find_folder(name, ["config.json"], [MODELOPT_FILE], revision)[0] / "config.json"
 
 
 def read_config(name: str, options: EngineOptions) -> ModelConfig:
@@ -189,9 +218,10 @@ def read_config(name: str, options: EngineOptions) -> ModelConfig:
     return _model_config(raw, file.parent).quantized(options.quantization)
 
 
-def _find_folder(name: str, needed: Sequence[str], wanted: Sequence[str], revision: str | None) -> Path:
+def _find_folder(name: str, needed: Sequence[str], wanted: Sequence[str], revision: str | None) -> tuple[Path, bool]:
+    """Returns the folder, with its links resolved, and whether it is in the hub's cache."""
     try:
-        folder = Path(name).expanduser()
+        folder = Path(name).expanduser().resolve()
         is_folder = bool(name) and folder.is_dir()
     except (OSError, RuntimeError, ValueError) as error:  # A name that is too long, or of an unknown user's home.
         raise InputError(f"model {name[:200]!r} is not a folder: {error}") from error
@@ -199,37 +229,14 @@ def _find_folder(name: str, needed: Sequence[str], wanted: Sequence[str], revisi
         _refuse_gguf(name, folder)
         if folder.exists() or name.startswith((".", "/", "~")):
             raise InputError(f"model {name!r} is not a folder")
-        return hub.fetch_small_files(name, needed, wanted, revision)
+        return hub.fetch_small_files(name, needed, wanted, revision), True
     if revision:
         raise InputError(f"a revision goes with a hub id, and {name} is a folder")
     if not (folder / "config.json").exists():
         _refuse_gguf(name, folder)
-    return folder
+    return folder, False
 
 
 def _refuse_gguf(name: str, path: Path) -> None:
-    if name.lower().endswith((".gguf", "-gguf")) or (name and any(path.glob("*.gguf"))):
+    if name.lower().endswith((".gguf", "-gguf")) or (name and matching(path, "*.gguf")):
         raise InputError(f"{name} is in the GGUF format, which is not supported: {FOREIGN_ADVICE}")
-
-
-def read_text(path: Path) -> str:
-    """Reads UTF-8 with or without a byte-order mark, or UTF-16 as Windows shells write it."""
-    try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text: {error}") from error
-
-
-def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object")
-    return content

@@ -8,9 +8,11 @@ import numpy as np
 import tensorstore
 
 from spectre_jax.core.errors import InputError, check_int, first_line
+from spectre_jax.weights.snapshot import Snapshot
 from spectre_jax.weights.stored import Box, Stored, Tensors
 
 MANIFEST, WEIGHTS = "spectre.json", "weights"
+CHUNKS = f"{WEIGHTS}/*/*/[0-9]*"  # the files that hold the values
 FORMAT_VERSION = 1
 _CACHE_BYTES = 256 << 20
 
@@ -25,7 +27,8 @@ def check_version(manifest: dict[str, Any], model: str) -> None:
         )
 
 
-def open_converted(folder: Path, manifest: dict[str, Any]) -> Tensors:
+def open_converted(snapshot: Snapshot, manifest: dict[str, Any]) -> Tensors:
+    folder = snapshot.folder
     # Neighbouring reads share chunks.
     tensors, cache = {}, tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
     try:
@@ -35,7 +38,9 @@ def open_converted(folder: Path, manifest: dict[str, Any]) -> Tensors:
                 if not (path / ".zarray").is_file():
                     raise InputError(f"{folder} lacks the tensor {name}: {path / '.zarray'} is missing")
                 tensors[name] = Stored(
-                    shape, entry["dtype"], functools.partial(_read, path, shape, entry["dtype"], cache)
+                    shape,
+                    entry["dtype"],
+                    functools.partial(_read_unmoved, snapshot, path, shape, entry["dtype"], cache),
                 )
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder / MANIFEST} is damaged: {error!r}") from error
@@ -46,6 +51,15 @@ def array_spec(path: Path) -> dict[str, Any]:
     """For TensorStore. Every chunk is stored, so that one which is lost is an error, and doesn't read as zeros."""
     complete = {"store_data_equal_to_fill_value": True, "fill_missing_data_reads": False}
     return {"driver": "zarr", "kvstore": {"driver": "file", "path": f"{path.resolve()}/"}, **complete}
+
+
+def _read_unmoved(snapshot: Snapshot, *arguments: Any) -> np.ndarray:
+    """Chunks are opened by their paths, so the manifest shows whether another folder has taken this one's place."""
+    manifest = [snapshot.folder / MANIFEST]
+    snapshot.check(manifest)
+    values = _read(*arguments)
+    snapshot.check(manifest)
+    return values
 
 
 def _read(path: Path, shape: tuple[int, ...], dtype: str, cache: tensorstore.Context, box: Box) -> np.ndarray:

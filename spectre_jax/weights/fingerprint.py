@@ -1,27 +1,48 @@
-"""Tells two checkpoints of one shape apart, from a small sample of their values."""
+"""Tells two checkpoints of one shape apart."""
 
+import concurrent.futures
 import hashlib
 import re
 
 import numpy as np
 
-from spectre_jax.weights.stored import Tensors
-
-_SAMPLED_TENSORS = 256  # of the layers'
+from spectre_jax.weights.checkpoint import Checkpoint
+from spectre_jax.weights.inventory import take_inventory
+from spectre_jax.weights.loader import READERS
+from spectre_jax.weights.stored import Stored, Tensors, bands
+from spectre_jax.weights.text_files import read_text
 
 
 def fingerprint(tensors: Tensors) -> str:
-    """Of an inventory, so that it is the same for a checkpoint and its converted copy.
+    """Hashes one row of each tensor of an inventory, so that hosts can compare weights without reading them all.
 
-    Training changes nearly every value of the tensors that it changes, so one row of each is enough.
+    Training changes nearly every value of the tensors that it changes. The first expert stands for its layer's.
     """
-    in_layers = [name for name in tensors if ".layers." in name and not re.search(r"\.experts\.[1-9]", name)]
-    # In the order of their digests, since a stride could miss one kind of tensor in every layer.
-    in_layers.sort(key=lambda name: hashlib.sha256(name.encode()).digest())
     digest = hashlib.sha256()
-    for name in sorted(name for name in tensors if ".layers." not in name) + in_layers[:_SAMPLED_TENSORS]:
+    for name in sorted(name for name in tensors if not re.search(r"\.experts\.[1-9]", name)):
         rows, *columns = tensors[name].whole
         if columns:
             rows = slice(rows.stop // 2, rows.stop // 2 + 1)
         digest.update(tensors[name].read((rows, *columns)).astype(np.float32).tobytes())
     return digest.hexdigest()[:8]
+
+
+def full_fingerprint(checkpoint: Checkpoint) -> str:
+    """Hashes every weight, the configs and the tokenizer. Answer files store this, so it must never change."""
+    tensors, _ = take_inventory(checkpoint.tensors(), checkpoint.stored_config, checkpoint.name)
+    digest = hashlib.sha256()
+    with concurrent.futures.ThreadPoolExecutor(READERS, thread_name_prefix="spectre-load") as pool:
+        for part in pool.map(_hash_values, (tensors[name] for name in sorted(tensors))):
+            digest.update(part)
+    for file in sorted(checkpoint.small_files()):
+        if file.is_file() and file.suffix != ".model":  # SentencePiece's file is not text, and is never served from.
+            digest.update(read_text(file).encode())
+    checkpoint.check_unchanged()
+    return digest.hexdigest()[:16]
+
+
+def _hash_values(tensor: Stored) -> bytes:
+    digest = hashlib.sha256()
+    for band in bands(tensor.whole):
+        digest.update(np.ascontiguousarray(tensor.read(band)).view(np.uint8).data)
+    return digest.digest()

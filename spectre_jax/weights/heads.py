@@ -1,7 +1,6 @@
 """Finds a draft head's checkpoint, holds its tensors against its config, and loads it."""
 
 import dataclasses
-from pathlib import Path
 
 import numpy as np
 
@@ -16,15 +15,17 @@ from spectre_jax.weights.checkpoint import (
     CheckpointFiles,
     config_file,
     open_model,
-    read_json,
     read_manifest,
-    small_files,
+    take_snapshot,
 )
 from spectre_jax.weights.head_layouts import parse_head_config
 from spectre_jax.weights.head_name_map import D2T, EMBEDDING, OUTPUT_LAYER, head_parameters
+from spectre_jax.weights.inspection import Inspection
 from spectre_jax.weights.inventory import FLOATS, Expected, check_tensors, sizing_placement
-from spectre_jax.weights.loader import exact_placement, fill_parameters
+from spectre_jax.weights.loader import exact_placement, fill_parameters, log_rounding
+from spectre_jax.weights.snapshot import Snapshot
 from spectre_jax.weights.stored import Stored, Tensors
+from spectre_jax.weights.text_files import read_json
 
 # Training needs these, and some checkpoints keep them.
 _UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
@@ -38,16 +39,15 @@ class HeadCheckpoint(CheckpointFiles):
     config: HeadConfig
 
 
-def open_head(name: str, folder: Path) -> HeadCheckpoint:
-    """`folder` holds the small files of the head called `name`."""
-    manifest, raw = read_manifest(folder, name), read_json(folder / "config.json")
-    return HeadCheckpoint(name, folder, raw, manifest, parse_head_config(raw))
+def open_head(name: str, snapshot: Snapshot) -> HeadCheckpoint:
+    manifest, raw = read_manifest(snapshot.folder, name), read_json(snapshot.folder / "config.json")
+    return HeadCheckpoint(name, snapshot, raw, manifest, parse_head_config(raw))
 
 
 def open_draft(name: str) -> Checkpoint | HeadCheckpoint:
     """Takes a folder or a hub id, of a model or of a head. Only small files are fetched."""
-    folder = small_files(name)
-    return open_head(name, folder) if is_head(read_json(folder / "config.json")) else open_model(name, folder)
+    snapshot = take_snapshot(name)
+    return (open_head if is_head(read_json(snapshot.folder / "config.json")) else open_model)(name, snapshot)
 
 
 def read_draft_config(name: str) -> ModelConfig | HeadConfig:
@@ -80,7 +80,9 @@ def load_head(head: HeadCheckpoint, target: ModelConfig, placement: Placement, *
         tokens = _draft_tokens(tensors[D2T])
         tensors[D2T] = Stored(tokens.shape, tokens.dtype.name, tokens.__getitem__)
     model = build_head(head.config, target, exact_placement(placement, tensors))
-    fill_parameters(head_parameters(model), tensors, progress=progress)
+    log_rounding(tensors, model.placement, head.name)
+    fill_parameters(head_parameters(model), Inspection(tensors, head.name).tensors, progress=progress)
+    head.check_unchanged()
     return model
 
 

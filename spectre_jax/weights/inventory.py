@@ -58,10 +58,14 @@ def check_tensors(found: Tensors, expected: Expected, model: str) -> None:
         raise InputError(f"{model} holds the tensor {unknown[0]}, for which its config.json has no place")
 
 
-def has_bfloat16_matrices(tensors: Tensors) -> bool:
-    """Whether every matrix that isn't quantized is."""
+def matrix_types(tensors: Tensors) -> set[str]:
+    """Returns the types of the matrices that aren't quantized."""
     matrices = (each for name, each in tensors.items() if len(each.shape) > 1 and not name.endswith(SCALES))
-    return all(each.dtype == "bfloat16" for each in matrices if each.dtype in FLOATS)
+    return {each.dtype for each in matrices if each.dtype in FLOATS}
+
+
+def has_bfloat16_matrices(tensors: Tensors) -> bool:
+    return matrix_types(tensors) <= {"bfloat16"}
 
 
 def sizing_placement() -> Placement:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import logging
 import math
 import os
 
@@ -16,11 +17,15 @@ from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.packed import Packed
 from spectre_jax.models.placement import Placement
 from spectre_jax.weights.checkpoint import Checkpoint
-from spectre_jax.weights.inventory import has_bfloat16_matrices, take_inventory
+from spectre_jax.weights.inspection import Inspection
+from spectre_jax.weights.inventory import has_bfloat16_matrices, matrix_types, take_inventory
 from spectre_jax.weights.name_map import Piece, parameters
 from spectre_jax.weights.packing import pack_into
+from spectre_jax.weights.provenance import PROVENANCE, Provenance
 from spectre_jax.weights.quantized import requantize, widened, with_row_scales
 from spectre_jax.weights.stored import Box, Tensors, bands
+
+logger = logging.getLogger(__name__)
 
 READERS = min(16, os.cpu_count() or 1)
 _ALIGNMENT = 64
@@ -30,9 +35,20 @@ def load_decoder(checkpoint: Checkpoint, placement: Placement, *, progress: bool
     tensors, tied = take_inventory(checkpoint.tensors(), checkpoint.stored_config, checkpoint.name)
     config = dataclasses.replace(checkpoint.config, tied_embeddings=tied)
     model = Decoder(config, exact_placement(placement, tensors))
-    tensors = as_parameters(tensors, checkpoint.stored_config, config, model)
-    fill_parameters(parameters(model), tensors, progress=progress)
+    log_rounding(tensors, model.placement, checkpoint.name)
+    inspection = Inspection(tensors, checkpoint.name)
+    views = as_parameters(inspection.tensors, checkpoint.stored_config, config, model)
+    fill_parameters(parameters(model), views, progress=progress)
+    PROVENANCE[model] = Provenance(checkpoint.check_unchanged(), inspection.filled_rows)
     return model
+
+
+def log_rounding(tensors: Tensors, placement: Placement, name: str) -> None:
+    """Warns if the model will hold these tensors' values less exactly than they are stored."""
+    is_bfloat16 = placement.packs_bfloat16 or placement.dtype.name == "bfloat16"
+    if is_bfloat16 and (others := sorted(matrix_types(tensors) - {"bfloat16"})):
+        stored = " and ".join(others)
+        logger.warning("%s is stored in %s, and is rounded to bfloat16: --dtype float32 keeps it whole", name, stored)
 
 
 def exact_placement(placement: Placement, tensors: Tensors) -> Placement:

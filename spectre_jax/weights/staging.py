@@ -7,7 +7,6 @@ memory, while the old ones serve. Nothing about the checkpoint can go wrong afte
 import concurrent.futures
 import dataclasses
 import functools
-import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,13 +23,13 @@ from spectre_jax.weights.arrays import open_arrays
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.fingerprint import fingerprint
 from spectre_jax.weights.host_memory import free_host_bytes
-from spectre_jax.weights.inventory import has_bfloat16_matrices, take_inventory
-from spectre_jax.weights.loader import READERS, as_parameters, read_shard
+from spectre_jax.weights.inspection import Inspection
+from spectre_jax.weights.inventory import take_inventory
+from spectre_jax.weights.loader import READERS, as_parameters, log_rounding, read_shard
 from spectre_jax.weights.name_map import EMBEDDING, HEAD, parameters
+from spectre_jax.weights.provenance import PROVENANCE, Provenance, check_all_replaced, check_no_new_zeros
 from spectre_jax.weights.quantized import SCALES
-from spectre_jax.weights.stored import Box, Stored, Tensors
-
-logger = logging.getLogger(__name__)
+from spectre_jax.weights.stored import Box, Tensors
 
 WeightSource = str | Mapping[str, Any]  # a folder or a hub id; or arrays by their checkpoint names
 _Bounds = tuple[tuple[int, int], ...]  # of a shard. Unlike slices, they can be a key.
@@ -39,7 +38,9 @@ _ARRAYS = "the mapping of arrays"
 
 @dataclasses.dataclass
 class StagedWeights:
+    model: Decoder
     fingerprint: str
+    provenance: Provenance
     shards: list[tuple[nnx.Param, dict[_Bounds, np.ndarray]]]  # those that this host's devices hold
 
     def install(self) -> None:
@@ -54,6 +55,7 @@ class StagedWeights:
             param.set_value(new)
             installed.append(new)
         jax.block_until_ready(installed)
+        PROVENANCE[self.model] = self.provenance
 
 
 def stage_weights(
@@ -64,42 +66,44 @@ def stage_weights(
     check_alive: Callable[[], None] = lambda: None,
 ) -> StagedWeights:
     """`model` was loaded from `served`, and is left as it is. `check_alive` may raise to end the reading early."""
-    tensors, stored, name = _open(source, served, options)
+    checkpoint = _open_checkpoint(source, served, options) if isinstance(source, str) else None
+    tensors, stored = (checkpoint.tensors(), checkpoint.stored_config) if checkpoint else _open_arrays(source, served)
+    name = checkpoint.name if checkpoint else _ARRAYS
     tensors = _fit_output_layer(tensors, stored, model, name)
-    if model.placement.packs_bfloat16 and not has_bfloat16_matrices(tensors):
-        logger.warning("%s is rounded to bfloat16, as the served model is: --dtype float32 would keep it whole", name)
     params = parameters(model)
     _check_room([param.get_value() for param, _ in params])
-    staged = StagedWeights(fingerprint(tensors), [])
 
-    checked = {
-        key: dataclasses.replace(tensor, read=functools.partial(_read_finite, tensor, f"{key} in {name}"))
-        for key, tensor in tensors.items()
-    }
-    views = as_parameters(checked, stored, served.config, model)
+    sample, inspection, staged = fingerprint(tensors), Inspection(tensors, name), []
+    views = as_parameters(inspection.tensors, stored, served.config, model)
     with concurrent.futures.ThreadPoolExecutor(READERS, thread_name_prefix="spectre-load") as pool:
         for param, pieces in params:
             check_alive()
             like = param.get_value()
             shards = {bounds: read_shard(param, pieces, views, pool, box) for bounds, box in _own_shards(like).items()}
-            staged.shards.append((param, shards))
-    return staged
+            staged.append((param, shards))
+
+    old, new = PROVENANCE[model], Provenance(checkpoint.check_unchanged() if checkpoint else {}, inspection.filled_rows)
+    check_all_replaced(old.files, new.files, name)
+    check_no_new_zeros(old.filled_rows, new.filled_rows, name, served.token_count)
+    log_rounding(tensors, model.placement, name)
+    return StagedWeights(model, sample, new, staged)
 
 
-def _open(source: WeightSource, served: Checkpoint, options: EngineOptions) -> tuple[Tensors, ModelConfig, str]:
-    """The tensors, the config that they are stored under, and what to call them."""
-    if isinstance(source, str):
-        # The revision was the first model's.
-        checkpoint = open_checkpoint(source, dataclasses.replace(options, revision=None))
-        _check_config(checkpoint.stored_config, served.config, source)
-        return checkpoint.tensors(), checkpoint.stored_config, source
+def _open_checkpoint(source: str, served: Checkpoint, options: EngineOptions) -> Checkpoint:
+    checkpoint = open_checkpoint(source, dataclasses.replace(options, revision=None))  # That was the first model's.
+    _check_config(checkpoint.stored_config, served.config, source)
+    return checkpoint
+
+
+def _open_arrays(source: object, served: Checkpoint) -> tuple[Tensors, ModelConfig]:
+    """Returns the tensors, and the config that they are stored under."""
     if not isinstance(source, Mapping):
         raise InputError(f"weights come from a folder, a hub id or a mapping of arrays, not {type(source).__name__}")
     tensors, stored = open_arrays(source), served.stored_config
     if not any(name.endswith(SCALES) for name in tensors):
         stored = dataclasses.replace(stored, quantization=None)
     _check_config(stored, served.config, _ARRAYS)
-    return tensors, stored, _ARRAYS
+    return tensors, stored
 
 
 def _check_config(stored: ModelConfig, served: ModelConfig, name: str) -> None:
@@ -129,13 +133,6 @@ def _check_room(arrays: list[jax.Array]) -> None:
             f"new weights wait in the host's memory, where they need {needed / 1e9:.1f} GB, "
             f"and {free / 1e9:.1f} GB are free"
         )
-
-
-def _read_finite(tensor: Stored, name: str, box: Box) -> np.ndarray:
-    values = tensor.read(box)
-    if not np.isfinite(values).all():
-        raise InputError(f"{name} holds NaN or infinity")
-    return values
 
 
 def _own_shards(array: jax.Array) -> dict[_Bounds, Box]:

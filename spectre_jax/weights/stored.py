@@ -4,14 +4,16 @@ import dataclasses
 import functools
 import json
 import math
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from spectre_jax.core.errors import InputError
+from spectre_jax.weights.snapshot import Snapshot
 
 Box = tuple[slice, ...]  # with a start and a stop for every axis
 
@@ -26,6 +28,7 @@ _DTYPES = {
     "I64": "i8",
 }
 _BAND_ELEMENTS = 1 << 22
+_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,33 +57,54 @@ def bands(box: Box) -> Iterator[Box]:
         yield (slice(start, min(start + step, rows.stop)), *rest)
 
 
-def open_safetensors(file: Path) -> Tensors:
-    """The library checks the file. We read it ourselves, since the library gives NumPy no FP8."""
-    try:
-        with safe_open(file, framework="numpy"), file.open("rb") as stream:
-            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-            data = stream.tell()
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{file} is cut short or is not a safetensors file: {error}") from error
+def open_safetensors(file: Path, snapshot: Snapshot) -> Tensors:
+    """The library is not used: it gives NumPy no FP8, and maps the file, so truncating that would kill the process."""
+    with snapshot.reading(file) as stream:
+        try:
+            entries = _read_header(stream)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise InputError(f"{file} is cut short or is not a safetensors file: {error}") from error
+    return {
+        name: Stored(shape, dtype, functools.partial(_read, snapshot, file, offset, shape, dtype))
+        for name, (offset, shape, dtype) in entries.items()
+    }
+
+
+def _read_header(stream: BinaryIO) -> dict[str, tuple[int, tuple[int, ...], str]]:
+    """Returns each tensor's offset in the file, its shape and its type. The tensors must fill the file exactly."""
+    length = int.from_bytes(stream.read(8), "little")
+    if length > _MOST_HEADER_BYTES:
+        raise ValueError("its header is too large")
+    header = json.loads(stream.read(length))
     header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        shape, kind = tuple(entry["shape"]), entry["dtype"]
+    entries, position = {}, 8 + length
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        shape, kind, (start, stop) = tuple(entry["shape"]), entry["dtype"], entry["data_offsets"]
+        if not all(isinstance(number, int) and number >= 0 for number in (*shape, start, stop)):
+            raise ValueError(f"{name} has an invalid shape or offset")
         dtype = np.dtype(_DTYPES[kind]).name if kind in _DTYPES else kind
-        tensors[name] = Stored(
-            shape, dtype, functools.partial(_read, file, data + entry["data_offsets"][0], shape, dtype)
-        )
-    return tensors
+        is_whole = kind not in _DTYPES or stop - start == math.prod(shape) * np.dtype(dtype).itemsize
+        if 8 + length + start != position or not is_whole:
+            raise ValueError(f"the offsets of {name} don't fit its shape or its neighbours")
+        entries[name] = (position, shape, dtype)
+        position += stop - start
+    if position != (size := os.fstat(stream.fileno()).st_size):
+        raise ValueError(f"it has {size} bytes, and its header describes {position}")
+    return entries
 
 
-def _read(file: Path, offset: int, shape: tuple[int, ...], dtype: str, box: Box) -> np.ndarray:
-    (rows, *rest), kind = box, np.dtype(dtype)
-    offset += rows.start * math.prod(shape[1:]) * kind.itemsize
-    shape = (rows.stop - rows.start, *shape[1:])
-    try:
-        if tuple(side.stop - side.start for side in rest) == shape[1:]:
-            return np.fromfile(file, kind, math.prod(shape), offset=offset).reshape(shape)
-        # Mapped, so that only the pages of these columns are read.
-        return np.array(np.memmap(file, kind, "r", offset, shape)[:, *rest])
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {file}: {error}") from error
+def _read(snapshot: Snapshot, file: Path, offset: int, shape: tuple[int, ...], dtype: str, box: Box) -> np.ndarray:
+    (rows, *rest), result = box, np.empty([side.stop - side.start for side in box], dtype)
+
+    def fill(array: np.ndarray) -> np.ndarray:
+        if stream.readinto(array.view(np.uint8).data) != array.nbytes:
+            raise InputError(f"{file} is cut short")
+        return array
+
+    with snapshot.reading(file) as stream:
+        stream.seek(offset + rows.start * math.prod(shape[1:]) * result.itemsize)
+        if result.shape[1:] == shape[1:]:
+            return fill(result)
+        for band, *_ in bands((slice(0, len(result)), *(slice(0, size) for size in shape[1:]))):
+            result[band] = fill(np.empty((band.stop - band.start, *shape[1:]), dtype))[:, *rest]
+        return result

@@ -10,7 +10,9 @@ from typing import Any
 import tokenizers
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.weights.checkpoint import Checkpoint, read_json, read_text
+from spectre_jax.weights import vocabulary
+from spectre_jax.weights.checkpoint import Checkpoint
+from spectre_jax.weights.text_files import read_text
 
 # A byte-level vocabulary spells a visible byte as itself, and the others with the characters from 256 up.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -22,24 +24,16 @@ _LONG = 1024  # tokens, from which it is worth releasing the GIL
 class Tokenizer:
     def __init__(self, source: Checkpoint | Path) -> None:
         folder = source if isinstance(source, Path) else source.folder
-        path = folder / "tokenizer.json"
-        self.definition = read_text(path)
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(self.definition)
-        except Exception as error:  # The library raises nothing narrower.
-            raise InputError(f"{path} is not a valid tokenizer: {error}") from error
+        settings = vocabulary.read_settings(folder)
+        self._backend = vocabulary.read_backend(folder, settings)
+        self._added_in_file = frozenset(self._backend.get_added_tokens_decoder())
+        vocabulary.add_declared_tokens(self._backend, folder, settings)
         # Some files keep the settings that they were trained with, which would silently cut a prompt.
         self._backend.no_truncation()
         self._backend.no_padding()
         self._byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
 
-        settings = read_json(folder / "tokenizer_config.json", optional=True)
-        older = read_json(folder / "special_tokens_map.json", optional=True)
-        self.special_tokens: dict[str, str] = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key in ("bos_token", "eos_token", "pad_token", "unk_token")
-            if (value := settings.get(key) or older.get(key))
-        }
+        self.special_tokens = vocabulary.named_tokens(settings)
         added = self._backend.get_added_tokens_decoder()
         self.special_texts = {token: each.content for token, each in added.items() if each.special}
         self.vocab_size = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
@@ -47,6 +41,13 @@ class Tokenizer:
         templates = _read_templates(folder, settings)
         self.chat_template: str | None = templates.get("default")
         self.tool_template: str | None = templates.get("tool_use")  # takes its place when there are tools
+        if isinstance(source, Checkpoint):
+            source.snapshot.check(source.small_files())
+
+    @property
+    def definition(self) -> str:
+        """The whole tokenizer in the format of tokenizer.json, with the tokens that other files declare."""
+        return self._backend.to_str()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -80,9 +81,9 @@ class Tokenizer:
         Added tokens are left out. Models of one family differ in them, as a base model and its chat model
         do, and a drafter that misreads a rare marker only guesses worse.
         """
-        added = self._backend.get_added_tokens_decoder()
-        vocabulary = sorted((index, piece) for piece, index in self._backend.get_vocab().items() if index not in added)
-        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+        pieces = self._backend.get_vocab(with_added_tokens=False)
+        shared = sorted((index, piece) for piece, index in pieces.items() if index not in self._added_in_file)
+        return hashlib.sha256(json.dumps(shared).encode()).hexdigest()
 
     def _apply_bos_setting(self, settings: dict[str, Any]) -> None:
         """`add_bos_token` overrules tokenizer.json, as in SGLang. Only Llama's tokenizer class lets it say no."""

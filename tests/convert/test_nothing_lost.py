@@ -1,6 +1,7 @@
 """The destination appears whole or not at all."""
 
 import collections
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from convert import conversion
+from convert import conversion, staging
 from convert.staging import Staging
 from spectre_jax.weights import checkpoint
 from tests.support.checkpoints import edited_copy, write_checkpoint
@@ -141,6 +142,33 @@ def test_only_a_converted_checkpoint_is_replaced_and_only_with_overwrite(convert
     for precious in (inside, tmp_path, Path(inside, "config.json")):
         assert "only a converted checkpoint" in convert(target_model, precious, "--overwrite", status=1)
     assert contents(inside) == contents(tmp_path / "out") == contents(target_model)
+
+
+@pytest.mark.parametrize(
+    "name", ["evals/results.jsonl", "LICENSE-notes", "weights/notes.txt", "weights/00000/lm_head.weight/a", ".git/HEAD"]
+)
+def test_overwrite_deletes_nothing_that_convert_did_not_write(convert, target_model, draft_model, tmp_path, name):
+    convert(target_model, tmp_path / "out")
+    precious = tmp_path / "out" / name
+    precious.parent.mkdir(exist_ok=True)
+    precious.write_text("mine")
+    assert f"holds {name}, which convert did not" in convert(draft_model, tmp_path / "out", "--overwrite", status=1)
+    assert (precious.read_text(), contents(tmp_path / "out")) == ("mine", contents(target_model))
+
+
+def test_file_that_appears_just_before_the_overwrite_is_kept(convert, target_model, tmp_path, monkeypatch):
+    convert(target_model, tmp_path / "out")
+    monkeypatch.setattr(staging, "_sync", lambda _: (tmp_path / "out.partial/new").exists() and notes.write_text("a"))
+    notes = tmp_path / "out" / "notes"
+    convert(target_model, tmp_path / "out", "--overwrite")
+    assert names(tmp_path / "out.partial/old") == ["notes"]
+    assert "holds notes" in convert(target_model, tmp_path / "out", "--overwrite", status=1)
+
+
+def test_checkpoint_of_an_earlier_release_is_overwritten(convert, target_model, tmp_path):
+    stored = min(Path(__file__).with_name("format_1").glob("*/spectre.json")).parent
+    convert(target_model, shutil.copytree(stored, tmp_path / "out"), "--overwrite")
+    assert (names(tmp_path), contents(tmp_path / "out")) == (["out"], contents(target_model))
 
 
 def test_staging_folder_is_neither_shared_nor_taken_from_the_user(convert, target_model, tmp_path):

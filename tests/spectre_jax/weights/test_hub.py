@@ -92,6 +92,11 @@ def test_offline_start_needs_no_more_than_transformers_leaves_in_the_cache(hub, 
         open_checkpoint(REPO)
 
 
+def test_shards_without_an_index_are_fetched(hub):
+    hub.files["model-00001-of-00001.safetensors"] = hub.files.pop("model.safetensors")
+    assert "lm_head.weight" in open_checkpoint(REPO).tensors()
+
+
 @pytest.mark.parametrize(("refusal", "cause"), [((401, "GatedRepo"), "gated"), ((401, "RepoNotFound"), "private")])
 def test_model_that_needs_a_token_says_so(hub, refusal, cause):
     hub.refusal = refusal

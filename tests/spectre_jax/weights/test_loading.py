@@ -1,9 +1,12 @@
 import json
 import math
+import os
+import shutil
 
 import numpy as np
 import pytest
 import transformers
+from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from spectre_jax import SpectreError
@@ -40,6 +43,14 @@ NAME = "model.layers.1.self_attn.k_proj.weight"
         (dict(layer_types=["full_attention", "sliding_attention"]), "layer_types"),
         (dict(dual_chunk_attention_config={"chunk_size": 64}), "dual_chunk_attention_config"),
         (dict(use_sliding_window=True), "use_sliding_window"),
+        (dict(rope_is_neox_style=False), "rope_is_neox_style"),
+        (dict(final_logit_softcapping=30.0), "final_logit_softcapping"),
+        (dict(logit_scale=0.5), "logit_scale"),
+        (dict(attention_chunk_size=64, layer_types=None), "attention_chunk_size"),
+        (
+            dict(architectures=["LlamaForCausalLM"], sliding_window=64, use_sliding_window=None, layer_types=None),
+            "sets sliding_window",
+        ),
         (dict(hidden_act="gelu"), "hidden_act"),
         (dict(quantization_config={"quant_method": "awq"}), "AWQ is not supported"),
         (dict(quantization_config={"quant_method": "gptq"}), "GPTQ is not supported"),
@@ -106,6 +117,7 @@ CONFIGS = {
     "yarn by rope_parameters and rope_type": dict(
         rope_parameters=dict(rope_type="yarn", rope_theta=500, mscale=2.0, mscale_all_dim=0.5, **YARN)
     ),
+    "a window that is off": dict(sliding_window=16, layer_types=None, rope_is_neox_style=True),
     "llama3": old_rope(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0, **YARN),
     "linear": old_rope(type="linear", factor=3.0),
 }
@@ -167,6 +179,52 @@ def test_experts_may_be_saved_stacked(moe_model, tmp_path):
     load_reference(moe_model).save_pretrained(folder, save_original_format=False)
     assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
     assert_logits_match(folder, moe_model, tp_size=2)
+
+
+def test_shards_load_without_an_index_or_with_one_of_an_earlier_save(target_model, tmp_path):
+    index = tmp_path / "model.safetensors.index.json"
+    folder = write_checkpoint(tmp_path, shard_size="200KB")
+    stale = index.read_text().replace("-of-0", "-of-9")
+    index.unlink()
+    save_file({"lora": np.ones(2)}, tmp_path / "adapter_model.safetensors")
+    assert_logits_match(folder, target_model)
+    index.write_text(stale)
+    assert_logits_match(folder, target_model)
+
+
+def test_later_of_two_saves_into_one_folder_loads(target_model, draft_model, tmp_path):
+    folder = write_checkpoint(tmp_path, shard_size="200KB")
+    shards = sorted(tmp_path.glob("model-*"))
+    single = shutil.copy(f"{draft_model}/model.safetensors", tmp_path)
+    assert_logits_match(folder, draft_model)
+    os.utime(single, (0, 0))
+    assert_logits_match(folder, target_model)
+    for shard in shards:  # Saving with `transformers` removes the old shards, and may leave their index.
+        shard.unlink()
+    assert_logits_match(folder, draft_model)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda _: b"",
+        lambda data: data + b"\0",
+        lambda data: data[:50],
+        lambda data: data.replace(b'"shape":[64]', b'"shape":[65]', 1),
+        lambda data: data.replace(b'"shape":[64]', b'"shape":"64"', 1),
+        lambda data: data.replace(b'"data_offsets":[0,', b'"data_offsets":[4,'),
+        lambda _: b"version https://git-lfs.github.com/spec/v1",
+        lambda _: (2).to_bytes(8, "little") + b"[]",
+    ],
+)
+def test_file_that_the_safetensors_library_refuses_is_refused(target_model, tmp_path, damage):
+    file = tmp_path / "model.safetensors"
+    folder = edited_copy(target_model, tmp_path)
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(SafetensorError):
+        load_file(file)
+    with pytest.raises(SpectreError, match="is not a safetensors file"):
+        open_checkpoint(folder).tensors()
 
 
 def test_gguf_is_named(tmp_path):

@@ -1,5 +1,6 @@
 """Staged weights against those that a start from the same checkpoint loads."""
 
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +15,7 @@ from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.weights import host_memory, staging
 from spectre_jax.weights.checkpoint import open_checkpoint
+from spectre_jax.weights.fingerprint import full_fingerprint
 from spectre_jax.weights.name_map import EMBEDDING, HEAD
 from tests.support import forward
 from tests.support.checkpoints import edit_tensors, edited_copy, write_checkpoint, write_fp8
@@ -112,3 +114,15 @@ def test_fingerprint_follows_the_values_and_not_the_files(target_model, tmp_path
     tuned = edit_tensors(edited_copy(target_model, tmp_path / "tuned"), lambda tensors: tensors[name].mul_(1.001))
     same, also_same, other = (stage(target_model, each)[1].fingerprint for each in (target_model, resharded, tuned))
     assert same == also_same != other
+
+
+def test_full_fingerprint_follows_every_value_and_the_small_files(moe_model, tmp_path):
+    def of(folder):
+        return full_fingerprint(open_checkpoint(folder))
+
+    found = [of(moe_model), of(edited_copy(moe_model, tmp_path / "config", rms_norm_eps=0.1))]
+    for name in (EMBEDDING, "model.layers.1.mlp.experts.11.down_proj.weight"):
+        tuned = shutil.copytree(moe_model, tmp_path / name)
+        found.append(of(edit_tensors(tuned, lambda tensors, name=name: tensors[name][-1, -1].add_(0.001))))
+    assert len(set(found)) == 4
+    assert of(edit_tensors(shutil.copytree(moe_model, tmp_path / "saved again"), lambda _: None)) == found[0]
