@@ -28,6 +28,9 @@ class AnswerFile:
         self.done: dict[int, bytes] = {}  # the lines, by index
         self._path, self._prompts = path, prompts
         self.has_older_rows = False
+        self.has_rows_without_fingerprint = False
+        self.fingerprints: dict[str, str] = {}  # of the checkpoints that answered, each with its first line
+        self._fingerprint: str | None = None
         self._settings = _hash(settings)
         self._older_settings = _hash(settings if older_settings is None else older_settings)
 
@@ -53,8 +56,16 @@ class AnswerFile:
             elif len(self.done) == len(self._prompts) and list(self.done) != sorted(self.done):
                 self._sort()
 
+    def use_checkpoint(self, fingerprint: str) -> None:
+        """Marks the rows to come with this fingerprint. Raises InputError if an earlier row has another."""
+        for other, place in self.fingerprints.items():
+            if other != fingerprint:
+                raise InputError(f"{place} is from other weights or model files; give --output a new file")
+        self._fingerprint = fingerprint
+
     def append(self, row: Row) -> None:
-        line = json.dumps(row | {"settings": self._settings}, ensure_ascii=False).encode() + b"\n"
+        origin = {"settings": self._settings, "fingerprint": self._fingerprint}
+        line = json.dumps(row | origin, ensure_ascii=False).encode() + b"\n"
         try:
             rest = line
             while rest:
@@ -93,6 +104,10 @@ class AnswerFile:
                 if settings not in (self._settings, self._older_settings):
                     raise InputError(f"{place} is from another model or other settings; give --output a new file")
                 self.has_older_rows |= settings != self._settings
+                if fingerprint := row.get("fingerprint"):
+                    self.fingerprints.setdefault(str(fingerprint), place)
+                else:
+                    self.has_rows_without_fingerprint = True
                 return index
         raise InputError(f"{place} is not an answer of `spectre generate`; give --output a new file")
 

@@ -22,6 +22,8 @@ from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.generation import Generation, stream
 from spectre_jax.frontend.meter import Meter
 from spectre_jax.frontend.prompts import check_length
+from spectre_jax.weights.checkpoint import open_checkpoint
+from spectre_jax.weights.fingerprint import full_fingerprint
 from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger("spectre_jax.generate")
@@ -44,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
         options = dataclasses.replace(options, max_running_requests=1)  # Fewer programs to compile.
 
     with contextlib.ExitStack() as stack:
-        file = None
+        file, checked = None, None
         if args.output:
             settings = _settings(args, options, params)
             file = stack.enter_context(AnswerFile(args.output, [example.prompt for example in examples], *settings))
@@ -55,6 +57,11 @@ def run(args: argparse.Namespace) -> None:
                     "some of them are from an earlier release, which did not record --json-model-override-args, "
                     "--dtype, --kv-cache-dtype or --context-length: give the same as then"
                 )
+            if file.has_rows_without_fingerprint:
+                logger.warning("some of them don't record their weights: %s must be the same as then", args.model)
+            if file.fingerprints:  # Another model is refused before it loads, and even if nothing is left to answer.
+                checked = open_checkpoint(args.model, options)
+                file.use_checkpoint(full_fingerprint(checked))
         todo = [index for index in range(len(examples)) if not (file and index in file.done)]
         if not todo:
             return
@@ -68,6 +75,8 @@ def run(args: argparse.Namespace) -> None:
 
         deployment = Deployment(args.model, options, progress=True, precheck=encode, on_lost_host=on_lost_host)
         stack.callback(deployment.close)
+        if file and deployment.checkpoint != checked:
+            file.use_checkpoint(full_fingerprint(deployment.checkpoint))
         meter = Meter()
         generations = meter.watch(stream(deployment, [(prompt, params) for prompt in prompts]))
         rows = (_row(todo[each.index], examples, each) for each in generations if each.finish_reason)

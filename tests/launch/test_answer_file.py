@@ -46,3 +46,15 @@ def test_two_runs_cannot_share_a_file(tmp_path):
     with AnswerFile(tmp_path / "out", PROMPTS, "settings"), pytest.raises(SpectreError, match="another run"):
         write(tmp_path / "out", 0)
     assert not (tmp_path / "out").exists()
+
+
+def test_rows_without_a_fingerprint_resume_and_the_new_ones_get_theirs(tmp_path):
+    path = tmp_path / "out"
+    path.write_bytes(older := write(path, 0).replace(b', "fingerprint": null', b""))
+    with AnswerFile(path, PROMPTS, "settings") as file:
+        assert file.has_rows_without_fingerprint
+        file.use_checkpoint("first")
+        file.append({"index": 1, "prompt": PROMPTS[1], "output_ids": [1]})
+    assert path.read_bytes().startswith(older)
+    with AnswerFile(path, PROMPTS, "settings") as file, pytest.raises(SpectreError, match="line 2 is from other"):
+        file.use_checkpoint("second")

@@ -14,7 +14,7 @@ from launch.answer_file import AnswerFile
 from launch.arguments import build_parser, sampling_params
 from launch.cli import main
 from spectre_jax.transport.ports import listen
-from tests.support.checkpoints import edited_copy, reference_greedy, write_tokenizer
+from tests.support.checkpoints import edit_tensors, edited_copy, reference_greedy, write_tokenizer
 from tests.support.engines import SMALL_FLAGS, eventually
 from tests.support.processes import SPECTRE
 
@@ -94,6 +94,23 @@ def test_interrupted_run_resumes_with_what_is_missing(target_model, plain, tmp_p
     assert re.search(r"2 of the 4 answers already.*[\r\n]24 tokens", capsys.readouterr().err, re.DOTALL)
     rows = [json.loads(line) for line in output.read_bytes().splitlines()]
     assert [(row["prompt"], row["text"]) for row in rows] == [(t, expected_text(plain, target_model, t)) for t in texts]
+
+
+def test_resuming_after_retraining_into_the_same_folder_is_refused(target_model, tmp_path, capsys):
+    model, source, output = edited_copy(target_model, tmp_path / "model"), tmp_path / "in.txt", tmp_path / "out.jsonl"
+    command = ["generate", f"--input={source}", f"--output={output}", f"--model={model}", "--raw", *SMALL_FLAGS]
+    source.write_text("a")
+    assert main([*command, "--max-new-tokens=2"]) == 0
+    before = output.read_bytes()
+    edit_tensors(model, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][3, 5].add_(0.01))
+    for prompts in ("a", "a\nb"):  # A finished file would pass for the new model's.
+        source.write_text(prompts)
+        assert main([*command, "--max-new-tokens=2"]) == 1
+        assert "line 1 is from other weights" in capsys.readouterr().err
+        assert output.read_bytes() == before
+    edited_copy(target_model, tmp_path / "model")
+    assert main([*command, "--max-new-tokens=2"]) == 0
+    assert len({json.loads(line)["fingerprint"] for line in output.read_text().splitlines()}) == 1
 
 
 def test_file_from_the_first_release_resumes(target_model, tmp_path, request, caplog):
