@@ -3,6 +3,7 @@
 It is built on first use, and not with the wheel, so that it has the headers of the jaxlib that calls it.
 """
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -20,10 +21,13 @@ from typing import Any
 
 import jax
 
+from kernels_pallas.private_files import open_private, read_private, write_private
+
 _ROOT = Path(__file__).parents[1]
 _HANDLERS = ("packed_matmul", "tree_attention", "zeros")
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fPIC", "-shared", "-pthread")
 _BUILD_SECONDS = 300
+_ADVICE = "install gcc or clang, or set CC"
 
 
 class Unavailable(RuntimeError):
@@ -58,7 +62,7 @@ def supported() -> list[InstructionSet]:
 def load(folder: Path, threads: int, instructions: InstructionSet | None = None) -> None:
     """No program that calls a kernel can be compiled, or read from a cache, before this. Raises `Unavailable`.
 
-    The library is kept in `folder`, which must be as trusted as the installation.
+    The library is kept in `folder`, if that can be written.
     """
     instructions = instructions or supported()[0]
     if instructions not in _loaded:
@@ -86,46 +90,46 @@ def _open(folder: Path, instructions: InstructionSet) -> ctypes.CDLL:
             digest.update(source.read_bytes())
     except OSError as error:
         raise Unavailable(str(error)) from error
-    name = f"{instructions.name}-{digest.hexdigest()[:32]}.so"
-    try:
-        return _open_kept(folder / name, instructions)
-    except OSError:  # The folder may be read-only, or forbid running code.
-        pass
+    kept = folder / f"{instructions.name}-{digest.hexdigest()[:32]}.so"
+    with contextlib.suppress(OSError):
+        return _open_kept(kept)
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            return _open_kept(Path(scratch, name), instructions)
+            built = Path(scratch, kept.name)
+            build(sorted(_ROOT.rglob("*.c")), built, instructions)
+            with contextlib.suppress(OSError):  # The folder may be full or read-only, or forbid running code.
+                write_private(kept, built.read_bytes())
+                write_private(kept.with_suffix(".sha256"), _checksum(built.read_bytes()))
+                return _open_kept(kept)
+            return ctypes.CDLL(str(built))
     except OSError as error:
         raise Unavailable(str(error)) from error
 
 
-def _open_kept(path: Path, instructions: InstructionSet) -> ctypes.CDLL:
+def _open_kept(path: Path) -> ctypes.CDLL:
     """A checksum lies beside the library, since loading one that is cut short would crash the process."""
-    checksum = path.with_suffix(".sha256")
-    if not (path.exists() and checksum.exists() and checksum.read_bytes() == _checksum(path)):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            built = Path(scratch, path.name)
-            build(sorted(_ROOT.rglob("*.c")), built, instructions)
-            checksum.write_bytes(_checksum(built))
-            built.replace(path)  # Another process gets the old file or the new one, whole.
-    return ctypes.CDLL(str(path))
+    with open_private(path) as file:
+        if _checksum(file.read()) != read_private(path.with_suffix(".sha256")):
+            raise OSError(f"{path} is damaged")
+        # This loads the very file that was checked. The descriptor stays open, since the loader remembers its name.
+        return ctypes.CDLL(f"/dev/fd/{os.dup(file.fileno())}")
 
 
-def _checksum(path: Path) -> bytes:
-    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
 
 
 def build(sources: Sequence[Path], output: Path, instructions: InstructionSet) -> None:
     installed = [name for name in ("cc", "gcc", "clang") if shutil.which(name)]
     compiler = shlex.split(os.environ.get("CC", "")) or installed[:1]
     if not compiler:
-        raise Unavailable("no C compiler was found")
+        raise Unavailable(f"no C compiler was found: {_ADVICE}")
     flags = [*_FLAGS, *instructions.flags, "-isystem", jax.ffi.include_dir()]
     try:
         command = [*compiler, *flags, *map(str, sources), "-lm", "-o", str(output)]
         done = subprocess.run(command, capture_output=True, errors="replace", timeout=_BUILD_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise Unavailable(f"cannot run {compiler[0]}: {error}") from error
+        raise Unavailable(f"cannot run {compiler[0]}: {error}; {_ADVICE}") from error
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line]
         raise Unavailable(f"{compiler[0]} failed: {errors[0] if errors else f'status {done.returncode}'}")

@@ -12,8 +12,9 @@ from kernels_pallas.tree_attention.cpu import HEAD_UNIT
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.models.placement import Placement
+from spectre_jax.runtime.jax_cache import cache_folder
 from spectre_jax.runtime.local_model import DraftCheckpoint, layers_of
-from spectre_jax.runtime.setup import cache_folder, cores
+from spectre_jax.runtime.setup import cores
 from spectre_jax.weights.inventory import has_bfloat16_matrices
 
 logger = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ def load_cpu_kernels() -> None:
     try:
         library.load(cache_folder() / "kernels", kernel_threads())
     except library.Unavailable as error:
-        raise SpectreError(f"cannot build the CPU's kernels ({error}): install gcc or clang, or set CC") from error
+        raise SpectreError(f"cannot build the CPU's kernels ({error})") from error
 
 
 def kernel_threads() -> int:

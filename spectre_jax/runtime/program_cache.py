@@ -3,7 +3,7 @@
 An entry is named for its lowered program too. A link, named for all that the lowering depends on, leads there without
 tracing. So a change of source or of flags costs the tracing, and compiles only the programs that came out differently.
 
-Loading an executable runs its code: the folder must be as trusted as the installation.
+Loading an executable runs its code, so a file that another user could have written is ignored.
 """
 
 import contextlib
@@ -14,7 +14,6 @@ import logging
 import os
 import pickle
 import re
-import secrets
 import threading
 import zlib
 from collections.abc import Sequence
@@ -26,8 +25,10 @@ from jax.experimental import serialize_executable
 from jax.experimental.compilation_cache import compilation_cache
 
 import kernels_pallas
+from kernels_pallas.private_files import make_private_folder, read_private, write_private
 from spectre_jax.core.errors import first_line
-from spectre_jax.runtime.setup import cache_folder, cores
+from spectre_jax.runtime.jax_cache import cache_folder, given_cache_folder
+from spectre_jax.runtime.setup import cores
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +63,9 @@ class ProgramCache:
             program = found or lowered.compile()
         try:
             if not found:
-                self._write(entry, zlib.compress(pickle.dumps(serialize_executable.serialize(program)), level=1))
-            self._write(name, entry.encode())
+                content = zlib.compress(pickle.dumps(serialize_executable.serialize(program)), level=1)
+                write_private(self._folder / entry, content)
+            write_private(self._folder / name, entry.encode())
         except Exception as error:  # A full disk, or a program that calls back into Python.
             if not self._has_warned:
                 logger.warning("cannot keep programs in %s (%s): the next start will compile", self._folder, error)
@@ -75,6 +77,7 @@ class ProgramCache:
         if self._folder is None:
             return
         with contextlib.suppress(OSError):  # Another process may be pruning too.
+            make_private_folder(self._folder)
             entries = [(path.stat(), path) for path in self._folder.iterdir()]
             total = 0
             for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
@@ -103,23 +106,12 @@ class ProgramCache:
             return None
 
     def _read(self, name: str) -> bytes:
-        """Empty if there is no such file."""
-        content = b""
-        if self._folder:
-            with contextlib.suppress(OSError):
-                content = (self._folder / name).read_bytes()
-                os.utime(self._folder / name)  # `prune` goes by the time of the last use.
+        """Returns no bytes if there is no such file of ours."""
+        if self._folder is None or not (content := read_private(self._folder / name)):
+            return b""
+        with contextlib.suppress(OSError):
+            os.utime(self._folder / name)  # `prune` goes by the time of the last use.
         return content
-
-    def _write(self, name: str, content: bytes) -> None:
-        assert self._folder
-        self._folder.mkdir(parents=True, exist_ok=True)
-        partial = self._folder / f"{secrets.token_hex(8)}.partial"
-        try:
-            partial.write_bytes(content)
-            partial.replace(self._folder / name)  # A reader gets the old file or the new one, whole.
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 class _JaxCachePause:
@@ -167,8 +159,14 @@ def _folder() -> Path | None:
     """It follows the settings of JAX's cache, unless those name a bucket."""
     if not _JAX_CACHE_PAUSE.is_cache_wanted():
         return None
-    given = jax.config.values["jax_compilation_cache_dir"]
-    return Path(given) / "spectre-programs" if given and "://" not in given else cache_folder() / "programs"
+    if (given := given_cache_folder()) is None:
+        return cache_folder() / "programs"
+    first = given / "spectre-programs"
+    for folder in (first, given / f"spectre-programs-{os.geteuid()}"):  # Users who share `given` each get their own.
+        with contextlib.suppress(OSError):
+            make_private_folder(folder)
+            return folder
+    return first  # Root may have left programs there, in a read-only image.
 
 
 def _versions(device: Any) -> list[str]:

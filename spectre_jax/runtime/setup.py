@@ -6,7 +6,6 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,7 @@ from spectre_jax.core.scheduler_config import LocalSource, SchedulerConfig, buck
 from spectre_jax.core.tree import MAX_DRAFT, MAX_FAN, MAX_GROWN, MAX_NODES
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.placement import Placement
+from spectre_jax.runtime.jax_cache import cache_folder, keep_jax_cache_private
 from spectre_jax.runtime.local_model import LocalModel
 from spectre_jax.runtime.memory import Footprint, bytes_per_device, reserve_bytes, rounded_pages
 
@@ -55,15 +55,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spectre-jax"
-
-
 def enable_compile_cache() -> None:
     """Keeps compiled steps across runs, unless JAX's cache is configured already."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    keep_jax_cache_private()
 
 
 def place(options: EngineOptions, mesh: Mesh | AbstractMesh, platform: str | None = None) -> Placement:
