@@ -102,6 +102,13 @@ async def _describe(report: Report, driver: Driver, background: Background | Non
         report.about["prompts"] += f"; {driver.cut_prompts} cut in the middle to fit the context"
 
 
+def _add_pool(run: Run, before: tuple[int, int], after: tuple[int, int], server: SweepServer) -> None:
+    preemptions = after[1] - before[1]
+    run.add({"kv_tokens": after[0], "preemptions": preemptions}, run.history)
+    if preemptions and server.has_local and run.mode in ("plain", "remote"):
+        run.warn("KV ran short, and a server without the local drafter would have a larger pool: time one with --url")
+
+
 async def _measure(
     args: argparse.Namespace,
     server: SweepServer | None,
@@ -134,7 +141,10 @@ async def _measure(
                         await driver.warm_up(batch)
                     if server or args.flush_cache:
                         await driver.client.flush_cache()
+                    before = await servers.pool_status(driver.client) if server else None
                     await driver.repeat(each, numbers, background, asks_server=not server)
+                    if server and before:
+                        _add_pool(each, before, await servers.pool_status(driver.client), server)
                     needs_drafter = server and not server.has_local and each.mode in _ALWAYS_DRAFT
                     if needs_drafter and each.history and not each.history["errands"]:
                         each.errors.append(f"no drafter answered, so {each.mode} decoded plainly")

@@ -151,6 +151,8 @@ def _from_roofline(args: argparse.Namespace, options: EngineOptions) -> tuple[La
     check_drafter(draft, read_config(args.model, options), options, name, args.model)
     is_shared = options.shares_devices or isinstance(draft, HeadConfig)
     target = roofline(args.model, args.hardware, options, drafts=False, local=draft if is_shared else None)
+    alone = functools.partial(roofline, args.model, args.hardware, drafts=False)
+    plain = alone(dataclasses.replace(options, mode="plain"))
     where = f"{args.model} with {name} on {args.hardware}" if is_shared else f"{args.model} on {args.hardware}"
 
     drafter = None
@@ -163,7 +165,9 @@ def _from_roofline(args: argparse.Namespace, options: EngineOptions) -> tuple[La
     elif args.draft_hardware or args.background_rate or args.round_trip_ms is not None or args.drafters > 1:
         raise InputError(f"{name} shares the target's devices, so a remote drafter's flags need --remote-model")
     assumed = f"assumed to reach {efficiency:.0%} of the roofline, plus {overhead:g} ms a step"
-    return Layout(target=target, drafter=drafter, round_trip=0.5e-3), f"{where}, {assumed}"
+    without_local = alone(options) if is_shared and drafter else None
+    layout = Layout(target=target, drafter=drafter, plain_target=plain, remote_target=without_local, round_trip=0.5e-3)
+    return layout, f"{where}, {assumed}"
 
 
 def _set_against(report: Report, sweep: Report) -> None:

@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from spectre_jax.bench.client import Client
+from spectre_jax.core.errors import SpectreError
+from spectre_jax.core.options import EngineOptions
 
 NOT_REPORTED = "not reported"
 _POLL_SECONDS = 1.0  # less than a drafter takes to restart
@@ -18,27 +20,51 @@ _FLAGS = (
     *("draft_prompt_share", "draft_prompt_cap", "speculative_algorithm", "speculative_num_steps"),
     *("speculative_num_draft_tokens", "speculative_eagle_topk", "speculative_branches"),
 )
+# Where no flag sets one of these, our /server_info gives the value that was chosen at start-up.
+_SIZES = (
+    *("context_length", "max_running_requests", "page_size", "chunked_prefill_size", "mem_fraction_static"),
+    "speculative_num_draft_tokens",
+)
+# SGLang may also choose these, from the hardware and the other flags.
+_SGLANG_CHOOSES = (
+    *("attention_backend", "moe_runner_backend", "ep_size", "disable_cuda_graph", "disable_overlap_schedule"),
+    *("quantization", "speculative_num_steps", "speculative_eagle_topk"),
+)
 
 
 async def describe(client: Client) -> dict[str, str]:
     """The lines of a report that say what was measured."""
     info = await _info(client)
     devices = info.get("num_devices") or info.get("tp_size") or 1
-    flags = {name: info.get(name) for name in _FLAGS}
-    given = [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
-        for name, value in flags.items()
-        if value is not False and value not in (None, "auto", "{}")
-    ]
+    flags, settings = _flags_and_settings(info)
     return {
         "model": str(info.get("model_path") or NOT_REPORTED),
         "drafter": _drafter(info) if "model_path" in info else NOT_REPORTED,
         # `spectre simulate` reads the number of devices from the start of this.
         "hardware": f"{devices} {info['device']} device(s)" if info.get("device") else NOT_REPORTED,
         "dtype": str(info.get("compute_dtype") or info.get("dtype") or NOT_REPORTED),
-        "server flags": " ".join(given) or NOT_REPORTED,
+        "server flags": flags,
+        "server settings, given or chosen at start-up": settings,
         "server version": str(info.get("version") or NOT_REPORTED),
     }
+
+
+def _flags_and_settings(info: Mapping[str, Any]) -> tuple[str, str]:
+    """A value is shown as a flag only if the server can't have it without one."""
+    defaults, is_ours = EngineOptions().public() | {"dp_size": 1, "pp_size": 1}, "mode" in info
+    chosen = (*_SIZES, "max_total_num_tokens", *(() if is_ours else _SGLANG_CHOOSES))
+    values = {
+        name: value
+        for name in (*_FLAGS, "max_total_num_tokens")
+        if (value := info.get(name)) is not False and value not in (None, "auto", "{}", defaults.get(name))
+    }
+    if is_ours and values.get("speculative_num_draft_tokens") == 1:  # It does not speculate.
+        del values["speculative_num_draft_tokens"]
+    given = {name: value for name, value in values.items() if name not in chosen}
+    flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in given.items()]
+    settings = [f"{name} {value}" for name, value in values.items() if name not in given]
+    no_flags = "none, or only for the settings below" if settings else NOT_REPORTED
+    return " ".join(flags) or no_flags, ", ".join(settings) or NOT_REPORTED
 
 
 async def context_length(client: Client) -> int | None:
@@ -48,6 +74,14 @@ async def context_length(client: Client) -> int | None:
         case {"data": [{"max_model_len": length}, *_]}:
             limits.append(length)
     return min((limit for limit in limits if isinstance(limit, int)), default=None)
+
+
+async def pool_status(client: Client) -> tuple[int, int]:
+    """Returns the tokens that the KV pool of a server of ours holds, and its preemptions so far."""
+    match await client.offered("/server_info"):
+        case {"internal_states": [{"kv_tokens": int(tokens), "preemptions": int(preemptions)}, *_]}:
+            return tokens, preemptions
+    raise SpectreError("the server does not report its KV pool")
 
 
 @contextlib.asynccontextmanager

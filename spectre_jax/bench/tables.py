@@ -11,6 +11,8 @@ _COLUMNS = {
     "per token, ms (p50 / p90 / p99)": ("tpot_p50", "tpot_p90", "tpot_p99"),
     "drafter's users, ms per token": ("background_tpot_p50",),
     "their requests unfinished": ("background_unfinished",),
+    "KV pool, tokens": ("kv_tokens",),
+    "preemptions": ("preemptions",),
     "drafter busy": ("drafter_busy",),
     "speed against measured": ("against_measured",),
 }

@@ -28,6 +28,9 @@ from spectre_jax.speculation.speculator import Speculator
 class Layout:
     target: Cost
     drafter: Cost | None = None  # a remote one
+    # The target as it would be started with no drafter, and with only the remote one. Each leaves more room for KV.
+    plain_target: Cost | None = None
+    remote_target: Cost | None = None
     round_trip: float = 0.0
     targets: int = 1
     drafters: int = 1  # Targets are dealt to them in turn.
@@ -37,13 +40,11 @@ class Layout:
     def devices(self) -> int:
         return self.targets * self.target.devices + (self.drafters * self.drafter.devices if self.drafter else 0)
 
-    def without(self, *, local: bool = False, remote: bool = False) -> Self:
-        """The target keeps the size of its pool and of its steps."""
-        config = self.target.scheduler_config
-        target = dataclasses.replace(self.target, scheduler_config=dataclasses.replace(config, local=None))
-        return dataclasses.replace(
-            self, target=target if local else self.target, drafter=None if remote else self.drafter
-        )
+    def for_mode(self, mode: str) -> Self:
+        """Leaves out the drafters that a mode of a sweep does not use."""
+        target = {"plain": self.plain_target, "remote": self.remote_target}.get(mode) or self.target
+        target = dataclasses.replace(target, host_seconds=self.target.host_seconds)
+        return dataclasses.replace(self, target=target, drafter=None if mode == "local" else self.drafter)
 
 
 class Pod:
@@ -71,6 +72,11 @@ class Pod:
     def drafter_busy_seconds(self) -> float:
         """Their mean."""
         return sum(each.runner.busy_seconds for each in self._drafters) / max(1, len(self._drafters))
+
+    @property
+    def preemptions(self) -> float:
+        """Counts the requests that have lost their KV so far, as a mean over the targets."""
+        return sum(each.engine.status().preemptions for each in self._targets) / len(self._targets)
 
     def history(self, since: float) -> dict[str, Any]:
         return self._targets[0].engine.history(since)

@@ -24,19 +24,23 @@ def predict(
     for batch, turns in method.turns(batches).items():
         for mode in modes:
             chosen = None if mode == "plain" else overrides_for(mode, overrides, layout.target.scheduler_config)
-            used = layout.without(local=mode in ("plain", "remote"), remote=mode == "local")
+            used = layout.for_mode(mode)
             pod = Pod(used, trace, chosen, method.max_new_tokens, remote)
             with contextlib.closing(pod.world):
                 yield _run(pod, used, method, turns, Run(mode=mode, batch=batch))
 
 
 def _run(pod: Pod, layout: Layout, method: Method, turns: list[range], run: Run) -> Run:
+    sizes = layout.target.scheduler_config
+    devices = layout.targets * layout.target.devices if run.mode == "plain" else layout.devices
     pod.load(method.warmup, run.batch, min(WARMUP_TOKENS, method.max_new_tokens))
     for numbers in turns:
-        start, busy = pod.world.now, pod.drafter_busy_seconds
+        start, busy, preemptions = pod.world.now, pod.drafter_busy_seconds, pod.preemptions
         pod.background.clear()
         found = figures(pod.load(numbers, run.batch), pod.background)
-        found["throughput_per_device"] = found["throughput"] / layout.without(remote=run.mode == "plain").devices
+        found["throughput_per_device"] = found["throughput"] / devices
+        found["kv_tokens"] = sizes.num_pages * sizes.page_size
+        found["preemptions"] = pod.preemptions - preemptions
         found["throughput"] /= layout.targets
         if layout.drafter:
             found["drafter_busy"] = (pod.drafter_busy_seconds - busy) / (pod.world.now - start)

@@ -63,7 +63,8 @@ def test_each_api_gets_the_load_that_was_asked_for(plain, target_model, tmp_path
     about = json.loads((tmp_path / "out").read_text())["about"]
     said = [about[name] for name in ("model", "drafter", "hardware", "dtype")]
     assert said == [target_model, "none", "1 cpu device(s)", "float32"]
-    assert "--chunked-prefill-size 16" in about["server flags"]
+    assert about["server flags"] == "none, or only for the settings below"
+    assert "chunked_prefill_size 16" in about["server settings, given or chosen at start-up"]
     assert "1 cut in the middle" in about["prompts"]
     assert build_parser().parse_args(shlex.split(about["command"])[1:]).request_rate == 200
     assert about["version"] == f"spectre-jax {importlib.metadata.version('spectre-jax')}"

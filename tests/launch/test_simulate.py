@@ -82,6 +82,15 @@ def test_a_shared_drafter_takes_the_targets_time_and_a_remote_one_a_device(simul
     assert shared["ordinary"]["tpot_p50"] == pytest.approx(round_ms / (1 + 0.8 + 0.8**2 + 0.8**3), rel=0.04)
 
 
+def test_plain_has_the_kv_of_a_server_with_no_drafter(simulate, configs):
+    pair = [f"--model={configs('model')}", f"--draft-model={configs('draft')}", "--hardware=h100:1"]
+    load = ["--acceptance=0.75", "--max-new-tokens=256", "--batch-sizes=32", "--num-prompts=32", "--modes=ordinary"]
+    remote, shared = simulate(*pair, *load), simulate(*pair, *load, "--draft-placement=shared")
+    assert shared["plain"]["throughput"] == remote["plain"]["throughput"]
+    assert shared["ordinary"]["kv_tokens"] < 32 * (1024 + 256) <= shared["plain"]["kv_tokens"]
+    assert shared["ordinary"]["preemptions"] > shared["plain"]["preemptions"] == 0
+
+
 def test_a_head_and_a_remote_drafter_are_shown_alone_and_together(simulate, configs):
     models = [f"--model={configs('model')}", f"--draft-model={configs('head')}", f"--remote-model={configs('draft')}"]
     load = ["--acceptance=0.85", "--remote-acceptance=0.5", "--prompt-tokens=8", "--batch-sizes=1"]
