@@ -1,5 +1,6 @@
 """The check at start-up. A kernel may meet its hardware for the first time here, so none is taken on trust."""
 
+import contextlib
 import dataclasses
 import hashlib
 import logging
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import jax
 
 import kernels_pallas
+from kernels_pallas.private_files import read_private, write_private
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
@@ -52,7 +54,7 @@ def choose_kernels(config: ModelConfig, options: EngineOptions, placement: Place
 def autotune(job: AutotuneJob) -> Any:
     """The fastest candidate that agrees with the reference, on this host's first device."""
     kind, record = jax.local_devices()[0].device_kind, _record_path(job)
-    if remembered := [kernel for kernel in job.candidates if describe(kernel) == _read(record)]:
+    if remembered := [kernel for kernel in job.candidates if describe(kernel).encode() == read_private(record)]:
         logger.info("%s: %s, as checked before on %s", job.op, describe(remembered[0]), kind)
         return remembered[0]
 
@@ -97,22 +99,15 @@ def _record_path(job: AutotuneJob) -> Path:
     """Another device, driver, JAX, kernel source or shape needs another check."""
     device = jax.local_devices()[0]
     digest = hashlib.sha256(repr((job, jax.__version__, device.client.platform_version)).encode())
-    digest.update(str(_read(Path("/proc/driver/nvidia/version"))).encode())  # JAX gives only its own CUDA's.
+    with contextlib.suppress(OSError):
+        digest.update(Path("/proc/driver/nvidia/version").read_bytes())  # JAX gives only its own CUDA's.
     for source in sorted(Path(kernels_pallas.__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return setup.cache_folder() / "kernels" / re.sub(r"\W+", "-", device.device_kind) / digest.hexdigest()[:32]
 
 
-def _read(record: Path) -> str | None:
-    try:
-        return record.read_text(errors="replace")
-    except OSError:
-        return None
-
-
 def _write(record: Path, choice: str) -> None:
     try:
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(choice)
+        write_private(record, choice.encode())
     except OSError as error:
         logger.warning("cannot write %s (%s), so the next start will check again", record, error.strerror)

@@ -21,7 +21,7 @@ from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.placement import Placement
 from spectre_jax.runtime.jax_cache import cache_folder, keep_jax_cache_private
 from spectre_jax.runtime.local_model import LocalModel
-from spectre_jax.runtime.memory import Footprint, bytes_per_device, reserve_bytes, rounded_pages
+from spectre_jax.runtime.memory import Footprint, bytes_per_device, reachable_pages, reserve_bytes, rounded_pages
 
 # JAX's own default of 0.75 is too little for a large model. The rest is for CUDA contexts and NCCL.
 GPU_MEMORY_SHARE = 0.93
@@ -146,7 +146,7 @@ def with_pool(
         fitting = min(max(token_bytes * (context + page_size), _CPU_POOL_BYTES), spare // 4) // token_bytes // page_size
     else:
         fitting = rounded_pages(spare // token_bytes // page_size, needed=-(-context // page_size))
-    num_pages = min(fitting, _most_pages(steps, options, context))
+    num_pages = reachable_pages(min(fitting, _most_pages(steps, options, context)), page_size, model, local)
     capacity = num_pages * page_size
     if capacity < (options.context_length or 2):
         raise DoesNotFit(

@@ -129,7 +129,9 @@ def test_two_large_submissions_come_to_equal_shares_of_the_slots():
     simulation.rate(5)
     simulation.submit([[2]] * 128, 10)
     simulation.rate(30)
-    assert sum(request in first for request in simulation.target.scheduler.running) == SLOTS // 2
+    assert {sum(each in first for each in batch.sampled) for batch in simulation.target.runner.calls[-10:]} == {
+        SLOTS // 2
+    }
 
 
 def test_an_update_holds_only_submissions_that_have_not_started():
