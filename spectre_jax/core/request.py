@@ -14,7 +14,7 @@ from spectre_jax.core.params import SamplingParams, tenant_of
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import TokenTree
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 FIRST_WEIGHT_VERSION = "default"  # as in SGLang
 
 

@@ -52,7 +52,7 @@ class Engine:
         # Called on the engine's thread with one list for each step, so it must be cheap and never block.
         self.send_outputs: Callable[[list[EngineOutput]], None] = lambda _: None
         self.weight_version = FIRST_WEIGHT_VERSION
-        self._pending_swap: tuple[str, Callable[[], None]] | None = None  # as given to `swap_weights`
+        self._pending_swap: tuple[str, Callable[[bool], None]] | None = None  # as given to `swap_weights`
         self._clock = clock
         self._in_flight: _InFlight | None = None
         self._passes = collections.deque[Pass](maxlen=REMEMBERED)
@@ -119,10 +119,24 @@ class Engine:
             self._flush()
         return not self._own_load
 
-    def swap_weights(self, version: str, on_swapped: Callable[[], None]) -> None:
-        """Changes to the staged weights in a later step, once the requests that have started are finished."""
-        self._pending_swap = (version, on_swapped)
+    def swap_weights(self, version: str, on_done: Callable[[bool], None], *, abort_all: bool = False) -> None:
+        """Changes to the staged weights in a later step, once the requests that have started are finished.
+
+        With `abort_all`, every request that it has now ends with what it has. `on_done` is told whether it swapped.
+        """
+        self._pending_swap = (version, on_done)
         self.scheduler.waiting.holds_new = True
+        if abort_all:
+            self._drain()
+            requests = [*self.scheduler.running, *self.scheduler.waiting]
+            for request in requests:
+                self.abort(request)
+            self.send_outputs([EngineOutput(each.id, [], "abort", cached_tokens=each.cached_tokens) for each in requests])
+
+    def cancel_swap(self) -> None:
+        """Lets the waiting requests start on the old weights, unless it is too late."""
+        if self._pending_swap:
+            self._end_swap(self._pending_swap[1], swapped=False)
 
     def step(self) -> None:
         """Speculative priority: draft work goes first, and our own users get a round for each K steps of it."""
@@ -148,15 +162,18 @@ class Engine:
         if self.speculator:
             self.speculator.lookup.flush()
 
-    def _swap(self, version: str, on_swapped: Callable[[], None]) -> None:
+    def _swap(self, version: str, on_done: Callable[[bool], None]) -> None:
         self._drain()
         self.runner.swap_weights()
         self.drafter.requests.evict_all()
         self._flush()
         self.weight_version = version
+        self._end_swap(on_done, swapped=True)
+
+    def _end_swap(self, on_done: Callable[[bool], None], *, swapped: bool) -> None:
         self._pending_swap = None
         self.scheduler.waiting.holds_new = False
-        on_swapped()
+        on_done(swapped)
 
     def _round(self) -> Batch:
         """Queues a step, and then commits the one before it, if that is still in flight."""

@@ -60,9 +60,12 @@ class EngineLoop:
     def flush_cache(self) -> concurrent.futures.Future[bool]:
         return self._ask(lambda answer: answer(self.engine.flush_cache()))
 
-    def swap_weights(self, version: str) -> concurrent.futures.Future[bool]:
-        """Answered once the staged weights serve, or with False if the loop stops first."""
-        return self._ask(lambda answer: self.engine.swap_weights(version, lambda: answer(True)))
+    def swap_weights(self, version: str, *, abort_all: bool) -> concurrent.futures.Future[bool]:
+        """Answered once the staged weights serve, or with False if it is cancelled or the loop stops first."""
+        return self._ask(lambda answer: self.engine.swap_weights(version, answer, abort_all=abort_all))
+
+    def cancel_swap(self) -> None:
+        self._inbox.put(self.engine.cancel_swap)
 
     def draft(self, target: int, order: DraftOrder, reply: Callable[[DraftReply], None]) -> None:
         self._inbox.put(functools.partial(self.engine.drafter.submit, target, order, reply))
