@@ -13,6 +13,18 @@ _TOOL_CALL_PARSERS = ("qwen", "qwen25", "hermes", "qwen3_coder")
 def add_http_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("HTTP").add_argument
     add("--api-key", metavar="KEY", help="the bearer token that clients must send (default: $SPECTRE_API_KEY)")
+    add(
+        "--admin-api-key",
+        metavar="KEY",
+        help="the only key for the control routes (default: $SPECTRE_ADMIN_API_KEY; or else loopback only)",
+    )
+    add(
+        "--allowed-hosts",
+        nargs="+",
+        default=(),
+        metavar="NAME",
+        help="public names of this server, and hosts of web pages that may use it, where it has no API key",
+    )
     add("--served-model-name", metavar="NAME", help="the model's name in answers (default: --model)")
     add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own")
     for name, meaning in (
@@ -51,6 +63,7 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
 
 def http_options(args: argparse.Namespace) -> HttpOptions:
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(HttpOptions)}
-    if args.api_key is None:
-        given["api_key"] = os.environ.get("SPECTRE_API_KEY")
+    for name in ("api_key", "admin_api_key"):
+        if given[name] is None:
+            given[name] = os.environ.get(f"SPECTRE_{name.upper()}")
     return HttpOptions(**given)

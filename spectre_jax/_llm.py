@@ -17,12 +17,12 @@ from spectre_jax.engine.messages import UpdateWeights
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.chat_parser import ChatFormat, ChatParser
 from spectre_jax.frontend.conversation import Conversation
-from spectre_jax.frontend.generation import run_jobs
+from spectre_jax.frontend.generation import Generation, run_jobs
 from spectre_jax.frontend.jobs import Job, make_job
 from spectre_jax.frontend.prompts import Prompt, encode_prompt, naming_prompt
+from spectre_jax.frontend.system_messages import Messages
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-Messages = Sequence[Mapping[str, Any]]
 
 
 class LLM:
@@ -60,7 +60,7 @@ class LLM:
             with naming_prompt(index, len(batch)):
                 tokens = encode_prompt(self._deployment, _as_lists(batch[index]))
                 jobs += [make_job(self._deployment, tokens, sample) for sample in own.samples()]
-        return self._complete(jobs)
+        return [generation.completion() for generation in self._finish(jobs)]
 
     def chat(
         self,
@@ -90,13 +90,11 @@ class LLM:
                 template=chat_template,
             )
             with naming_prompt(index, len(batch)):
-                text, expected = conversation.render(self._deployment.tokenizer)
+                text, expected = conversation.render(self._deployment.tokenizer, constrained=bool(own.constraint))
                 tokens = encode_prompt(self._deployment, text, add_special_tokens=False)
-                if own.constraint:  # Here it holds from the first token, so the model can't think.
-                    expected = dataclasses.replace(expected, thinking="off")
                 jobs += [make_job(self._deployment, tokens, sample, expected) for sample in own.samples()]
             formats += [expected] * own.n
-        return list(map(_with_parts, self._complete(jobs), formats))
+        return list(map(_with_parts, self._finish(jobs), formats))
 
     def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any], version: str | None = None) -> str:
         """Serves new weights of the same model, and returns their version: by default "1", then "2" and so on.
@@ -120,9 +118,9 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _complete(self, jobs: list[Job]) -> list[Completion]:
+    def _finish(self, jobs: list[Job]) -> list[Generation]:
         finished = {each.index: each for each in run_jobs(self._deployment.client, jobs) if each.finish_reason}
-        return [finished[index].completion() for index in range(len(jobs))]
+        return [finished[index] for index in range(len(jobs))]
 
 
 def _as_lists(given: Any) -> Any:
@@ -139,8 +137,9 @@ def _for_each(params: Params, count: int) -> list[SamplingParams]:
     return each
 
 
-def _with_parts(completion: Completion, expected: ChatFormat) -> Completion:
-    parts = ChatParser(expected).feed(completion.text, last=True)
+def _with_parts(generation: Generation, expected: ChatFormat) -> Completion:
+    completion = generation.completion()
+    parts = ChatParser(expected).feed(completion.text, last=True, cut=generation.is_cut)
     return dataclasses.replace(
         completion, content=parts.content, reasoning_content=parts.reasoning, tool_calls=parts.calls
     )

@@ -1,8 +1,10 @@
 """The engine's end of the messages. It acts on each one, and keeps whatever is slow off the engine's thread."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +20,7 @@ from spectre_jax.engine.loop import EngineLoop
 from spectre_jax.engine.profiler import Profiler
 from spectre_jax.engine.weight_updates import WeightUpdater
 from spectre_jax.sampling.grammar import Grammars
+from spectre_jax.sampling.grammar_trial import lower_priority
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +42,8 @@ class Dispatcher:
         self._requests: dict[int, Request] = {}  # those that the engine has, by id
         self._preparing: set[int] = set()  # the ids of those that it doesn't have yet
         self._lock = threading.Lock()  # An abort must not slip between the two.
-        self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS, "spectre-grammar")
+        self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS, "spectre-grammar", _give_way)
+        self._copiers = ThreadPoolExecutor(1, "spectre-known-grammar")  # Its requests wait for no new grammar.
         self._commands = ThreadPoolExecutor(1, "spectre-command")  # One, so that they run in order.
         self._updates = ThreadPoolExecutor(1, "spectre-weights")  # These can take minutes.
         loop.send_outputs = self._send_outputs
@@ -63,8 +67,10 @@ class Dispatcher:
         match message:
             case messages.AddRequests(requests):
                 self._preparing.update([request.id for request in requests])
-                if any(request.grammar_source for request in requests):
+                if any(map(self._needs_compiling, requests)):
                     self._compilers.submit(self._add, requests)
+                elif any(request.grammar_source for request in requests):
+                    self._copiers.submit(self._add, requests)
                 else:
                     self._add(requests)
             case messages.Abort(request_id):
@@ -74,8 +80,13 @@ class Dispatcher:
 
     def close(self) -> None:
         self._compilers.shutdown(wait=False, cancel_futures=True)
+        self._copiers.shutdown(wait=False, cancel_futures=True)
         self._commands.shutdown(wait=False)
         self._updates.shutdown(wait=False)
+
+    def _needs_compiling(self, new: messages.NewRequest) -> bool:
+        source = new.grammar_source
+        return source is not None and not self._grammars.is_compiled(source, tenant_of(new.sampling.params))
 
     def _add(self, new_requests: list[messages.NewRequest]) -> None:
         """They join the queue together, so that they can share their first step."""
@@ -100,11 +111,13 @@ class Dispatcher:
             self._send(ended)
 
     def _prepare(self, new: messages.NewRequest) -> Request:
-        sampling = new.sampling
+        sampling, tenant = new.sampling, tenant_of(new.sampling.params)
         if new.grammar_source:
-            grammar = self._grammars.load(new.grammar_source, stop_ids=sampling.stop_ids, after=new.grammar_after)
+            grammar = self._grammars.load(
+                new.grammar_source, stop_ids=sampling.stop_ids, after=new.grammar_after, tenant=tenant
+            )
             sampling = dataclasses.replace(sampling, grammar=grammar)
-        sequence = PagedSequence(list(new.prompt), tenant=tenant_of(sampling.params))
+        sequence = PagedSequence(list(new.prompt), tenant=tenant)
         return Request(new.id, sequence, sampling, new.max_len)
 
     def _abort(self, request_id: int) -> None:
@@ -144,6 +157,12 @@ class Dispatcher:
             self._send(messages.Reply(query_id, error=_explained(cause)))
         else:
             self._send(messages.Reply(query_id, done.result()))
+
+
+def _give_way() -> None:
+    if sys.platform == "linux":  # Elsewhere a thread has no priority of its own.
+        with contextlib.suppress(OSError):
+            lower_priority(threading.get_native_id())
 
 
 def _at_once(work: Callable[[], Any]) -> Future[Any]:

@@ -29,8 +29,7 @@ def render_chat(
 ) -> str:
     """The prompt for the assistant's next turn. `variables` are the template's own, such as `enable_thinking`."""
     source = template or own_template(tokenizer, has_tools=bool(tools))
-    if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
-        raise InputError('a conversation is a list of messages such as {"role": "user", "content": "Hello"}')
+    check_conversation(messages)
     ours, variables = {"messages": messages, "tools": tools, "add_generation_prompt": new_turn}, variables or {}
     if taken := ours.keys() & variables.keys():
         raise InputError(f"chat_template_kwargs can't set {min(taken)}")
@@ -38,6 +37,11 @@ def render_chat(
         return _compile(source).render({"documents": None, **tokenizer.special_tokens, **variables, **ours})
     except Exception as error:  # A template is a program, and its input is the user's.
         raise InputError(f"the chat template failed: {error}") from error
+
+
+def check_conversation(messages: Sequence[Any]) -> None:
+    if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
+        raise InputError('a conversation is a list of messages such as {"role": "user", "content": "Hello"}')
 
 
 def own_template(tokenizer: Tokenizer, *, has_tools: bool) -> str:

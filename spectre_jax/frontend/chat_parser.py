@@ -6,11 +6,13 @@ The parts are the same however the text is cut into pieces, so a stream joins to
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import re
+from collections.abc import Callable, Sequence
 
 from spectre_jax.core.completion import ToolCall
 from spectre_jax.frontend.thinking import END_THINK, THINK, Thinking
-from spectre_jax.frontend.tool_calls import CALL, Tools, block_length, read_array, read_block
+from spectre_jax.frontend.tool_calls import CALL, END_CALL, OPENERS, Block, Ending, Offer, find_block, read_json_calls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,10 +20,11 @@ class ChatFormat:
     """What to look for in an answer."""
 
     thinking: Thinking = "off"
-    tools: Tools = dataclasses.field(default_factory=dict)  # those that may be called
+    offer: Offer = dataclasses.field(default_factory=Offer)
     forced: bool = False  # A schema makes the answer a bare JSON array of calls.
     several: bool = True  # whether calls after the first count
     continues: bool = False  # whether the prompt ends within the assistant's turn
+    constrained: bool = False  # A grammar allows either calls or an answer of its own, whose markers are text.
 
 
 @dataclasses.dataclass
@@ -29,6 +32,14 @@ class Parts:
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = dataclasses.field(default_factory=list)
+    offsets: list[int] = dataclasses.field(default_factory=list, compare=False)  # where in `content` each call came
+
+    def add_calls(self, calls: Sequence[ToolCall]) -> None:
+        self.calls += calls
+        self.offsets += [len(self.content)] * len(calls)
+
+
+_State = Callable[[Parts, Ending], bool]
 
 
 class ChatParser:
@@ -36,28 +47,29 @@ class ChatParser:
 
     def __init__(self, expected: ChatFormat) -> None:
         self._format = expected
-        self._answer = self._forced_calls if expected.forced else self._content
-        self._state: Callable[[Parts, bool], bool] = self._answer if expected.thinking == "off" else self._opening
+        self._state: _State = self._answer if expected.thinking == "off" else self._opening
         self._held = ""
         self._after_marker = False  # The newlines around a marker belong to it.
         self._called = False
+        self._block: Block | None = None  # that `_held` starts with
+        self._searched = 0  # characters of `_held` in which it has not ended
 
-    def feed(self, text: str, *, last: bool) -> Parts:
-        """What `text` adds to each part."""
-        parts = Parts()
+    def feed(self, text: str, *, last: bool, cut: bool = False) -> Parts:
+        """What `text` adds to each part. The last text is `cut` if the model didn't end it itself."""
+        parts, ending = Parts(), Ending(last, last and cut)
         self._held += text
         while True:
             if self._after_marker:
                 self._held = self._held.lstrip("\n")
                 self._after_marker = not self._held
-            if not self._state(parts, last):
+            if not self._state(parts, ending):
                 return parts
 
-    def _opening(self, _: Parts, last: bool) -> bool:
+    def _opening(self, _: Parts, ending: Ending) -> bool:
         start = self._held.lstrip()
         if start.startswith(THINK):
             self._held = start.removeprefix(THINK)
-        elif THINK.startswith(start) and not last:
+        elif THINK.startswith(start) and not ending.last:
             return False
         elif self._format.thinking != "begun":
             self._state = self._answer
@@ -65,47 +77,103 @@ class ChatParser:
         self._state, self._after_marker = self._reasoning, True
         return True
 
-    def _reasoning(self, parts: Parts, last: bool) -> bool:
-        parts.reasoning += self._take_until(END_THINK, last)
+    def _reasoning(self, parts: Parts, ending: Ending) -> bool:
+        expected = self._format
+        has_grammar = expected.constrained or expected.offer.strict  # It has the model close its thinking.
+        if expected.offer.tools and not has_grammar and END_THINK not in self._held:
+            return self._open_reasoning(parts, ending)
+        parts.reasoning += self._take_until(END_THINK)
         if END_THINK not in self._held:
+            parts.reasoning += self._take_rest(ending)
             return False
-        self._held = self._held.partition(END_THINK)[2]
+        self._take(self._held.index(END_THINK) + len(END_THINK))
         self._state, self._after_marker = self._answer, True
         return True
 
-    def _content(self, parts: Parts, last: bool) -> bool:
-        if not self._format.tools:
-            parts.content += self._take(len(self._held))
-            return False
-        parts.content += self._take_until(CALL, last=False)
-        if length := block_length(self._held, last=last):
-            block = self._take(length)
-            calls = read_block(block, self._format.tools)
-            parts.calls += calls if self._format.several else calls[: not self._called]
-            parts.content += "" if calls else block
-            self._called |= bool(calls)
+    def _open_reasoning(self, parts: Parts, ending: Ending) -> bool:
+        """A call here is a quotation if the thinking is closed later, and a call if the model ends without that."""
+        parts.reasoning += self._take_until(END_THINK, *OPENERS)
+        block = self._find_block(ending)
+        if block and not block.calls:
+            parts.reasoning += self._take(block.length)
             return True
-        if last:  # A call that was cut off stays as text, like a malformed one.
-            rest = self._take(len(self._held))
-            parts.content += rest.rstrip("\n") if self._called else rest
+        if block and ending.last and not ending.cut:
+            self._state = self._content
+            return True
+        parts.reasoning += self._take_rest(ending)
         return False
 
-    def _forced_calls(self, parts: Parts, last: bool) -> bool:
-        if last:
-            parts.calls = read_array(self._held, self._format.tools)
+    def _answer(self, _: Parts, ending: Ending) -> bool:
+        expected, start = self._format, self._held.lstrip()
+        if expected.forced:
+            self._state = self._forced_calls
+        elif expected.offer.tools and (not expected.constrained or start.startswith(CALL)):
+            self._state = self._content
+        elif expected.offer.tools and CALL.startswith(start) and not ending.last:
+            return False
+        else:
+            self._state = self._only_text
+        return True
+
+    def _only_text(self, parts: Parts, _: Ending) -> bool:
+        parts.content += self._take(len(self._held))
+        return False
+
+    def _content(self, parts: Parts, ending: Ending) -> bool:
+        parts.content += self._take_until(*OPENERS)
+        if block := self._find_block(ending):
+            text = self._take(block.length)
+            parts.add_calls(block.calls if self._format.several else block.calls[: not self._called])
+            parts.content += "" if block.calls else text  # A call that is malformed or cut off stays as text.
+            self._called |= bool(block.calls)
+            self._state = self._content if block.closed else self._closing
+            return True
+        rest = self._take_rest(ending)
+        parts.content += rest.rstrip("\n") if self._called else rest
+        return False
+
+    def _closing(self, _: Parts, ending: Ending) -> bool:
+        """Drops a call's closing marker, if the model writes one."""
+        start = self._held.lstrip()
+        if start.startswith(END_CALL):
+            self._held = start.removeprefix(END_CALL)
+        elif END_CALL.startswith(start):
+            self._take_rest(ending)
+            return False
+        self._state = self._content
+        return True
+
+    def _forced_calls(self, parts: Parts, ending: Ending) -> bool:
+        if ending.last:
+            parts.add_calls(read_json_calls(self._held, self._format.offer.tools))
             parts.content = "" if parts.calls else self._held
         return False
 
-    def _take_until(self, marker: str, last: bool) -> str:
-        """Leaves the marker, or what may be its start, with the newlines before it."""
-        held = self._held
-        end = held.find(marker)
-        if end < 0:
-            if last:
-                return self._take(len(held))
-            end = next(i for i in range(max(0, len(held) - len(marker)), len(held) + 1) if marker.startswith(held[i:]))
-        return self._take(len(held[:end].rstrip("\n")))
+    def _find_block(self, ending: Ending) -> Block | None:
+        """The block that `_held` starts with, the newlines before it included."""
+        text = self._held.lstrip("\n")
+        if not self._block and text.startswith(OPENERS):
+            block = find_block(text, self._format.offer, ending, self._searched)
+            self._block = block and block._replace(length=block.length + len(self._held) - len(text))
+            self._searched = len(text)
+        return self._block
+
+    def _take_until(self, *markers: str) -> str:
+        """Leaves the first marker, or what may be the start of one, with the newlines before it."""
+        found = _marker_pattern(markers).search(self._held)
+        return self._take(len(self._held[: found.start() if found else None].rstrip("\n")))
+
+    def _take_rest(self, ending: Ending) -> str:
+        return self._take(len(self._held) if ending.last else 0)
 
     def _take(self, count: int) -> str:
+        if count:
+            self._block, self._searched = None, 0
         taken, self._held = self._held[:count], self._held[count:]
         return taken
+
+
+@functools.cache
+def _marker_pattern(markers: tuple[str, ...]) -> re.Pattern[str]:
+    starts = (re.escape(marker[:length]) + r"\Z" for marker in markers for length in range(1, len(marker)))
+    return re.compile("|".join([*map(re.escape, markers), *starts]))

@@ -20,6 +20,7 @@ from spectre_jax.engine.messages import NewRequest
 from spectre_jax.frontend.jobs import Job, make_job
 from spectre_jax.frontend.prompts import Prompt, encode_prompt, naming_prompt
 from spectre_jax.frontend.text_stream import TextStream
+from spectre_jax.frontend.tool_calls import END_CALL
 
 
 class Logprobs:
@@ -70,6 +71,11 @@ class Generation:
     def matched(self) -> str | int | None:
         """The stop string or token that ended it."""
         return (self.stream.stopped_by or self.output_ids[-1]) if self.finish_reason == "stop" else None
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether something other than the model ended it, perhaps in the middle of a tool call."""
+        return self.finish_reason != "stop" or self.stream.stopped_by not in (None, END_CALL)
 
     def scored_output(self, start: int = 0) -> Iterator[tuple[int, Logprob]]:
         return zip(self.output_ids[start:], self.logprobs.since(start), strict=True)
@@ -167,6 +173,11 @@ class Submission:
         self.unfinished -= 1
         self._client.abort(generation.request.id)
         return generation
+
+    def withdraw(self, index: int) -> None:
+        """Frees the engine of a generation now. Its delivered outputs can still be absorbed before `abort`."""
+        if not self.generations[index].finish_reason:
+            self._client.abort(self.generations[index].request.id)
 
     def close(self) -> None:
         for index in range(len(self.generations)):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.params import Constraint, SamplingParams
+from spectre_jax.core.params import Constraint, SamplingParams, tenant_of
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.engine.client import ServedModel
 from spectre_jax.engine.messages import NewRequest
@@ -15,8 +15,8 @@ from spectre_jax.frontend.prompts import check_ids
 from spectre_jax.frontend.text_stream import TextStream
 from spectre_jax.frontend.thinking import END_THINK, THINK
 from spectre_jax.frontend.tool_calls import CALL, END_CALL
-from spectre_jax.sampling.grammar import check_grammar
-from spectre_jax.sampling.grammar_source import CallSyntax
+from spectre_jax.sampling.grammar import check_grammar, needs_trial
+from spectre_jax.sampling.grammar_source import CallSyntax, Marker
 from spectre_jax.weights.tokenizer import Tokenizer
 
 _PLAIN_TEXT = ChatFormat(continues=True)
@@ -41,10 +41,10 @@ def make_job(
     stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else deployment.checkpoint.eos_ids)
     seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
     source = after = None
-    if constraint := params.constraint:
-        if not stop_ids:
-            raise InputError(f"{constraint.kind} needs a token to end with, so it can't go with ignore_eos")
-        source, after = _grammar(tokenizer, constraint, chat, abandoned)
+    if params.constraint and not stop_ids:
+        raise InputError(f"{params.constraint.kind} needs a token to end with, so it can't go with ignore_eos")
+    if params.constraint or chat.offer.strict:
+        source, after = _grammar(tokenizer, params, chat, abandoned)
     request = NewRequest(
         id=next(_request_ids),
         prompt=tokens,
@@ -56,22 +56,39 @@ def make_job(
     return Job(request, _text_stream(tokenizer, tokens, params, chat))
 
 
+def tries_grammar(params: SamplingParams, chat: ChatFormat | None) -> bool:
+    """Whether `make_job` will wait for a new grammar to be tried."""
+    parts = (params.constraint, _call_constraint(params, chat or _PLAIN_TEXT))
+    return any(needs_trial(part, tenant_of(params)) for part in parts if part)
+
+
 def _grammar(
-    tokenizer: Tokenizer, constraint: Constraint, chat: ChatFormat, abandoned: Callable[[], bool]
+    tokenizer: Tokenizer, params: SamplingParams, chat: ChatFormat, abandoned: Callable[[], bool]
 ) -> tuple[str, int | None]:
     """Its source, and the token until which the output is free of it."""
     after = calls = None
     if chat.thinking == "begun" and (after := tokenizer.token_id(END_THINK)) is None:
-        raise InputError(f"{constraint.kind} can't follow this model's thinking: {END_THINK} is not a token")
-    if chat.tools and not chat.forced:
-        opening, closing = (tokenizer.token_id(marker) or marker for marker in (CALL, END_CALL))
-        calls = CallSyntax(tuple(chat.tools), opening, closing, chat.several)
-    return check_grammar(constraint, after_thinking=after is not None, calls=calls, abandoned=abandoned), after
+        kind = params.constraint.kind if params.constraint else "a strict tool"
+        raise InputError(f"{kind} can't follow this model's thinking: {END_THINK} is not a token")
+    if inside := _call_constraint(params, chat):
+        opening, closing = (Marker(text, tokenizer.token_id(text)) for text in (CALL, END_CALL))
+        calls = CallSyntax(inside, opening, closing, chat.several)
+    source = check_grammar(
+        params.constraint, after_thinking=after is not None, calls=calls, tenant=tenant_of(params), abandoned=abandoned
+    )
+    return source, after
+
+
+def _call_constraint(params: SamplingParams, chat: ChatFormat) -> Constraint | None:
+    """For the calls that the model may choose to make. Forced ones are in the schema of `params`."""
+    if chat.offer.tools and not chat.forced and (params.constraint or chat.offer.strict):
+        return chat.offer.constraint
+    return None
 
 
 def _text_stream(tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, chat: ChatFormat) -> TextStream:
     # The parser needs its markers, which some tokenizers count as special.
-    markers = (THINK, END_THINK) * (chat.thinking != "off") + (CALL, END_CALL) * bool(chat.tools)
+    markers = (THINK, END_THINK) * (chat.thinking != "off") + (CALL, END_CALL) * bool(chat.offer.tools)
     shown = {token for token in map(tokenizer.token_id, markers) if token is not None}
     return TextStream(
         tokenizer.decode,

@@ -1,116 +1,172 @@
-"""Reads tool calls, in either of Qwen's formats, and writes the schema that forces some.
+"""Finds and reads tool calls, in either of Qwen's formats, with the slips that models make in them.
 
     <tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>                         Qwen3, Qwen2.5 and Hermes
     <tool_call><function=f><parameter=x>1</parameter></function></tool_call>            Qwen3-Coder
 
-A marker inside a JSON string or a parameter's value is text.
+Any one tag may be missing. A marker inside a JSON string is text, and so is one in a parameter's value, unless the tags
+around it show that the value has ended. What is found in a text is also found in any longer one, so that streams agree.
 """
 
 import contextlib
+import dataclasses
+import functools
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from spectre_jax.core.completion import ToolCall
+from spectre_jax.core.params import Constraint
+from spectre_jax.frontend.xml_arguments import PARAMETER, read_arguments, read_strict_arguments
+from spectre_jax.sampling.call_grammar import FUNCTION, Tools, calls_schema
+from spectre_jax.sampling.grammar_source import call_constraint
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
-Tools = Mapping[str, Mapping[str, Any]]  # the schema of each tool's arguments, by its name
+_END_FUNCTION = "</function>"
+_JSON_START = '{"name"'
+OPENERS = (CALL, FUNCTION, _JSON_START)
 
 # A JSON string can't hold a line break, so one ends a string that the model forgot to close.
-_JSON_BLOCK = re.compile(rf'(?:"(?:[^"\\\n]++|\\.)*+["\n]|[^"<]++|<(?!{END_CALL[1:]}))*+{END_CALL}', re.DOTALL)
-_XML_START = re.compile(rf"\s*{CALL}\s*<function=([^>]+)>")
-_XML_END = re.compile(rf"</function>\s*{END_CALL}")
-_PARAMETER = re.compile(r"\s*<parameter=([^>]+)>(.*?)</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
-_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Its template shows the model these.
-_MOST_SUBSCHEMAS = 64  # looked at to find a parameter's types
+_JSON_BLOCK = re.compile(
+    rf'(?:"(?:[^"\\\n]++|\\.)*+["\n]|[^"<]++|<(?!/?tool_call>))*+(?:(?P<closer>{END_CALL})|(?={CALL}))', re.DOTALL
+)
+_JSON_NAME = re.compile(rf'{_JSON_START}: ?"([^"\n]*)"')
+_HEADER = re.compile(rf"{FUNCTION}([^<>\n]*+)(>?)")
+_GAP = r"\s{0,32}"
+_LONGEST_END = 128  # characters that a match of `_XML_END` can depend on
+_XML_END = re.compile(
+    rf"</parameter>{_GAP}(?:{_END_FUNCTION}|(?={END_CALL}|{CALL}|{FUNCTION}))"
+    rf"|{_END_FUNCTION}(?={_GAP}(?:{END_CALL}|{CALL}|{FUNCTION}))"
+    rf"|(?=(?:{END_CALL}{_GAP})?{CALL}{_GAP}{FUNCTION})"
+)
+_STRICT_XML_END = re.compile(rf"\n{_END_FUNCTION}")
 
 
-def block_length(text: str, *, last: bool) -> int:
-    """Of the call that `text` starts with, or 0 if that has not ended."""
-    if END_CALL not in text:
-        return 0
-    if end := _XML_END.search(text) if _XML_START.match(text) else _JSON_BLOCK.match(text):
-        return end.end()
-    return text.index(END_CALL) + len(END_CALL) if last else 0
+@dataclasses.dataclass(frozen=True)
+class Offer:
+    """The tools that may be called."""
+
+    tools: Tools = dataclasses.field(default_factory=dict)
+    strict: frozenset[str] = frozenset()  # the names of those whose arguments a grammar holds to their schema
+    xml: bool = False  # whether that grammar has the calls in XML
+
+    @functools.cached_property
+    def constraint(self) -> Constraint:
+        return call_constraint(self.tools, self.strict, xml=self.xml)
 
 
-def read_block(block: str, tools: Tools) -> list[ToolCall]:
-    """Empty unless it is well formed, and calls a tool on offer."""
-    start = _XML_START.match(block)
-    if not start:
-        return read_array(f"[{block.partition(CALL)[2].removesuffix(END_CALL)}]", tools)
-    name, end = start[1].strip(), _XML_END.search(block)
-    if name not in tools or not end:
-        return []
-    inside, position, arguments = block[start.end() : end.start()].strip(), 0, {}
-    while parameter := _PARAMETER.match(inside, position):
-        key, text = parameter[1].strip(), parameter[2].removeprefix("\n").removesuffix("\n")
-        arguments[key] = _typed(text, _types_of(key, tools[name]))
-        position = parameter.end()
-    return [_call(name, arguments)] if position == len(inside) else []
+class Block(NamedTuple):
+    """The start of a text. Without calls, it is ordinary text."""
+
+    length: int
+    calls: tuple[ToolCall, ...] = ()
+    closed: bool = True  # If not, `END_CALL` may follow.
 
 
-def read_array(array: str, tools: Tools) -> list[ToolCall]:
-    """Empty unless each item is a well-formed call of a tool on offer."""
+class Ending(NamedTuple):
+    """Whether more text will come."""
+
+    last: bool = False
+    cut: bool = False  # The model didn't end the text itself, so what it left open is unfinished.
+
+
+_TEXT = Block(1)  # The opener begins no call.
+
+
+def find_block(text: str, offer: Offer, ending: Ending, searched: int = 0) -> Block | None:
+    """`text` starts with an opener. None if more is needed, as it was for the first `searched` characters."""
+    if text.startswith(_JSON_START):
+        return _unopened_json(text, offer, ending)
+    inside = text.removeprefix(CALL).lstrip()
+    start = len(text) - len(inside)
+    if inside.startswith(FUNCTION):
+        return _xml(text, start, offer, ending, searched)
+    if inside.startswith(("{", "[")):
+        return _json(text, start, offer.tools, ending)
+    return None if FUNCTION.startswith(inside) and not ending.last else _TEXT
+
+
+def read_json_calls(text: str, tools: Tools) -> tuple[ToolCall, ...]:
+    """One call or several. Empty unless each is a well-formed call of a tool on offer."""
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-        calls = [(call["name"], call.get("arguments", {})) for call in json.loads(array)]
+        items = json.loads(text if text.lstrip().startswith("[") else f"[{text}]")
+        calls = [(call["name"], _json_arguments(call)) for call in items]
         if all(name in tools and isinstance(arguments, dict) for name, arguments in calls):
-            return [_call(*call) for call in calls]
-    return []
+            return tuple(_call(*call) for call in calls)
+    return ()
 
 
-def calls_schema(tools: Tools, *, several: bool) -> dict[str, Any]:
-    """Of a JSON array of calls, with at least one."""
-    calls = []
-    for index, (name, parameters) in enumerate(tools.items()):
-        # With an $id of its own, a schema's "#/$defs/..." references still point into it when it is nested.
-        own = parameters or {"additionalProperties": False}
-        arguments = {"$id": f"https://tools.invalid/{index}", "type": "object", **own}
-        properties = {"name": {"const": name}, "arguments": arguments}
-        calls.append(
-            {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
-        )
-    return {"type": "array", "items": {"anyOf": calls}, "minItems": 1} | ({} if several else {"maxItems": 1})
+def forced_schema(tools: Tools, *, several: bool) -> dict[str, Any]:
+    """The schema of a JSON array of calls, with at least one."""
+    return {"type": "array", "items": calls_schema(tools, tools), "minItems": 1} | ({} if several else {"maxItems": 1})
+
+
+def _json(text: str, start: int, tools: Tools, ending: Ending) -> Block | None:
+    has_marker = text.find(CALL[1:], start) >= 0  # Either one. Looking is much quicker than matching.
+    if has_marker and (block := _JSON_BLOCK.match(text, start)) and block["closer"]:
+        return Block(block.end(), read_json_calls(text[start : block.start("closer")], tools))
+    if not (ending.last or (has_marker and block)):
+        return None
+    with contextlib.suppress(ValueError, RecursionError):
+        _, end = json.JSONDecoder().raw_decode(text, start)
+        if not ending.cut or (has_marker and block):
+            return Block(end, read_json_calls(text[start:end], tools))
+    return Block(start + len(_JSON_START) if text.startswith(_JSON_START, start) else start)
+
+
+def _unopened_json(text: str, offer: Offer, ending: Ending) -> Block | None:
+    """Only the closing marker tells such a call from JSON in an answer. It must be on the same line or the next."""
+    line, _, rest = text.partition("\n")
+    name = _JSON_NAME.match(line)
+    if name and (name[1] not in offer.tools or name[1] in offer.strict):  # No grammar has checked it.
+        return _TEXT
+    if END_CALL in line or rest.lstrip().startswith(END_CALL):
+        inside = text[: text.index(END_CALL)]
+        calls = read_json_calls(inside, offer.tools) if name and not inside.count(CALL) else ()
+        is_checked = not any(call.name in offer.strict for call in calls)
+        return Block(len(inside) + len(END_CALL), calls) if calls and is_checked else _TEXT
+    return None if END_CALL.startswith(rest.lstrip()) and not ending.last else _TEXT
+
+
+def _xml(text: str, start: int, offer: Offer, ending: Ending, searched: int) -> Block | None:
+    header = _HEADER.match(text, start)
+    assert header
+    name, inside = header[1].strip(), text[header.end() :].lstrip()
+    tags = (PARAMETER, _END_FUNCTION, END_CALL)
+    if not inside.startswith(tags):
+        may_follow = any(tag.startswith(inside) for tag in tags) if header[2] else header.end() == len(text)
+        return None if may_follow and not ending.last else _TEXT
+    is_strict = name in offer.strict
+    is_known = name in offer.tools and (offer.xml or not is_strict)
+    if not header[2] or not (start or is_known):
+        return _TEXT
+
+    if not inside.startswith(PARAMETER):
+        end = len(text) - len(inside.removeprefix(_END_FUNCTION))
+    elif found := (_STRICT_XML_END if is_strict else _XML_END).search(text, max(header.end(), searched - _LONGEST_END)):
+        end = found.end()
+    elif not ending.last:
+        return None
+    elif ending.cut:
+        return Block(len(text))
+    elif _END_FUNCTION in inside:
+        end = text.rindex(_END_FUNCTION) + len(_END_FUNCTION)
+    else:
+        end = text.rindex(END_CALL) if END_CALL in inside else len(text)
+    if is_known:
+        read = read_strict_arguments if is_strict else read_arguments
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = read(text[header.end() : end].removesuffix(_END_FUNCTION), offer.tools[name])
+            return Block(end, (_call(name, arguments),), closed=False)
+    return Block(end)
+
+
+def _json_arguments(call: dict[str, Any]) -> Any:
+    """Some models write them as JSON text, or under Llama's name for them."""
+    arguments = call.get("arguments", call.get("parameters"))
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments or "{}")
+    return {} if arguments is None else arguments
 
 
 def _call(name: str, arguments: dict[str, Any]) -> ToolCall:
     return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-
-
-def _typed(text: str, types: set[str]) -> Any:
-    """What the text says as JSON, if the schema allows a value of that type. Otherwise the text."""
-    with contextlib.suppress(ValueError, RecursionError):
-        value = json.loads(_PYTHON_WORDS.get(text.strip(), text))
-        json.dumps(value, allow_nan=False)
-        if "string" not in types or _TYPE_NAMES.get(type(value)) in types:
-            return value if not isinstance(value, str) else text
-    return text
-
-
-def _types_of(key: str, schema: Mapping[str, Any]) -> set[str]:
-    """The types that a parameter may have, through unions and references. One that the tool lacks is a string."""
-    pending, types = [_follow(schema, ["properties", key])], set[str]()
-    if pending == [None]:
-        return {"string"}
-    for _, each in zip(range(_MOST_SUBSCHEMAS), pending, strict=False):  # The list grows as it is read.
-        if not isinstance(each, dict):
-            continue
-        types.update(name for name in _listed(each.get("type")) if isinstance(name, str))
-        types.update(_TYPE_NAMES.get(type(value), "string") for value in _listed(each.get("enum", each.get("const"))))
-        for union in ("anyOf", "oneOf", "allOf"):
-            pending += _listed(each.get(union))
-        if isinstance(reference := each.get("$ref"), str):
-            pending.append(_follow(schema, reference.split("/")[1:]))
-    return types | {"integer"} if "number" in types else types
-
-
-def _follow(schema: Any, path: list[str]) -> Any:
-    for step in path:
-        schema = schema.get(step) if isinstance(schema, Mapping) else None
-    return schema
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,6 +1,7 @@
 """Constrained output: llguidance says which tokens may follow each node of a tree, and the rest are masked."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 
@@ -23,7 +24,7 @@ _trials = Memo[Trial](256)
 
 @dataclasses.dataclass
 class _Compiled:
-    """Shared by all the requests with one grammar."""
+    """Shared by all of a tenant's requests with one grammar."""
 
     start: llguidance.LLMatcher  # only ever copied
     # Every request waits for each mask, and llguidance's own limits let an ambiguous grammar's take seconds.
@@ -36,26 +37,35 @@ class _Compiled:
 
 
 def check_grammar(
-    constraint: Constraint,
+    constraint: Constraint | None,
     *,
     after_thinking: bool = False,
     calls: CallSyntax | None = None,
+    tenant: bytes = b"",
     abandoned: Callable[[], bool] = lambda: False,
 ) -> str:
-    """Raises `InputError` unless the constraint can be followed. Returns the source for `Grammars.load`."""
-    trial = _trials.get(constraint, lambda: try_grammar(constraint, abandoned))
-    if trial.error:
-        raise InputError(trial.error)
-    return framed(trial.source, after_thinking=after_thinking, calls=calls)
+    """Raises `InputError` unless the constraint and the calls can be followed. Returns the source for `Grammars.load`.
+
+    Tenants share no results, or the time that this takes would tell one of another's schemas.
+    """
+
+    def tried(part: Constraint) -> str:
+        trial = _trials.get((tenant, part), lambda: try_grammar(part, abandoned))
+        if trial.error:
+            raise InputError(trial.error)
+        return trial.source
+
+    answer = tried(constraint) if constraint else None
+    return framed(answer, after_thinking=after_thinking, calls=calls, call=tried(calls.inside) if calls else "")
 
 
-def needs_trial(constraint: Constraint) -> bool:
+def needs_trial(constraint: Constraint, tenant: bytes) -> bool:
     """Whether `check_grammar` would take a while."""
-    return constraint not in _trials
+    return (tenant, constraint) not in _trials
 
 
 class Grammars:
-    """Compiles grammars for one vocabulary, each of them once."""
+    """Compiles grammars for one vocabulary, each of them once for each tenant."""
 
     def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
         """Holds the GIL for up to half a second, so it must come before serving."""
@@ -67,15 +77,20 @@ class Grammars:
         except ValueError as error:
             self._tokenizer = str(error)
 
-    def load(self, source: str, *, stop_ids: frozenset[int], after: int | None = None) -> "MatcherGrammar":
+    def is_compiled(self, source: str, tenant: bytes) -> bool:
+        return (tenant, source) in self._compiled
+
+    def load(
+        self, source: str, *, stop_ids: frozenset[int], after: int | None = None, tenant: bytes = b""
+    ) -> "MatcherGrammar":
         """For one request. Its output is free up to the token `after`, and ends with one of `stop_ids`."""
         tokenizer = self._tokenizer
         if isinstance(tokenizer, str):
             raise InputError(f"constrained output doesn't work with this model's tokenizer: {tokenizer}")
-        compiled = self._compiled.get(source, lambda: _compile(tokenizer, source))
+        compiled = self._compiled.get((tenant, source), lambda: _compile(tokenizer, source))
         if isinstance(compiled, str):
             raise InputError(compiled)
-        return MatcherGrammar(compiled, tokenizer.eos_tokens, stop_ids, after)
+        return MatcherGrammar(compiled, tokenizer, stop_ids, after)
 
 
 def _compile(tokenizer: llguidance.LLTokenizer, source: str) -> _Compiled | str:
@@ -85,13 +100,24 @@ def _compile(tokenizer: llguidance.LLTokenizer, source: str) -> _Compiled | str:
         return str(error)
 
 
+@functools.lru_cache(maxsize=16)
+def _mask_without(tokens: frozenset[int], vocab_size: int) -> np.ndarray:
+    allowed = np.arange(-(-vocab_size // 32) * 32) < vocab_size
+    allowed[list(tokens)] = False
+    return np.packbits(allowed, bitorder="little").view(np.uint32)
+
+
 class MatcherGrammar:
     """A `core.request.Grammar`."""
 
-    def __init__(self, compiled: _Compiled, eos_ids: list[int], stop_ids: frozenset[int], after: int | None) -> None:
+    def __init__(
+        self, compiled: _Compiled, tokenizer: llguidance.LLTokenizer, stop_ids: frozenset[int], after: int | None
+    ) -> None:
         self._compiled = compiled
         self._matcher = compiled.start.deep_copy()
-        self._eos_ids, self._stop_ids = eos_ids, stop_ids
+        self._eos_ids, self._stop_ids = tokenizer.eos_tokens, stop_ids
+        # An output that ended before the document began would have no answer.
+        self._mask_before = _mask_without(stop_ids - {after}, tokenizer.vocab_size)
         self._after = after  # None once it has come
         self._seen = 0  # tokens of the output
         self._document: list[int] = []  # those of them that the matcher has taken
@@ -109,7 +135,9 @@ class MatcherGrammar:
 
         def visit(node: int, path: tuple[int, ...], taken: tuple[int, ...] | None) -> None:
             """`taken` is the part of `path` that belongs to the document, or None before the document starts."""
-            if taken is not None:
+            if taken is None:
+                mask = self._mask_before
+            else:
                 started = time.thread_time()
                 mask = self._mask()
                 if not self._compiled.charge(time.thread_time() - started):
@@ -118,12 +146,14 @@ class MatcherGrammar:
                 if self._matcher.is_error():
                     self._failures[path] = reason(self._matcher)
                     return
-                masks[node] = mask
+            masks[node] = mask
             for child in (child for child, parent in enumerate(tree.parents) if parent == node):
                 token = tree.tokens[child]
+                if token in self._stop_ids or not mask[token // 32] >> token % 32 & 1:
+                    continue
                 if taken is None:
                     visit(child, (*path, token), () if token == self._after else None)
-                elif mask[token // 32] >> token % 32 & 1 and token not in self._stop_ids:
+                else:
                     self._matcher.consume_token(token)
                     visit(child, (*path, token), (*taken, token))
                     # A matcher never leaves an error, which must not fail a request that goes another way.

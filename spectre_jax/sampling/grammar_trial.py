@@ -2,6 +2,7 @@
 
 A short grammar can overflow llguidance's stack, or take gigabytes or minutes, and a thread can survive none of that.
 The child has a small stack, caps on its memory and time, and a low priority, and is killed when its client leaves.
+A compiled grammar can't be sent to another process, so a schema that is known to be harmless is only translated there.
 """
 
 import concurrent.futures
@@ -22,6 +23,7 @@ import llguidance
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.params import Constraint
 from spectre_jax.sampling.grammar_source import to_lark
+from spectre_jax.sampling.plain_schema import is_plain
 
 MAX_SECONDS = 10  # of the child's CPU time, which a busy machine doesn't add to
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -67,6 +69,11 @@ def reason(matcher: llguidance.LLMatcher) -> str:
     return matcher.get_error().strip().partition("\n")[0][:300]
 
 
+def lower_priority(task: int) -> None:
+    """Has a process, or on Linux a thread, give way to the engine's steps."""
+    os.setpriority(os.PRIO_PROCESS, task, min(19, os.nice(0) + _NICENESS))
+
+
 def _check_wanted(abandoned: Callable[[], bool]) -> None:
     if abandoned():
         raise SpectreError("the client has left")
@@ -87,7 +94,7 @@ def _take_child() -> "subprocess.Popen[bytes]":
         env=os.environ | variables,
         process_group=0,  # Ctrl-C is for the parent. In a session of its own, Linux would ignore its low priority.
     )
-    os.setpriority(os.PRIO_PROCESS, child.pid, min(19, os.nice(0) + _NICENESS))  # from here, so as to cover its imports
+    lower_priority(child.pid)  # from here, so as to cover its imports
     return child
 
 
@@ -117,7 +124,8 @@ def _answer_requests() -> None:
         signal.setitimer(signal.ITIMER_PROF, seconds)  # The signal ends the process.
         try:
             reply = {"source": to_lark(constraint)}
-            checked_matcher(tokenizer, reply["source"], constraint.kind)
+            if not (constraint.kind == "json_schema" and is_plain(constraint.text)):
+                checked_matcher(tokenizer, reply["source"], constraint.kind)
         except InputError as error:
             reply = {"error": str(error)[:1000]}
         except BaseException as error:  # Python's own limits, or a panic in llguidance.

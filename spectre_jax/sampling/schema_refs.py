@@ -6,6 +6,7 @@ that were measured, however they were spelt.
 """
 
 import dataclasses
+import json
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, unquote, urljoin
@@ -18,6 +19,8 @@ MAX_NESTING = 128  # levels of JSON, as in llguidance's parser
 MAX_URI_LENGTH = 2048  # characters
 MAX_PATTERN_LENGTH = 2048  # characters. llguidance's memory can grow with the square, and running out aborts.
 
+# Unbounded white space would let a model pad for ever.
+_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x09\x0A\x0D]{1,32}"}
 _DEFINITIONS = {"$defs", "definitions"}  # These apply only through a reference.
 _BY_NAME = {"properties", "patternProperties", "dependentSchemas", "dependencies", *_DEFINITIONS}
 _IN_PLACE = {
@@ -54,6 +57,13 @@ class _Node:
     def text(self, key: str) -> str | None:
         value = self.value.get(key) if isinstance(self.value, dict) else None
         return value if isinstance(value, str) else None
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """The Lark expression for a schema. Raises `InputError` if the schema is over a limit."""
+    own = json.loads(json.dumps(schema)) | {"x-guidance": dict(_JSON_OPTIONS)}
+    resolve_references(own)
+    return f"%json {json.dumps(own)}"
 
 
 def resolve_references(schema: dict[str, Any]) -> None:

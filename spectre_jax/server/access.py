@@ -1,60 +1,124 @@
-"""Who may use a route, and the log of who did."""
+"""Who may use a route. docs/http.md gives the rules."""
 
 import hmac
-import logging
-import time
-from urllib.parse import quote
+import ipaddress
+import socket
+from collections.abc import Collection
+from urllib.parse import urlsplit
 
-from fastapi import Request
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Scope
 
 from spectre_jax.server.errors import HttpError
-from spectre_jax.server.service import service_of
-
-logger = logging.getLogger(__name__)
+from spectre_jax.server.options import HttpOptions
 
 PROBES = {"/health", "/health_generate", "/metrics"}  # Probes and scrapers have no key.
-_POLLED = PROBES | {"/get_load"}
+_ADMIN_ROUTES = {"/update_weights_from_disk", "/start_profile", "/stop_profile"}  # They change weights or write files.
+_CONTROL_ROUTES = _ADMIN_ROUTES | {"/flush_cache", "/abort_request"}
+_PROXY_HEADERS = ("forwarded", "via", "x-real-ip", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto")
+_MACHINE_NAME = socket.gethostname().lower()
 
 
-def bears_key(headers: Headers, key: str) -> bool:
+def check_access(scope: Scope, options: HttpOptions) -> None:
+    """Raises a 401 or a 403 unless the request may use its route."""
+    headers, path = Headers(scope=scope), scope["path"]
+    if _bears_key(headers, options.admin_api_key):
+        return
+    has_key = _bears_key(headers, options.api_key)
+    if options.admin_api_key and path in _CONTROL_ROUTES:
+        raise HttpError(403, f"{path} needs the admin API key") if has_key else _wrong_key("admin API key")
+    if options.api_key and not has_key and path not in PROBES:
+        raise _wrong_key("API key")
+    if not has_key:  # A web page can't know a key.
+        _check_site(scope, headers, options)
+        if path in _CONTROL_ROUTES and _is_browser(headers) and headers.get("sec-fetch-site") != "none":  # or typed
+            raise HttpError(403, f"a web page may not use {path}, unless the server has an API key")
+    if path in _ADMIN_ROUTES:
+        check_admin(scope, options, path)
+
+
+def is_admin(scope: Scope, options: HttpOptions) -> bool:
+    headers = Headers(scope=scope)
+    if options.admin_api_key:
+        return _bears_key(headers, options.admin_api_key)
+    # uvicorn may take `client` from X-Forwarded-For, but it leaves the header, so nobody can pose as loopback by it.
+    return _is_loopback(_address(scope, "client")) and not _is_forwarded(headers)
+
+
+def check_admin(scope: Scope, options: HttpOptions, action: str) -> None:
+    if not is_admin(scope, options):
+        raise HttpError(403, f"{action} answers only to loopback, with no proxy, unless the server has --admin-api-key")
+
+
+def _wrong_key(name: str) -> HttpError:
+    return HttpError(401, f"the {name} is missing or wrong", {"WWW-Authenticate": "Bearer"})
+
+
+def _bears_key(headers: Headers, key: str | None) -> bool:
     """As OpenAI's clients send it, or Anthropic's."""
+    if not key:
+        return False
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
     # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
     return any(hmac.compare_digest(each.strip().encode("latin-1"), key.strip().encode()) for each in offered)
 
 
-async def refuse_web_pages(http: Request) -> None:
-    """Any page that an operator has open can send to a port of theirs. It can't know an API key, if there is one."""
-    headers = http.headers
-    if service_of(http).options.api_key or headers.get("sec-fetch-site") == "none":  # The address was typed.
-        return
-    # An image's request to a plain HTTP address may have none of the three, but still comes from a browser.
-    is_browser = headers.get("user-agent", "").startswith("Mozilla/") and "accept-language" in headers
-    if is_browser or any(name in headers for name in ("origin", "referer", "sec-fetch-site")):
-        raise HttpError(403, f"a web page may not use {http.url.path}, unless the server has an API key")
+def _check_site(scope: Scope, headers: Headers, options: HttpOptions) -> None:
+    """Refuses another site's page, and one whose own name has been pointed at this server by DNS rebinding."""
+    authority = headers.get("host", "localhost")
+    host = _host_of(f"//{authority}")
+    if not (_ip_address(host) or _is_ours(host, options.allowed_hosts)):
+        # Routers and proxies know us by names of their own. Nothing but rebinding sends a public name to loopback.
+        is_public = "." in host and not host.endswith(".internal")
+        is_direct = _is_loopback(_address(scope, "server")) and not _is_forwarded(headers)
+        if _is_browser(headers) or (is_public and is_direct and not options.api_key):
+            raise HttpError(403, f"this server is not known as {host}: add that to --allowed-hosts, or use an API key")
+    origin = headers.get("origin", "")
+    scheme, _, site = origin.lower().partition("://")
+    if scheme in ("http", "https", "null") and site != authority.lower():  # Other schemes are installed programs'.
+        page = _host_of(origin)
+        if not (_is_loopback(page) or _is_ours(page, options.allowed_hosts)):
+            raise HttpError(403, f"a page from {origin} needs an API key, or its host in --allowed-hosts")
 
 
-def with_access_log(app: ASGIApp) -> ASGIApp:
-    """A line for each request when it ends. It has no query and no body, where users' text and keys could be."""
+def _is_browser(headers: Headers) -> bool:
+    """A page can change its User-Agent and its Accept-Language, but it can't remove them or add a Sec- header.
 
-    async def logged(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in _POLLED:
-            return await app(scope, receive, send)
-        start, status = time.monotonic(), "-"
+    To a plain HTTP address a browser may send none of the first three. Node's fetch sends the last two.
+    """
+    if any(name in headers for name in ("origin", "referer", "sec-fetch-site")):
+        return True
+    return "accept-language" in headers and "sec-fetch-mode" not in headers
 
-        async def watched(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
 
-        try:
-            await app(scope, receive, watched)
-        finally:
-            host, _ = scope["client"] or ("-", 0)
-            path = quote(scope["path"][:200])
-            logger.info("%s %s %s %s %.3f s", host, scope["method"], path, status, time.monotonic() - start)
+def _is_forwarded(headers: Headers) -> bool:
+    return any(name in headers for name in _PROXY_HEADERS)
 
-    return logged
+
+def _is_ours(host: str, allowed: Collection[str]) -> bool:
+    return host in ("localhost", _MACHINE_NAME) or host.endswith(".localhost") or host in allowed
+
+
+def _host_of(url: str) -> str:
+    try:
+        return (urlsplit(url).hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
+def _address(scope: Scope, side: str) -> str:
+    return (scope.get(side) or ("",))[0]
+
+
+def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def _is_loopback(host: str) -> bool:
+    address = _ip_address(host)
+    return address is not None and address.is_loopback

@@ -70,6 +70,7 @@ class _Tool(OpenBody):
     name: str
     description: str | None = None
     input_schema: Json | None = None
+    strict: bool = False
 
 
 class _ToolChoice(OpenBody):
@@ -143,7 +144,7 @@ def _list_at(value: Any, key: str) -> list[Any]:
 def _function(tool: _Tool) -> Json:
     if tool.input_schema is None:
         raise InputError(f"the tool {tool.name} has no input_schema, and built-in tools are not supported")
-    return function_tool(tool.name, tool.description, tool.input_schema)
+    return function_tool(tool.name, tool.description, tool.input_schema, strict=tool.strict)
 
 
 def _joined(blocks: list[_Text] | list[_Block]) -> str:

@@ -1,15 +1,15 @@
-"""Puts the HTTP server together: routes, the API key, and errors."""
+"""Puts the HTTP server together: routes, access, and errors."""
 
 from fastapi import FastAPI, Request
 from fastapi.responses import Response
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.server import control, info, openai_responses, tokenizing
-from spectre_jax.server.access import PROBES, bears_key, with_access_log
+from spectre_jax.server.access import check_access
+from spectre_jax.server.access_log import with_access_log
 from spectre_jax.server.anthropic_messages import Messages
 from spectre_jax.server.bodies import JsonResponse
 from spectre_jax.server.endpoint import Endpoint
@@ -63,9 +63,10 @@ def create_app(service: Service) -> ASGIApp:
         return explain(http.scope, HttpError(500, "an internal error: see the server's log", {"Connection": "close"}))
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        key = service.options.api_key
-        if key and scope["type"] == "http" and scope["path"] not in PROBES and not bears_key(Headers(scope=scope), key):
-            refusal = HttpError(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
+        try:
+            if scope["type"] == "http":
+                check_access(scope, service.options)
+        except HttpError as refusal:
             await explain(scope, refusal)(scope, receive, send)
         else:
             await app(scope, receive, send)

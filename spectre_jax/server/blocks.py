@@ -31,6 +31,7 @@ class BlockExchange(Exchange):
 
     def __init__(self, body: ChatBody, service: Service, id_prefix: str) -> None:
         self.id = body.rid or f"{id_prefix}_{uuid.uuid4().hex}"
+        self.rid = body.rid
         self.stream = body.stream
         tokens, params, self.chat = body.prepare(service)
         self.prompts = [(tokens, params)]
@@ -51,18 +52,21 @@ class BlockExchange(Exchange):
             yield from self._start(advanced)
         text = advanced.stream.text[self._characters :]
         self._characters += len(text)
-        parts = self._parser.feed(text, last=advanced.finish_reason is not None)
-        if parts.reasoning:
-            yield from self._add("reasoning", parts.reasoning)
-        if parts.content:
-            yield from self._add("text", parts.content)
-        for call in parts.calls:
+        parts = self._parser.feed(text, last=advanced.finish_reason is not None, cut=advanced.is_cut)
+        yield from self._add("reasoning", parts.reasoning)
+        start = 0
+        for call, offset in zip(parts.calls, parts.offsets, strict=True):
+            yield from self._add("text", parts.content[start:offset])
             yield from self._add("call", call.arguments, call.name)
+            start = offset
+        yield from self._add("text", parts.content[start:])
         if advanced.finish_reason:
             yield from self._close_last()
             yield from self._end(advanced)
 
     def _add(self, kind: Kind, text: str, name: str = "") -> Iterator[Json]:
+        if not text:
+            return
         if kind == "call" or not self._blocks or self._blocks[-1].kind != kind:
             yield from self._close_last()
             self._blocks.append(Block(len(self._blocks), kind, name))

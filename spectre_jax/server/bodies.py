@@ -139,6 +139,7 @@ class SamplingBody(Body):
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
+    logprobs_mode: str | None = None
     json_schema: str | dict[str, Any] | None = None
     regex: str | None = None
     ebnf: str | None = None
@@ -159,9 +160,14 @@ class SamplingBody(Body):
             name: value for source in (defaults, given, own) for name, value in source.items() if value is not None
         }
         params = SamplingParams(**chosen)
-        if (constraint := params.constraint) and (size := len(constraint.text)) > limits.max_schema_bytes:
-            raise InputError(f"{constraint.kind} has {size} bytes, and the limit is {limits.max_schema_bytes}")
+        if constraint := params.constraint:
+            check_schema_size(constraint.kind, constraint.text, limits)
         return params
+
+
+def check_schema_size(name: str, text: str, limits: HttpOptions) -> None:
+    if len(text) > limits.max_schema_bytes:
+        raise InputError(f"{name} has {len(text)} bytes, and the limit is {limits.max_schema_bytes}")
 
 
 def check_choices(count: int, limits: HttpOptions) -> None:

@@ -6,15 +6,14 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from spectre_jax.core.errors import SpectreError
+from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.request import EngineOutput
 from spectre_jax.engine.client import EngineClient, ServedModel
 from spectre_jax.engine.messages import Ping
 from spectre_jax.frontend.generation import Generation, Submission
-from spectre_jax.frontend.jobs import make_job
+from spectre_jax.frontend.jobs import make_job, tries_grammar
 from spectre_jax.frontend.prompts import naming_prompt
-from spectre_jax.sampling.grammar import needs_trial
-from spectre_jax.server.exchange import Exchange
+from spectre_jax.server.exchange import Exchange, Name
 from spectre_jax.server.metrics import Metrics
 from spectre_jax.server.threads import submit_off_loop
 
@@ -26,8 +25,10 @@ PING_AFTER_SECONDS = 0.5  # Most first tokens come sooner, and spare the engine 
 
 
 class Call:
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, on_load: Callable[[int], None]) -> None:
+        """`on_load` hears of each change in `load`, on the event loop."""
         self._metrics = metrics
+        self._on_load = on_load
         self._arrival = time.monotonic()
         self._loop = asyncio.get_running_loop()
         self._queue = collections.deque[_Event]()
@@ -36,19 +37,18 @@ class Call:
         self._submission: Submission | None = None
         self._last_token_at: dict[int, float] = {}
         self._failed = False
-        self.uploaded = False
+        self.load = 0  # the places that it takes in the batch and the queue
         self.client_left = False
 
-    @property
-    def load(self) -> int:
-        """The places that it takes in the batch and the queue: none during the upload, and one until it is parsed."""
-        if self._submission:
-            return self._submission.unfinished
-        return self._exchange.size if self._exchange else int(self.uploaded)
+    def take_places(self, count: int) -> None:
+        """It has none during the upload, one until it is parsed, and then one for each unfinished job."""
+        self._on_load(count - self.load)
+        self.load = count
 
     async def submit(self, deployment: ServedModel, exchange: Exchange) -> list[Generation]:
         self._exchange = exchange
-        is_slow = any(needs_trial(params.constraint) for _, params in exchange.prompts if params.constraint)
+        self.take_places(exchange.size)
+        is_slow = any(tries_grammar(params, exchange.chat) for _, params in exchange.prompts)
         self._submission = await submit_off_loop(lambda: self._submit(deployment, exchange), tries_grammar=is_slow)
         if self.client_left:
             self.abort()
@@ -63,7 +63,7 @@ class Call:
             await self._waiter
 
     async def hear_from(self, client: EngineClient) -> None:
-        """Like `wait`, but an answer to a ping ends it too. Raises if the engine has stopped."""
+        """Like `wait`, but an answer to a ping ends it too. Raises if the engine has stopped, or refused a job."""
 
         def ping() -> None:
             with contextlib.suppress(SpectreError):  # The failure is on its way to the queue.
@@ -73,6 +73,7 @@ class Call:
         try:
             await self.wait()
             client.check()
+            self._raise_refusal()
         except SpectreError:
             self._failed = True
             raise
@@ -97,12 +98,20 @@ class Call:
             if generation and (generation.finish_reason or not self._is_behind(generation, submission.unfinished)):
                 yield generation
 
-    def abort(self, rid: str | None = None) -> None:
-        """Ends the jobs that `rid` names, or all. They answer with what they have."""
-        if self._exchange:
-            for index in range(self._exchange.size):
-                if rid is None or self._exchange.is_named(index, rid):
-                    self._put((index, None))
+    def abort(self, name: Name | None = None) -> bool:
+        """Ends the jobs that have that name, or all, with what they have. Returns whether there are any."""
+        exchange = self._exchange
+        if not exchange:
+            return False
+        each_params = (params for _, params in exchange.prompts for _ in range(params.n))
+        named = [
+            index for index, params in enumerate(each_params) if not name or exchange.is_named(index, name, params)
+        ]
+        for index in named:
+            self._put((index, None))
+            if self._submission:  # The queue waits for as long as the client doesn't read.
+                self._submission.withdraw(index)
+        return bool(named)
 
     def fail(self, error: SpectreError) -> None:
         """May be called from any thread."""
@@ -115,6 +124,12 @@ class Call:
                 self._metrics.finished("error" if self._failed else "abort", time.monotonic() - self._arrival)
             self._submission.close()
             self._submission = None
+        self.take_places(0)
+
+    def _raise_refusal(self) -> None:
+        first = self._queue[0] if self._queue else None
+        if self._submission and isinstance(first, tuple) and first[1] and isinstance(first[1].error, InputError):
+            self._absorb(self._submission, first)
 
     def _is_behind(self, generation: Generation, unfinished: int) -> bool:
         assert self._exchange
@@ -137,10 +152,13 @@ class Call:
         before = len(submission.generations[index].output_ids)
         now = time.monotonic()
         generation = submission.absorb(index, output) if output else submission.abort(index)
+        if generation and output and not before:  # One that only scores its prompt ends here, with no token.
+            self._metrics.prompt(generation)
         if generation and (fresh := len(generation.output_ids) - before):
             self._metrics.tokens(generation, fresh, now - self._last_token_at.get(index, self._arrival))
             self._last_token_at[index] = now
         if generation and generation.finish_reason:
+            self.take_places(submission.unfinished)
             self._metrics.finished(generation.finish_reason, now - self._arrival)
         return generation
 

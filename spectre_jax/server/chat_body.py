@@ -1,5 +1,6 @@
 """A chat request, in OpenAI's format. The other conversational APIs translate theirs into it."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -10,8 +11,8 @@ from spectre_jax.core.params import SamplingParams
 from spectre_jax.frontend.chat_parser import ChatFormat
 from spectre_jax.frontend.conversation import Conversation
 from spectre_jax.frontend.prompts import encode_prompt
-from spectre_jax.frontend.tool_calls import calls_schema
-from spectre_jax.server.bodies import UNLIMITED, Many, TopCount, check_choices
+from spectre_jax.frontend.tool_calls import forced_schema
+from spectre_jax.server.bodies import UNLIMITED, Many, TopCount, check_choices, check_schema_size
 from spectre_jax.server.chat_messages import Message, Tool
 from spectre_jax.server.exchange import Json
 from spectre_jax.server.openai_api import OpenAIBody
@@ -55,7 +56,10 @@ class ChatBody(OpenAIBody):
         text, expected = self.render(service)
         own: Json = {"json_schema": self.content_schema(), "logprobs": self.top_logprobs if self.logprobs else None}
         if expected.forced:
-            own |= {"json_schema": calls_schema(expected.tools, several=expected.several), "regex": "", "ebnf": ""}
+            schema = forced_schema(expected.offer.tools, several=expected.several)
+            own |= {"json_schema": schema, "regex": "", "ebnf": ""}
+        elif strict := [expected.offer.tools[name] for name in expected.offer.strict]:
+            check_schema_size("the list of strict tools' schemas", json.dumps(strict), service.options)
         limit = next(n for n in (self.max_completion_tokens, self.max_tokens, UNLIMITED) if n is not None)
         params = self.openai_params(service, limit, **own)
         return encode_prompt(service.loaded(), text, add_special_tokens=False), params, expected

@@ -55,7 +55,7 @@ class Message(OpenBody):
 
     def for_template(self) -> Json:
         return {
-            "role": "system" if self.role == "developer" else self.role,
+            "role": self.role,
             "content": " ".join(part.text for part in self.content),  # as SGLang joins them
             **self.model_dump(exclude={"role", "content"}, exclude_none=True),
         }
@@ -79,9 +79,11 @@ class Tool(Body):
         return self.function["name"]
 
 
-def function_tool(name: str | None, description: str | None = None, parameters: Json | None = None) -> Json:
+def function_tool(
+    name: str | None, description: str | None = None, parameters: Json | None = None, *, strict: bool = False
+) -> Json:
     """A `Tool`, from another API's."""
-    function = {"name": name, "description": description, "parameters": parameters}
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 

@@ -1,20 +1,21 @@
-"""The routes that steer the server. No web page may use them."""
+"""The routes that steer the server. `access` says who may use each."""
 
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal
 
 import pydantic
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse, Response
 
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.engine.messages import FlushCache, StartProfile, StopProfile, UpdateWeights
-from spectre_jax.server.access import refuse_web_pages
+from spectre_jax.server.access import check_admin, is_admin
 from spectre_jax.server.bodies import Body, JsonResponse, read_body
-from spectre_jax.server.errors import error_body, status_of
+from spectre_jax.server.errors import HttpError, error_body, status_of
+from spectre_jax.server.exchange import Name
 from spectre_jax.server.service import service_of
 
-router = APIRouter(dependencies=[Depends(refuse_web_pages)])
+router = APIRouter()
 _Path = Annotated[str, pydantic.Field(max_length=4096)]
 
 
@@ -22,6 +23,7 @@ class _AbortBody(Body):
     ignored = frozenset({"abort_message"})
 
     rid: str = ""
+    cache_salt: str = ""
     abort_all: bool = False
 
 
@@ -59,7 +61,14 @@ async def abort_request(http: Request) -> Response:
     body = _AbortBody.parse(await read_body(http, service.options))
     if not body.rid and not body.abort_all:
         raise InputError("give rid, or set abort_all")
-    service.abort(None if body.abort_all else body.rid)
+    if body.abort_all:
+        check_admin(http.scope, service.options, "abort_all")
+        service.abort(None)
+        return Response()
+    # Anyone could guess or reuse a rid that a client chose, so its salt must come with it, or else an administrator.
+    is_trusted = bool(body.cache_salt) or is_admin(http.scope, service.options)
+    if not service.abort(Name(body.rid, body.cache_salt if is_trusted else None)) and not is_trusted:
+        raise HttpError(403, "no running request was given that id by the server, and a rid needs its cache_salt here")
     return Response()
 
 

@@ -53,14 +53,17 @@ class Metrics:
         """The mean since the start."""
         return self.decoded_tokens / self.passes if self.passes else None
 
+    def prompt(self, generation: Generation) -> None:
+        """The engine has read a generation's prompt."""
+        self._prompt.inc(generation.prompt_tokens)
+        self._cached.inc(generation.cached_tokens)
+
     def tokens(self, generation: Generation, count: int, seconds: float) -> None:
         """A generation has gained `count` tokens, `seconds` after its last ones or after its arrival."""
         self.generated_tokens += count
         self._generated.inc(count)
         if not generation.passes:
             self._first_token.observe(seconds)
-            self._prompt.inc(generation.prompt_tokens)
-            self._cached.inc(generation.cached_tokens)
             return
         self.decoded_tokens += count
         self.passes += 1

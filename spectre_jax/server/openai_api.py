@@ -106,6 +106,7 @@ class OpenAIExchange(Exchange):
 
     def __init__(self, body: OpenAIBody, service: Service, id_prefix: str, kind: str) -> None:
         self.id, self.stream = body.rid or f"{id_prefix}-{uuid.uuid4().hex}", body.stream
+        self.rid = body.rid
         self._n, self._stream_options = body.n, body.stream_options
         self._envelope = {"id": self.id, "object": kind, "created": int(time.time()), "model": service.model_name}
 

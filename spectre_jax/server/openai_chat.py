@@ -48,7 +48,7 @@ class _ChatChoice(Choice):
 
     def _piece(self, text: str, generation: Generation, start: int) -> tuple[Json, bool]:
         finish_reason = generation.finish_reason
-        parts = self._parser.feed(text, last=finish_reason is not None)
+        parts = self._parser.feed(text, last=finish_reason is not None, cut=generation.is_cut)
         calls = [self._call(call) for call in parts.calls]
         fields = {"content": parts.content, "reasoning_content": parts.reasoning, "tool_calls": calls}
         message: Json = {name: value for name, value in fields.items() if value}

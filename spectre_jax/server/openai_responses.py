@@ -3,6 +3,7 @@
 import itertools
 import json
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from spectre_jax.server.blocks import Block, BlockExchange
 from spectre_jax.server.bodies import JsonResponse, check_messages, load_conversation
 from spectre_jax.server.errors import error_body
 from spectre_jax.server.exchange import Json
-from spectre_jax.server.response_store import Stored
+from spectre_jax.server.response_store import Key, Stored
 from spectre_jax.server.responses_body import ResponsesBody, as_messages
 from spectre_jax.server.service import Service, service_of
 
@@ -26,12 +27,13 @@ _EVENT_STEMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "f
 
 @router.get("/v1/responses/{name}")
 async def retrieve(http: Request, name: str) -> Response:
-    return Response(service_of(http).stored_responses.get(name).response, media_type="application/json")
+    stored = service_of(http).stored_responses.get(Key(name, http.query_params.get("cache_salt", "")))
+    return Response(stored.response, media_type="application/json")
 
 
 @router.delete("/v1/responses/{name}")
 async def delete(http: Request, name: str) -> Response:
-    service_of(http).stored_responses.delete(name)
+    service_of(http).stored_responses.delete(Key(name, http.query_params.get("cache_salt", "")))
     return JsonResponse({"id": name, "object": "response", "deleted": True})
 
 
@@ -39,10 +41,13 @@ class Responses(BlockExchange):
     def __init__(self, data: bytes, service: Service) -> None:
         parsed = load_conversation(data, service.options, "input")
         body, store = ResponsesBody.read(parsed), service.stored_responses
-        earlier = json.loads(store.get(body.previous_response_id).messages) if body.previous_response_id else []
+        previous = body.previous_response_id
+        earlier = json.loads(store.get(Key(previous, body.cache_salt)).messages) if previous else []
         self._messages = earlier + as_messages(body.input)
         check_messages(len(self._messages), service.options)
         super().__init__(body.as_chat(parsed, self._messages), service, "resp")
+        self.id = f"resp_{uuid.uuid4().hex}"  # Whoever knows it can read the answer, so it is never the client's `rid`.
+        self._key = Key(self.id, body.cache_salt)
         self._store = store if body.store else None
         self._numbers = itertools.count()
         _, params = self.prompts[0]
@@ -109,7 +114,7 @@ class Responses(BlockExchange):
         response = self._whole(generation)
         if self._store:
             messages = self._messages + as_messages(response["output"])
-            self._store.put(self.id, Stored(json.dumps(response), json.dumps(messages)))
+            self._store.put(self._key, Stored(json.dumps(response), json.dumps(messages)))
         yield self._event(f"response.{response['status']}", response=response)
 
     def _block_event(self, kind: str, block: Block, **fields: Any) -> Json:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import re
+from collections.abc import Sequence
 
 from spectre_jax.core.errors import InputError, check_int
 
@@ -14,6 +16,8 @@ MAX_TOKENIZED = 2**21  # characters to tokenise, or tokens to detokenise, where 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HttpOptions:
     api_key: str | None = dataclasses.field(default=None, repr=False)
+    admin_api_key: str | None = dataclasses.field(default=None, repr=False)
+    allowed_hosts: Sequence[str] = ()  # names by which web pages may reach a server that has no key
     served_model_name: str | None = None
     chat_template: str | None = None  # a file, in place of the model's own
     log_level: str = "info"
@@ -28,8 +32,13 @@ class HttpOptions:
 
     def __post_init__(self) -> None:
         # An unset shell variable gives an empty key, which must not quietly mean "no key".
-        if self.api_key is not None and not self.api_key.strip():
-            raise InputError("the API key is empty")
+        for name, key in (("API key", self.api_key), ("admin API key", self.admin_api_key)):
+            if key is not None and not key.strip():
+                raise InputError(f"the {name} is empty")
+        for host in self.allowed_hosts:
+            if not re.fullmatch(r"[\w.-]+", host):
+                raise InputError(f"--allowed-hosts takes names with no scheme, port or wildcard, not {host!r}")
+        object.__setattr__(self, "allowed_hosts", tuple(host.lower() for host in self.allowed_hosts))
         for name in ("max_body_bytes", "max_choices", "max_schema_bytes", "max_messages"):
             check_int(name, getattr(self, name), 1)
         check_int("max_queued_requests", self.max_queued_requests, 0)

@@ -41,6 +41,7 @@ class _Tool(OpenBody):
     name: str | None = None
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
 
     @pydantic.field_validator("parameters")
     @classmethod
@@ -56,7 +57,7 @@ class _Tool(OpenBody):
     def as_chat(self) -> Json:
         if self.type != "function":
             raise InputError(f"tools of the type {self.type} are not supported, only functions")
-        return function_tool(self.name, self.description, self.parameters)
+        return function_tool(self.name, self.description, self.parameters, strict=bool(self.strict))
 
 
 class _Format(OpenBody):
@@ -81,6 +82,7 @@ class ResponsesBody(OpenBody):
     input: Many[_Item] = pydantic.Field([])
     instructions: str | None = None
     previous_response_id: str | None = None
+    cache_salt: str = ""
     store: bool = True
     metadata: dict[str, str] = pydantic.Field({})
     max_output_tokens: pydantic.NonNegativeInt | None = None

@@ -15,6 +15,7 @@ from spectre_jax.frontend.chat import read_template
 from spectre_jax.server.bodies import read_body
 from spectre_jax.server.call import Call
 from spectre_jax.server.errors import HttpError
+from spectre_jax.server.exchange import Name
 from spectre_jax.server.lifecycle import CUT_SHORT
 from spectre_jax.server.metrics import Metrics
 from spectre_jax.server.options import HttpOptions
@@ -38,7 +39,7 @@ class Service:
         self.started = int(time.time())
         self.metrics = Metrics(self.status_now, engine_pid)
         self.calls: set[Call] = set()
-        self._uploaded: set[Call] = set()  # Only these take places.
+        self._load = 0  # the sum of the calls' loads
         self._uploading_bytes = 0
         self._draining = False
 
@@ -63,15 +64,17 @@ class Service:
         return await asyncio.wrap_future(self.loaded().client.ask(command))
 
     async def status(self) -> dict[str, Any]:
-        try:
-            return await asyncio.wait_for(self.ask(GetStatus()), STATUS_SECONDS)
-        except TimeoutError:
-            raise SpectreError(f"the engine's process has not answered in {STATUS_SECONDS} seconds") from None
+        reply = self.loaded().client.ask(GetStatus())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.wrap_future(reply), STATUS_SECONDS)
+        if not reply.done() or reply.cancelled():  # A busy event loop can time out on a reply that came in time.
+            raise SpectreError(f"the engine's process has not answered in {STATUS_SECONDS} seconds")
+        return reply.result()
 
     @contextlib.contextmanager
     def admit(self) -> Iterator[Call]:
         """Tracks a call from before its body is read, so that a drain waits for it. It takes no place until then."""
-        call = Call(self.metrics)
+        call = Call(self.metrics, self._add_load)
         self.calls.add(call)  # Before the checks, so that a drain either sees it or refuses it.
         try:
             self.ready()
@@ -79,7 +82,6 @@ class Service:
             yield call
         finally:
             self.calls.remove(call)
-            self._uploaded.discard(call)
             call.close()
 
     async def receive_body(self, call: Call, http: Request) -> bytes:
@@ -98,21 +100,19 @@ class Service:
         finally:
             self._uploading_bytes -= held
         self.check_room(call, 1)
-        self._uploaded.add(call)
-        call.uploaded = True
+        call.take_places(1)
         return body
 
     def check_room(self, call: Call, jobs: int) -> None:
         places = self.loaded().scheduler_config.max_running + self.options.max_queued_requests
         if jobs > places:  # Trying again would never help.
             raise InputError(f"the request has {jobs} choices, and the batch and the queue hold {places}")
-        if jobs + sum(other.load for other in self._uploaded if other is not call) > places:
+        if jobs + self._load - call.load > places:
             raise HttpError(429, "the queue is full", {"Retry-After": "1"})
 
-    def abort(self, rid: str | None) -> None:
-        """Ends the requests with that id, or all."""
-        for call in self.calls:
-            call.abort(rid)
+    def abort(self, name: Name | None) -> bool:
+        """Ends the requests with that name, or all. Returns whether there were any."""
+        return sum(call.abort(name) for call in self.calls) > 0
 
     def drain(self, seconds: float) -> None:
         """Refuses new requests, waits for the others, and fails those that outlast `seconds`. It blocks."""
@@ -131,6 +131,9 @@ class Service:
             return self.loaded().client.ask(GetStatus()).result(STATUS_SECONDS)
         except (SpectreError, TimeoutError):
             return None
+
+    def _add_load(self, change: int) -> None:
+        self._load += change
 
 
 def service_of(http: Request) -> Service:

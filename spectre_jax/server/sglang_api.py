@@ -25,6 +25,8 @@ from spectre_jax.server.bodies import (
 from spectre_jax.server.exchange import Exchange, Json
 from spectre_jax.server.service import Service
 
+_LOGPROB_DEFAULTS = {"logprobs_mode": "scaled"}  # SGLang's values, which its trainers take as the sampling policy's
+
 
 class _Sampling(SamplingBody):
     ignored = frozenset({"spaces_between_special_tokens", "stream_interval"})
@@ -98,11 +100,12 @@ class Generate(Exchange):
             strict=True,
         )
         self.prompts = []
-        self._names: list[tuple[str, str]] = []  # of each generation's prompt, and of the generation
+        self._is_named_by_client = body.rid is not None
+        self._ids: list[tuple[str, str]] = []  # of each generation's prompt, and of the generation
         for index, (options, salt, wanted, top, start, ids) in enumerate(columns):
             with naming_prompt(index, len(prompts)):
                 sampling = _Sampling.read(options, "sampling_params")
-                check_choices(len(self._names) + sampling.n, service.options)
+                check_choices(len(self._ids) + sampling.n, service.options)
                 own = {"max_new_tokens": sampling.max_new_tokens, "min_new_tokens": sampling.min_new_tokens}
                 if wanted:
                     own |= {
@@ -110,18 +113,15 @@ class Generate(Exchange):
                         "logprob_start_len": None if start < 0 else start,
                         "token_ids_logprob": ids,
                     }
-                params = sampling.params(service.options, {}, cache_salt=salt, **own)
+                params = sampling.params(service.options, _LOGPROB_DEFAULTS if wanted else {}, cache_salt=salt, **own)
                 self.prompts.append((encode_prompt(deployment, prompts[index]), params))
             rid = rids[index]
-            self._names += [(rid, f"{rid}_{i}" if params.n > 1 else rid) for i in range(params.n)]
+            self._ids += [(rid, f"{rid}_{i}" if params.n > 1 else rid) for i in range(params.n)]
 
         self.stream = body.stream
         self._listed = batched or self.size > 1
         self._speculates = deployment.options.speculates
         self._tokenizer = deployment.tokenizer if body.return_text_in_logprobs else None
-
-    def is_named(self, index: int, rid: str) -> bool:
-        return rid in (self.id, *self._names[index])
 
     def answer(self, generations: Sequence[Generation]) -> Json | list[Json]:
         answers = [self._render(generation) for generation in generations]
@@ -130,10 +130,14 @@ class Generate(Exchange):
     def events(self, advanced: Generation, generations: Sequence[Generation]) -> Iterator[Json]:
         yield self._render(advanced) | ({"index": advanced.index} if self._listed else {})
 
+    def _names(self, index: int) -> tuple[Sequence[str], Sequence[str]]:
+        names = (self.id, *self._ids[index])
+        return ((), names) if self._is_named_by_client else (names, ())
+
     def _render(self, generation: Generation) -> Json:
         """The answer so far. All of it is cumulative, in a stream too."""
         meta: Json = {
-            "id": self._names[generation.index][1],
+            "id": self._ids[generation.index][1],
             "finish_reason": _finish_reason(generation),
             "prompt_tokens": generation.prompt_tokens,
             "completion_tokens": len(generation.output_ids),

@@ -1,7 +1,9 @@
 """The periodic line in the log that says how the server is doing."""
 
 import logging
+import operator
 import time
+from collections import Counter
 from typing import NamedTuple
 
 from spectre_jax.server.metrics import Metrics, Status
@@ -19,16 +21,17 @@ class Totals(NamedTuple):
     decoded_tokens: int
     passes: int
     lent_steps: int
+    rounds: Counter[str]  # by mode
 
     @classmethod
     def of(cls, metrics: Metrics, status: Status) -> "Totals":
         counts = (metrics.generated_tokens, metrics.decoded_tokens, metrics.passes, status["lending"]["steps"])
-        return cls(time.monotonic(), *counts)
+        return cls(time.monotonic(), *counts, Counter(status["rounds"]))
 
 
 def log_statistics(service: Service) -> None:
     """Runs for ever, on a thread of its own. An idle server says nothing."""
-    before = Totals(time.monotonic(), 0, 0, 0, 0)
+    before = Totals(time.monotonic(), 0, 0, 0, 0, Counter())
     while True:
         time.sleep(service.options.log_interval)
         if status := service.status_now():
@@ -41,19 +44,26 @@ def log_statistics(service: Service) -> None:
 
 
 def describe(status: Status, before: Totals, now: Totals) -> str:
-    gained = Totals._make(after - earlier for after, earlier in zip(now, before, strict=True))
+    gained = Totals._make(map(operator.sub, now, before))
     fields = [
         f"running {status['running']}",
         f"queued {status['waiting']}",
         f"KV {status['kv_tokens_used'] / status['kv_tokens']:.0%}",
         f"{gained.tokens / gained.time:.1f} tokens/s",
         f"accepted length {gained.decoded_tokens / gained.passes:.2f}" if gained.passes else "accepted length -",
-        f"mode {status['mode']}",
+        f"mode {_modes(gained.rounds)}",
         *(f"drafter {drafter['address']} {_state(drafter)}" for drafter in status["drafters"]),
     ]
     if targets := status["lending"]["targets"]:
         fields.append(f"drafting for {targets} target(s) at {gained.lent_steps / gained.time:.1f} steps/s")
     return ", ".join(fields)
+
+
+def _modes(rounds: Counter[str]) -> str:
+    """The modes of the rounds that the line is about. The latest round's may be unlike all the others."""
+    if len(rounds) < 2:
+        return next(iter(rounds), "-")
+    return " + ".join(f"{mode} {count / rounds.total():.0%}" for mode, count in rounds.most_common())
 
 
 def _state(drafter: Status) -> str:

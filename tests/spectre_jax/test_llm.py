@@ -10,10 +10,10 @@ import pytest
 import safetensors.flax
 
 from spectre_jax import LLM, SamplingParams, SpectreError
-from tests.support.chat_model import write_chat_model
+from tests.support.chat_model import END_THINK, write_chat_model
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import SMALL, eventually, prompt
-from tests.support.http import script
+from tests.support.http import script, serving
 
 GREEDY = SamplingParams(temperature=0, max_new_tokens=20)
 
@@ -85,6 +85,17 @@ def test_chat_offers_tools_and_returns_their_calls(llm, monkeypatch):
     assert [(call.name, call.arguments) for call in answer.tool_calls] == [("now", "{}")]
     with pytest.raises(SpectreError, match="prompt 1: a conversation is"):
         llm.chat([hello, ["Hi"]])
+
+
+def test_chat_with_a_schema_thinks_first_as_over_http(llm):
+    hello = [{"role": "user", "content": "Hi"}]
+    options = dict(json_schema={"enum": ["yes", "no"]}, logit_bias={END_THINK: 5}, seed=2, temperature=1, top_k=-1)
+    (answer,) = llm.chat(hello, SamplingParams(**options))
+    with serving(llm._deployment) as client:
+        message = client.chat(hello, extra_body=options).choices[0].message
+    assert (answer.reasoning_content, answer.content) == (message.reasoning_content, message.content)
+    assert answer.reasoning_content
+    assert answer.content in ('"yes"', '"no"')
 
 
 def test_weights_are_updated_from_arrays_and_from_a_folder(llm, target_model, draft_model):

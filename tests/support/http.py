@@ -47,11 +47,17 @@ class Client:
 
 
 @contextlib.contextmanager
-def serving(deployment, **options):
+def serving(deployment, peer=None, **options):
+    """The server takes each request to be from the address `peer`, if there is one."""
     service, listener = Service(HttpOptions(**options), deployment), listen("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    app = create_app(service)
+
+    async def from_peer(scope, receive, send):
+        await app(scope | {"client": (peer, 1)} if peer else scope, receive, send)
+
     # Configuring the logs anew would close absl's handler, and with it the stream that pytest is capturing.
-    config = uvicorn.Config(create_app(service), log_config=None, log_level="warning", timeout_graceful_shutdown=5)
+    config = uvicorn.Config(from_peer, log_config=None, log_level="warning", timeout_graceful_shutdown=5)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()

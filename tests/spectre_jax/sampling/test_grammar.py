@@ -33,10 +33,12 @@ def test_each_node_is_masked_by_its_own_path_and_guesses_leave_no_trace(plain):
     assert allowed(plain, grammar.masks(encode('"ye'), TokenTree())) == {ROOT: "st"}
 
 
-def test_output_is_free_until_the_thinking_ends_even_inside_a_draft(plain):
+def test_output_is_free_but_for_its_end_until_the_thinking_ends_even_inside_a_draft(plain):
     encode = plain.tokenizer.encode
     grammar = compiled(plain, after=encode("!")[0])
     masks = grammar.masks(encode("hm"), TokenTree.chain(encode('m!"n')))
+    for thinking in (masks.pop(ROOT), masks.pop(0)):
+        assert np.flatnonzero(np.unpackbits(thinking.view(np.uint8), bitorder="little")[:264] == 0).tolist() == [EOS]
     assert allowed(plain, masks) == {1: '\n"', 2: "ny", 3: "o"}
     assert allowed(plain, grammar.masks(encode("hmm!\n\n"), TokenTree())) == {ROOT: '"'}
 

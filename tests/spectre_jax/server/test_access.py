@@ -1,9 +1,17 @@
 """Who may steer the server, and what its log says."""
 
+import argparse
 import logging
+from collections import Counter
 
 import pytest
+from starlette.datastructures import Headers
 
+from launch.serve_flags import add_http_flags, http_options
+from spectre_jax.core.errors import InputError
+from spectre_jax.server.access import check_access
+from spectre_jax.server.errors import HttpError
+from spectre_jax.server.options import HttpOptions
 from spectre_jax.server.statistics import Totals, describe
 from tests.support.engines import eventually, prompt
 from tests.support.http import serving
@@ -29,7 +37,7 @@ def test_web_page_cannot_drive_the_control_routes(client, tmp_path, headers):
     assert {client.http.post(path, content=body, headers=headers).status_code for path in CONTROL_ROUTES} == {403}
     assert client.http.get("/flush_cache", headers=headers).status_code == 403
     assert not (tmp_path / "made").exists()
-    assert client.http.get("/v1/models", headers=headers).status_code == 200
+    assert client.http.get("/v1/models", headers=headers).status_code == (403 if "Origin" in headers else 200)
 
 
 def test_control_routes_need_the_key_which_a_page_may_then_bear(plain):
@@ -37,6 +45,106 @@ def test_control_routes_need_the_key_which_a_page_may_then_bear(plain):
         assert {client.http.post(path, json={}).status_code for path in CONTROL_ROUTES} == {401}
         headers = {"Origin": "http://dashboard.invalid", "Authorization": "Bearer sesame"}
         assert client.http.post("/abort_request", json={"rid": "a"}, headers=headers).status_code == 200
+
+
+def statuses(client, headers=None):
+    """For each control route and `abort_all`. The bodies are wrong, so one that is let in gets a 400."""
+    answers = {path: client.http.post(path, content="[]", headers=headers) for path in CONTROL_ROUTES}
+    answers["abort_all"] = client.http.post("/abort_request", json={"abort_all": True}, headers=headers)
+    return {name: answer.status_code for name, answer in answers.items()}
+
+
+ADMIN = dict.fromkeys(CONTROL_ROUTES, 400) | {"/flush_cache": 200, "abort_all": 200}
+USER = dict.fromkeys(ADMIN, 403) | {"/flush_cache": 200, "/abort_request": 400}
+
+
+@pytest.mark.parametrize("peer", [None, "192.0.2.7"])
+def test_admin_key_is_the_only_key_for_the_control_routes(plain, peer):
+    user, admin = {"Authorization": "Bearer user"}, {"Authorization": "Bearer sesame"}
+    with serving(plain, peer, api_key="user", admin_api_key="sesame") as client:
+        assert (set(statuses(client).values()), set(statuses(client, user).values())) == ({401}, {403})
+        assert statuses(client, admin) == ADMIN
+        for headers in (user, admin):
+            shown = client.http.get("/server_info", headers=headers)
+            assert (shown.status_code, "sesame" in shown.text) == (200, False)
+
+
+def test_admin_key_alone_leaves_the_other_routes_open(plain):
+    with serving(plain, admin_api_key="sesame") as client:
+        assert set(statuses(client).values()) == {401}
+        assert client.http.get("/v1/models").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("peer", "headers", "expected"),
+    [
+        (None, {}, ADMIN),
+        ("::ffff:127.0.0.1", {}, ADMIN),
+        ("192.0.2.7", {}, USER),
+        ("192.0.2.7", {"X-Forwarded-For": "127.0.0.1", "Host": "localhost"}, USER),
+        (None, {"X-Forwarded-For": "127.0.0.1"}, USER),
+        (None, {"Forwarded": "for=192.0.2.7"}, USER),
+        (None, {"X-Real-IP": "192.0.2.7"}, USER),
+    ],
+)
+def test_without_an_admin_key_only_loopback_administers(plain, peer, headers, expected):
+    with serving(plain, peer, api_key="user") as client:
+        assert statuses(client, headers | {"x-api-key": "user"}) == expected
+
+
+def test_admin_key_comes_from_its_flag_or_the_environment(monkeypatch):
+    parser = argparse.ArgumentParser()
+    add_http_flags(parser)
+    monkeypatch.setenv("SPECTRE_ADMIN_API_KEY", "outer")
+    keys = [http_options(parser.parse_args(flags)).admin_api_key for flags in ([], ["--admin-api-key=inner"])]
+    assert keys == ["outer", "inner"]
+    with pytest.raises(InputError, match="admin API key is empty"):
+        http_options(parser.parse_args(["--admin-api-key="]))
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Host": "page.invalid:30000"},
+        {"Host": "page.invalid", "Origin": "http://page.invalid"},
+        {"Host": "page.invalid", "Accept-Language": "", "User-Agent": "curl", "X-Forwarded-For": "192.0.2.7"},
+        {"Host": "127.0.0.1.page.invalid"},
+        {"Origin": "http://192.0.2.7"},
+    ],
+)
+def test_rebound_or_foreign_page_is_refused_on_every_route(client, headers):
+    for path in ("/generate", "/v1/chat/completions", "/v1/messages", "/tokenize", "/abort_request"):
+        assert client.http.post(path, json={}, headers=headers).status_code == 403
+    for path in ("/health", "/metrics", "/v1/models", "/server_info", "/v1/responses/a"):
+        assert client.http.get(path, headers=headers).status_code == 403
+
+
+BROWSER = {"user-agent": CHROME, "accept-language": "en"}
+NODE = {"accept-language": "*", "sec-fetch-mode": "cors"}
+
+
+@pytest.mark.parametrize(
+    ("address", "headers", "options"),
+    [
+        ("10.0.0.5", {"host": "replica-1.example.com:30000"}, {}),
+        ("10.0.0.5", {"host": "spectre.default.svc.cluster.local", **NODE}, {}),
+        ("10.0.0.5", {"host": "10.0.0.5:30000", **BROWSER}, {}),
+        ("127.0.0.1", {"host": "llm.example.com", "x-forwarded-for": "192.0.2.7"}, {}),
+        ("127.0.0.1", {"host": "host.docker.internal:30000"}, {}),
+        ("::1", {"host": "[::1]:30000", "origin": "http://localhost:3000"}, {}),
+        ("127.0.0.1", {"host": "LLM.example.com", **BROWSER}, {"allowed_hosts": ["llm.example.com"]}),
+        ("127.0.0.1", {"origin": "https://ui.example.com"}, {"allowed_hosts": ["ui.example.com"]}),
+        ("127.0.0.1", {"host": "llm.example.com"}, {"api_key": "sesame"}),
+    ],
+)
+def test_routers_proxies_and_probes_get_through_where_a_rebound_page_does_not(address, headers, options):
+    def check(headers):
+        scope = {"path": "/health", "server": (address, 30000), "headers": Headers(headers).raw}
+        check_access(scope, HttpOptions(**options))
+
+    check(headers)
+    with pytest.raises(HttpError, match=r"not known as page\.invalid"):
+        check({"host": "page.invalid", **BROWSER})
 
 
 def test_polls_during_start_up_are_not_errors():
@@ -76,3 +184,13 @@ def test_load_and_the_line_of_statistics_show_what_runs_and_waits(client, gate):
     assert describe(status, before, now) == expected
     gate.allow()
     list(stream)
+
+
+@pytest.mark.parametrize(
+    ("rounds", "shown"),
+    [({"parallel": 10}, "parallel"), ({"parallel": 9, "plain": 1}, "parallel 90% + plain 10%"), ({}, "-")],
+)
+def test_line_of_statistics_names_the_modes_of_its_own_rounds(client, rounds, shown):
+    before = Totals(0, 0, 0, 0, 0, Counter(plain=500))
+    now = Totals(1, 30, 30, 10, 0, before.rounds + Counter(rounds))
+    assert describe(client.service.status_now(), before, now).endswith(f"accepted length 3.00, mode {shown}")

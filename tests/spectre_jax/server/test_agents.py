@@ -151,6 +151,37 @@ def test_final_assistant_message_is_continued_to_a_stop_sequence(chat_client, ch
     assert [request.sequence.tokens for request in requests] == [expected] * 2
 
 
+def test_instructions_and_a_developer_message_both_reach_the_model(chat_client, chatty, monkeypatch):
+    only_first = TEMPLATE.replace(
+        "in messages %}", "in messages if message.role != 'system' or message == messages[0] %}"
+    )
+    monkeypatch.setattr(chatty.tokenizer, "chat_template", only_first)
+    requests = script(chatty, monkeypatch, "Yes.")
+    chat_client.openai.responses.create(
+        model="any", instructions="A", input=[{"role": "developer", "content": "B"}, *HI]
+    )
+    later = [*HI, {"role": "system", "content": "B"}]
+    chat_client.anthropic.messages.create(model="any", max_tokens=9, system="A", messages=later)
+    prompts = [chatty.tokenizer.decode(request.sequence.tokens) for request in requests]
+    assert [prompt.partition("assistant")[0] for prompt in prompts] == ["system\nA\n\nBuser\nHi"] * 2
+
+
+@pytest.mark.parametrize(("finish", "kinds"), [("stop", ["thinking", "tool_use"]), ("length", ["thinking"])])
+def test_unfinished_call_counts_only_if_the_model_ended_it(chat_client, chatty, monkeypatch, finish, kinds):
+    script(chatty, monkeypatch, *"<think>Hm.\n<function=heat>\n<parameter=unit>\nK", finish=finish)
+    message = streamed_message(chat_client, messages=HI, tools=MESSAGES_TOOLS, thinking=THINKING)
+    assert [block.type for block in message.content] == kinds
+    assert bool(chat_client.chat(tools=CHAT_TOOLS).choices[0].message.tool_calls) == (finish == "stop")
+
+
+def test_text_after_a_call_keeps_its_place_streamed_or_not(chat_client, chatty, monkeypatch):
+    script(chatty, monkeypatch, *FIRST_TURN, "Done.")
+    options = dict(messages=HI, tools=MESSAGES_TOOLS, thinking=THINKING, max_tokens=100)
+    whole = chat_client.anthropic.messages.create(model="any", **options)
+    for message in (whole, streamed_message(chat_client, **options)):
+        assert [block.type for block in message.content] == ["thinking", "text", "tool_use", "text"]
+
+
 def test_stored_responses_are_retrieved_deleted_and_evicted(chat_client, chatty, monkeypatch):
     script(chatty, monkeypatch, "Yes.")
     responses = chat_client.openai.responses

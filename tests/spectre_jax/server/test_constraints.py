@@ -7,6 +7,8 @@ import json
 import re
 import socket
 import subprocess
+import sys
+import threading
 from unittest.mock import Mock
 
 import jax.numpy as jnp
@@ -20,7 +22,7 @@ import transformers
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import Constraint
 from spectre_jax.core.tree import ROOT, TokenTree
-from spectre_jax.sampling import grammar, grammar_trial
+from spectre_jax.sampling import grammar, grammar_trial, plain_schema
 from spectre_jax.sampling.masks import apply_masks, pack_masks
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
@@ -45,6 +47,12 @@ def test_output_follows_a_regex_or_a_grammar(chat_client, option, pattern):
     assert thinks_first.choices[0].message.reasoning_content
     for text in (*texts, thinks_first.choices[0].message.content):
         assert re.fullmatch(pattern, text)
+
+
+def test_model_that_would_end_while_thinking_still_gives_its_answer(chat_client):
+    options = dict(temperature=0, logit_bias={EOS: 100, END_THINK: 50}, extra_body={"regex": "yes"})
+    choice = chat_client.chat(**options).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("yes", "stop")
 
 
 def test_tools_with_a_schema_give_a_call_or_an_answer_that_follows_it(chat_client, chatty):
@@ -83,6 +91,55 @@ def test_grammar_is_tried_once_and_compiled_once(client, monkeypatch):
         answers = list(threads.map(lambda _: client.generate(**body), range(6)))
     assert {choice["text"] for answer in answers for choice in answer} == {"once"}
     assert (tried.call_count, compiled.call_count) == (1, 1)
+
+
+def test_tenants_share_no_grammars(client, monkeypatch):
+    tried, compiled = Mock(wraps=grammar.try_grammar), Mock(wraps=llguidance.LLMatcher)
+    monkeypatch.setattr(grammar, "try_grammar", tried)
+    monkeypatch.setattr(llguidance, "LLMatcher", compiled)
+    for salt in "aba":
+        client.generate(text="a", sampling_params={"regex": "mine"}, cache_salt=salt)
+    assert (tried.call_count, compiled.call_count) == (2, 2)
+
+
+WIDE = {"type": "object", "properties": {f"p{index}": {"const": index} for index in range(2000)}, "required": ["p0"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "compilations"),
+    [
+        (WIDE, 0),
+        ({"properties": {f"p{index}": {} for index in range(plain_schema.MAX_ITEMS)}}, 1),
+        ({"properties": {"a": {"items": {"type": "string", "pattern": "a"}}}}, 1),
+        ({"items": {"$ref": "#"}}, 1),
+        ({"type": "array", "maxItems": 3}, 1),
+    ],
+)
+def test_only_a_schema_that_could_be_costly_is_compiled_on_trial(monkeypatch, capsys, schema, compilations):
+    request = json.dumps([0, "json_schema", json.dumps(schema)]).encode()
+    monkeypatch.setattr(sys, "stdin", Mock(buffer=[request]))
+    monkeypatch.setattr(grammar_trial, "checked_matcher", compiled := Mock())
+    grammar_trial._answer_requests()
+    assert ([*json.loads(capsys.readouterr().out)], compiled.call_count) == (["source"], compilations)
+
+
+def test_plain_schema_that_the_engine_refuses_gets_a_400_before_its_stream(client, monkeypatch):
+    monkeypatch.setattr("spectre_jax.server.call.PING_AFTER_SECONDS", 600)
+    options = {"json_schema": {"type": "integer", "const": "a"}}
+    assert client.http.post("/generate", json=dict(text="a", sampling_params=options, stream=True)).status_code == 400
+
+
+def test_known_grammar_waits_for_no_new_one_to_compile(client, monkeypatch):
+    known, compile_, release = dict(text="a", sampling_params={"regex": "old"}), grammar._compile, threading.Event()
+    client.generate(**known)
+    slow = Mock(side_effect=lambda *given: release.wait(60) and compile_(*given))
+    monkeypatch.setattr(grammar, "_compile", slow)
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        new = [threads.submit(client.generate, text="a", sampling_params={"regex": f"new{i}"}) for i in range(4)]
+        eventually(lambda: slow.call_count == 4)
+        assert client.generate(**known)["text"] == "old"
+        assert not any(answer.done() for answer in new)
+        release.set()
 
 
 def test_grammar_that_the_vocabulary_cannot_spell_is_compiled_once(target_model, tmp_path, monkeypatch):

@@ -142,3 +142,25 @@ def test_stream_that_falls_behind_catches_up_in_fewer_events(client, plain, monk
     streamed = events(client.http.post("/generate", json={"text": ["a", "b"], "stream": True}).text)
     assert len(streamed) < 100
     assert {event["index"]: event["text"] for event in streamed} == {0: "a" * 200, 1: "a" * 200}
+
+
+def test_scoring_only_request_counts_its_prompt_once(client):
+    before = client.metric("prompt_tokens_total")
+    scored = dict(return_logprob=True, logprob_start_len=0)
+    for new_tokens in (0, 3):
+        client.generate(input_ids=prompt(100, new_tokens), sampling_params={"max_new_tokens": new_tokens}, **scored)
+    assert client.metric("prompt_tokens_total") - before == 200
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
+def test_only_sglangs_route_defaults_to_scaled_logprobs(client, plain, monkeypatch):
+    requests = script(plain, monkeypatch, finish="length")
+    client.generate(text="a", return_logprob=True)
+    client.generate(text="a", return_logprob=True, sampling_params={"logprobs_mode": "raw"})
+    for mode in (None, "scaled"):
+        client.complete(logprobs=1, extra_body={"logprobs_mode": mode})
+        client.chat(logprobs=True, extra_body={"logprobs_mode": mode})
+    modes = [request.sampling.params.logprobs_mode for request in requests]
+    assert modes == ["scaled", "raw", "raw", "raw", "scaled", "scaled"]
+    wrong = client.http.post("/generate", json={"text": "a", "sampling_params": {"logprobs_mode": "cooked"}})
+    assert "logprobs_mode must be one of" in wrong.json()["error"]["message"]

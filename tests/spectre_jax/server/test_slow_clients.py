@@ -1,5 +1,7 @@
 """Clients that stop sending or reading keep nobody else out."""
 
+import asyncio
+import concurrent.futures
 import contextlib
 import json
 import socket
@@ -8,6 +10,7 @@ import time
 import pytest
 
 from spectre_jax.core.errors import InputError
+from spectre_jax.core.request import EngineOutput
 from spectre_jax.server.options import HttpOptions
 from spectre_jax.server.sglang_api import Generate
 from tests.support.engines import assert_every_page_free, eventually, prompt
@@ -79,6 +82,30 @@ def test_stream_that_nobody_reads_is_aborted(plain, gate, monkeypatch):
         assert_every_page_free(plain)
         with connection.makefile("rb") as answer:
             assert b"[DONE]" not in answer.read()
+
+
+def test_abort_of_an_unread_stream_reaches_the_engine_at_once(plain, monkeypatch):
+    requests, aborted = [], []
+    monkeypatch.setattr(plain.loop, "submit", requests.extend)
+    monkeypatch.setattr(plain.loop, "abort", aborted.append)
+    monkeypatch.setattr(Generate, "events", lambda *_: ({"text": "a" * 2**20} for _ in range(64)))
+    with serving(plain) as client, upload(client, json.dumps(BODY | {"stream": True, "rid": "a"}).encode()) as unread:
+        eventually(lambda: requests)
+        plain.loop.send_outputs([EngineOutput(requests[0].id, [70])])
+        assert unread.recv(12) == b"HTTP/1.1 200"
+        assert client.http.post("/abort_request", json={"rid": "a"}).status_code == 200
+        assert aborted == requests
+
+
+def test_health_is_200_when_the_event_loop_is_late_for_the_engines_reply(client, plain, monkeypatch):
+    async def late_status():
+        reply = concurrent.futures.Future()
+        monkeypatch.setattr(plain.client, "ask", lambda _: reply)
+        asyncio.get_running_loop().call_soon(lambda: (reply.set_result({"running": 0}), time.sleep(0.02)))
+        return await client.service.status()
+
+    monkeypatch.setattr("spectre_jax.server.service.STATUS_SECONDS", 0.01)
+    assert asyncio.run(late_status()) == {"running": 0}
 
 
 def test_waiting_for_the_engine_is_not_a_stall(plain, gate):
