@@ -20,11 +20,9 @@ from spectre_jax.engine.loop import EngineLoop
 from spectre_jax.engine.profiler import Profiler
 from spectre_jax.engine.weight_updates import WeightUpdater
 from spectre_jax.sampling.grammar import Grammars
-from spectre_jax.sampling.grammar_trial import lower_priority
+from spectre_jax.sampling.grammar_trial import MAX_CHILDREN, lower_priority
 
 logger = logging.getLogger(__name__)
-
-_GRAMMAR_THREADS = 4  # so that one slow schema doesn't hold up the others
 
 
 class Dispatcher:
@@ -42,7 +40,8 @@ class Dispatcher:
         self._requests: dict[int, Request] = {}  # those that the engine has, by id
         self._preparing: set[int] = set()  # the ids of those that it doesn't have yet
         self._lock = threading.Lock()  # An abort must not slip between the two.
-        self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS, "spectre-grammar", _give_way)
+        # As many as try grammars at once, which leaves half of the cores to the steps.
+        self._compilers = ThreadPoolExecutor(MAX_CHILDREN, "spectre-grammar", _give_way)
         self._copiers = ThreadPoolExecutor(1, "spectre-known-grammar")  # Its requests wait for no new grammar.
         self._commands = ThreadPoolExecutor(1, "spectre-command")  # One, so that they run in order.
         self._updates = ThreadPoolExecutor(1, "spectre-weights")  # These can take minutes.

@@ -136,7 +136,7 @@ def test_known_grammar_waits_for_no_new_one_to_compile(client, monkeypatch):
     monkeypatch.setattr(grammar, "_compile", slow)
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         new = [threads.submit(client.generate, text="a", sampling_params={"regex": f"new{i}"}) for i in range(4)]
-        eventually(lambda: slow.call_count == 4)
+        eventually(lambda: slow.call_count == grammar_trial.MAX_CHILDREN)
         assert client.generate(**known)["text"] == "old"
         assert not any(answer.done() for answer in new)
         release.set()
