@@ -118,6 +118,7 @@ def _add_lending_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("drafting for targets").add_argument
     add("--draft-port", type=int, help="also draft for targets, over gRPC on this port")
     add("--draft-host", help="where that port listens (default: --host)")
+    add("--open-draft-port", action="store_true", default=None, help="let anyone use it beyond loopback, with no token")
     add("--draft-tls-cert", metavar="PEM", help="turns TLS on for that port")
     add("--draft-tls-key", metavar="PEM")
     add("--draft-priority-steps", type=int, metavar="K", help="draft steps for each round of our own (default: 10)")

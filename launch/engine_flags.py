@@ -63,13 +63,20 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, required: bool = True) 
     add("--nnodes", type=int, metavar="N", help="hosts, each running this command (default: 1)")
     add("--node-rank", type=int, metavar="R", help="this host's number; 0 leads, and the others follow (default: 0)")
     add("--dist-init-addr", metavar="HOST:PORT", help="where the leader listens: on PORT and PORT + 1")
+    add("--dist-token", metavar="TOKEN", help="shared by the hosts (default: $SPECTRE_DIST_TOKEN, or the API key)")
+    add("--open-dist-port", action="store_true", default=None, help="let hosts join beyond loopback with no token")
 
     add = parser.add_argument_group("speculation").add_argument
     add_draft_model_flags(add)
     add("--draft-placement", choices=PLACEMENTS, help="auto is a process on a spare device, or else the target's own")
     add("--drafter", action="append", metavar="HOST:PORT", help="use a running drafter; may be given several times")
     add("--drafter-tls-ca", metavar="PEM", help="reach drafters by TLS, and trust these certificates")
-    add("--draft-token", metavar="TOKEN", help="shared by a drafter and its targets (default: $SPECTRE_DRAFT_TOKEN)")
+    add("--drafter-plaintext", action="store_true", default=None, help="allow drafters beyond loopback with no TLS")
+    add(
+        "--draft-token",
+        metavar="TOKEN",
+        help="shared by a drafter and its targets (default: $SPECTRE_DRAFT_TOKEN, or the API key)",
+    )
     add("--draft-prompt-share", type=float, metavar="F", help="of a prompt to send to a drafter (default: 1)")
     add("--draft-prompt-cap", type=int, metavar="N", help="the most prompt tokens to send (default: all that fit)")
     add("--mode", choices=MODES, help="(default: hybrid)")

@@ -19,4 +19,10 @@ def run(args: argparse.Namespace) -> None:
         # A scheduler signals every host at once, and the leader can't finish its requests without us.
         fail_after(DRAIN_SECONDS + 10, SpectreError("told to stop, and the leader has not"))
 
-    follow(args.model, options, fail, on_ready=lambda: signal.signal(signal.SIGTERM, wait_for_the_leader))
+    follow(
+        args.model,
+        options,
+        fail,
+        on_ready=lambda: signal.signal(signal.SIGTERM, wait_for_the_leader),
+        api_key=getattr(args, "api_key", None),
+    )

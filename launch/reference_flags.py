@@ -92,7 +92,8 @@ def _two_machines(port: int) -> str:
         "In the reference the drafter dials the target, and here the target dials the drafter. On two machines, "
         f"replace --spectre-role and --spectre-zmq-*: run `spectre serve --model SMALL --draft-host 0.0.0.0 "
         f"--draft-port {port}` on the drafter's, and `spectre serve --model LARGE --drafter DRAFTER_HOST:{port}` "
-        "on the target's"
+        "on the target's. Give both the same SPECTRE_DRAFT_TOKEN, and the target --drafter-tls-ca or "
+        "--drafter-plaintext"
     )
 
 

@@ -5,10 +5,10 @@ import contextlib
 import gc
 import logging
 import resource
-import signal
 import socket
 import time
 
+from launch import interrupts
 from launch.arguments import engine_options
 from launch.exits import DRAIN_SECONDS, on_lost_host, on_lost_process
 from launch.reference_flags import adopt_reference_flags
@@ -16,6 +16,7 @@ from launch.serve_flags import http_options
 from spectre_jax.core.errors import InputError
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.server.process import HttpProcess
+from spectre_jax.transport.access import check_links
 from spectre_jax.transport.ports import host_port, listen
 
 logger = logging.getLogger("spectre_jax.serve")
@@ -39,23 +40,29 @@ def run(args: argparse.Namespace) -> None:
     server_options = http_options(args)
     if args.draft_port and args.draft_port == args.port:
         raise InputError("--port and --draft-port must differ")
-    listener = open_http_port(args.host, args.port)
     draft_host = args.draft_host or args.host
     draft_address = None if args.draft_port is None else (draft_host, args.draft_port)
+    check_links(options, draft_address, server_options.api_key)  # before any port opens
+    listener = open_http_port(args.host, args.port)
     if draft_address:
         listen(*draft_address).close()  # A port in use is reported now, not after minutes of loading.
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     http = HttpProcess(server_options, listener, on_death=on_lost_process)
 
-    with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt), contextlib.closing(http):
+    with contextlib.ExitStack() as stack, contextlib.ExitStack() as serving, contextlib.closing(http):
         deployment = Deployment(
-            args.model, options, draft_address=draft_address, progress=True, on_lost_host=on_lost_host
+            args.model,
+            options,
+            draft_address=draft_address,
+            api_key=server_options.api_key,
+            progress=True,
+            on_lost_host=on_lost_host,
         )
         stack.callback(deployment.close)
         gc.freeze()  # Or a full collection would walk all of JAX and every program, while the device waits.
         http.serve(deployment)
-        try:
+        serving.enter_context(interrupts.heeding())  # A second signal cuts the drain short, and is no failure.
+        with interrupts.heeding():
             if deployment.draft_port:
                 logger.info("drafting for targets on %s", host_port(draft_host, deployment.draft_port))
             logger.info("serving on http://%s", host_port(args.host, http.port))
@@ -63,6 +70,5 @@ def run(args: argparse.Namespace) -> None:
                 time.sleep(0.2)
             logger.error("stopping after a failure")  # The report that follows has no time.
             raise deployment.loop.error
-        except KeyboardInterrupt:
-            logger.info("draining: running requests have %d seconds to finish", DRAIN_SECONDS)
-            http.drain(DRAIN_SECONDS)
+        logger.info("draining: running requests have %d seconds to finish", DRAIN_SECONDS)
+        http.drain(DRAIN_SECONDS)

@@ -18,6 +18,7 @@ from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.proposer import RoundStats
 from spectre_jax.speculation.speculator import Speculator
+from spectre_jax.transport.access import check_links
 from spectre_jax.transport.client import GrpcLink
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.heads import open_draft
@@ -62,8 +63,8 @@ def overrides_for(name: str, given: Overrides, config: SchedulerConfig) -> Overr
     return Overrides(mode=mode, draft_tokens=config.draft_tokens, fan=1, width=0, looks_up=False)
 
 
-def _start_drafter(model: str, options: EngineOptions, stack: contextlib.ExitStack, *, pin: bool) -> dict[str, Any]:
-    """Returns the options that reach it."""
+def _start_drafter(model: str, options: EngineOptions, stack: contextlib.ExitStack, *, pin: bool) -> str:
+    """Returns the address of a new drafter process."""
     if pin:
         target_core, drafter_core = two_cores()
         os.sched_setaffinity(0, drafter_core)
@@ -71,7 +72,7 @@ def _start_drafter(model: str, options: EngineOptions, stack: contextlib.ExitSta
     stack.callback(drafter.close)
     if pin:
         os.sched_setaffinity(0, target_core)
-    return {"drafter": drafter.wait_for_address(), "draft_token": drafter.token}
+    return drafter.wait_for_address()
 
 
 class Contenders:
@@ -91,14 +92,15 @@ class Contenders:
         `remote_model` starts a drafter on the CPU, beside a `draft_model` that is shared. `hooks` are `Deployment`'s.
         The paper's modes need the drafter in a process. Without `needs_process`, it goes where a server's would.
         """
+        check_links(options)  # A drafter may load before the target does.
         name, is_shared = options.draft_model, options.shares_devices or remote_model or not (needs_process or pin)
         if name and not is_shared and isinstance(open_draft(name), Checkpoint):
             options = dataclasses.replace(options, draft_placement="process")
         if pin and name and options.draft_placement == "process":
             drafter = _start_drafter(name, options, stack, pin=True)
-            options = dataclasses.replace(options, draft_model=None, draft_placement="auto", **drafter)
+            options = dataclasses.replace(options, draft_model=None, draft_placement="auto", drafter=drafter)
         elif remote_model:
-            options = dataclasses.replace(options, **_start_drafter(remote_model, options, stack, pin=pin))
+            options = dataclasses.replace(options, drafter=_start_drafter(remote_model, options, stack, pin=pin))
         elif pin:
             os.sched_setaffinity(0, two_cores()[0])
         self.target = stack.enter_context(contextlib.closing(Deployment(model, options, progress=True, **hooks)))

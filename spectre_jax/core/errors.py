@@ -39,6 +39,11 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
+def check_token(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, str) and re.fullmatch(r"[!-~]{1,1024}", value)):
+        raise InputError(f"{name} must be 1 to 1024 printable ASCII characters, without spaces")
+
+
 def split_address(name: str, value: object, last_port: int = 65535) -> tuple[str, int]:
     """The host, without an IPv6 address's brackets, and the port."""
     match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", value) if isinstance(value, str) else None

@@ -3,11 +3,10 @@
 import dataclasses
 import math
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from spectre_jax.core.errors import InputError, check_choice, check_int, check_number, split_address
+from spectre_jax.core.errors import InputError, check_choice, check_int, check_number, check_token, split_address
 from spectre_jax.core.messages import MAX_WIDTH
 from spectre_jax.core.overrides import parse_overrides
 from spectre_jax.core.tree import MAX_NODES
@@ -21,6 +20,7 @@ ATTENTION_BACKENDS = ("auto", "pallas", "triton", "xla")
 QUANTIZATIONS = ("int8", "fp8")
 KV_CACHE_DTYPES = ("auto", "fp8_e4m3")
 MOE_BACKENDS = ("auto", "pallas", "triton", "xla")
+UNIX_SCHEME = "unix:/"  # It starts the address of a drafter that is our own child.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,9 @@ class EngineOptions:
     draft_placement: str = "auto"
     drafter: str | Sequence[str] | None = None
     drafter_tls_ca: str | None = None
+    drafter_plaintext: bool = False
     draft_token: str | None = dataclasses.field(default=None, repr=False)
+    open_draft_port: bool = False
     draft_tls_cert: str | None = None
     draft_tls_key: str | None = None
     draft_priority_steps: int = 10  # the paper's K
@@ -57,6 +59,8 @@ class EngineOptions:
     nnodes: int = 1
     node_rank: int = 0
     dist_init_addr: str | None = None
+    dist_token: str | None = dataclasses.field(default=None, repr=False)
+    open_dist_port: bool = False
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     attention_backend: str = "auto"
@@ -146,6 +150,7 @@ class EngineOptions:
 
     def _check_hosts(self) -> None:
         check_int("nnodes", self.nnodes, 1)
+        check_token("dist_token", self.dist_token)
         check_int("node_rank", self.node_rank, 0, self.nnodes - 1)
         if self.tp_size % self.nnodes:
             raise InputError(
@@ -160,16 +165,18 @@ class EngineOptions:
         if not isinstance(self.drafter, Sequence | None):
             raise InputError(f"drafter is HOST:PORT or a list of those, not {self.drafter!r}")
         for address in self.drafters:
-            split_address("a drafter's address", address)
+            if not (isinstance(address, str) and address.startswith(UNIX_SCHEME)):
+                split_address("a drafter's address", address)
             if self.drafters.count(address) > 1:
                 raise InputError(f"the drafter {address} is given twice")
         if self.drafter_tls_ca is not None and not self.drafter:
             raise InputError("drafter_tls_ca goes with drafter")
         if (self.draft_tls_cert is None) != (self.draft_tls_key is None):
             raise InputError("draft_tls_cert and draft_tls_key go together")
-        token = self.draft_token
-        if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,1024}", token)):
-            raise InputError("draft_token must be 1 to 1024 printable ASCII characters, without spaces")
+        check_token("draft_token", self.draft_token)
+        for name in ("drafter_plaintext", "open_draft_port", "open_dist_port"):
+            if not isinstance(getattr(self, name), bool):  # The string "false" would waive a protection.
+                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
 
     def public(self) -> dict[str, Any]:
         """Without secrets."""

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import os
-import secrets
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,11 +15,11 @@ from spectre_jax import logs
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine.devices import with_variables
+from spectre_jax.transport.ports import private_socket, unix_address
 from spectre_jax.weights.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
-TOKEN_VARIABLE = "SPECTRE_DRAFT_TOKEN"
 FIRST_RESTART_SECONDS = 1.0
 LONGEST_RESTART_SECONDS = 60.0  # A child that served for this long also starts the back-off afresh.
 
@@ -42,7 +42,8 @@ def drafter_options(target: EngineOptions) -> EngineOptions:
 class DrafterProcess:
     """The child exits when its standard input closes, so it can't outlive us even if we are killed.
 
-    One that dies is started again on the same port and with the same token, so links find it by themselves.
+    One that dies is started again on the same Unix socket, so links find it by themselves. The socket's folder is
+    private: any local user could take a TCP port in the meantime, and be sent the prompts.
     """
 
     def __init__(self, checkpoint: Checkpoint, target: EngineOptions, variables: dict[str, str]) -> None:
@@ -53,16 +54,18 @@ class DrafterProcess:
         options = dataclasses.replace(
             drafter_options(target), context_length=context and min(context, checkpoint.config.max_positions)
         )
-        self.token = secrets.token_hex(16)  # Anyone on this machine can reach its port.
-        self._environment = with_variables(
-            {**variables, TOKEN_VARIABLE: self.token, "PYTHONPATH": os.pathsep.join(sys.path)}
-        )
+        self._environment = with_variables({**variables, "PYTHONPATH": os.pathsep.join(sys.path)})
         log_level = logging.getLogger("spectre_jax").getEffectiveLevel()
         self._arguments = [str(checkpoint.folder.absolute()), json.dumps(dataclasses.asdict(options)), str(log_level)]
-        self._port: Future[int] = Future()
+        self._socket = private_socket()
+        self._address: Future[str] = Future()
         self._closed = threading.Event()
         self._lock = threading.Lock()  # Keeps `close` from missing a child that is being started.
-        self._process = self._start(port=0)
+        try:
+            self._process = self._start()
+        except BaseException:
+            self._socket.parent.rmdir()
+            raise
         self._supervisor = threading.Thread(target=self._supervise, name="spectre-drafter", daemon=True)
         self._supervisor.start()
 
@@ -72,17 +75,18 @@ class DrafterProcess:
 
     def wait_for_address(self) -> str:
         with logs.heartbeat(lambda: "waiting for the drafter to warm up"):
-            return f"127.0.0.1:{self._port.result()}"
+            return self._address.result()
 
     def close(self) -> None:
         with self._lock:
             self._closed.set()
             self._process.kill()  # It holds nothing worth saving.
         self._supervisor.join()
+        shutil.rmtree(self._socket.parent, ignore_errors=True)
 
-    def _start(self, port: int) -> subprocess.Popen[bytes]:
+    def _start(self) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "spectre_jax.engine.drafter_main", *self._arguments, str(port)],
+            [sys.executable, "-P", "-m", "spectre_jax.engine.drafter_main", *self._arguments, self._socket],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=self._environment,
@@ -91,8 +95,8 @@ class DrafterProcess:
 
     def _supervise(self) -> None:
         why, _ = self._watch()
-        if not self._port.done():  # The first start fails the command.
-            self._port.set_exception(SpectreError(f"the drafter did not start: {why}"))
+        if not self._address.done():  # The first start fails the command.
+            self._address.set_exception(SpectreError(f"the drafter did not start: {why}"))
             return
         delay = FIRST_RESTART_SECONDS
         while not self._closed.is_set():
@@ -107,7 +111,7 @@ class DrafterProcess:
             if self._closed.is_set():
                 return "closed", 0.0
             try:
-                self._process = self._start(self._port.result())
+                self._process = self._start()
             except OSError as error:  # The machine may be short of memory, as it was when the child died.
                 return str(error), 0.0
         return self._watch()
@@ -121,8 +125,8 @@ class DrafterProcess:
             ready_at = time.monotonic()
             if "error" in report:
                 process.kill()  # Its threads may still be compiling.
-            elif report and not self._port.done():
-                self._port.set_result(report["port"])
+            elif report and not self._address.done():
+                self._address.set_result(unix_address(self._socket))
             status = process.wait()
         ending = f"it was killed by signal {-status}" if status < 0 else f"it exited with status {status}"
         return report.get("error", ending), time.monotonic() - ready_at

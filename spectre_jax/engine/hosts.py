@@ -20,8 +20,10 @@ from spectre_jax.runtime import setup
 from spectre_jax.runtime.jax_cache import repairing_jax_cache
 from spectre_jax.runtime.local_model import DraftCheckpoint
 from spectre_jax.runtime.model_worker import ModelWorker
+from spectre_jax.runtime.program_cache import source_digest
 from spectre_jax.runtime.worker_config import read_worker_config
 from spectre_jax.runtime.worker_start import start_worker
+from spectre_jax.transport.access import hosts_token
 from spectre_jax.transport.follower import Leader
 from spectre_jax.transport.leader import Followers
 from spectre_jax.transport.ports import host_port, listen
@@ -36,11 +38,11 @@ logger = logging.getLogger(__name__)
 _REPORT_SECONDS = 5
 
 
-def open_to_followers(checkpoint: Checkpoint, options: EngineOptions) -> Followers:
+def open_to_followers(checkpoint: Checkpoint, options: EngineOptions, token: str | None) -> Followers:
     host, port = split_address("dist_init_addr", options.dist_init_addr)
     for needed in (port, port + 1):
         listen(_bind_host(host), needed).close()  # JAX would abort the process on a port in use.
-    return Followers(_bind_host(host), port + 1, options.nnodes, _terms(checkpoint, options))
+    return Followers(_bind_host(host), port + 1, options.nnodes, _terms(checkpoint, options), token)
 
 
 def join_jax(options: EngineOptions) -> None:
@@ -63,13 +65,20 @@ def join_jax(options: EngineOptions) -> None:
 
 
 def follow(
-    model: str, options: EngineOptions, on_failure: Callable[[SpectreError], None], on_ready: Callable[[], object]
+    model: str,
+    options: EngineOptions,
+    on_failure: Callable[[SpectreError], None],
+    on_ready: Callable[[], object],
+    api_key: str | None = None,
 ) -> None:
     """Runs the leader's calls until it stops the job. `on_failure` must end the process, from any thread."""
+    token = hosts_token(options, api_key)
     checkpoint = open_checkpoint(model, options)
     host, port = split_address("dist_init_addr", options.dist_init_addr)
     draft, address, terms = _open_own_draft(options), host_port(host, port + 1), _terms(checkpoint, options)
-    leader = Leader(address, options.node_rank, terms, on_failure, draft_model=_digest(draft) if draft else "")
+    leader = Leader(
+        address, options.node_rank, terms, on_failure, draft_model=_digest(draft) if draft else "", token=token
+    )
     try:
         with setup.explaining_out_of_memory(), repairing_jax_cache():
             join_jax(options)
@@ -151,8 +160,10 @@ def _digest(checkpoint: DraftCheckpoint) -> str:
 
 def _terms(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, str]:
     return {
-        "spectre-jax": importlib.metadata.version("spectre-jax"),
+        "spectre-jax": f"{importlib.metadata.version('spectre-jax')} with the source digest {source_digest()[:16]}",
         "jax": jax.__version__,
+        "jaxlib": importlib.metadata.version("jaxlib"),
+        "flax": importlib.metadata.version("flax"),
         "--nnodes": str(options.nnodes),
         "--tp": str(options.tp_size),
         "quantization": str(checkpoint.config.quantization),

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import time
 from collections.abc import Callable
 
@@ -14,7 +13,7 @@ from spectre_jax.engine import hosts
 from spectre_jax.engine.client import Hardware
 from spectre_jax.engine.dispatcher import Dispatcher
 from spectre_jax.engine.draft_placement import open_drafter, start_devices
-from spectre_jax.engine.drafter_process import TOKEN_VARIABLE, DrafterProcess
+from spectre_jax.engine.drafter_process import DrafterProcess
 from spectre_jax.engine.engine import Engine
 from spectre_jax.engine.loop import EngineLoop
 from spectre_jax.engine.weight_updates import WeightUpdater
@@ -34,6 +33,7 @@ from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.speculation.speculator import Speculator
+from spectre_jax.transport.access import DraftAddress, check_links
 from spectre_jax.transport.client import GrpcLink
 from spectre_jax.transport.leader import Followers
 from spectre_jax.transport.security import client_credentials, server_credentials
@@ -53,7 +53,8 @@ class Deployment:
         model: str,
         options: EngineOptions,
         *,
-        draft_address: tuple[str, int] | None = None,
+        draft_address: DraftAddress | None = None,
+        api_key: str | None = None,
         serves: bool = True,
         progress: bool = False,
         precheck: Callable[[Tokenizer, int], None] = lambda *_: None,
@@ -61,7 +62,7 @@ class Deployment:
     ) -> None:
         """`precheck` gets the tokenizer and the context length, and may raise to spare the user the loading.
 
-        Unless it `serves`, it only drafts, and must be sent no request.
+        Unless it `serves`, it only drafts, and must be sent no request. `api_key` is the links' default token.
 
         `on_lost_host` hears, on another thread, of a follower that fails before the engine runs. This thread may be
         busy for a long while then, or stuck in a collective.
@@ -71,9 +72,7 @@ class Deployment:
         if options.draft_tls_cert and not draft_address:
             raise InputError("draft_tls_cert is for a draft port; a target takes drafter_tls_ca")
         tls = server_credentials(options.draft_tls_cert, options.draft_tls_key)
-        self._token = (
-            options.draft_token or dataclasses.replace(options, draft_token=os.environ.get(TOKEN_VARIABLE)).draft_token
-        )
+        self._tokens = check_links(options, draft_address, api_key)
         self.options = options
         self.checkpoint = open_checkpoint(model, options)
         self.tokenizer = Tokenizer(self.checkpoint)
@@ -143,7 +142,8 @@ class Deployment:
             self.draft_port, self._draft_server = None, None
             if draft_address:
                 terms = (self.tokenizer.fingerprint, self.scheduler_config.context_length)
-                self._draft_server = DraftServer(self.loop, *terms, *draft_address, token=self._token, tls=tls)
+                token = self._tokens.for_targets
+                self._draft_server = DraftServer(self.loop, *terms, draft_address, token=token, tls=tls)
                 stack.callback(self._draft_server.close)
                 self.draft_port = self._draft_server.port
             self.close = stack.pop_all().close
@@ -156,10 +156,8 @@ class Deployment:
 
     def connect_drafters(self, stack: contextlib.ExitStack, kind: type[GrpcLink] = GrpcLink) -> list[GrpcLink]:
         """A new link to each drafter, which `stack` closes."""
-        addresses, token = self.options.drafters, self._token
-        if own := self.drafter_process:
-            addresses, token = (own.wait_for_address(),), own.token
-        tls = client_credentials(self.options.drafter_tls_ca)
+        addresses = (self.drafter_process.wait_for_address(),) if self.drafter_process else self.options.drafters
+        token, tls = self._tokens.for_drafters, client_credentials(self.options.drafter_tls_ca)
         return [
             stack.enter_context(contextlib.closing(kind(address, self.tokenizer.fingerprint, token=token, tls=tls)))
             for address in addresses
@@ -206,7 +204,7 @@ class Deployment:
                 self.policy.local.passes.seed(seconds, requests)
 
     def _gather_followers(self, options: EngineOptions, stack: contextlib.ExitStack) -> Followers:
-        followers = hosts.open_to_followers(self.checkpoint, options)
+        followers = hosts.open_to_followers(self.checkpoint, options, self._tokens.for_hosts)
         stack.push(lambda _, error, __: followers.close(error or self.loop.failure))
         followers.wait_until_joined()
         hosts.join_jax(options)

@@ -148,9 +148,10 @@ _JAX_CACHE_PAUSE = _JaxCachePause()
 
 @functools.cache
 def source_digest() -> str:
+    """Returns a digest of the engine's and the kernels' code, which tells apart two commits of one version."""
     digest = hashlib.sha256()
     for package in (Path(__file__).parents[1], Path(kernels_pallas.__file__).parent):
-        for source in sorted(package.rglob("*.py")):
+        for source in sorted(path for path in package.rglob("*") if path.suffix in (".py", ".c", ".h")):
             digest.update(source.read_bytes())
     return digest.hexdigest()
 

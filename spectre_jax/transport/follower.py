@@ -1,5 +1,6 @@
 """A follower's end of the link between hosts."""
 
+import hmac
 import logging
 import queue
 import threading
@@ -14,6 +15,7 @@ from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.transport import hosts_pb2 as pb
 from spectre_jax.transport import wire
 from spectre_jax.transport.leader import JOIN_SECONDS, METHOD, SERVICE
+from spectre_jax.transport.security import new_nonce, proof
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +31,9 @@ class Leader:
         on_failure: Callable[[SpectreError], None],
         seconds: float = JOIN_SECONDS,
         draft_model: str = "",
+        token: str | None = None,
     ) -> None:
-        """Returns when every host has joined.
+        """Returns when every host has joined. With a `token`, it obeys only a leader that proves to have it too.
 
         From then on, the end of the job by anything but the leader's order goes to `on_failure`. It is called
         on another thread, since the one that runs the model may be stuck in a collective.
@@ -38,12 +41,19 @@ class Leader:
         logger.info("waiting for the leader at %s", address)
         self._channel = _connect(address, seconds)
         self._outbox: queue.SimpleQueue[pb.FollowerMessage | None] = queue.SimpleQueue()
-        self._outbox.put(pb.FollowerMessage(join=pb.Join(rank=rank, terms=terms, draft_model=draft_model)))
+        join = pb.Join(rank=rank, terms=terms, draft_model=draft_model, nonce=new_nonce() if token else b"")
+        self._outbox.put(pb.FollowerMessage(join=join))
         self._inbox: queue.SimpleQueue[pb.LeaderMessage] = queue.SimpleQueue()
         self._stream = self._channel.stream_stream(
             f"/{SERVICE}/{METHOD}", pb.FollowerMessage.SerializeToString, pb.LeaderMessage.FromString
         )(iter(self._outbox.get, None))
-        self._receive()
+        try:
+            if token and not self._exchange_proofs(token, join.nonce):
+                raise SpectreError(f"the leader at {address} lacks this host's --dist-token or API key")
+            self._receive()
+        except BaseException:
+            self._close()
+            raise
         threading.Thread(target=self._listen, args=(on_failure,), name="spectre-leader", daemon=True).start()
 
     def worker_config(self) -> str:
@@ -60,8 +70,7 @@ class Leader:
                 stage_weights(None if message.drop_weights else message.stage_weights)
                 continue
             yield Call(message.call.program, message.call.bucket, np.frombuffer(message.call.buffer, np.int32))
-        self._outbox.put(None)
-        self._channel.close()
+        self._close()
 
     def report_weights(self, fingerprint: str = "", problem: Exception | None = None) -> None:
         weights = pb.Weights(fingerprint=fingerprint, bad_input=isinstance(problem, InputError))
@@ -72,6 +81,17 @@ class Leader:
     def report(self, failure: str) -> None:
         """The leader passes it on to every host, this one included."""
         self._outbox.put(pb.FollowerMessage(failure=failure))
+
+    def _exchange_proofs(self, token: str, nonce: bytes) -> bool:
+        """Returns whether the leader has the token."""
+        if not (challenge := self._receive().challenge):
+            return False
+        self._outbox.put(pb.FollowerMessage(proof=proof(token, "follower", nonce, challenge)))
+        return hmac.compare_digest(self._receive().proof, proof(token, "leader", nonce, challenge))
+
+    def _close(self) -> None:
+        self._outbox.put(None)
+        self._channel.close()
 
     def _receive(self) -> pb.LeaderMessage:
         try:

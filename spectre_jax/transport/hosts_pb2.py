@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!spectre_jax/transport/hosts.proto\x12\rspectre.hosts\"\x8d\x01\n\x0f\x46ollowerMessage\x12#\n\x04join\x18\x01 \x01(\x0b\x32\x13.spectre.hosts.JoinH\x00\x12\x0f\n\x05ready\x18\x02 \x01(\x08H\x00\x12\x11\n\x07\x66\x61ilure\x18\x03 \x01(\tH\x00\x12)\n\x07weights\x18\x04 \x01(\x0b\x32\x16.spectre.hosts.WeightsH\x00\x42\x06\n\x04kind\"\x86\x01\n\x04Join\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12-\n\x05terms\x18\x02 \x03(\x0b\x32\x1e.spectre.hosts.Join.TermsEntry\x12\x13\n\x0b\x64raft_model\x18\x03 \x01(\t\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"B\n\x07Weights\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x11\n\tbad_input\x18\x03 \x01(\x08\"\xbf\x01\n\rLeaderMessage\x12\x14\n\nall_joined\x18\x01 \x01(\x08H\x00\x12\x17\n\rworker_config\x18\x02 \x01(\tH\x00\x12#\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x13.spectre.hosts.CallH\x00\x12\x0e\n\x04stop\x18\x04 \x01(\x08H\x00\x12\x11\n\x07\x66\x61ilure\x18\x05 \x01(\tH\x00\x12\x17\n\rstage_weights\x18\x06 \x01(\tH\x00\x12\x16\n\x0c\x64rop_weights\x18\x07 \x01(\x08H\x00\x42\x06\n\x04kind\"7\n\x04\x43\x61ll\x12\x0f\n\x07program\x18\x01 \x01(\t\x12\x0e\n\x06\x62ucket\x18\x02 \x01(\r\x12\x0e\n\x06\x62uffer\x18\x03 \x01(\x0c\x32T\n\x06Leader\x12J\n\x06\x46ollow\x12\x1e.spectre.hosts.FollowerMessage\x1a\x1c.spectre.hosts.LeaderMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!spectre_jax/transport/hosts.proto\x12\rspectre.hosts\"\x9e\x01\n\x0f\x46ollowerMessage\x12#\n\x04join\x18\x01 \x01(\x0b\x32\x13.spectre.hosts.JoinH\x00\x12\x0f\n\x05ready\x18\x02 \x01(\x08H\x00\x12\x11\n\x07\x66\x61ilure\x18\x03 \x01(\tH\x00\x12)\n\x07weights\x18\x04 \x01(\x0b\x32\x16.spectre.hosts.WeightsH\x00\x12\x0f\n\x05proof\x18\x05 \x01(\x0cH\x00\x42\x06\n\x04kind\"\x95\x01\n\x04Join\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12-\n\x05terms\x18\x02 \x03(\x0b\x32\x1e.spectre.hosts.Join.TermsEntry\x12\x13\n\x0b\x64raft_model\x18\x03 \x01(\t\x12\r\n\x05nonce\x18\x04 \x01(\x0c\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"B\n\x07Weights\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x11\n\tbad_input\x18\x03 \x01(\x08\"\xe5\x01\n\rLeaderMessage\x12\x14\n\nall_joined\x18\x01 \x01(\x08H\x00\x12\x17\n\rworker_config\x18\x02 \x01(\tH\x00\x12#\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x13.spectre.hosts.CallH\x00\x12\x0e\n\x04stop\x18\x04 \x01(\x08H\x00\x12\x11\n\x07\x66\x61ilure\x18\x05 \x01(\tH\x00\x12\x17\n\rstage_weights\x18\x06 \x01(\tH\x00\x12\x16\n\x0c\x64rop_weights\x18\x07 \x01(\x08H\x00\x12\x13\n\tchallenge\x18\x08 \x01(\x0cH\x00\x12\x0f\n\x05proof\x18\t \x01(\x0cH\x00\x42\x06\n\x04kind\"7\n\x04\x43\x61ll\x12\x0f\n\x07program\x18\x01 \x01(\t\x12\x0e\n\x06\x62ucket\x18\x02 \x01(\r\x12\x0e\n\x06\x62uffer\x18\x03 \x01(\x0c\x32T\n\x06Leader\x12J\n\x06\x46ollow\x12\x1e.spectre.hosts.FollowerMessage\x1a\x1c.spectre.hosts.LeaderMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,17 +34,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOIN_TERMSENTRY']._loaded_options = None
   _globals['_JOIN_TERMSENTRY']._serialized_options = b'8\001'
   _globals['_FOLLOWERMESSAGE']._serialized_start=53
-  _globals['_FOLLOWERMESSAGE']._serialized_end=194
-  _globals['_JOIN']._serialized_start=197
-  _globals['_JOIN']._serialized_end=331
-  _globals['_JOIN_TERMSENTRY']._serialized_start=287
-  _globals['_JOIN_TERMSENTRY']._serialized_end=331
-  _globals['_WEIGHTS']._serialized_start=333
-  _globals['_WEIGHTS']._serialized_end=399
-  _globals['_LEADERMESSAGE']._serialized_start=402
-  _globals['_LEADERMESSAGE']._serialized_end=593
-  _globals['_CALL']._serialized_start=595
-  _globals['_CALL']._serialized_end=650
-  _globals['_LEADER']._serialized_start=652
-  _globals['_LEADER']._serialized_end=736
+  _globals['_FOLLOWERMESSAGE']._serialized_end=211
+  _globals['_JOIN']._serialized_start=214
+  _globals['_JOIN']._serialized_end=363
+  _globals['_JOIN_TERMSENTRY']._serialized_start=319
+  _globals['_JOIN_TERMSENTRY']._serialized_end=363
+  _globals['_WEIGHTS']._serialized_start=365
+  _globals['_WEIGHTS']._serialized_end=431
+  _globals['_LEADERMESSAGE']._serialized_start=434
+  _globals['_LEADERMESSAGE']._serialized_end=663
+  _globals['_CALL']._serialized_start=665
+  _globals['_CALL']._serialized_end=720
+  _globals['_LEADER']._serialized_start=722
+  _globals['_LEADER']._serialized_end=806
 # @@protoc_insertion_point(module_scope)

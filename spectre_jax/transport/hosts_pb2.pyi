@@ -7,19 +7,21 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FollowerMessage(_message.Message):
-    __slots__ = ("join", "ready", "failure", "weights")
+    __slots__ = ("join", "ready", "failure", "weights", "proof")
     JOIN_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
     join: Join
     ready: bool
     failure: str
     weights: Weights
-    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[bool] = ..., failure: _Optional[str] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ...) -> None: ...
+    proof: bytes
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[bool] = ..., failure: _Optional[str] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("rank", "terms", "draft_model")
+    __slots__ = ("rank", "terms", "draft_model", "nonce")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -30,10 +32,12 @@ class Join(_message.Message):
     RANK_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_MODEL_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
     rank: int
     terms: _containers.ScalarMap[str, str]
     draft_model: str
-    def __init__(self, rank: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ..., draft_model: _Optional[str] = ...) -> None: ...
+    nonce: bytes
+    def __init__(self, rank: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ..., draft_model: _Optional[str] = ..., nonce: _Optional[bytes] = ...) -> None: ...
 
 class Weights(_message.Message):
     __slots__ = ("fingerprint", "problem", "bad_input")
@@ -46,7 +50,7 @@ class Weights(_message.Message):
     def __init__(self, fingerprint: _Optional[str] = ..., problem: _Optional[str] = ..., bad_input: _Optional[bool] = ...) -> None: ...
 
 class LeaderMessage(_message.Message):
-    __slots__ = ("all_joined", "worker_config", "call", "stop", "failure", "stage_weights", "drop_weights")
+    __slots__ = ("all_joined", "worker_config", "call", "stop", "failure", "stage_weights", "drop_weights", "challenge", "proof")
     ALL_JOINED_FIELD_NUMBER: _ClassVar[int]
     WORKER_CONFIG_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +58,8 @@ class LeaderMessage(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     STAGE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     DROP_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    CHALLENGE_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
     all_joined: bool
     worker_config: str
     call: Call
@@ -61,7 +67,9 @@ class LeaderMessage(_message.Message):
     failure: str
     stage_weights: str
     drop_weights: bool
-    def __init__(self, all_joined: _Optional[bool] = ..., worker_config: _Optional[str] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., stop: _Optional[bool] = ..., failure: _Optional[str] = ..., stage_weights: _Optional[str] = ..., drop_weights: _Optional[bool] = ...) -> None: ...
+    challenge: bytes
+    proof: bytes
+    def __init__(self, all_joined: _Optional[bool] = ..., worker_config: _Optional[str] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., stop: _Optional[bool] = ..., failure: _Optional[str] = ..., stage_weights: _Optional[str] = ..., drop_weights: _Optional[bool] = ..., challenge: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("program", "bucket", "buffer")

@@ -6,10 +6,11 @@ connection at once, and a frozen host when it stops answering pings.
 
 import concurrent.futures
 import contextlib
+import hmac
 import logging
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import grpc
 
@@ -18,17 +19,21 @@ from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.transport import hosts_pb2 as pb
 from spectre_jax.transport import wire
 from spectre_jax.transport.ports import host_port
+from spectre_jax.transport.security import new_nonce, proof
 
 logger = logging.getLogger(__name__)
 
 SERVICE, METHOD = "spectre.hosts.Leader", "Follow"
 JOIN_SECONDS = 600
+HANDSHAKE_SECONDS = 20.0  # A stream that stays silent must not keep a thread from a real host.
+_SPARE_THREADS = 32  # for turning strangers away
 
 
 class Followers:
     """Every other host of the model. The first to fail ends the job, and all the others are told why."""
 
-    def __init__(self, host: str, port: int, nnodes: int, terms: dict[str, str]) -> None:
+    def __init__(self, host: str, port: int, nnodes: int, terms: dict[str, str], token: str | None = None) -> None:
+        self._token = token
         self._ranks, self._terms = set(range(1, nnodes)), terms
         self._outboxes: dict[int, queue.SimpleQueue[pb.LeaderMessage]] = {}
         self.draft_models: dict[int, str] = {}  # by rank, as in `Join`
@@ -42,7 +47,7 @@ class Followers:
             self._serve, pb.FollowerMessage.FromString, pb.LeaderMessage.SerializeToString
         )
         self._server = grpc.server(
-            concurrent.futures.ThreadPoolExecutor(nnodes, thread_name_prefix="spectre-hosts"),
+            concurrent.futures.ThreadPoolExecutor(nnodes + _SPARE_THREADS, thread_name_prefix="spectre-hosts"),
             handlers=[grpc.method_handlers_generic_handler(SERVICE, {METHOD: method})],
             options=wire.SERVER_OPTIONS,
         )
@@ -130,8 +135,23 @@ class Followers:
                 self._changed.notify_all()
                 self._on_failure(self._failure)
 
-    def _serve(self, messages: Iterator[pb.FollowerMessage], _: grpc.ServicerContext) -> Iterator[pb.LeaderMessage]:
-        join = next(messages, pb.FollowerMessage()).join
+    def _serve(
+        self, messages: Iterator[pb.FollowerMessage], context: grpc.ServicerContext
+    ) -> Iterator[pb.LeaderMessage]:
+        deadline = threading.Timer(HANDSHAKE_SECONDS, context.cancel)
+        deadline.daemon = True
+        deadline.start()
+        try:
+            join = next(messages, pb.FollowerMessage()).join
+            is_ours = not self._token or (yield from _exchange_proofs(self._token, join, messages))
+        except grpc.RpcError:
+            return
+        finally:
+            deadline.cancel()
+        if not is_ours:  # It learns nothing of the job, and can't end it.
+            logger.warning("turned away a host at %s, which lacks this one's --dist-token or API key", context.peer())
+            yield pb.LeaderMessage(failure="the leader refused this host: it needs the same --dist-token or API key")
+            return
         outbox: queue.SimpleQueue[pb.LeaderMessage] = queue.SimpleQueue()
         try:
             self._admit(join, outbox)
@@ -154,6 +174,8 @@ class Followers:
             ]
             if join.rank not in self._ranks - self._outboxes.keys():
                 problems.append(f"two hosts have --node-rank {join.rank}")
+            if join.nonce and not self._token:
+                problems.append(f"the host of rank {join.rank} has a --dist-token or API key, but the leader has none")
             if problems:
                 self._fail(problems[0])
             if self._failure:
@@ -175,3 +197,18 @@ class Followers:
                         self._weights[rank] = message.weights
                     self._changed.notify_all()
         self._fail(f"lost the host of rank {rank}")
+
+
+def _exchange_proofs(
+    token: str, join: pb.Join, messages: Iterator[pb.FollowerMessage]
+) -> Generator[pb.LeaderMessage, None, bool]:
+    """Returns whether the follower has the token. It proves that first, so a stranger gets no proof to guess from."""
+    if not join.nonce:
+        return False
+    challenge = new_nonce()
+    yield pb.LeaderMessage(challenge=challenge)
+    answer = next(messages, pb.FollowerMessage()).proof
+    if not hmac.compare_digest(answer, proof(token, "follower", join.nonce, challenge)):
+        return False
+    yield pb.LeaderMessage(proof=proof(token, "leader", join.nonce, challenge))
+    return True

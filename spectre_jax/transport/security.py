@@ -1,10 +1,12 @@
-"""TLS and the shared token for the link to a drafter, which sees every prompt."""
+"""TLS and shared tokens, for the links that carry prompts."""
 
 import hmac
+import os
+import secrets
 import ssl
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 
@@ -42,8 +44,28 @@ def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
 
 
 def has_token(metadata: Iterable[Any], token: str) -> bool:
-    expected = f"Bearer {token}".encode()
-    return any(key == _HEADER and hmac.compare_digest(value.encode(), expected) for key, value in metadata)
+    """Says whether a target presents the token, or the one that is derived from it."""
+    accepted = [os.fsencode(f"Bearer {each}") for each in (token, derived_token(token))]
+    presented = [value.encode() for key, value in metadata if key == _HEADER]
+    return any(hmac.compare_digest(value, expected) for value in presented for expected in accepted)
+
+
+def derived_token(api_key: str) -> str:
+    """Returns what a target presents in place of its API key, which a drafter or an eavesdropper must not learn."""
+    return _sign(api_key, b"spectre draft port").hex()
+
+
+def proof(token: str, role: Literal["leader", "follower"], follower_nonce: bytes, leader_nonce: bytes) -> bytes:
+    """Returns a host's proof that it has the token. It holds for one role on one stream, so it can't be replayed."""
+    return _sign(token, f"spectre {role} {follower_nonce.hex()} {leader_nonce.hex()}".encode())
+
+
+def new_nonce() -> bytes:
+    return secrets.token_bytes(32)
+
+
+def _sign(secret: str, message: bytes) -> bytes:
+    return hmac.digest(os.fsencode(secret), message, "sha256")
 
 
 def _read(path: str) -> bytes:

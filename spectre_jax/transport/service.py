@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import itertools
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -14,10 +13,9 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.core.messages import DraftOrder, DraftReply
 from spectre_jax.transport import drafter_pb2 as pb
 from spectre_jax.transport import wire
-from spectre_jax.transport.ports import host_port, is_loopback
+from spectre_jax.transport.access import DraftAddress
+from spectre_jax.transport.ports import host_port
 from spectre_jax.transport.security import has_token
-
-logger = logging.getLogger(__name__)
 
 _MAX_TARGETS = 64
 _SPARE_THREADS = 8  # for health checks, and for turning targets away
@@ -37,8 +35,7 @@ class DraftServer:
         backend: DraftBackend,
         fingerprint: str,
         context_length: int,
-        host: str,
-        port: int,
+        address: DraftAddress,
         *,
         token: str | None = None,
         tls: grpc.ServerCredentials | None = None,
@@ -61,13 +58,11 @@ class DraftServer:
         self._health = health.HealthServicer()
         self._health.set(wire.SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        address = host_port(host, port)
+        where = address if isinstance(address, str) else host_port(*address)
         try:
-            self.port = self._server.add_secure_port(address, tls) if tls else self._server.add_insecure_port(address)
+            self.port = self._server.add_secure_port(where, tls) if tls else self._server.add_insecure_port(where)
         except RuntimeError as error:
-            raise InputError(f"cannot listen on {address}: the draft port is in use") from error
-        if not (is_loopback(host) or (token and tls)):
-            logger.warning("the draft port is open beyond loopback without both --draft-token and --draft-tls-cert")
+            raise InputError(f"cannot listen on {where}: the draft port is in use") from error
         self._server.start()
 
     def close(self) -> None:
@@ -78,7 +73,7 @@ class DraftServer:
         self, messages: Iterator[pb.TargetMessage], context: grpc.ServicerContext
     ) -> Iterator[pb.DrafterMessage]:
         if self._token and not has_token(context.invocation_metadata(), self._token):
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, "it needs its token, as --draft-token")
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "it needs its token or its API key, as --draft-token")
         if not self._seats.acquire(blocking=False):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has {_MAX_TARGETS} targets already")
         try:

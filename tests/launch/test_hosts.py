@@ -3,8 +3,10 @@
 import concurrent.futures
 import contextlib
 import json
+import os
 import re
 import select
+import shutil
 import signal
 import socket
 import uuid
@@ -24,12 +26,13 @@ FEW_BUCKETS = ["--max-running-requests=2", "--chunked-prefill-size=4"]
 
 
 @contextlib.contextmanager
-def two_hosts(model, *flags, follower_flags=(), **variables):
+def two_hosts(model, *flags, follower_flags=(), follower_variables=None, **variables):
     shared = [f"--model={model}", "--tp=8", "--nnodes=2", f"--dist-init-addr=127.0.0.1:{free_port_pair()}"]
     shared += [*FEW_BUCKETS, *flags]
+    variables |= dict(JAX_NUM_CPU_DEVICES="4", SPECTRE_DIST_TOKEN="open-sesame")
     with (
-        start(*shared, "--node-rank=1", *follower_flags, JAX_NUM_CPU_DEVICES="4", **variables) as follower,
-        start(*shared, JAX_NUM_CPU_DEVICES="4", **variables) as leader,
+        start(*shared, "--node-rank=1", *follower_flags, **variables | (follower_variables or {})) as follower,
+        start(*shared, **variables) as leader,
     ):
         yield leader, follower
 
@@ -174,6 +177,18 @@ def test_hosts_with_different_models_are_refused(target_model, moe_model):
     with two_hosts(target_model, follower_flags=[f"--model={moe_model}"]) as hosts:
         for host in hosts:
             assert_ends_with(host, "the host of rank 1 has a model config with the digest")
+
+
+def test_hosts_of_one_version_with_different_code_are_refused(target_model, tmp_path):
+    for package in ("spectre_jax", "kernels_pallas"):
+        shutil.copytree(Path(__file__).parents[2] / package, tmp_path / package)
+    with (tmp_path / "spectre_jax/runtime/packing.py").open("a") as source:
+        source.write("# Another commit.\n")
+    other_code = dict(PYTHONPATH=f"{tmp_path}{os.pathsep}{Path(__file__).parents[2]}", PYTHONSAFEPATH="1")
+    with two_hosts(target_model, follower_variables=other_code) as hosts:
+        for host in hosts:
+            assert_ends_with(host, "the host of rank 1 has spectre-jax ")
+            assert len(set(re.findall(r"with the source digest (\w+)", host.log))) == 2
 
 
 def test_hosts_reach_each_other_past_a_proxy_and_refuse_different_weights(target_model, draft_model):

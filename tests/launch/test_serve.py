@@ -14,7 +14,7 @@ from launch.arguments import build_parser
 from launch.serve_flags import http_options
 from spectre_jax import SamplingParams, SpectreError
 from tests.support.engines import complete, eventually, prompt
-from tests.support.processes import child, serve
+from tests.support.processes import child, processes, serve
 
 PARAMS = dict(temperature=0.8, max_new_tokens=120, ignore_eos=True)
 
@@ -28,14 +28,13 @@ def check_tokens(server, plain):
     return any(answer["meta_info"]["spec_accept_length"] > 1.2 for answer in answers)
 
 
+def drafters_folder(target):
+    return Path(target.wait_for(r"drafting on unix:(\S+)")[1]).parent
+
+
 def assert_drafter_ends(target):
-    port = int(target.wait_for(r"drafting on 127.0.0.1:(\d+)")[1])
-
-    def refused():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) != 0
-
-    eventually(refused, 20)
+    eventually(lambda: not drafters_folder(target).exists(), 20)
+    eventually(lambda: not any(str(drafters_folder(target)) in command for _, command in processes().values()), 20)
 
 
 def check_drain(server):
@@ -91,6 +90,7 @@ def test_killed_drafter_is_restarted_and_does_not_outlive_a_killed_server(target
             os.kill(pid, signal.SIGKILL)
             target.wait_for(rf"killed by signal 9\); starting it again in {wait} s")
             assert not Path(f"/proc/{pid}").exists()  # A zombie would be there.
+            assert drafters_folder(target).stat().st_mode & 0o777 == 0o700  # Nobody else can take its place.
         check_tokens(target, plain)
         before = target.drafts_accepted()
         eventually(lambda: check_tokens(target, plain) and target.drafts_accepted() > before)

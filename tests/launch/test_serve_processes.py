@@ -193,6 +193,16 @@ def test_death_while_loading_ends_the_other_process(target_model, victim):
         assert_gone(http)
 
 
+def test_ctrl_c_while_loading_exits_with_130(target_model):
+    hosts = ["--nnodes=2", "--tp=2", f"--dist-init-addr=127.0.0.1:{free_port_pair()}"]
+    with start("--model", target_model, *hosts) as server:
+        server.wait_for("waiting for 1 more host")
+        http = http_pid(server)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 130
+        assert_gone(http)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
 def test_signal_to_both_processes_is_one_drain(target_model, number):
     body = {"input_ids": [prompt(5)] * 8, "sampling_params": {"temperature": 0, "max_new_tokens": 12}}

@@ -7,13 +7,16 @@ import queue
 import socket
 import threading
 
+import grpc
 import numpy as np
 import pytest
 
 from spectre_jax import SpectreError
 from spectre_jax.core.batch import Call
+from spectre_jax.transport import hosts_pb2 as pb
+from spectre_jax.transport import wire
 from spectre_jax.transport.follower import Leader
-from spectre_jax.transport.leader import Followers
+from spectre_jax.transport.leader import METHOD, SERVICE, Followers
 from tests.support.processes import free_port_pair
 
 pytestmark = pytest.mark.timeout(120)  # A follower that has lost its leader waits here for ever.
@@ -85,3 +88,86 @@ def test_neither_side_waits_for_ever_for_the_other(job):
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(SpectreError, match="no leader answered"):
             Leader(f"127.0.0.1:{silent.getsockname()[1]}", 1, TERMS, print, seconds=0.1)
+
+
+@contextlib.contextmanager
+def guarded(token="open-sesame"):
+    """Yields a leader of two hosts that has a token, its address, and a way to join it."""
+    port = free_port_pair()
+    address = f"127.0.0.1:{port}"
+    with (
+        concurrent.futures.ThreadPoolExecutor() as pool,
+        contextlib.closing(Followers("127.0.0.1", port, 2, TERMS, token)) as followers,
+    ):
+        yield followers, address, lambda own, at=address: pool.submit(Leader, at, 1, TERMS, print, token=own)
+
+
+def stream_to(channel, messages):
+    method = channel.stream_stream(
+        f"/{SERVICE}/{METHOD}", pb.FollowerMessage.SerializeToString, pb.LeaderMessage.FromString
+    )
+    return method(messages)
+
+
+@contextlib.contextmanager
+def posing_as_leader(answer):
+    method = grpc.stream_stream_rpc_method_handler(
+        lambda messages, _: answer(messages), pb.FollowerMessage.FromString, pb.LeaderMessage.SerializeToString
+    )
+    handler = grpc.method_handlers_generic_handler(SERVICE, {METHOD: method})
+    server = grpc.server(concurrent.futures.ThreadPoolExecutor(2), handlers=[handler])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        yield f"127.0.0.1:{port}"
+    finally:
+        server.stop(None).wait()
+
+
+def test_host_without_the_token_gets_no_rank_and_does_not_end_the_job():
+    with guarded() as (followers, _, join):
+        for wrong in (None, "open"):
+            with pytest.raises(SpectreError, match="refused this host: it needs the same --dist-token"):
+                join(wrong).result()
+        joining = join("open-sesame")
+        followers.wait_until_joined()
+        followers.announce(Call("forward", 7, np.zeros(1, np.int32)))
+        followers.close()
+        assert [call.bucket for call in joining.result().calls()] == [7]
+
+
+def test_token_that_only_the_follower_has_ends_both():
+    with guarded(token=None) as (followers, _, join):
+        for wait in (join("open-sesame").result, followers.wait_until_joined):
+            with pytest.raises(SpectreError, match="but the leader has none"):
+                wait()
+
+
+@pytest.mark.parametrize("trick", ["no challenge", "the follower's own proof"])
+def test_follower_obeys_no_false_leader_and_what_it_sent_opens_no_real_one(trick):
+    heard = []
+
+    def answer(messages):
+        heard.append(next(messages))
+        if trick != "no challenge":
+            yield pb.LeaderMessage(challenge=b"x" * 32)
+            heard.append(next(messages))
+            yield pb.LeaderMessage(proof=heard[-1].proof)
+        yield pb.LeaderMessage(all_joined=True)
+
+    with guarded() as (_, address, join), posing_as_leader(answer) as false_address:
+        with pytest.raises(SpectreError, match="lacks this host's --dist-token"):
+            join("open-sesame", false_address).result()
+        assert not any(b"open-sesame" in message.SerializeToString() for message in heard)
+        with grpc.insecure_channel(address, wire.CLIENT_OPTIONS) as channel:
+            kinds = [message.WhichOneof("kind") for message in stream_to(channel, iter(heard))]
+        assert kinds == ["challenge", "failure"]
+
+
+def test_silent_stream_is_dropped(monkeypatch):
+    monkeypatch.setattr("spectre_jax.transport.leader.HANDSHAKE_SECONDS", 0.05)
+    silence = queue.SimpleQueue()
+    with guarded() as (_, address, _), grpc.insecure_channel(address, wire.CLIENT_OPTIONS) as channel:
+        with pytest.raises(grpc.RpcError, match="CANCELLED"):
+            list(stream_to(channel, iter(silence.get, None)))
+        silence.put(None)

@@ -1,7 +1,13 @@
 """TLS, the token and the health service, on a drafter that only echoes."""
 
 import contextlib
+import hashlib
+import hmac
+import shutil
+import stat
+import tempfile
 import types
+from pathlib import Path
 
 import grpc
 import pytest
@@ -10,7 +16,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from spectre_jax import SamplingParams, SpectreError
 from spectre_jax.core.messages import DraftJob, DraftOrder, DraftReply
+from spectre_jax.core.options import EngineOptions
+from spectre_jax.transport.access import check_links
 from spectre_jax.transport.client import GrpcLink
+from spectre_jax.transport.ports import private_socket, unix_address
 from spectre_jax.transport.security import client_credentials, server_credentials
 from spectre_jax.transport.service import DraftServer
 from tests.support.engines import answers, eventually, pair, prompt
@@ -35,7 +44,7 @@ def pem(tmp_path_factory):
 
 @contextlib.contextmanager
 def echoing(**security):
-    with contextlib.closing(DraftServer(ECHO, "same", 99, "127.0.0.1", 0, **security)) as server:
+    with contextlib.closing(DraftServer(ECHO, "same", 99, ("127.0.0.1", 0), **security)) as server:
         yield f"127.0.0.1:{server.port}"
 
 
@@ -95,3 +104,32 @@ def test_engines_take_tls_from_options_and_the_token_from_the_environment(target
 
         eventually(accepts_drafts)  # Drafts can be late on a busy machine.
         assert drafter.loop.status().lending.steps
+
+
+def test_target_with_the_drafters_api_key_gets_through_without_sending_it():
+    def tokens(key):
+        return check_links(EngineOptions(), ("0.0.0.0", 1), key)  # Only checked: the port below is on loopback.
+
+    ours = tokens("the API key")
+    assert ours.for_drafters == hmac.new(b"the API key", b"spectre draft port", hashlib.sha256).hexdigest()
+    with echoing(token=ours.for_targets) as address:
+        assert gets_through(address, token=ours.for_drafters)
+        assert gets_through(address, token="the API key")
+        for wrong in (None, tokens("another key").for_drafters):
+            with pytest.raises(SpectreError, match="--draft-token"):
+                gets_through(address, token=wrong)
+
+
+@pytest.mark.parametrize("folder", ["a b%41?#é", "deep" * 30], ids=["odd", "too long"])
+def test_private_socket_works_whatever_the_temporary_folder(folder, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:
+        Path(short, folder).mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", f"{short}/{folder}")
+        path = private_socket()
+        assert path.is_relative_to(short) == (len(folder) < 100)
+        assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
+        with contextlib.closing(DraftServer(ECHO, "same", 99, unix_address(path))):
+            assert path.is_socket()
+            assert gets_through(unix_address(path))
+        shutil.rmtree(path.parent)
+        assert not list(Path(short, folder).iterdir())
