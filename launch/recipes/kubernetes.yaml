@@ -1,6 +1,7 @@
 # A target over two nodes of 8 GPUs, and its drafter on one more GPU. Needs the LeaderWorkerSet controller
 # and an RDMA device plugin.
-# No image is published: build the Dockerfile beside this file, and put its name in place of spectre-jax:placeholder.
+# No image is published: build the Dockerfile beside this file, and give its name to kubernetes.sh. That puts it in
+# place of spectre-jax:placeholder, and makes the Secret spectre-tokens. API keys go in the Secret spectre-keys.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: spectre}
@@ -40,8 +41,10 @@ spec:
           - &target  # Followers open no HTTP port, so they have no probe.
             name: target
             image: spectre-jax:placeholder
-            envFrom: [{configMapRef: {name: spectre}}]
+            envFrom: [{configMapRef: {name: spectre}}, {secretRef: {name: spectre-keys, optional: true}}]
             env:
+              - {name: SPECTRE_DIST_TOKEN, valueFrom: {secretKeyRef: {name: spectre-tokens, key: SPECTRE_DIST_TOKEN}}}
+              - {name: SPECTRE_DRAFT_TOKEN, valueFrom: {secretKeyRef: {name: spectre-tokens, key: SPECTRE_DRAFT_TOKEN}}}
               - {name: NCCL_NET, value: IB}  # InfiniBand or RoCE. NCCL would otherwise fall back to TCP in silence.
             args:
               - serve
@@ -51,6 +54,7 @@ spec:
               - --node-rank=$(LWS_WORKER_INDEX)
               - --dist-init-addr=$(LWS_LEADER_ADDRESS):29500
               - --drafter=spectre-drafter:50051
+              - --drafter-plaintext
               - --host=0.0.0.0
               - --port=30000
             resources:
@@ -93,7 +97,9 @@ spec:
       containers:
         - name: drafter
           image: spectre-jax:placeholder
-          envFrom: [{configMapRef: {name: spectre}}]
+          envFrom: [{configMapRef: {name: spectre}}, {secretRef: {name: spectre-keys, optional: true}}]
+          env:
+            - {name: SPECTRE_DRAFT_TOKEN, valueFrom: {secretKeyRef: {name: spectre-tokens, key: SPECTRE_DRAFT_TOKEN}}}
           args: [serve, --model=$(DRAFT_MODEL), --host=0.0.0.0, --port=30001, --draft-port=50051]
           resources:
             requests: {cpu: "4", memory: 16Gi}
@@ -121,7 +127,7 @@ spec:
   selector: {app: spectre-drafter}
   ports: [{name: http, port: 30001, targetPort: http}, {name: draft, port: 50051, targetPort: draft}]
 ---
-# No key or token is set. HTTP is open to the pods of this namespace that have the label spectre-client=true.
+# HTTP is open to the pods of this namespace that have the label spectre-client=true.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: spectre-target}

@@ -53,9 +53,19 @@ for url in "${urls[@]}"; do
     done
 done
 
+# Whoever may add a worker to the router gets prompts. Beyond loopback that takes the admin key, or else one that nobody
+# knows. The router reads keys only from its arguments, so this one is added where `ps` doesn't show it.
+router='
+import os, secrets, sys
+from sglang_router.launch_router import main
+is_local = sys.argv[sys.argv.index("--host") + 1] in ("127.0.0.1", "::1", "localhost")
+if key := os.environ.get("SPECTRE_ADMIN_API_KEY") or (not is_local and secrets.token_hex(32)):
+    sys.argv += ["--control-plane-api-keys", f"admin:admin:admin:{key}"]
+main()'
+
 # The router tries a request 5 times, and by default gives a replica up after 10 failures. A policy that keeps choosing
 # the dead one would lose requests meanwhile.
-python3 -m sglang_router.launch_router --host "${ROUTER_HOST:-127.0.0.1}" --port "$port" \
+python3 -c "$router" --host "${ROUTER_HOST:-127.0.0.1}" --port "$port" \
     --prometheus-host 127.0.0.1 --prometheus-port "$metrics_port" --policy "${POLICY:-cache_aware}" \
     --cb-failure-threshold 2 --health-check-interval-secs 5 --worker-startup-check-interval 1 --log-level warn \
     --worker-urls "${urls[@]:1}" &

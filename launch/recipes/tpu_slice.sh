@@ -4,6 +4,8 @@
 #   ZONE=... TARGET_TPU=... DRAFTER_TPU=... tpu_slice.sh start [flags for the target]
 #   ZONE=... TARGET_TPU=... DRAFTER_TPU=... tpu_slice.sh stop
 #
+# SPECTRE_API_KEY and SPECTRE_ADMIN_API_KEY, if they are set here, reach every server.
+#
 # shellcheck disable=SC2016  # What is in single quotes expands on the VMs.
 set -euo pipefail
 
@@ -23,6 +25,20 @@ addresses() {
         tr ';' ' ' | grep . || { echo "found no hosts for $1" >&2; return 1; }
 }
 
+new_token() { od -An -N32 -tx1 /dev/urandom | tr -d ' \n'; }
+
+# Copies the named variables to each host of a TPU, in a private file. A command would show in process listings.
+send_secrets() (
+    folder=$(mktemp -d)
+    trap 'rm -r "$folder"' EXIT
+    umask 077
+    for name in "${@:2}" SPECTRE_API_KEY SPECTRE_ADMIN_API_KEY; do
+        [ -z "${!name+set}" ] || printf 'export %s=%q\n' "$name" "${!name}"
+    done >"$folder/spectre.secrets"
+    gcloud compute tpus tpu-vm scp "$folder/spectre.secrets" "$1": --zone="$ZONE" --worker=all
+)
+read_secrets='. ./spectre.secrets; rm spectre.secrets'
+
 # Prints the commands that start a server. It is detached, or a dropped connection would make gcloud start it again.
 serve() {
     echo "if $running; then echo 'a server is running here: stop it first' >&2; exit 1; fi"
@@ -34,18 +50,24 @@ serve() {
 quoted() { printf '%q ' "$@"; }
 
 start() {
-    local drafter target hosts flags
+    local drafter target hosts flags drafter_http=127.0.0.1
     drafter=$(addresses "$DRAFTER_TPU")
     target=$(addresses "$TARGET_TPU")
     read -ra hosts <<<"$target"
+    : "${SPECTRE_DIST_TOKEN:=$(new_token)}" "${SPECTRE_DRAFT_TOKEN:=$(new_token)}"
 
-    flags=$(quoted --model "$DRAFT_MODEL" --host "$drafter" --port 30001 --draft-port 50051)
-    on_every_host "$DRAFTER_TPU" "$(serve "$flags")"
+    # The drafter serves users of its own on other hosts only if they need a key.
+    [ -z "${SPECTRE_API_KEY:-}" ] || drafter_http=$drafter
+    flags=$(quoted --model "$DRAFT_MODEL" --host "$drafter_http" --port 30001 \
+        --draft-host "$drafter" --draft-port 50051)
+    send_secrets "$DRAFTER_TPU" SPECTRE_DRAFT_TOKEN
+    on_every_host "$DRAFTER_TPU" "$read_secrets; $(serve "$flags")"
 
     # All hosts get one command, so each takes as its rank the place of its own address in the list.
     flags=$(quoted --model "$MODEL" --tp $((${#hosts[@]} * DEVICES_PER_HOST)) --drafter "$drafter:50051" \
-        --nnodes ${#hosts[@]} --dist-init-addr "${hosts[0]}:29500" "$@")
-    on_every_host "$TARGET_TPU" "hosts=($target)"'
+        --drafter-plaintext --nnodes ${#hosts[@]} --dist-init-addr "${hosts[0]}:29500" "$@")
+    send_secrets "$TARGET_TPU" SPECTRE_DRAFT_TOKEN SPECTRE_DIST_TOKEN
+    on_every_host "$TARGET_TPU" "$read_secrets; hosts=($target)"'
         for i in "${!hosts[@]}"; do [[ " $(hostname -I) " != *" ${hosts[i]} "* ]] || rank=$i; done
         : "${rank:?this host has none of the addresses of the slice}"
         '"$(serve "$flags" '--node-rank "$rank"')"

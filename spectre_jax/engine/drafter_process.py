@@ -31,6 +31,7 @@ def drafter_options(target: EngineOptions) -> EngineOptions:
         kv_cache_dtype=target.kv_cache_dtype,
         attention_backend=target.attention_backend,
         moe_runner_backend=target.moe_runner_backend,
+        fp8_activations=target.fp8_activations,
         cuda_graph_collectives=target.cuda_graph_collectives,
         watchdog_timeout=target.watchdog_timeout,
         max_running_requests=target.max_running_requests,

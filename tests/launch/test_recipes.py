@@ -9,12 +9,14 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import kubernetes_validate
 import pytest
 import yaml
 
 from launch.arguments import build_parser, engine_options
+from spectre_jax.transport.access import check_links
 from tests.support.engines import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -27,23 +29,30 @@ AWKWARD = """/my  models/it's "$HOME" `id`;*\\n"""
 FAKES = {
     "spectre": """
 call = {"host": os.environ["FAKE_HOST"], "argv": argv, "network": os.environ.get("NCCL_NET")}
+call["secrets"] = {name: value for name, value in os.environ.items() if name.startswith("SPECTRE_")}
 with open(os.environ["FAKE_CALLS"], "a") as calls:
     calls.write(json.dumps(call) + "\\n")
 while os.path.exists(os.environ["FAKE_KEEP_SERVING"]):
     time.sleep(0.02)
 sys.exit(int(os.environ.get("FAKE_STATUS", 0)))
 """,
+    "curl": "",
     "hostname": """
 assert argv == ["-I"]
 print("172.17.0.1", os.environ.get("FAKE_ADDRESS", os.environ["FAKE_HOST"]), "")
 """,
     "gcloud": """
 assert argv[:3] == ["compute", "tpus", "tpu-vm"]
-hosts, flags = json.loads(os.environ["FAKE_TPUS"])[argv[4]], dict(flag.split("=", 1) for flag in argv[5:])
+source = argv.pop(4) if argv[3] == "scp" else None
+hosts, flags = json.loads(os.environ["FAKE_TPUS"])[argv[4].rstrip(":")], dict(flag.split("=", 1) for flag in argv[5:])
 assert flags.pop("--zone") == "some-zone"
 if argv[3] == "describe":
     assert flags == {"--format": "value(networkEndpoints[].ipAddress)"}
     print(";".join(hosts))
+elif source:
+    assert flags == {"--worker": "all"} and os.stat(source).st_mode & 0o077 == 0
+    for host in hosts:
+        subprocess.run(["cp", source, host], check=True)
 else:
     assert argv[3] == "ssh" and flags["--worker"] == "all"
     # ssh starts in the home folder, and forwards none of the recipe's variables.
@@ -53,6 +62,16 @@ else:
         for host in hosts
     ]
     sys.exit(max([shell.wait() for shell in shells]))
+""",
+    "kubectl": """
+assert argv.pop(0) == "--namespace=ours"
+if argv[:3] == ["get", "secret", "spectre-tokens"]:
+    print("secret/spectre-tokens" * os.path.exists("secret"), end="")
+elif argv == ["create", "secret", "generic", "spectre-tokens", "--from-env-file=/dev/stdin"]:
+    open("secret", "x").write(sys.stdin.read())
+else:
+    assert argv == ["apply", "-f", "-"] and os.path.exists("secret")
+    open("applied", "w").write(sys.stdin.read())
 """,
     "scontrol": """
 assert argv[:2] == ["show", "hostnames"]
@@ -81,6 +100,22 @@ def parse(argv):
     return args
 
 
+def link_tokens(args, secrets):
+    """Returns what a server with these variables would use. It raises if the server would refuse a link."""
+    draft_address = args.draft_port and (args.draft_host or args.host, args.draft_port)
+    with mock.patch.dict(os.environ, secrets, clear=True):
+        return check_links(engine_options(args), draft_address)
+
+
+def check_tokens(servers):
+    """`servers` has the command line and the variables of each host, and of the drafter."""
+    (drafter,) = [link_tokens(args, secrets) for args, secrets in servers if args.draft_port]
+    (hosts,) = {link_tokens(args, secrets) for args, secrets in servers if not args.draft_port}
+    assert hosts.for_drafters == drafter.for_targets != hosts.for_hosts
+    assert all(re.fullmatch("[0-9a-f]{64}", token) for token in (hosts.for_drafters, hosts.for_hosts))
+    return {hosts.for_drafters, hosts.for_hosts}
+
+
 class Cluster:
     """Two TPUs and a Slurm allocation, whose hosts are folders."""
 
@@ -90,12 +125,14 @@ class Cluster:
 
     def __init__(self, folder):
         self.folder, self.calls, self.keep_serving = folder, folder / "calls", folder / "keep-serving"
+        self.listing = folder / "listing"  # every command line, as `ps` would have shown it
         self.calls.touch()
         (folder / "bin").mkdir()
         for name, body in FAKES.items():
             program = folder / "bin" / name
+            listing = f"print(*argv, file=open({str(self.listing)!r}, 'a'), flush=True)"
             program.write_text(
-                f"#!{sys.executable} -IS\nimport json, os, subprocess, sys, time\nargv = sys.argv[1:]{body}"
+                f"#!{sys.executable} -IS\nimport json, os, subprocess, sys, time\nargv = sys.argv[1:]\n{listing}{body}"
             )
             program.chmod(0o755)
         for host in (*self.SLICE, self.DRAFTER):
@@ -138,11 +175,13 @@ class Cluster:
         """Returns the parsed command line of the server on each host."""
         result = self.run(script, *(["start"] if script == "tpu_slice.sh" else []), *flags, **environment)
         assert (result.returncode, result.stderr) == (0, "")
+        self.output = result.stdout
         detached = len(list(self.folder.glob("*/spectre.pid")))
         eventually(lambda: self.calls.read_text().count("\n") >= detached, 20)
         calls = [json.loads(line) for line in self.calls.read_text().splitlines()]
         servers = {call["host"]: parse(call["argv"]) for call in calls}
         assert len(servers) == len(calls)
+        self.started = [(servers[call["host"]], call["secrets"]) for call in calls]
         return servers
 
     def serving(self):
@@ -172,7 +211,7 @@ def check_group(servers, devices):
 
 def check_drafter(drafter, host, leader):
     assert leader.drafter == [f"{host}:{drafter.draft_port}"]
-    assert drafter.host in (host, "0.0.0.0")
+    assert (drafter.draft_host or drafter.host) in (host, "0.0.0.0")
     assert drafter.port != drafter.draft_port
     assert drafter.model == SMALL
 
@@ -257,6 +296,32 @@ def test_the_nodes_of_a_slurm_job_insist_on_rdma_unless_told_otherwise(cluster, 
     assert [call["network"] for call in calls if call["host"] in cluster.job[0]["hosts"]] == [network] * 2
 
 
+@pytest.mark.parametrize("script", ["tpu_slice.sh", "slurm.sbatch"])
+def test_each_start_makes_new_tokens_and_shows_no_secret(cluster, script):
+    secrets = set()
+    for keys in ({}, {"SPECTRE_API_KEY": f"key{AWKWARD}", "SPECTRE_ADMIN_API_KEY": "the-admins"}):
+        cluster.calls.write_text("")
+        cluster.start(script, **keys)
+        secrets |= check_tokens(cluster.started) | set(keys.values())
+        assert all(keys.items() <= variables.items() for _, variables in cluster.started)
+        assert [args.host != "127.0.0.1" for args, _ in cluster.started if args.draft_port] == [bool(keys)]
+        left = [file.read_text() for file in cluster.folder.glob("*/spectre.*")]
+        shown = "".join([cluster.listing.read_text(), cluster.output, *left])
+        assert [secret for secret in secrets if secret in shown] == []
+        eventually(lambda: not cluster.serving(), 20)
+    assert len(secrets) == 6
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0"])
+def test_router_beyond_loopback_lets_nobody_add_a_worker(cluster, host):
+    (cluster.folder / "sglang_router").mkdir()
+    (cluster.folder / "sglang_router/__init__.py").touch()
+    (cluster.folder / "sglang_router/launch_router.py").write_text("import sys\ndef main(): print(*sys.argv)")
+    result = cluster.run("replicas.sh", ROUTER_HOST=host, PYTHONPATH=str(cluster.folder))
+    assert f"--host {host} " in result.stdout
+    assert bool(re.search(r"--control-plane-api-keys \S+:admin:[0-9a-f]{64}$", result.stdout)) == (host == "0.0.0.0")
+
+
 @pytest.mark.parametrize("script", ["gpu_machine.sh", "slurm.sbatch"])
 def test_a_failed_target_fails_its_recipe(cluster, script):
     assert cluster.run(script, FAKE_STATUS="7").returncode == 7
@@ -292,8 +357,9 @@ class Pod:
     def __init__(self, template, **variables):
         self.template, self.labels, self.spec = template, template["metadata"]["labels"], template["spec"]
         (self.container,) = self.spec["containers"]
-        for source in self.container["envFrom"]:
-            variables |= objects("ConfigMap")[source["configMapRef"]["name"]]["data"]
+        settings, keys = self.container["envFrom"]
+        assert keys == {"secretRef": {"name": "spectre-keys", "optional": True}}
+        variables |= objects("ConfigMap")[settings["configMapRef"]["name"]]["data"]
         self.args = parse([re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], arg) for arg in self.container["args"]])
         self.gpus = self.container["resources"]["limits"]["nvidia.com/gpu"]
         self.ports = {port["name"]: port["containerPort"] for port in self.container.get("ports", [])}
@@ -338,6 +404,21 @@ def test_the_pods_of_a_group_form_one_target(pods):
     leader = check_group({name: pod.args for name, pod in group.items()}, sum(pod.gpus for pod in group.values()))
     check_drafter(pods["drafter"].args, "spectre-drafter", leader)
     assert leader.model == LARGE
+
+
+def test_the_pods_get_tokens_that_are_made_once_and_never_shown(cluster, pods):
+    runs = [cluster.run("kubernetes.sh", "registry/image:1", "--namespace=ours") for _ in range(2)]
+    assert [(run.returncode, run.stdout, run.stderr) for run in runs] == [(0, "", "")] * 2
+    applied = (cluster.folder / "applied").read_text()
+    assert set(re.findall(r"image: (\S+)", applied)) == {"registry/image:1"}
+    secret = {"spectre-tokens": dict(line.split("=") for line in (cluster.folder / "secret").read_text().split())}
+
+    def variables(pod):
+        keys = {each["name"]: each["valueFrom"]["secretKeyRef"] for each in pod.container["env"] if "valueFrom" in each}
+        return {name: secret[key["name"]][key["key"]] for name, key in keys.items()}
+
+    tokens = check_tokens([(pod.args, variables(pod)) for pod in pods.values()])
+    assert [token for token in tokens if token in applied + cluster.listing.read_text()] == []
 
 
 def test_the_pods_of_a_group_ask_for_rdma_and_the_image_can_use_it(pods):
@@ -439,7 +520,7 @@ def shellcheck(*arguments, text=None):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("script", [*SCRIPTS, "replicas.sh"])
+@pytest.mark.parametrize("script", [*SCRIPTS, "replicas.sh", "kubernetes.sh"])
 def test_scripts_pass_shellcheck(script):
     shellcheck(RECIPES / script)
 

@@ -110,9 +110,14 @@ def test_replicas_share_a_drafter_and_lose_no_request_when_one_is_killed(target_
         hub = stack.enter_context(mock_server(lambda path, _: asked_of_the_hub.append(path)))
         variables = environment(MODEL=target_model, DRAFT_MODEL=draft_model, PORT=str(port), HF_ENDPOINT=hub)
         variables["DRAFT_FLAGS"] = " ".join(SMALL_FLAGS)
+        variables["SPECTRE_ADMIN_API_KEY"] = "open-sesame"
         recipe = stack.enter_context(running([RECIPE, *SMALL_FLAGS, "--mode=ordinary"], variables))
         wait_for_both_replicas(recipe, port)
         started = children(recipe)
+        assert not any("open-sesame" in command for command in started.values())
+        for key, status in (("wrong", 401), ("open-sesame", 200)):
+            headers = {"Authorization": f"Bearer {key}"}
+            assert httpx.get(f"http://127.0.0.1:{port}/workers", headers=headers, trust_env=False).status_code == status
 
         second = stack.enter_context(running(second_router(second_port, replicas), variables))
         wait_for_both_replicas(second, second_port)
