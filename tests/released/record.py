@@ -1,5 +1,6 @@
-"""Writes record.json from the released code. With that code unpacked in RELEASED, run in the repository's root:
+"""Writes record.json from the released code and its docs. Run this in the repository's root:
 
+mkdir RELEASED && git archive COMMIT ':!tests' | tar -x -C RELEASED
 PYTHONPATH=RELEASED:. .venv/bin/python -P tests/released/record.py
 """
 
@@ -14,7 +15,8 @@ def describe_release(folder):
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")  # before JAX loads
 
     import spectre_jax
-    from tests.released import seeds, servers, surface
+    from tests.released import answers, seeds, servers, surface
+    from tests.released.documented import Docs
     from tests.support.chat_model import write_chat_model
     from tests.support.checkpoints import write_checkpoint
 
@@ -23,7 +25,13 @@ def describe_release(folder):
         sys.exit("this would record today's code: put the released code first in PYTHONPATH")
     model = write_checkpoint(folder / "target")
     chat_model = write_chat_model(model, folder / "chat")
-    record = {"commands": surface.commands(), "python": surface.python_api(), "protocol": surface.protocol()}
+    docs = Docs(code)
+    record = {
+        "commands": docs.commands(surface.commands()),
+        "python": docs.python_api(surface.python_api()),
+        "protocol": surface.protocol(),
+        "answers": answers.generate(code, model, folder),
+    }
     with (
         servers.serve_drafter(code, write_checkpoint(folder / "drafter", noise=0.04)) as drafter,
         servers.serve_target(code, chat_model, drafter, f"--served-model-name={surface.MODEL_NAME}") as target,
@@ -31,8 +39,8 @@ def describe_release(folder):
         with seeds.load(model, devices=1) as llm:
             record["tokens"] = {case: seeds.tokens_from_llm(llm, case) for case in seeds.CASES}
         record["tokens"]["n=3"] = seeds.tokens_of_choices(target)
-        record["routes"] = surface.routes(target, drafter)
-        record["metrics"] = surface.metrics(target, drafter)
+        record["routes"] = docs.routes(surface.routes(target))
+        record["metrics"] = docs.metrics(surface.metrics(target, drafter))
     return record
 
 

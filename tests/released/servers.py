@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 
 ROOT = Path(__file__).parents[2]
-RELEASE = "3887323"
+RELEASE = "f0fc2f4"
 SMALL = dict(max_running_requests=2, chunked_prefill_size=8, speculative_num_draft_tokens=4)
 SMALL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
 
@@ -52,14 +52,17 @@ class Server:
         return match[1]
 
 
+def environment(code):
+    # Compiling takes most of these tests' time, and the tiny model gains nothing from optimized programs.
+    return os.environ | dict(PYTHONPATH=str(code), JAX_NUM_CPU_DEVICES="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+
+
 @contextlib.contextmanager
 def serve(code, model, *flags):
     """Runs the code in the folder `code`. Doesn't wait for the server to be ready."""
     command = [sys.executable, "-m", "launch", "serve", f"--model={model}", "--port=0", *SMALL_FLAGS, *flags]
-    # Compiling takes most of these tests' time, and the tiny model gains nothing from optimized programs.
-    variables = os.environ | dict(PYTHONPATH=str(code), JAX_NUM_CPU_DEVICES="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=code, env=variables)
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=code, env=environment(code))
         try:
             yield Server(process, Path(log.name))
         finally:

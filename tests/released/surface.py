@@ -1,4 +1,4 @@
-"""Describes the public interface as JSON, using only that interface.
+"""Describes the public interface as JSON, using only that interface. documented.py cuts that down for the record.
 
 In a description, a dict may gain keys and a list may gain items. Any other value must stay as it is.
 """
@@ -48,43 +48,37 @@ def _describe_command(name, parser):
 
 
 def _describe_flag(action):
-    flag = {"default": json.dumps(action.default, default=str), "required": action.required, "nargs": action.nargs}
+    flag = {"required": action.required, "takes a value": action.nargs != 0}
     if action.choices:
         flag["choices"] = list(action.choices)
-    if isinstance(action, argparse._AppendAction):
+    if isinstance(action, argparse._AppendAction) or action.nargs in ("+", "*"):
         flag["repeats"] = True
     return flag
 
 
 def python_api():
-    api = {"spectre_jax": {"__all__": sorted(spectre_jax.__all__)}}
-    for name in spectre_jax.__all__:
-        exported = getattr(spectre_jax, name)
-        if not inspect.isclass(exported):
-            api[name] = _describe_signature(exported)
-        elif issubclass(exported, Exception):
-            api[name] = {"bases": [base.__name__ for base in exported.__mro__[1:]]}
-        elif dataclasses.is_dataclass(exported):
-            api[name] = _describe_signature(exported)
-            api[f"{name} fields"] = {"names": [field.name for field in dataclasses.fields(exported)]}
-        else:
-            api[name] = _describe_signature(exported)
-            for method, function in inspect.getmembers(exported, inspect.isfunction):
-                if not method.startswith("_") or method in ("__enter__", "__exit__"):
-                    api[f"{name}.{method}"] = _describe_signature(function)
+    api = {
+        "spectre_jax": {name: {} for name in spectre_jax.__all__},
+        "Completion": {field.name: {} for field in dataclasses.fields(spectre_jax.Completion)},
+        "SamplingParams": {
+            field.name: {"default": field.default} if isinstance(field.default, int | float) else {}
+            for field in dataclasses.fields(spectre_jax.SamplingParams)
+        },
+        "LLM": _describe_signature(spectre_jax.LLM),
+    }
+    for method, function in inspect.getmembers(spectre_jax.LLM, inspect.isfunction):
+        api[f"LLM.{method}"] = _describe_signature(function)
     return api
 
 
 def _describe_signature(function):
-    """Annotations are left out, because they name internal modules."""
     described = {}
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) or parameter.name == "self":
             continue
-        entry = {"default": "required" if parameter.default is parameter.empty else repr(parameter.default)}
+        entry = described[parameter.name] = {} if parameter.default is parameter.empty else {"optional": True}
         if parameter.kind is not parameter.KEYWORD_ONLY:
             entry["position"] = position
-        described[parameter.name] = entry
     return described
 
 
@@ -129,7 +123,23 @@ _THINKING_CHAT = _CHAT | dict(response_format=dict(type="json_object"))  # A sch
 _TOOL = dict(type="function", function=dict(name="f", parameters=dict(type="object", additionalProperties=False)))
 _TOOL_CHAT = _CHAT | dict(tools=[_TOOL], tool_choice=_TOOL, reasoning_effort="none", max_tokens=100)
 _STREAM = dict(stream=True, stream_options=dict(include_usage=True))
-_GENERATING = {
+_TENANT = dict(rid="mine", cache_salt="salt")
+_RESPONSE = dict(input="Hi", instructions="Be brief.", temperature=0, max_output_tokens=6, store=True)
+_MESSAGE = _CHAT | dict(model="any", system="Be brief.", stop_sequences=["never"])
+_POSTED = {
+    "/generate (prompt logprobs)": _NATIVE | _SCORED | _TENANT | dict(logprob_start_len=0, token_ids_logprob=[7]),
+    "/generate (regex)": dict(input_ids=[7], sampling_params=dict(regex="a|b", temperature=0)),
+    "/generate (ebnf)": dict(input_ids=[7], sampling_params=dict(ebnf='root ::= "a"', temperature=0)),
+    "/v1/completions (token ids)": _TEXT | _TENANT | dict(echo=True, return_token_ids=True),
+    "/v1/chat/completions (token ids)": _CHAT | _TENANT | dict(return_token_ids=True),
+    "/v1/responses (stream)": _RESPONSE | dict(stream=True),
+    "/v1/messages": _MESSAGE,
+    "/v1/messages (stream)": _MESSAGE | dict(stream=True),
+    "/v1/messages/count_tokens": dict(model="any", messages=_CHAT["messages"]),
+    "/tokenize": dict(prompt="Hi", add_special_tokens=False),
+    "/v1/tokenize": dict(messages=_CHAT["messages"]),
+    "/detokenize": dict(tokens=[7], skip_special_tokens=False),
+    "/v1/detokenize": dict(tokens=[[7], [8]]),
     "/generate": _NATIVE | _SCORED,
     "/generate (stopped)": _STOPPED,
     "/generate (batch)": _NATIVE | dict(text=["a", "b"]),
@@ -154,6 +164,7 @@ _DESCRIBING = (
     "/get_model_info",
     "/server_info",
     "/get_server_info",
+    "/get_load",
     "/round_history?since=0",
     "/nowhere",
 )
@@ -168,42 +179,45 @@ def await_drafts(target):
     eventually(accepted)
 
 
-def routes(target, drafter):
-    """`target` serves the chat model as MODEL_NAME, with drafts from `drafter`."""
+def routes(target):
+    """`target` serves the chat model as MODEL_NAME, with drafts from a remote drafter."""
     described = {}
 
-    def call(method, name, body=None, server=target):
-        described[f"{method} {name}"] = _describe_response(server.request(method, name.split()[0], body))
+    def call(method, name, body=None, path=None):
+        response = target.request(method, path or name.split()[0], body)
+        described[f"{method} {name}"] = _describe_response(response)
+        return response
 
     await_drafts(target)
-    for name, body in _GENERATING.items():
+    for name, body in _POSTED.items():
         call("POST", name, body)
-    call("PUT", "/generate", _NATIVE)
-    call("PUT", "/v1/completions", _TEXT)
-    call("PUT", "/v1/chat/completions", _CHAT)
+    stored = call("POST", "/v1/responses", _RESPONSE).json()["id"]
+    call("POST", "/v1/responses (continued)", _RESPONSE | dict(previous_response_id=stored))
+    for method in ("GET", "DELETE"):
+        call(method, "/v1/responses/ID", path=f"/v1/responses/{stored}")
     for name in _DESCRIBING:
         call("GET", name)
-    call("GET", "/server_info (lending)", server=drafter)
     call("POST", "/abort_request", {"rid": "absent"})
-    eventually(lambda: target.request("POST", "/flush_cache").is_success)
-    for method in ("GET", "POST"):
-        call(method, "/flush_cache")
-        with tempfile.TemporaryDirectory() as folder:
-            call(method, "/start_profile", {"output_dir": folder})
-            call(method, "/stop_profile")
+    call("POST", "/abort_request (all)", {"abort_all": True})
+    eventually(lambda: call("POST", "/flush_cache").is_success)
+    with tempfile.TemporaryDirectory() as folder:
+        call("POST", "/start_profile", {"output_dir": folder, "with_stack": False})
+        call("POST", "/stop_profile")
+    same = target.request("GET", "/model_info").json()["model_path"]
+    call("POST", "/update_weights_from_disk", dict(model_path=same, weight_version="2", abort_all_requests=True))
     return described
 
 
 def _describe_response(response):
-    kind = response.headers.get("content-type", "").partition(";")[0]
-    described = {"status": response.status_code, "type": kind}
+    kind, documents = response.headers.get("content-type", "").partition(";")[0], []
+    described = {"status": response.status_code}
     if kind == "application/json":
-        described["fields"] = sorted(set(_key_paths(response.json())))
+        documents = [response.json()]
     elif kind == "text/event-stream":
-        *events, last = (line.removeprefix("data: ") for line in response.text.splitlines() if line)
-        described["fields"] = sorted({path for event in events for path in _key_paths(json.loads(event))})
-        described["last event"] = last
-    return described
+        events = [line.removeprefix("data: ") for line in response.text.splitlines() if line.startswith("data: ")]
+        documents = [json.loads(event) for event in events if event != "[DONE]"]
+        described["ends with [DONE]"] = events[-1] == "[DONE]"
+    return described | {"fields": sorted({path for document in documents for path in _key_paths(document)})}
 
 
 def _key_paths(value, path=""):
@@ -223,17 +237,16 @@ def _key_paths(value, path=""):
 def metrics(target, drafter):
     await_drafts(target)
     target.request("GET", "/nowhere")  # The count of errors has no sample until there is one.
-    return {"target": _describe_metrics(target), "drafter": _describe_metrics(drafter, "spectre_lending")}
+    return _describe_metrics(target, "spectre_") | _describe_metrics(drafter, "spectre_lending")
 
 
-def _describe_metrics(server, prefix="spectre_"):
+def _describe_metrics(server, prefix):
     described = {}
     for family in text_string_to_metric_families(server.request("GET", "/metrics").text):
-        if family.name.startswith(prefix) and not family.name.endswith("_created"):
+        if family.name.startswith(prefix):
             labels = {pair for sample in family.samples for pair in sample.labels.items()}
             described[family.name] = {
                 "type": family.type,
-                "samples": sorted({sample.name.removeprefix(family.name) for sample in family.samples}),
-                "labels": sorted({f"{name}={value}" if name in ("mode", "state") else name for name, value in labels}),
+                "labels": sorted({f"{name}={value}" if name == "source" else name for name, value in labels}),
             }
     return described

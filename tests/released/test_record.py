@@ -1,9 +1,11 @@
-"""All that was released is still there. Additions are allowed."""
+"""All that the release's docs promise is still there. Additions are allowed."""
+
+import json
 
 import pytest
 
 from spectre_jax import SamplingParams
-from tests.released import seeds, servers, surface
+from tests.released import answers, seeds, servers, surface
 
 
 def losses(recorded, today, path=""):
@@ -21,9 +23,9 @@ def check_with_drafts(ask, recorded, counted="spec_accept_token_num"):
     """Every answer must have the recorded tokens. It asks until `counted` shows drafts: they can be late."""
 
     def shows_drafts():
-        answers = ask()
-        assert [answer["output_ids"] for answer in answers] == list(recorded.values())
-        return any(answer["meta_info"][counted] for answer in answers)
+        given = ask()
+        assert [answer["output_ids"] for answer in given] == list(recorded.values())
+        return any(answer["meta_info"][counted] for answer in given)
 
     servers.eventually(shows_drafts, 60)
 
@@ -67,8 +69,8 @@ def test_protocol_keeps_its_fields_and_methods(record):
     assert losses(record["protocol"], surface.protocol()) == []
 
 
-def test_routes_keep_their_statuses_and_fields(record, target, drafter):
-    assert losses(record["routes"], surface.routes(target, drafter)) == []
+def test_routes_keep_their_statuses_and_fields(record, target):
+    assert losses(record["routes"], surface.routes(target)) == []
 
 
 def test_metrics_keep_their_types_and_labels(record, target, drafter):
@@ -89,6 +91,12 @@ def test_several_choices_keep_their_tokens(record, target):
 @pytest.mark.parametrize("case", seeds.CASES)
 def test_seeds_keep_their_tokens_on_two_devices(record, llm, case):
     assert seeds.tokens_from_llm(llm, case) == record["tokens"][case]
+
+
+def test_file_of_answers_resumes(record, target_model, tmp_path):
+    first, second = record["answers"]
+    kept, added = answers.generate(servers.ROOT, target_model, tmp_path, [first])
+    assert (kept, json.loads(added)["output_ids"]) == (first, json.loads(second)["output_ids"])
 
 
 def test_logprobs_keep_their_value_and_pairs(llm):
