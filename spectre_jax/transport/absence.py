@@ -12,7 +12,7 @@ PATIENCE_SECONDS = 120.0  # A drafter that starts together with its target needs
 
 _NOT_LISTENING = "nothing listens there"
 _CAUSES = {
-    "connection refused": _NOT_LISTENING,
+    "connection refused|no such file": _NOT_LISTENING,
     "dns|resolv|lookup": "its name does not resolve",
     "ssl|tls|certificate|peer name": "the TLS handshake failed: check --drafter-tls-ca",
     "timeout|timed out|unreachable|no route": "its host does not answer",

@@ -133,3 +133,11 @@ def test_private_socket_works_whatever_the_temporary_folder(folder, monkeypatch)
             assert gets_through(unix_address(path))
         shutil.rmtree(path.parent)
         assert not list(Path(short, folder).iterdir())
+
+
+def test_socket_that_is_not_there_yet_is_no_fault_of_tls(caplog):
+    caplog.set_level("INFO", "spectre_jax")
+    path = private_socket()
+    assert not gets_through(unix_address(path))
+    path.parent.rmdir()
+    assert "is not up yet" in caplog.text
