@@ -24,7 +24,9 @@ _ARRIVAL = 0.2  # of the large request's time, after which the short one is sent
 
 def _arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
-        description=__doc__, epilog="Other flags go to the server.", formatter_class=argparse.RawDescriptionHelpFormatter
+        description=__doc__,
+        epilog="Other flags go to the server.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt-tokens", type=int, default=8000, help="of the long prompt")

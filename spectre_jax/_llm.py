@@ -13,7 +13,7 @@ from spectre_jax.core.completion import Completion
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.messages import UpdateWeights
+from spectre_jax.engine.messages import CancelUpdate, UpdateWeights
 from spectre_jax.engine.startup import Deployment
 from spectre_jax.frontend.chat_parser import ChatFormat, ChatParser
 from spectre_jax.frontend.conversation import Conversation
@@ -106,7 +106,11 @@ class LLM:
             raise InputError(f"new weights are a folder or a mapping from names to arrays, not {type(source).__name__}")
         name = None if version is None else str(version)
         command = UpdateWeights(source if isinstance(source, Mapping) else os.fspath(source), name)
-        return self._deployment.client.ask(command).result()
+        try:
+            return self._deployment.client.ask(command).result()
+        except KeyboardInterrupt:
+            self._deployment.client.ask(CancelUpdate(command.id))
+            raise
 
     def close(self) -> None:
         """Stops the engine, and the drafter if it started one. Also happens on garbage collection and at exit."""

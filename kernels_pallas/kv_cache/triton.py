@@ -55,10 +55,10 @@ def _rope_kernel(
     def store_kv() -> None:
         page, offset = lax.div(slot, page_size), pl.ds(lax.rem(slot, page_size), 1)
         key = rotated([qkv[node, head, pl.ds(group, 1), half] for half in halves], rotation.k_norm)
-        for half, part in zip(halves, key, strict=True):
+        for start, half, part in zip((0, head_dim // 2), halves, key, strict=True):
             keys, values = with_finite_values(part, qkv[node, head, pl.ds(group + 1, 1), half])
             cache[page, head, offset, half] = stored(keys)
-            cache[page, head, offset, pl.ds(head_dim + half.start, half.size)] = stored(values)
+            cache[page, head, offset, pl.ds(head_dim + start, head_dim // 2)] = stored(values)
 
     if packed is None:
         return

@@ -14,7 +14,7 @@ from spectre_jax.core.params import SamplingParams, tenant_of
 from spectre_jax.core.sequence import PagedSequence
 from spectre_jax.core.tree import TokenTree
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length"]
 FIRST_WEIGHT_VERSION = "default"  # as in SGLang
 
 
@@ -41,7 +41,7 @@ class EngineOutput:
 
     request_id: int
     tokens: list[int]
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | Literal["abort"] | None = None
     error: SpectreError | None = None
     logprobs: Sequence[Logprob] = ()  # for each token, if they were asked for
     drafted: int = 0  # tokens that the pass verified

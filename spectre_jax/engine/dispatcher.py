@@ -6,6 +6,7 @@ import functools
 import logging
 import sys
 import threading
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, assert_never
@@ -45,6 +46,7 @@ class Dispatcher:
         self._copiers = ThreadPoolExecutor(1, "spectre-known-grammar")  # Its requests wait for no new grammar.
         self._commands = ThreadPoolExecutor(1, "spectre-command")  # One, so that they run in order.
         self._updates = ThreadPoolExecutor(1, "spectre-weights")  # These can take minutes.
+        self._cancellations: dict[uuid.UUID, Future[None]] = {}  # for the updates that have no answer yet
         loop.send_outputs = self._send_outputs
         loop.on_stop = lambda error: self._send(messages.Failure(error))
 
@@ -147,8 +149,13 @@ class Dispatcher:
                 return self._commands.submit(self._profiler.stop)
             case messages.StopDrafting():
                 return self._commands.submit(self._stop_drafting)
-            case messages.UpdateWeights(source, version):
-                return self._updates.submit(self._updater.update, source, version)
+            case messages.UpdateWeights():
+                cancelled = self._cancellations[command.id] = Future[None]()
+                update = self._updates.submit(self._updater.update, command, cancelled)
+                update.add_done_callback(lambda _: self._cancellations.pop(command.id, None))
+                return update
+            case messages.CancelUpdate(update_id):
+                return _at_once(lambda: self._cancellations.pop(update_id, Future()).set_result(None))
         assert_never(command)
 
     def _reply(self, query_id: int, done: Future[Any]) -> None:

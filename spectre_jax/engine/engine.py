@@ -131,12 +131,12 @@ class Engine:
             requests = [*self.scheduler.running, *self.scheduler.waiting]
             for request in requests:
                 self.abort(request)
-            self.send_outputs([EngineOutput(each.id, [], "abort", cached_tokens=each.cached_tokens) for each in requests])
+            self.send_outputs([EngineOutput(each.id, [], "abort") for each in requests])
 
-    def cancel_swap(self) -> None:
-        """Lets the waiting requests start on the old weights, unless it is too late."""
-        if self._pending_swap:
-            self._end_swap(self._pending_swap[1], swapped=False)
+    def cancel_swap(self, on_done: Callable[[bool], None]) -> None:
+        """Withdraws the swap that was given this `on_done`, unless it is too late. The waiting requests may start."""
+        if self._pending_swap and self._pending_swap[1] is on_done:
+            self._end_swap(on_done, swapped=False)
 
     def step(self) -> None:
         """Speculative priority: draft work goes first, and our own users get a round for each K steps of it."""

@@ -60,12 +60,16 @@ class EngineLoop:
     def flush_cache(self) -> concurrent.futures.Future[bool]:
         return self._ask(lambda answer: answer(self.engine.flush_cache()))
 
-    def swap_weights(self, version: str, *, abort_all: bool) -> concurrent.futures.Future[bool]:
-        """Answered once the staged weights serve, or with False if it is cancelled or the loop stops first."""
-        return self._ask(lambda answer: self.engine.swap_weights(version, answer, abort_all=abort_all))
+    def swap_weights(
+        self, version: str, cancelled: concurrent.futures.Future[None], *, abort_all: bool
+    ) -> concurrent.futures.Future[bool]:
+        """Answered once the staged weights serve, or with False if `cancelled` is done or the loop stops first."""
 
-    def cancel_swap(self) -> None:
-        self._inbox.put(self.engine.cancel_swap)
+        def start(answer: Callable[[bool], None]) -> None:
+            self.engine.swap_weights(version, answer, abort_all=abort_all)
+            cancelled.add_done_callback(lambda _: self._inbox.put(functools.partial(self.engine.cancel_swap, answer)))
+
+        return self._ask(lambda answer: answer(False) if cancelled.done() else start(answer))
 
     def draft(self, target: int, order: DraftOrder, reply: Callable[[DraftReply], None]) -> None:
         self._inbox.put(functools.partial(self.engine.drafter.submit, target, order, reply))

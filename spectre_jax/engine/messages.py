@@ -1,6 +1,7 @@
 """All that an engine and its client say to each other, in one process or across two. Importing it loads no JAX."""
 
 import dataclasses
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -74,9 +75,28 @@ class UpdateWeights:
 
     source: str | Mapping[str, Any]  # a folder or a hub id; or, within one process, arrays by their checkpoint names
     version: str | None = None  # None counts the updates: "1", "2" and so on
+    abort_all: bool = False  # whether to end every request, once the weights have been read and checked
+    id: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)
 
 
-Command = Ping | GetStatus | GetHistory | FlushCache | StartProfile | StopProfile | StopDrafting | UpdateWeights
+@dataclasses.dataclass(frozen=True)
+class CancelUpdate:
+    """The update is then answered with an error, unless its weights serve already."""
+
+    id: uuid.UUID
+
+
+Command = (
+    Ping
+    | GetStatus
+    | GetHistory
+    | FlushCache
+    | StartProfile
+    | StopProfile
+    | StopDrafting
+    | UpdateWeights
+    | CancelUpdate
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,10 +2,13 @@
 
 import logging
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.engine.loop import EngineLoop
+from spectre_jax.engine.messages import UpdateWeights
 from spectre_jax.transport.leader import Followers
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.staging import StagedWeights, WeightSource, stage_weights
@@ -28,19 +31,32 @@ class WeightUpdater:
         self._followers = followers
         self._updates = 0
 
-    def update(self, source: WeightSource, version: str | None) -> str:
-        """Returns the version's name, once it serves. If it raises, the old weights still do."""
+    def update(self, command: UpdateWeights, cancelled: Future[None]) -> str:
+        """Returns the version's name, once it serves. If it raises, as it does once `cancelled`, the old weights do."""
+
+        def check_wanted() -> None:
+            if self._loop.error or cancelled.done():
+                raise SpectreError(str(self._loop.error or "the update was cancelled"))
+
+        def stage(source: WeightSource) -> StagedWeights:
+            return stage_weights(self._worker.model, self._served, self._options, source, check_wanted)
+
+        source, version = command.source, command.version
         if version is None:
             version = str(self._updates + 1)
         if not (isinstance(version, str) and 0 < len(version) <= MAX_VERSION_LENGTH and version.isprintable()):
             raise InputError(f"a weight version is a string of 1 to {MAX_VERSION_LENGTH} printable characters")
         start = time.monotonic()
-        self._worker.staged = (
-            self._stage_everywhere(source, self._followers) if self._followers else self._stage(source)
-        )
+        check_wanted()
+        self._worker.staged = _stage_everywhere(stage, source, self._followers) if self._followers else stage(source)
         read = time.monotonic()
-        if not self._loop.swap_weights(version).result():
-            raise SpectreError(str(self._loop.error))
+        if not self._loop.swap_weights(version, cancelled, abort_all=command.abort_all).result():
+            if not self._loop.error:
+                logger.info("the update to version %s was cancelled", version)
+                self._worker.staged = None
+                if self._followers:
+                    self._followers.drop_weights()
+            check_wanted()
         self._updates = max(self._updates + 1, int(version) if version.isdecimal() else 0)  # No number comes twice.
         logger.info(
             "serving the weights of version %s: %.1f s to read them, and %.1f s to finish requests and swap",
@@ -48,23 +64,19 @@ class WeightUpdater:
         )
         return version
 
-    def _stage(self, source: WeightSource) -> StagedWeights:
-        return stage_weights(self._worker.model, self._served, self._options, source, self._check_alive)
 
-    def _stage_everywhere(self, source: WeightSource, followers: Followers) -> StagedWeights:
-        if not isinstance(source, str):
-            raise InputError("on several hosts, weights come from a folder or a hub id that every host can read")
-        if not (source and source.isprintable()):  # Such a name could not be sent to the others.
-            raise InputError(f"model {source!r} is not a folder")
-        followers.stage_weights(source)
-        try:
-            staged = self._stage(source)
-            followers.check_weights(staged.fingerprint)
-        except Exception:
-            followers.drop_weights()
-            raise
-        return staged
-
-    def _check_alive(self) -> None:
-        if self._loop.error:
-            raise SpectreError(str(self._loop.error))
+def _stage_everywhere(
+    stage: Callable[[WeightSource], StagedWeights], source: WeightSource, followers: Followers
+) -> StagedWeights:
+    if not isinstance(source, str):
+        raise InputError("on several hosts, weights come from a folder or a hub id that every host can read")
+    if not (source and source.isprintable()):  # Such a name could not be sent to the others.
+        raise InputError(f"model {source!r} is not a folder")
+    followers.stage_weights(source)
+    try:
+        staged = stage(source)
+        followers.check_weights(staged.fingerprint)
+    except Exception:
+        followers.drop_weights()
+        raise
+    return staged

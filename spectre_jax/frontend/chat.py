@@ -14,7 +14,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.weights.checkpoint import read_text
+from spectre_jax.weights.text_files import read_text
 from spectre_jax.weights.tokenizer import Tokenizer
 
 

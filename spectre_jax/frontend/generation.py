@@ -156,6 +156,8 @@ class Submission:
             return None
         if output.error:
             self._fail(generation, output.error)
+        if output.finish_reason == "abort":
+            return self.abort(index)
         generation.absorb(output)
         if generation.finish_reason:
             self.unfinished -= 1

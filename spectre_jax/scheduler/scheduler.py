@@ -113,8 +113,8 @@ class Scheduler:
         """Takes in a step's tokens. Those of a request that ended while the step was in flight are dropped."""
         outputs, page_size = [], self._config.page_size
         record_catch_ups(batch)
-        for request, scores in result.prompt_logprobs.items():
-            if not (scores.is_finite or request.finished):
+        for request, table in result.prompt_logprobs.items():
+            if not (table.is_finite or request.finished):
                 outputs.append(self._fail_as_not_finite(request))
         for index, (request, tokens) in enumerate(zip(batch.sampled, result.tokens, strict=True)):
             if request.finished:

@@ -152,7 +152,7 @@ class Call:
         before = len(submission.generations[index].output_ids)
         now = time.monotonic()
         generation = submission.absorb(index, output) if output else submission.abort(index)
-        if generation and output and not before:  # One that only scores its prompt ends here, with no token.
+        if generation and not before and generation.finish_reason != "abort":  # Scoring a prompt gives no token.
             self._metrics.prompt(generation)
         if generation and (fresh := len(generation.output_ids) - before):
             self._metrics.tokens(generation, fresh, now - self._last_token_at.get(index, self._arrival))

@@ -1,5 +1,7 @@
 """The routes that steer the server. `access` says who may use each."""
 
+import asyncio
+import contextlib
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal
 
@@ -8,12 +10,13 @@ from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse, Response
 
 from spectre_jax.core.errors import InputError, SpectreError
-from spectre_jax.engine.messages import FlushCache, StartProfile, StopProfile, UpdateWeights
+from spectre_jax.engine.messages import CancelUpdate, FlushCache, StartProfile, StopProfile, UpdateWeights
 from spectre_jax.server.access import check_admin, is_admin
 from spectre_jax.server.bodies import Body, JsonResponse, read_body
 from spectre_jax.server.errors import HttpError, error_body, status_of
 from spectre_jax.server.exchange import Name
 from spectre_jax.server.service import service_of
+from spectre_jax.server.stalls import disconnection
 
 router = APIRouter()
 _Path = Annotated[str, pydantic.Field(max_length=4096)]
@@ -79,9 +82,7 @@ async def update_weights_from_disk(http: Request) -> Response:
     try:
         service.ready()
         body = _UpdateBody.parse(await read_body(http, service.options))
-        if body.abort_all_requests:
-            service.abort(None)
-        version = await service.ask(UpdateWeights(body.model_path, body.weight_version))
+        version = await _update(http, UpdateWeights(body.model_path, body.weight_version, body.abort_all_requests))
     except SpectreError as error:
         service.metrics.refused(status_of(error))
         failure = error_body(error)
@@ -89,6 +90,22 @@ async def update_weights_from_disk(http: Request) -> Response:
     service.model_path = body.model_path
     message = f"Now serving the weights of {body.model_path}, as version {version}."
     return JsonResponse({"success": True, "message": message, "weight_version": version, "num_paused_requests": 0})
+
+
+async def _update(http: Request, command: UpdateWeights) -> str:
+    """New requests wait behind an update, so one whose sender has left is cancelled."""
+    service = service_of(http)
+
+    async def cancel_on_disconnect() -> None:
+        await disconnection(http.receive)
+        with contextlib.suppress(SpectreError):  # The update gets the same error.
+            await service.ask(CancelUpdate(command.id))
+
+    watcher = asyncio.create_task(cancel_on_disconnect())
+    try:
+        return await service.ask(command)
+    finally:
+        watcher.cancel()
 
 
 @router.api_route("/start_profile", methods=["GET", "POST"])

@@ -14,7 +14,7 @@ from spectre_jax.server.event_stream import EventStream
 from spectre_jax.server.exchange import Exchange
 from spectre_jax.server.json_writer import send_json
 from spectre_jax.server.service import Service
-from spectre_jax.server.stalls import stall_timeout
+from spectre_jax.server.stalls import disconnection, stall_timeout
 from spectre_jax.server.threads import parse_off_loop
 
 
@@ -56,8 +56,7 @@ class Endpoint:
 
 
 async def _leave_on_disconnect(call: Call, receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    await disconnection(receive)
     call.client_left = True
     call.abort()
 

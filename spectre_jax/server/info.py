@@ -1,8 +1,8 @@
 """The routes that describe the server: its health, its load and its settings."""
 
 import asyncio
+import contextlib
 import importlib.metadata
-import threading
 import time
 
 import prometheus_client
@@ -19,7 +19,8 @@ from spectre_jax.server.errors import HttpError
 from spectre_jax.server.exchange import Json
 from spectre_jax.server.service import Service, service_of
 
-PROBE_SECONDS = 20  # that /health_generate waits for a token
+PROBE_SECONDS = 20  # that /health_generate waits for a step to end
+_POLL_SECONDS = 0.1
 router = APIRouter()
 
 
@@ -33,17 +34,18 @@ async def health(http: Request) -> Response:
 
 @router.get("/health_generate")
 async def health_generate(http: Request) -> Response:
-    """Any request's token will do, since on a busy server the probe's own waits in the queue."""
-    service, answered = service_of(http), threading.Event()
-    before, deadline = service.metrics.generated_tokens, time.monotonic() + PROBE_SECONDS
+    """Any request's pass will do, a prefill's too, since on a busy server the probe may wait in the queue."""
+    service, answered = service_of(http), asyncio.Event()
     deployment = service.ready()
+    before, deadline = (await service.status())["passes"], time.monotonic() + PROBE_SECONDS
     job = make_job(deployment, [0], SamplingParams(max_new_tokens=1))
-    probe = Submission(deployment.client, [job], lambda *_: answered.set())
+    probe = Submission(deployment.client, [job], lambda *_: answered.set(), asyncio.get_running_loop())
     try:
-        while not answered.is_set() and service.metrics.generated_tokens == before:
+        while not answered.is_set() and (await service.status())["passes"] == before:
             if time.monotonic() > deadline:
-                raise SpectreError(f"the engine has made no token in {PROBE_SECONDS} seconds")
-            await asyncio.sleep(0.01)
+                raise SpectreError(f"the engine has finished no step in {PROBE_SECONDS} seconds")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(answered.wait(), _POLL_SECONDS)
     finally:
         probe.close()
     return await health(http)  # The answer may have been the engine's failure.

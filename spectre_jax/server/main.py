@@ -51,7 +51,8 @@ class _Child:
         self._channel = channel
         self._listener = listener
         self._messages: Iterator[Any] = iter(channel)
-        options = next(self._messages)
+        if (options := next(self._messages, None)) is None:  # The parent was interrupted as it started us.
+            raise SystemExit
         logs.set_up(options.log_level)
         self._client = EngineClient(channel.send)
         self._service = Service(options, engine_pid=engine_pid)

@@ -1,10 +1,16 @@
-"""Gives up on a client that has stopped reading its answer."""
+"""Gives up on a client that has left, or has stopped reading its answer."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from starlette.types import Message, Send
+from starlette.types import Message, Receive, Send
+
+
+async def disconnection(receive: Receive) -> None:
+    """Returns when the client has left. The request's body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 @contextlib.asynccontextmanager

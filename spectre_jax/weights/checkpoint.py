@@ -17,7 +17,6 @@ from spectre_jax.weights.converted import CHUNKS, MANIFEST, WEIGHTS, check_versi
 from spectre_jax.weights.snapshot import Snapshot, Stamp, matching, stamp
 from spectre_jax.weights.stored import Tensors, open_safetensors
 from spectre_jax.weights.text_files import read_json
-from spectre_jax.weights.text_files import read_text as read_text
 from spectre_jax.weights.weight_files import PYTORCH, SAFETENSORS, SHARDS, find_weights, index_name, listed_shards
 
 logger = logging.getLogger(__name__)

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 
 import httpx
@@ -226,3 +227,27 @@ def test_second_signal_cuts_the_drain_short(target_model):
         *_, last, _ = events
         assert "shut down before" in json.loads(last)["error"]["message"]
         assert server.process.wait(60) == 0
+
+
+# Its first step never ends, and neither would its exit, as when JAX waits for a collective.
+STUCK = """
+import atexit, sys, threading
+from launch.cli import main
+from spectre_jax.runtime.model_runner import ModelRunner
+
+def wait_for_ever(*_):
+    threading.Event().wait()
+
+ModelRunner.wait = wait_for_ever
+atexit.register(wait_for_ever)
+sys.exit(main())
+"""
+
+
+def test_stuck_step_fails_its_request_and_the_command_exits(target_model, monkeypatch):
+    monkeypatch.setattr("tests.support.processes.SPECTRE", [sys.executable, "-c", STUCK])
+    with serve(f"--model={target_model}", "--watchdog-timeout=1") as server:
+        answer = server.post({"input_ids": [1, 2, 3]})
+        assert (answer.status_code, server.process.wait(120)) == (503, 1)
+        assert "--watchdog-timeout" in answer.json()["error"]["message"]
+        assert "in wait_for_ever" in server.log

@@ -60,7 +60,19 @@ def test_health_answers_200_only_once_warm(client):
 
 def test_health_generate_notices_a_stuck_engine(client, gate, monkeypatch):
     monkeypatch.setattr(info, "PROBE_SECONDS", 0.05)
-    assert "no token" in client.http.get("/health_generate").json()["error"]["message"]
+    assert "no step" in client.http.get("/health_generate").json()["error"]["message"]
+
+
+def test_health_generate_counts_a_prefill_chunk_as_progress(client, plain, gate, threads):
+    long = threads.submit(client.generate, input_ids=prompt(200), sampling_params={"max_new_tokens": 1})
+    eventually(lambda: gate.steps == 1)
+    with unittest.mock.patch.object(plain.loop, "submit") as swallow:  # The probe's own token never comes.
+        probe = threads.submit(client.http.get, "/health_generate")
+        eventually(lambda: swallow.called)
+    gate.allow(1)
+    assert probe.result().status_code == 200
+    assert not long.done()
+    gate.allow()
 
 
 def test_key_guards_all_but_health_and_metrics(plain):

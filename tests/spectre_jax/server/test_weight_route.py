@@ -2,14 +2,17 @@
 
 import concurrent.futures
 import contextlib
+import http.client
+import json
 import shutil
 import threading
 
 import pytest
 
+from spectre_jax.engine import weight_updates
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import deploy, eventually, prompt
-from tests.support.http import serving
+from tests.support.http import Gate, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
@@ -80,3 +83,77 @@ def test_bad_checkpoint_changes_nothing_and_every_api_names_the_version(client, 
         client.anthropic.messages.create(model="any", messages=HI, max_tokens=1).weight_version,
     }
     assert versions == {"a"}
+
+
+ENDLESS = dict(input_ids=PROMPTS[0], sampling_params=dict(temperature=0, max_new_tokens=200, ignore_eos=True))
+BRIEF = dict(input_ids=PROMPTS[1], sampling_params=dict(temperature=0, max_new_tokens=8))
+
+
+def test_abort_all_requests_waits_for_good_weights_and_lets_nothing_slip_in(
+    client, target_model, draft_model, monkeypatch, tmp_path
+):
+    deployment, staging, staged = client.service.deployment, threading.Event(), threading.Event()
+    gate, engine, stage_weights = Gate(deployment, monkeypatch), deployment.loop.engine, weight_updates.stage_weights
+
+    def stage_slowly(*args):
+        staging.set()
+        assert staged.wait(60)
+        return stage_weights(*args)
+
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        before = threads.submit(client.generate, **ENDLESS)
+        gate.allow(4)
+        eventually(lambda: gate.steps == 5)
+        assert update(client, tmp_path / "absent", abort_all_requests=True).status_code == 400
+        gate.allow(2)
+        eventually(lambda: gate.steps == 7)  # It runs on.
+
+        monkeypatch.setattr(weight_updates, "stage_weights", stage_slowly)
+        updating = threads.submit(update, client, draft_model, abort_all_requests=True)
+        assert staging.wait(60)
+        during = [threads.submit(client.generate, **ENDLESS) for _ in range(5)]  # more than there are slots
+        eventually(lambda: deployment.loop._inbox.qsize() == 5)
+        staged.set()
+        eventually(lambda: deployment.loop._inbox.qsize() == 6)
+        after = threads.submit(client.generate, **BRIEF)
+        eventually(lambda: deployment.loop._inbox.qsize() == 7)
+        gate.allow()
+
+    assert updating.result().json()["weight_version"] == engine.weight_version == "1"
+    aborted = [each.result() for each in (before, *during)]
+    assert {each["meta_info"]["finish_reason"]["type"] for each in aborted} == {"abort"}
+    assert [each["meta_info"]["weight_version"] for each in aborted] == ["default", *[None] * 5]
+    assert aborted[0]["output_ids"] == reference_greedy(target_model, PROMPTS[0], 6, eos_token_id=None)
+    assert after.result()["output_ids"] == reference_greedy(draft_model, PROMPTS[1], 8)
+
+
+def test_update_whose_sender_leaves_is_cancelled_and_holds_nobody(client, target_model, draft_model, monkeypatch):
+    deployment = client.service.deployment
+    gate, engine = Gate(deployment, monkeypatch), deployment.loop.engine
+
+    def step_until(condition):
+        def step():
+            steps = gate.steps
+            gate.allow(1)
+            eventually(lambda: gate.steps > steps)
+            return condition()
+
+        eventually(step)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        endless = threads.submit(client.generate, **ENDLESS)
+        eventually(lambda: gate.steps)
+        sender = http.client.HTTPConnection("127.0.0.1", client.http.base_url.port)
+        sender.request("POST", "/update_weights_from_disk", json.dumps({"model_path": draft_model}))
+        eventually(lambda: not deployment.loop._inbox.empty())
+        held = threads.submit(client.generate, **BRIEF)
+        step_until(lambda: engine.scheduler.waiting and engine.scheduler.waiting.holds_new)
+        sender.close()
+        step_until(held.done)
+        assert not endless.done()
+        gate.allow()
+
+    assert held.result()["output_ids"] == reference_greedy(target_model, PROMPTS[1], 8)
+    assert eventually(lambda: engine.runner.worker.staged is None)
+    assert client.http.get("/model_info").json()["weight_version"] == "default"
+    assert update(client, draft_model).json()["weight_version"] == "1"
