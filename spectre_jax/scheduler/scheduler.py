@@ -240,7 +240,11 @@ class Scheduler:
         if waiting and not self._would_starve_next(waiting):
             others.append(waiting)
         shortest = min(others, key=self._size, default=None)
-        return shortest if shortest and _OVERTAKING_RATIO * self._size(shortest) <= self._size(leader) else None
+        if shortest is None:
+            return None
+        # A prompt that is nearly all cached has little to compute, but may still wait long for its pages.
+        left = leader.pages_wanted * self._config.page_size if self._lacks_pages(leader) else self._size(leader)
+        return shortest if _OVERTAKING_RATIO * self._size(shortest) <= left else None
 
     def _size(self, request: Request) -> int:
         return self.waiting.size(request) if request.slot is None else request.sequence.num_uncomputed

@@ -106,6 +106,19 @@ def test_a_long_prompt_that_is_nearly_all_cached_counts_as_short():
     assert steps_until(simulation, lambda: next_turn.finished) <= FEW_STEPS
 
 
+def test_a_short_request_passes_a_cached_prompt_that_waits_for_pages():
+    rng, simulation = random.Random(0), simulate(num_pages=150, context_length=600)
+    (turn,) = simulation.submit([tokens(rng, 400)], 1)
+    steps_until(simulation, lambda: turn.finished)
+    (running,) = simulation.submit([tokens(rng, 198)], 200)
+    steps_until(simulation, lambda: running.has_output)
+    (next_turn,) = simulation.submit([turn.sequence.tokens + tokens(rng, 5)], 1)
+    (short,) = simulation.submit([tokens(rng, 8)], 1)
+    assert steps_until(simulation, lambda: short.finished) <= FEW_STEPS
+    assert not next_turn.has_output
+    assert_all_end_right(simulation)
+
+
 def test_prompts_of_like_length_keep_their_order_and_share_their_prefix():
     rng, simulation = random.Random(0), simulate()
     prefix = tokens(rng, 400)
