@@ -2,33 +2,27 @@
 
 import concurrent.futures
 import dataclasses
-import functools
 import logging
-import math
 import os
 
-import jax
-import numpy as np
 from flax import nnx
 
 from spectre_jax import logs
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.models.packed import Packed
 from spectre_jax.models.placement import Placement
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.inspection import Inspection
 from spectre_jax.weights.inventory import has_bfloat16_matrices, matrix_types, take_inventory
 from spectre_jax.weights.name_map import Piece, parameters
-from spectre_jax.weights.packing import pack_into
 from spectre_jax.weights.provenance import PROVENANCE, Provenance
 from spectre_jax.weights.quantized import requantize, widened, with_row_scales
-from spectre_jax.weights.stored import Box, Tensors, bands
+from spectre_jax.weights.shards import read_shards
+from spectre_jax.weights.stored import Tensors
 
 logger = logging.getLogger(__name__)
 
 READERS = min(16, os.cpu_count() or 1)
-_ALIGNMENT = 64
 
 
 def load_decoder(checkpoint: Checkpoint, placement: Placement, *, progress: bool) -> Decoder:
@@ -69,69 +63,5 @@ def fill_parameters(params: list[tuple[nnx.Param, list[Piece]]], tensors: Tensor
         logs.progress("loading weights", len(params), "tensors", shown=progress) as advance,
     ):
         for param, pieces in params:
-            like = param.get_value()
-            read = functools.partial(read_shard, param, pieces, tensors, pool)
-            param.set_value(jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready())
+            param.set_value(read_shards(param, pieces, tensors, pool).to_devices().block_until_ready())
             advance(1)
-
-
-def read_shard(
-    param: nnx.Param, pieces: list[Piece], tensors: Tensors, pool: concurrent.futures.Executor, index: Box | None
-) -> np.ndarray:
-    """The part of a parameter at `index`, as its device holds it."""
-    assert index is not None
-    like = param.get_value()
-    if not isinstance(param, Packed):
-        return _read_box(like, pieces, tensors, pool, index)
-    device = next(device for device, box in like.sharding.devices_indices_map(like.shape).items() if box == index)
-    unpacked = param.unpacked
-    shard = _read_box(unpacked, pieces, tensors, pool, unpacked.sharding.devices_indices_map(unpacked.shape)[device])
-    packed = _aligned_zeros(like.sharding.shard_shape(like.shape), like.dtype)
-    pack_into(packed, shard.reshape(len(packed), -1, shard.shape[-1]))
-    return packed
-
-
-def _read_box(
-    like: jax.ShapeDtypeStruct | jax.Array,
-    pieces: list[Piece],
-    tensors: Tensors,
-    pool: concurrent.futures.Executor,
-    index: Box,
-) -> np.ndarray:
-    """Filled from the pieces that overlap it."""
-    start, stop = np.array([part.indices(size)[:2] for part, size in zip(index, like.shape, strict=True)]).T
-    shard = _aligned_zeros(tuple(stop - start), like.dtype)
-
-    def copy(name: str, band: Box, rows: np.ndarray) -> None:
-        rows[...] = tensors[name].read(band)
-
-    copies = []
-    for piece in pieces:
-        if 0 not in piece.axes and not start[0] <= piece.corner[0] < stop[0]:
-            continue  # A quick way past other devices' experts, which are thousands.
-        extent, axes = np.ones_like(start), list(piece.axes)
-        extent[axes] = [len(side) for side in piece.box]
-        low, high = np.maximum(start, piece.corner), np.minimum(stop, piece.corner + extent)
-        if (low < high).all():
-            shift = np.array([side.start for side in piece.box]) - np.array(piece.corner)[axes]
-            source = _box(low[axes] + shift, high[axes] + shift)
-            # A view of the overlap, with the stored tensor's axes.
-            target = np.moveaxis(shard[_box(low - start, high - start)], axes, range(len(axes)))
-            for band in bands(source):
-                rows = target[band[0].start - source[0].start : band[0].stop - source[0].start]
-                copies.append(pool.submit(copy, piece.name, band, rows.squeeze(tuple(range(len(axes), rows.ndim)))))
-    for copied in copies:
-        copied.result()
-    return shard
-
-
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """On a CPU, JAX takes over an array that is aligned as its own are, and copies any other."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def _box(low: np.ndarray, high: np.ndarray) -> Box:
-    return tuple(map(slice, low.tolist(), high.tolist()))

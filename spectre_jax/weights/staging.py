@@ -6,13 +6,10 @@ memory, while the old ones serve. Nothing about the checkpoint can go wrong afte
 
 import concurrent.futures
 import dataclasses
-import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 
 from spectre_jax.core.config import ModelConfig
@@ -25,14 +22,14 @@ from spectre_jax.weights.fingerprint import fingerprint
 from spectre_jax.weights.host_memory import free_host_bytes
 from spectre_jax.weights.inspection import Inspection
 from spectre_jax.weights.inventory import take_inventory
-from spectre_jax.weights.loader import READERS, as_parameters, log_rounding, read_shard
+from spectre_jax.weights.loader import READERS, as_parameters, log_rounding
 from spectre_jax.weights.name_map import EMBEDDING, HEAD, parameters
 from spectre_jax.weights.provenance import PROVENANCE, Provenance, check_all_replaced, check_no_new_zeros
 from spectre_jax.weights.quantized import SCALES
-from spectre_jax.weights.stored import Box, Tensors
+from spectre_jax.weights.shards import HostShards, host_bytes, read_shards
+from spectre_jax.weights.stored import Tensors
 
 WeightSource = str | Mapping[str, Any]  # a folder or a hub id; or arrays by their checkpoint names
-_Bounds = tuple[tuple[int, int], ...]  # of a shard. Unlike slices, they can be a key.
 _ARRAYS = "the mapping of arrays"
 
 
@@ -41,17 +38,15 @@ class StagedWeights:
     model: Decoder
     fingerprint: str
     provenance: Provenance
-    shards: list[tuple[nnx.Param, dict[_Bounds, np.ndarray]]]  # those that this host's devices hold
+    shards: list[tuple[nnx.Param, HostShards]]  # those that this host's devices hold
 
     def install(self) -> None:
         """Replaces the model's parameters, one at a time. No program may be running on them."""
         installed = []
         while self.shards:
             param, shards = self.shards.pop()
-            old = param.get_value()
-            shape, sharding = old.shape, old.sharding
-            old.delete()  # Its memory is free at once, whoever still refers to it.
-            new = jax.make_array_from_callback(shape, sharding, functools.partial(_shard_at, shards, shape))
+            param.get_value().delete()  # Its memory is free at once, whoever still refers to it.
+            new = shards.to_devices()
             param.set_value(new)
             installed.append(new)
         jax.block_until_ready(installed)
@@ -78,9 +73,7 @@ def stage_weights(
     with concurrent.futures.ThreadPoolExecutor(READERS, thread_name_prefix="spectre-load") as pool:
         for param, pieces in params:
             check_alive()
-            like = param.get_value()
-            shards = {bounds: read_shard(param, pieces, views, pool, box) for bounds, box in _own_shards(like).items()}
-            staged.append((param, shards))
+            staged.append((param, read_shards(param, pieces, views, pool)))
 
     old, new = PROVENANCE[model], Provenance(checkpoint.check_unchanged() if checkpoint else {}, inspection.filled_rows)
     check_all_replaced(old.files, new.files, name)
@@ -127,24 +120,9 @@ def _fit_output_layer(found: Tensors, stored: ModelConfig, model: Decoder, name:
 
 
 def _check_room(arrays: list[jax.Array]) -> None:
-    needed = sum(len(_own_shards(a)) * math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays)
+    needed = sum(map(host_bytes, arrays))
     if needed > (free := free_host_bytes()):
         raise SpectreError(
             f"new weights wait in the host's memory, where they need {needed / 1e9:.1f} GB, "
             f"and {free / 1e9:.1f} GB are free"
         )
-
-
-def _own_shards(array: jax.Array) -> dict[_Bounds, Box]:
-    """Devices that hold the same part share one entry."""
-    boxes = array.sharding.addressable_devices_indices_map(array.shape).values()
-    return {_bounds(box, array.shape): box for box in boxes if box is not None}
-
-
-def _shard_at(shards: dict[_Bounds, np.ndarray], shape: tuple[int, ...], box: Box | None) -> np.ndarray:
-    assert box is not None
-    return shards[_bounds(box, shape)]
-
-
-def _bounds(box: Box, shape: tuple[int, ...]) -> _Bounds:
-    return tuple(side.indices(size)[:2] for side, size in zip(box, shape, strict=True))
