@@ -10,19 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+# Words. XLA may hand a kernel the address of a part instead of a copy, and Mosaic GPU refuses one that isn't aligned.
+_ALIGNMENT = 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Named arrays, end to end. The host fills views of a buffer, and the device cuts it the same way."""
+    """Named arrays at aligned offsets. The host fills views of a buffer, and the device cuts it the same way."""
 
     shapes: dict[str, tuple[int, ...]]
 
     @functools.cached_property
-    def _ends(self) -> list[int]:
-        return list(itertools.accumulate(map(math.prod, self.shapes.values()), initial=0))
+    def _spans(self) -> list[slice]:
+        sizes = [math.prod(shape) for shape in self.shapes.values()]
+        starts = itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
+        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
     def empty(self) -> np.ndarray:
-        return np.zeros(self._ends[-1], np.int32)
+        return np.zeros(self._spans[-1].stop, np.int32)
 
     def allocate(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """A buffer of zeros, and views of its parts."""
@@ -30,12 +35,13 @@ class Layout:
         return buffer, self.split(buffer)
 
     def split(self, buffer: Any) -> dict[str, Any]:
-        spans = zip(self.shapes.items(), itertools.pairwise(self._ends), strict=True)
-        return {name: buffer[start:end].reshape(shape) for (name, shape), (start, end) in spans}
+        spans = zip(self.shapes.items(), self._spans, strict=True)
+        return {name: buffer[span].reshape(shape) for (name, shape), span in spans}
 
     def join(self, parts: dict[str, Array]) -> Array:
         """Undoes `split`, on the device."""
-        return jnp.concatenate([parts[name].astype(jnp.int32).ravel() for name in self.shapes])
+        *flat, last = (parts[name].astype(jnp.int32).ravel() for name in self.shapes)
+        return jnp.concatenate([*(jnp.pad(part, (0, -part.size % _ALIGNMENT)) for part in flat), last])
 
 
 def as_float(bits: Array) -> Array:

@@ -17,7 +17,7 @@ from kernels_pallas.grouped_matmul.backend import gpu_candidates
 from kernels_pallas.grouped_matmul.fp8 import FP8, widen_bits
 from kernels_pallas.grouped_matmul.groups import make_groups, ungroup
 from kernels_pallas.grouped_matmul.reference import reference_matmul, rounded_inputs
-from tests.support.gpu import runs_wgmma
+from tests.support.gpu import runs_wgmma, wgmma_fp8_sums
 from tests.support.triton_races import detecting_races
 
 PLAIN = MatmulBackend("triton", True, 32)
@@ -51,13 +51,17 @@ class Case:
         self.chosen = np.argsort(rng.random((self.tokens, 4)))[:, :2].astype(np.int32)
         self.groups = make_groups(self.chosen, 2, self.tile_rows)
 
-    def expected(self, *, rounds, gated):
+    def expected(self, *, rounds, gated, on_wgmma=False):
         blocks = self.inputs.reshape(self.tokens, self.blocks, -1)
         if rounds:
             units = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(1e-10)) / np.float32(448)
-            blocks = (blocks / units).astype(FP8).astype(np.float64) * units
+            codes = (blocks / units).astype(FP8)
+            blocks = codes.astype(np.float64) * units
         matrices = self.weights.astype(np.float64).swapaxes(1, 2) * self.scales.repeat(self.block, axis=1)
         every = blocks.reshape(self.tokens, -1) @ matrices
+        if on_wgmma:
+            sums = wgmma_fp8_sums(codes[None, :, None], self.weights.reshape(2, 1, self.width, self.blocks, -1))
+            every = np.einsum("etwb,tb,ebw->etw", sums, units[..., 0], self.scales)
         outputs = every[self.chosen.clip(0, 1), np.arange(self.tokens)[:, None]] * (self.chosen < 2)[..., None]
         gate, up = np.split(outputs, 2, axis=2)
         return gate * scipy.special.expit(gate) * up if gated else outputs
@@ -67,7 +71,9 @@ class Case:
         inputs = self.inputs if first else self.inputs[np.asarray(self.groups.tokens)]
         op = functools.partial(grouped_matmul, backend=backend, share=0.5, gather=first, gated=first)
         outputs = ungroup(jax.jit(op)(inputs, self.weights, self.groups, scales=self.scales), self.groups)
-        np.testing.assert_allclose(outputs, self.expected(rounds=backend.fp8_products, gated=first), atol=2e-5, rtol=0)
+        on_wgmma = backend.name == "hopper" and jax.default_backend() == "gpu"
+        expected = self.expected(rounds=backend.fp8_products, gated=first, on_wgmma=on_wgmma)
+        np.testing.assert_allclose(outputs, expected, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["gathered and gated", "in tiles"])
@@ -95,6 +101,13 @@ def test_hopper_kernel_matches_numpy_and_has_no_race(tile_rows, blocks, cores):
     Case(tokens=8 if cores else 150, width=128, blocks=blocks, block=128, tile_rows=tile_rows).check(
         backend, first=True
     )
+
+
+def test_the_model_of_wgmmas_sums_gives_what_an_h100_gave():
+    case = Case(tokens=8, width=128, blocks=3, block=128)
+    measured = {(0, 0, 43): -0.151827976, (1, 1, 0): -0.333618283, (1, 1, 1): 0.031569816, (1, 1, 5): -0.004410574}
+    modelled, exact = (case.expected(rounds=True, gated=True, on_wgmma=each) for each in (True, False))
+    assert all(abs(modelled[at] - value) < 1e-7 < 2e-5 < abs(exact[at] - value) for at, value in measured.items())
 
 
 def test_a_tokens_fp8_product_does_not_depend_on_the_size_of_its_step():

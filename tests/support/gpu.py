@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 
 
@@ -34,3 +35,25 @@ def runs_wgmma():
     import jax
 
     return jax.__version_info__ >= (0, 12, 1) or jax.default_backend() == "gpu"
+
+
+def wgmma_fp8_sums(left, right):
+    """The sums of `left * right` over the last axis, for FP8 values, as Hopper's tensor cores add them.
+
+    They take 32 products at a time, and cut those and the running sum to 13 bits below the largest exponent. The
+    interpreter adds in float32 instead.
+    """
+
+    def exponent(values, least):
+        return np.where(values == 0, -200, np.maximum(np.frexp(values)[1] - 1, least))
+
+    def cut(values, exponents):
+        return np.ldexp(np.trunc(np.ldexp(values, 13 - exponents)), exponents - 13)
+
+    total = np.zeros(np.broadcast_shapes(left.shape, right.shape)[:-1])
+    for start in range(0, left.shape[-1], 32):
+        first, second = (each[..., start : start + 32].astype(float) for each in (left, right))
+        top = np.maximum((exponent(first, -6) + exponent(second, -6)).max(axis=-1), exponent(total, -200))
+        total = cut(first * second, top[..., None]).sum(axis=-1) + cut(total, top)
+        total = cut(total, exponent(total, -200))
+    return total
