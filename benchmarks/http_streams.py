@@ -53,6 +53,7 @@ def write_model(folder: Path, context_length: int, characters: str = "") -> str:
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(words, [], unk_token="Ġword0"))
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").unlink()  # It names an end token that this vocabulary lacks.
     return model
 
 
