@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from spectre_jax import logs
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.scheduler_config import SchedulerConfig
@@ -98,12 +99,14 @@ class Deployment:
 
             self.drafter_process: DrafterProcess | None = None
             links = self.connect_drafters(stack) if options.speculates else []
-            placement = choose_kernels(config, options, placement)
+            heartbeat = logs.heartbeat(lambda: "checking the kernels and sizing the KV pool")  # minutes, on a GPU
+            with heartbeat if progress else contextlib.nullcontext():
+                placement = choose_kernels(config, options, placement)
+                if local and local_placement:
+                    local_placement = choose_kernels(layers_of(local.config), options, local_placement)
+                plan = self._settle_sizes(local, WorkerConfig(placement, estimated, local_placement))
             device = placement.mesh.devices.flat[0].device_kind
             self.hardware = Hardware(device, placement.mesh.size, placement.dtype.name)
-            if local and local_placement:
-                local_placement = choose_kernels(layers_of(local.config), options, local_placement)
-            plan = self._settle_sizes(local, WorkerConfig(placement, estimated, local_placement))
             self.scheduler_config = plan.scheduler_config
             precheck(self.tokenizer, self.scheduler_config.context_length)
             # Started after the kernels are timed, since it may share their card.

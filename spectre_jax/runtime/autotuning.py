@@ -13,7 +13,6 @@ import jax
 
 import kernels_pallas
 from kernels_pallas.private_files import read_private, write_private
-from spectre_jax import logs
 from spectre_jax.core.config import ModelConfig
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.core.options import EngineOptions
@@ -48,8 +47,7 @@ def autotune_jobs(config: ModelConfig, options: EngineOptions, placement: Placem
 
 
 def choose_kernels(config: ModelConfig, options: EngineOptions, placement: Placement) -> Placement:
-    with logs.heartbeat(lambda: "checking and timing the kernels"):  # A first start on a GPU takes over a minute.
-        chosen = {field: autotune(job) for field, job in autotune_jobs(config, options, placement).items()}
+    chosen = {field: autotune(job) for field, job in autotune_jobs(config, options, placement).items()}
     return dataclasses.replace(placement, **chosen)
 
 

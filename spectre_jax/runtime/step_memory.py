@@ -1,6 +1,5 @@
 """Sizes the KV pool by what the compiler says that the largest steps need."""
 
-from spectre_jax import logs
 from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.models.decoder import Decoder
@@ -22,8 +21,7 @@ def fit_pool_to_steps(
     """`estimated` is from `choose_scheduler_config`. It stands on a CPU, and where an option sizes the pool."""
     if model.placement.platform == "cpu" or options.max_total_tokens or options.mem_fraction_static is not None:
         return estimated
-    with logs.heartbeat(lambda: "compiling the largest steps, to size the KV pool"):
-        programs = Compilation(model, estimated, local, _largest_programs(model, estimated, local)).result()
+    programs = Compilation(model, estimated, local, _largest_programs(model, estimated, local)).result()
     analyses = [program.memory_analysis() for program in programs.values()]
     temporary_bytes = max((each.temp_size_in_bytes for each in analyses if each), default=None)
     return setup.with_pool(estimated, model, options, local, device_bytes, temporary_bytes)
