@@ -8,6 +8,7 @@ import re
 import shutil
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -17,7 +18,7 @@ import torch
 from convert import parts, verify
 from spectre_jax import SamplingParams, SpectreError
 from spectre_jax.frontend.chat import encode_question
-from spectre_jax.weights import converted, stored
+from spectre_jax.weights import converted, shards, stored
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 from tests.support import forward
@@ -202,18 +203,24 @@ def test_no_code_of_a_checkpoint_runs(convert, target_model, tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
-def test_a_device_reads_only_its_own_part(convert, moe_model, tmp_path, monkeypatch):
+def test_a_host_reads_only_its_own_devices_parts(convert, moe_model, tmp_path, monkeypatch):
     convert(moe_model, tmp_path / "out")
     reads, read = [], converted._read
     monkeypatch.setattr(converted, "_read", lambda *args: reads.append((args[0].name, args[-1])) or read(*args))
-    forward.load(tmp_path / "out", tp_size=4)
+    own_shards = shards._own_shards  # This host is given the second and third of four devices.
+    monkeypatch.setattr(
+        shards, "_own_shards", lambda like: {at: d for at, d in own_shards(like).items() if d.id in (1, 2)}
+    )
+    monkeypatch.setattr(shards.HostShards, "to_devices", lambda _: jnp.zeros(()))
+    forward.load(tmp_path / "out", tp_size=4, ep_size=4)
 
     def boxes(name):
         return sorted([(side.start, side.stop) for side in box] for each, box in reads if each.endswith(name))
 
-    assert boxes("1.self_attn.o_proj.weight") == [[(0, 64), (start, start + 128)] for start in range(0, 512, 128)]
-    assert boxes("lm_head.weight") == [[(start, start + 66), (0, 64)] for start in range(0, 264, 66)]
+    assert boxes("1.self_attn.o_proj.weight") == [[(0, 64), (128, 384)]]
+    assert boxes("lm_head.weight") == [[(start, start + 66), (0, 64)] for start in (66, 132)]
     assert boxes("1.mlp.experts.9.up_proj.weight") == [[(0, 32), (0, 64)]]
+    assert boxes("1.mlp.experts.12.up_proj.weight") == []
 
 
 def cut(path):
