@@ -124,13 +124,14 @@ class EngineLoop:
             question.set_result(done)
 
     def _run(self) -> None:
+        steps = itertools.count()
         try:
-            for step in itertools.takewhile(lambda _: not self.error, itertools.count()):
+            while not self.error:
                 if not self.engine.busy:
                     self._watchdog.step = None
                     with contextlib.suppress(queue.Empty):
                         self._inbox.get(timeout=_IDLE_STEP_SECONDS)()
-                self._watchdog.step = step
+                self._watchdog.step = next(steps)
                 while not self._inbox.empty():
                     self._inbox.get()()
                 self.engine.step()

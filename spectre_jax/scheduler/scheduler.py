@@ -125,7 +125,8 @@ class Scheduler:
             else:
                 output = request.commit(tokens)
                 output.drafted = result.drafted[index]
-                output.accepted = min(max(0, len(tokens) - (index not in result.not_finite)), len(output.tokens))
+                accepted = tokens if index in result.not_finite else tokens[:-1]  # A failed row gives no bonus token.
+                output.accepted = min(len(accepted), len(output.tokens))
                 if index in result.logprobs:
                     output.logprobs = result.logprobs[index][: len(output.tokens)]
                 output.prompt_logprobs = result.prompt_logprobs.get(request, ())

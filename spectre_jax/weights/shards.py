@@ -37,7 +37,7 @@ class _Overlap(NamedTuple):
     target: np.ndarray  # a view of a shard, with that tensor's axes
 
 
-def host_bytes(array: jax.Array) -> int:
+def own_shard_bytes(array: jax.Array) -> int:
     """What its `HostShards` take."""
     return len(_own_shards(array)) * math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
 

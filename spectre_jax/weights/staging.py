@@ -26,7 +26,7 @@ from spectre_jax.weights.loader import READERS, as_parameters, log_rounding
 from spectre_jax.weights.name_map import EMBEDDING, HEAD, parameters
 from spectre_jax.weights.provenance import PROVENANCE, Provenance, check_all_replaced, check_no_new_zeros
 from spectre_jax.weights.quantized import SCALES
-from spectre_jax.weights.shards import HostShards, host_bytes, read_shards
+from spectre_jax.weights.shards import HostShards, own_shard_bytes, read_shards
 from spectre_jax.weights.stored import Tensors
 
 WeightSource = str | Mapping[str, Any]  # a folder or a hub id; or arrays by their checkpoint names
@@ -120,7 +120,7 @@ def _fit_output_layer(found: Tensors, stored: ModelConfig, model: Decoder, name:
 
 
 def _check_room(arrays: list[jax.Array]) -> None:
-    needed = sum(map(host_bytes, arrays))
+    needed = sum(map(own_shard_bytes, arrays))
     if needed > (free := free_host_bytes()):
         raise SpectreError(
             f"new weights wait in the host's memory, where they need {needed / 1e9:.1f} GB, "
