@@ -24,12 +24,12 @@ from benchmarks.cpu_limits import Limits
 from benchmarks.llama_drafted import DraftedLlama
 from benchmarks.script import chosen_prompts, pair_parser, run
 from spectre_jax import SamplingParams
-from spectre_jax.bench.contenders import Contenders
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
-from spectre_jax.runtime.cpu_kernels import kernel_threads
+from spectre_jax.platform.cpu import kernel_threads
 from spectre_jax.speculation.proposer import RoundStats
+from spectre_jax.tools.bench.contenders import Contenders
 
 Stamped = list[tuple[int, float]]  # tokens, each with the time at which it came
 Generate = Callable[[list[int], int], Stamped]  # takes a prompt and a limit

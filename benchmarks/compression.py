@@ -12,12 +12,11 @@ import queue
 import statistics
 
 from benchmarks.script import chosen_prompts, pair_parser, run
-from spectre_jax.core.messages import DraftOrder, DraftReply
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.core.draft_messages import DraftOrder, DraftReply
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Request
-from spectre_jax.core.sequence import PagedSequence, common_prefix
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.core.request import PagedSequence, Request, common_prefix
+from spectre_jax.engine.build import Deployment
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
 from spectre_jax.speculation.remote.compression import Compression

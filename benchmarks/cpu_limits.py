@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from kernels_pallas.cpu import library
-from spectre_jax.runtime.cpu_kernels import kernel_threads
+from spectre_jax.platform.cpu import kernel_threads
 
 
 class Limits:

@@ -17,12 +17,12 @@ import numpy as np
 
 from benchmarks.cpu_limits import Limits
 from benchmarks.script import run
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.engine.build import Deployment
 from spectre_jax.frontend.generation import stream
-from spectre_jax.runtime.cpu_kernels import describe_weights, kernel_threads
+from spectre_jax.platform.cpu import describe_weights, kernel_threads
 
 _BYTES = 1 << 30  # far more than any cache
 

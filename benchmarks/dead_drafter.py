@@ -12,9 +12,9 @@ import statistics
 import time
 
 from benchmarks.script import chosen_prompts, pair_parser, run
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.engine.build import Deployment
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
 

@@ -23,8 +23,8 @@ from pathlib import Path
 from benchmarks.http_streams import PROMPT_TOKENS, ROUTES, take_turn, write_model
 from benchmarks.script import run
 from benchmarks.server_process import ServerProcess
-from spectre_jax.bench.timeline import IDLE_GOAL, Pace, TimedStep, steady_pace
 from spectre_jax.core.errors import check_int, check_number
+from spectre_jax.tools.bench.timeline import IDLE_GOAL, Pace, TimedStep, steady_pace
 
 _MODES = ("plain", "parallel")
 _STAND_IN = "benchmarks.stand_in_device"

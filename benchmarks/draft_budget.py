@@ -11,14 +11,14 @@ import dataclasses
 from typing import Any
 
 from benchmarks.script import run
-from spectre_jax.bench.method import Method
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.tree import MAX_NODES
-from spectre_jax.simulation import costs
-from spectre_jax.simulation.pod import Layout
-from spectre_jax.simulation.prediction import predict
-from spectre_jax.simulation.trace import Trace
 from spectre_jax.speculation.policy.tuner import Overrides
+from spectre_jax.tools.bench.method import Method
+from spectre_jax.tools.simulate import costs
+from spectre_jax.tools.simulate.pod import Layout
+from spectre_jax.tools.simulate.prediction import predict
+from spectre_jax.tools.simulate.trace import Trace
 
 _PROMPT_TOKENS = 32
 

@@ -17,10 +17,10 @@ from benchmarks.script import run
 from convert.verify import TEXT, Comparison, reference_logits
 from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.grouped_matmul.fp8 import FP8
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.models.scoring import prompt_logits
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.models.decoder import prompt_logits
 from spectre_jax.parallel.mesh import make_mesh
-from spectre_jax.runtime.setup import place
+from spectre_jax.platform.defaults import place
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.loader import load_decoder
 from spectre_jax.weights.quantized import SCALES, is_projection

@@ -10,11 +10,11 @@ import numpy as np
 
 from benchmarks.script import run
 from convert.verify import TEXT, Comparison, reference_logits
-from spectre_jax.bench.datasets import read_dataset
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.models.scoring import prompt_logits
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.models.decoder import prompt_logits
 from spectre_jax.parallel.mesh import make_mesh
-from spectre_jax.runtime.setup import place
+from spectre_jax.platform.defaults import place
+from spectre_jax.tools.bench.datasets import read_dataset
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.loader import load_decoder
 from spectre_jax.weights.tokenizer import Tokenizer

@@ -10,8 +10,8 @@ from flax import nnx
 from jax import Array
 
 from spectre_jax.core.errors import InputError
+from spectre_jax.layers.linear import Linear
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.models.layers import Linear
 
 _COPIED_BYTES = 1 << 30
 

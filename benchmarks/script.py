@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from spectre_jax.bench.datasets import read_dataset
 from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.tools.bench.datasets import read_dataset
 
 
 def pair_parser(description: str | None, *, num_prompts: int, max_new_tokens: int) -> argparse.ArgumentParser:

@@ -13,13 +13,13 @@ import itertools
 from pathlib import Path
 
 from benchmarks.script import chosen_prompts, run
-from spectre_jax.bench.contenders import Contenders
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
 from spectre_jax.frontend.meter import Meter
 from spectre_jax.speculation.proposer import RoundStats
+from spectre_jax.tools.bench.contenders import Contenders
 
 _MODES = ("plain", "ngram")
 

@@ -13,10 +13,10 @@ import statistics
 import time
 
 from benchmarks.script import run
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import check_int
-from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.engine.build import Deployment
 from spectre_jax.frontend.generation import stream
 
 _GOAL = 1.3

@@ -19,13 +19,13 @@ from collections.abc import Iterator
 
 from benchmarks.script import chosen_prompts, pair_parser, run
 from benchmarks.server_process import ServerProcess
-from spectre_jax.bench.contenders import two_cores
+from spectre_jax.config.options import MODES, EngineOptions
 from spectre_jax.core.errors import check_number
-from spectre_jax.core.options import MODES, EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.engine.build import Deployment
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
+from spectre_jax.tools.bench.contenders import two_cores
 
 _USER_TOKENS = 16  # in a prompt, and in its answer
 _CONDITIONS = {"no users": None, "priority on (K=10)": 10, "priority off (K=1)": 1}

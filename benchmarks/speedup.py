@@ -19,17 +19,17 @@ import jax
 from benchmarks.drift import excess_seconds
 from benchmarks.matmul_floor import output_major_seconds, report_floor
 from benchmarks.script import chosen_prompts, pair_parser, run
-from spectre_jax.bench.contenders import CONTENDERS, Contenders
+from spectre_jax.config.options import PLACEMENTS, EngineOptions
 from spectre_jax.core.errors import check_int
-from spectre_jax.core.options import PLACEMENTS, EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.engine.build import Deployment
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import Generation, stream
 from spectre_jax.frontend.meter import Meter
-from spectre_jax.runtime.device_state import state_spec
+from spectre_jax.runner.device_state import state_spec
 from spectre_jax.speculation.history import Pass
 from spectre_jax.speculation.proposer import RoundStats
+from spectre_jax.tools.bench.contenders import CONTENDERS, Contenders
 
 Job = tuple[list[int], SamplingParams]
 

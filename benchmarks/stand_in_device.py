@@ -13,13 +13,13 @@ import jax
 import numpy as np
 
 from launch import cli
-from spectre_jax.bench.timeline import TimedStep
+from spectre_jax.compile import program_cache
 from spectre_jax.core.batch import Batch, Call
 from spectre_jax.engine.engine import Engine
 from spectre_jax.models.decoder import Block
-from spectre_jax.runtime import program_cache
-from spectre_jax.runtime.model_runner import ModelRunner, PendingStep
-from spectre_jax.runtime.model_worker import ModelWorker
+from spectre_jax.runner.model_runner import ModelRunner, PendingStep
+from spectre_jax.runner.worker import ModelWorker
+from spectre_jax.tools.bench.timeline import TimedStep
 
 
 class DelayedArray:

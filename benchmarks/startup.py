@@ -19,8 +19,8 @@ import time
 from pathlib import Path
 
 from benchmarks.script import run
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.core.options import EngineOptions
 from spectre_jax.weights.checkpoint import open_checkpoint
 
 _GOAL = 0.5

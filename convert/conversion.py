@@ -18,14 +18,12 @@ from convert.pytorch_files import open_pytorch
 from convert.staging import Staging, check_destination
 from convert.tokenizer_files import missing_tokenizer_json
 from spectre_jax import logs
-from spectre_jax.core.config import is_head
+from spectre_jax.config.model import INT8_METHOD, is_head
+from spectre_jax.config.options import EngineOptions, parse_overrides
 from spectre_jax.core.errors import InputError, SpectreError, first_line
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.overrides import parse_overrides
-from spectre_jax.core.quantization import INT8_METHOD
+from spectre_jax.models.drafters.head_weights import HeadCheckpoint, open_head, take_head_inventory
 from spectre_jax.weights.checkpoint import COMPANION_FILES, Checkpoint, CheckpointFiles, open_model, take_snapshot
 from spectre_jax.weights.converted import FORMAT_VERSION, MANIFEST, WEIGHTS
-from spectre_jax.weights.heads import HeadCheckpoint, open_head, take_head_inventory
 from spectre_jax.weights.inspection import Inspection
 from spectre_jax.weights.inventory import take_inventory
 from spectre_jax.weights.quantized import requantize

@@ -8,12 +8,13 @@ import jax
 import numpy as np
 
 from convert.extra import require
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError, first_line
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.models.decoder import Decoder
-from spectre_jax.models.scoring import prompt_logits
+from spectre_jax.models.decoder import Decoder, prompt_logits
 from spectre_jax.parallel.mesh import abstract_mesh, make_mesh
-from spectre_jax.runtime.setup import bytes_per_device, host_bytes, place
+from spectre_jax.platform.defaults import place
+from spectre_jax.platform.host import host_bytes
+from spectre_jax.runner.sizing import bytes_per_device
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.loader import load_decoder
 from spectre_jax.weights.tokenizer import Tokenizer

@@ -18,11 +18,9 @@ from launch.engine_flags import (
 from launch.evidence_flags import add_evidence_commands
 from launch.reference_flags import add_reference_flags
 from launch.serve_flags import add_http_flags
-from spectre_jax.core.options import (
-    EngineOptions,
-)
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.preflight.hardware import HARDWARE
+from spectre_jax.tools.preflight.hardware import HARDWARE
 
 
 def build_parser() -> argparse.ArgumentParser:

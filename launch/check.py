@@ -9,10 +9,10 @@ import textwrap
 from pathlib import Path
 
 from launch.arguments import engine_options
-from spectre_jax.bench.files import new_file
-from spectre_jax.check.device_check import check_device
-from spectre_jax.check.supervisor import supervise
 from spectre_jax.core.errors import SpectreError, check_number
+from spectre_jax.tools.bench.files import new_file
+from spectre_jax.tools.check.device_check import check_device
+from spectre_jax.tools.check.supervisor import supervise
 
 _PART_SHARE = 0.3  # of the whole time, after which a part is taken to hang
 

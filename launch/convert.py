@@ -4,7 +4,7 @@ import argparse
 import logging
 
 from launch.arguments import engine_options
-from spectre_jax.preflight.hardware import isolate_from_hardware
+from spectre_jax.tools.preflight.hardware import isolate_from_hardware
 
 
 def run(args: argparse.Namespace) -> None:

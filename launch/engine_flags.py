@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from spectre_jax.core.options import (
+from spectre_jax.config.options import (
     ALGORITHMS,
     ATTENTION_BACKENDS,
     DTYPES,

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from launch.engine_flags import add_draft_model_flags, add_engine_flags, add_shape_flags
+from spectre_jax.config.options import PLACEMENTS
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.options import PLACEMENTS
 
 SWEEP_MODES = ("plain", "ordinary", "parallel", "paper", "default")
 SOURCE_MODES = ("local", "remote")  # one source alone, where there are two

@@ -7,7 +7,7 @@ from launch.arguments import engine_options
 from launch.exits import DRAIN_SECONDS, fail, fail_after
 from launch.reference_flags import adopt_reference_flags
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.engine.hosts import follow
+from spectre_jax.engine.multihost import follow
 
 
 def run(args: argparse.Namespace) -> None:

@@ -12,16 +12,15 @@ from launch.answer_file import AnswerFile, Row
 from launch.arguments import engine_options, sampling_params
 from launch.exits import on_lost_host
 from spectre_jax import logs
-from spectre_jax.bench.datasets import read_dataset
-from spectre_jax.bench.examples import Example, fit
+from spectre_jax.config.options import EngineOptions, parse_overrides
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.overrides import parse_overrides
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.engine.build import Deployment
 from spectre_jax.frontend.generation import Generation, stream
 from spectre_jax.frontend.meter import Meter
 from spectre_jax.frontend.prompts import check_length
+from spectre_jax.tools.bench.datasets import read_dataset
+from spectre_jax.tools.bench.examples import Example, fit
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.fingerprint import full_fingerprint
 from spectre_jax.weights.tokenizer import Tokenizer

@@ -8,15 +8,15 @@ import sys
 from typing import TYPE_CHECKING
 
 from launch.arguments import engine_options
-from spectre_jax.core.config import ModelConfig
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.preflight.hardware import isolate_from_hardware, parse_hardware
+from spectre_jax.tools.preflight.hardware import isolate_from_hardware, parse_hardware
 from spectre_jax.weights.checkpoint import read_config
 
 if TYPE_CHECKING:
-    from spectre_jax.preflight.report import Report
-    from spectre_jax.runtime.local_model import DraftConfig
+    from spectre_jax.models.drafters.loading import DraftConfig
+    from spectre_jax.tools.preflight.report import Report
 
 
 def run(args: argparse.Namespace) -> None:
@@ -25,9 +25,9 @@ def run(args: argparse.Namespace) -> None:
     config = read_config(args.model, options)
     isolate_from_hardware()
     # These import JAX, which must find the environment as it is now.
-    from spectre_jax.preflight.launches import Launches
-    from spectre_jax.preflight.rehearsal import rehearse
-    from spectre_jax.preflight.report import Report
+    from spectre_jax.tools.preflight.launches import Launches
+    from spectre_jax.tools.preflight.rehearsal import rehearse
+    from spectre_jax.tools.preflight.report import Report
 
     draft = _read_drafter(options.draft_model, config, options, args.model) if options.draft_model else None
     models = f"{args.model} with {options.draft_model}" if draft else args.model
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _read_drafter(name: str, target: ModelConfig, options: EngineOptions, target_name: str) -> "DraftConfig":
     from spectre_jax.engine.draft_placement import check_drafter
-    from spectre_jax.weights.heads import read_draft_config
+    from spectre_jax.models.drafters.loading import read_draft_config
 
     draft = read_draft_config(name)
     check_drafter(draft, target, options, name, target_name)

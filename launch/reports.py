@@ -7,9 +7,9 @@ import re
 import shlex
 from pathlib import Path
 
-from spectre_jax.bench.comparison import Comparison
-from spectre_jax.bench.files import new_file, now
-from spectre_jax.bench.results import Report
+from spectre_jax.tools.bench.comparison import Comparison
+from spectre_jax.tools.bench.files import new_file, now
+from spectre_jax.tools.bench.results import Report
 
 _UNREPORTED = ("command", "output", "html", "record")
 _SECRET_ENDINGS = ("_key", "_token")
@@ -47,6 +47,6 @@ class ReportFiles:
         if self._json:
             print(report.model_dump_json(), file=self._json, flush=True)
         if self._html:
-            from spectre_jax.bench.page import render  # matplotlib takes a second to load.
+            from spectre_jax.tools.bench.page import render
 
             self._html.write(render(report))

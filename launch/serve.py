@@ -14,7 +14,7 @@ from launch.exits import DRAIN_SECONDS, on_lost_host, on_lost_process
 from launch.reference_flags import adopt_reference_flags
 from launch.serve_flags import http_options
 from spectre_jax.core.errors import InputError
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.engine.build import Deployment
 from spectre_jax.server.process import HttpProcess
 from spectre_jax.transport.access import check_links
 from spectre_jax.transport.ports import host_port, listen

@@ -11,23 +11,23 @@ from launch.arguments import given_fields
 from launch.evidence_flags import shared_settings, sweep_modes
 from launch.reports import ReportFiles, describe_command
 from spectre_jax import logs
-from spectre_jax.bench.files import read_model
-from spectre_jax.bench.method import Method, check_batches
-from spectre_jax.bench.results import Figure, Report
-from spectre_jax.bench.servers import NOT_REPORTED
-from spectre_jax.bench.tables import as_text
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, check_int, check_number
-from spectre_jax.core.head_config import HeadConfig
-from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.engine.draft_placement import check_drafter
-from spectre_jax.simulation import costs
-from spectre_jax.simulation.pod import Layout
-from spectre_jax.simulation.prediction import predict
-from spectre_jax.simulation.trace import Trace
+from spectre_jax.models.drafters.head_config import HeadConfig
+from spectre_jax.models.drafters.loading import read_draft_config
 from spectre_jax.speculation.policy.tuner import Overrides
+from spectre_jax.tools.bench.files import read_model
+from spectre_jax.tools.bench.method import Method, check_batches
+from spectre_jax.tools.bench.results import Figure, Report
+from spectre_jax.tools.bench.servers import NOT_REPORTED
+from spectre_jax.tools.bench.tables import as_text
+from spectre_jax.tools.simulate import costs
+from spectre_jax.tools.simulate.pod import Layout
+from spectre_jax.tools.simulate.prediction import predict
+from spectre_jax.tools.simulate.trace import Trace
 from spectre_jax.weights.checkpoint import read_config
-from spectre_jax.weights.heads import read_draft_config
 
 _ROOFLINE_FLAGS = (
     *("model", "draft_model", "speculative_draft_model_path", "speculative_algorithm", "draft_placement"),

@@ -11,12 +11,12 @@ from typing import Any
 from launch.exits import on_lost_host, on_lost_process
 from launch.serve import open_http_port
 from spectre_jax import logs
-from spectre_jax.bench.contenders import Contenders
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.core.options import EngineOptions
 from spectre_jax.server.options import HttpOptions
 from spectre_jax.server.process import HttpProcess
 from spectre_jax.speculation.proposer import RoundStats
+from spectre_jax.tools.bench.contenders import Contenders
 
 _EXIT_SECONDS = 10
 

@@ -3,11 +3,11 @@
 import argparse
 
 from launch.arguments import engine_options
-from spectre_jax.bench.datasets import read_dataset
-from spectre_jax.bench.files import new_file
 from spectre_jax.core.errors import check_int
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.simulation.recording import record
+from spectre_jax.tools.bench.datasets import read_dataset
+from spectre_jax.tools.bench.files import new_file
+from spectre_jax.tools.simulate.recording import record
 
 
 def run(args: argparse.Namespace) -> None:

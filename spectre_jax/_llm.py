@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.completion import Completion
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.messages import CancelUpdate, UpdateWeights
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.ipc.messages import CancelUpdate, UpdateWeights
 from spectre_jax.frontend.chat_parser import ChatFormat, ChatParser
 from spectre_jax.frontend.conversation import Conversation
 from spectre_jax.frontend.generation import Generation, run_jobs

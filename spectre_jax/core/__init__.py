@@ -1,1 +1,1 @@
-"""Plain data that every layer shares: configs, requests, token trees and batches. It imports no other package."""
+"""Plain data that every layer shares: requests, token trees and batches. It imports no other package."""

@@ -10,8 +10,7 @@ import numpy as np
 
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.logprob_table import LogprobTable
-from spectre_jax.core.request import Logprob, Request, SamplingMetadata
-from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.core.request import Logprob, PagedSequence, Request, SamplingMetadata
 from spectre_jax.core.tree import MAX_DRAFT, TokenTree
 
 NO_SOURCE = -1

@@ -7,20 +7,19 @@ from collections.abc import Sequence
 
 import jax
 
-from spectre_jax.core.config import ModelConfig
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import LOCAL_ALGORITHMS, EngineOptions
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.head_config import HeadConfig
-from spectre_jax.core.options import LOCAL_ALGORITHMS, EngineOptions
-from spectre_jax.engine import devices
 from spectre_jax.engine.drafter_process import drafter_options
 from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.drafters.head_config import HeadConfig
+from spectre_jax.models.drafters.loading import DraftCheckpoint, DraftConfig, open_draft
 from spectre_jax.parallel.mesh import abstract_mesh
-from spectre_jax.runtime import setup
-from spectre_jax.runtime.cpu_kernels import runs_on_cpu_kernels
-from spectre_jax.runtime.local_model import DraftCheckpoint, DraftConfig
-from spectre_jax.runtime.memory import Footprint
+from spectre_jax.platform import devices
+from spectre_jax.platform.cpu import runs_on_cpu_kernels
+from spectre_jax.platform.defaults import place
+from spectre_jax.platform.devices import Footprint
 from spectre_jax.weights.checkpoint import Checkpoint
-from spectre_jax.weights.heads import open_draft
 from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -99,7 +98,7 @@ def footprints(
     """Of a target and its drafter process, on a GPU that they share."""
 
     def footprint(config: ModelConfig, own: EngineOptions, *, drafts: bool) -> Footprint:
-        model = Decoder(config, setup.place(own, abstract_mesh(own.tp_size), "gpu"))
-        return setup.footprint(model, own, card_bytes, drafts=drafts)
+        model = Decoder(config, place(own, abstract_mesh(own.tp_size), "gpu"))
+        return footprint(model, own, card_bytes, drafts=drafts)
 
     return footprint(target, options, drafts=False), footprint(draft, drafter_options(options), drafts=True)

@@ -9,9 +9,9 @@ import threading
 from pathlib import Path
 
 from spectre_jax import logs
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.engine.build import Deployment
 from spectre_jax.transport.ports import unix_address
 
 

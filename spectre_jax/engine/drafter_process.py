@@ -12,9 +12,9 @@ import time
 from concurrent.futures import Future
 
 from spectre_jax import logs
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.engine.devices import with_variables
+from spectre_jax.platform.devices import with_variables
 from spectre_jax.transport.ports import private_socket, unix_address
 from spectre_jax.weights.checkpoint import Checkpoint
 

@@ -5,21 +5,47 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.batch import Batch, Proposal, Source
-from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.request import FIRST_WEIGHT_VERSION, EngineOutput, Request
-from spectre_jax.engine.status import Status
-from spectre_jax.runtime.model_runner import ModelRunner, PendingStep
+from spectre_jax.runner.model_runner import ModelRunner, PendingStep
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.scheduler.scheduler import Scheduler
 from spectre_jax.speculation.history import REMEMBERED, Pass
 from spectre_jax.speculation.policy.estimates import Timings
 from spectre_jax.speculation.policy.threshold import Mode, overlap_pays
 from spectre_jax.speculation.proposer import Round, RoundStats
+from spectre_jax.speculation.remote.session import DrafterStatus
 from spectre_jax.speculation.speculator import Speculator
-from spectre_jax.speculation.worker.drafter import Drafter
+from spectre_jax.speculation.worker.drafter import Drafter, LendingStatus
 
 _DEFAULTS = EngineOptions()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Status:
+    running: int
+    waiting: int
+    waiting_tokens: int  # in the prompts of those that wait
+    passes: int  # for its own requests, so far
+    weight_version: str
+    kv_tokens_used: int
+    kv_tokens: int
+    preemptions: int
+    rounds: dict[Mode, int]
+    mode: Mode  # of the latest round
+    threshold: float | None  # the latest r*
+    wanted_drafts: int  # requests in speculative rounds, so far
+    rolled_back: int  # those that began the round without a draft
+    looked_up: int  # drafts that prompt lookup has given
+    undrafted: int  # times that a request went through a speculative round with no draft from any source
+    drafted_tokens: dict[str, int]  # by source
+    accepted_tokens: dict[str, int]
+    draft_tokens: int  # γ, in the latest round
+    branches: int  # in the latest round
+    waited_seconds: float  # for drafts, so far
+    drafters: list[DrafterStatus]
+    lending: LendingStatus
 
 
 @dataclasses.dataclass(slots=True)

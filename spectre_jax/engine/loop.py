@@ -9,12 +9,11 @@ import queue
 import threading
 from collections.abc import Callable
 
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.core.draft_messages import DraftOrder, DraftReply
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.core.messages import DraftOrder, DraftReply
-from spectre_jax.core.options import EngineOptions
 from spectre_jax.core.request import EngineOutput, Request
-from spectre_jax.engine.engine import Engine
-from spectre_jax.engine.status import Status
+from spectre_jax.engine.engine import Engine, Status
 from spectre_jax.engine.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)

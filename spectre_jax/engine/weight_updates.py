@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.engine.ipc.messages import UpdateWeights
 from spectre_jax.engine.loop import EngineLoop
-from spectre_jax.engine.messages import UpdateWeights
 from spectre_jax.transport.leader import Followers
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.staging import StagedWeights, WeightSource, stage_weights

@@ -12,7 +12,7 @@ from spectre_jax.frontend.chat_parser import ChatFormat
 from spectre_jax.frontend.system_messages import Messages, with_system_messages_shown
 from spectre_jax.frontend.thinking import END_THINK, THINK, Thinking
 from spectre_jax.frontend.tool_calls import CALL, Offer
-from spectre_jax.sampling.call_grammar import FUNCTION
+from spectre_jax.grammar.tool_calls import FUNCTION
 from spectre_jax.weights.tokenizer import Tokenizer
 
 

@@ -8,15 +8,15 @@ from typing import NamedTuple
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import Constraint, SamplingParams, tenant_of
 from spectre_jax.core.request import SamplingMetadata
-from spectre_jax.engine.client import ServedModel
-from spectre_jax.engine.messages import NewRequest
+from spectre_jax.engine.ipc.client import ServedModel
+from spectre_jax.engine.ipc.messages import NewRequest
 from spectre_jax.frontend.chat_parser import ChatFormat
 from spectre_jax.frontend.prompts import check_ids
 from spectre_jax.frontend.text_stream import TextStream
 from spectre_jax.frontend.thinking import END_THINK, THINK
 from spectre_jax.frontend.tool_calls import CALL, END_CALL
-from spectre_jax.sampling.grammar import check_grammar, needs_trial
-from spectre_jax.sampling.grammar_source import CallSyntax, Marker
+from spectre_jax.grammar.matcher import check_grammar, needs_trial
+from spectre_jax.grammar.source import CallSyntax, Marker
 from spectre_jax.weights.tokenizer import Tokenizer
 
 _PLAIN_TEXT = ChatFormat(continues=True)

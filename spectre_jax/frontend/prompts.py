@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from spectre_jax.core.errors import InputError, check_int
-from spectre_jax.engine.client import ServedModel
+from spectre_jax.engine.ipc.client import ServedModel
 
 Prompt = str | Sequence[int]
 _CUT_SLACK = 64  # more tokens than cutting a text in mid-word can add

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from spectre_jax.core.completion import ToolCall
 from spectre_jax.core.params import Constraint
 from spectre_jax.frontend.xml_arguments import PARAMETER, read_arguments, read_strict_arguments
-from spectre_jax.sampling.call_grammar import FUNCTION, Tools, calls_schema
-from spectre_jax.sampling.grammar_source import call_constraint
+from spectre_jax.grammar.source import call_constraint
+from spectre_jax.grammar.tool_calls import FUNCTION, Tools, calls_schema
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 _END_FUNCTION = "</function>"

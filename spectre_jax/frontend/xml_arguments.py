@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from spectre_jax.sampling.call_grammar import NULLS, bare_string
+from spectre_jax.grammar.tool_calls import NULLS, bare_string
 
 PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 _TAG = re.compile(rf"{PARAMETER}([^<>]+)>")

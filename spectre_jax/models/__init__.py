@@ -1,1 +1,1 @@
-"""One config-driven decoder for every supported family, and the draft heads."""
+"""The decoder, the families that it serves, and the drafters that run on a target's own devices."""

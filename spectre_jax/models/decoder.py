@@ -1,4 +1,4 @@
-"""The decoder of Llama, Qwen2, Qwen3 and Qwen3-MoE. Shapes are named as in `kernels_pallas.tree_attention.batch`."""
+"""The decoder that every family shares. Shapes are named as in `kernels_pallas.tree_attention.batch`."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -8,15 +8,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from spectre_jax.core.config import ModelConfig
-from spectre_jax.models.attention import Attention, Nodes, Shared
-from spectre_jax.models.experts import Experts
-from spectre_jax.models.layers import Linear, PackedLinear, linear, projection
-from spectre_jax.models.norm import RMSNorm
-from spectre_jax.models.placement import Placement
-from spectre_jax.parallel.split import Split
+from kernels_pallas.tree_attention.batch import RaggedBatch
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.layers.attention import Attention, Nodes, Shared
+from spectre_jax.layers.experts import Experts
+from spectre_jax.layers.linear import Linear, PackedLinear, linear, projection
+from spectre_jax.layers.norm import RMSNorm
+from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.parallel.sharded_sizes import Split
 
 Stream = tuple[Array, Array]  # the residual stream `[T, hidden]`, as a sum that is yet to be taken
+
+_PAGE_SIZE = 16
 
 
 class MLP(nnx.Module):
@@ -122,3 +125,13 @@ class Decoder(nnx.Module):
         """`[R, hidden]` to float32 `[R, vocab]`, with -inf for the padding that evens out the shards."""
         logits = self.output_layer(hidden, jnp.float32)
         return jnp.where(jnp.arange(self.split.vocab_size) < self.config.vocab_size, logits, -jnp.inf)
+
+
+@jax.jit
+def prompt_logits(model: Decoder, tokens: Array) -> Array:
+    """`[T]` to `[T, vocab]`."""
+    config, slots, pages = model.config, jnp.arange(len(tokens)), -(-len(tokens) // _PAGE_SIZE)
+    batch = RaggedBatch(jnp.array([len(tokens)]), jnp.arange(pages)[None], slots + 1, 0 * slots)
+    cache = jnp.zeros((pages, model.split.kv_heads, _PAGE_SIZE, 2 * config.head_dim), model.placement.kv_dtype)
+    hidden, _ = model(Nodes(tokens, slots, slots, batch), [cache] * config.num_layers)
+    return model.logits(hidden)[:, : config.vocab_size]

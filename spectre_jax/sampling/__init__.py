@@ -1,1 +1,1 @@
-"""Shared-noise sampling, penalties, grammars and tree acceptance."""
+"""Shared-noise sampling, penalties, logprobs and tree acceptance, on the device."""

@@ -6,9 +6,9 @@ far behind. So a round in which it doesn't draft costs it little.
 
 from collections.abc import Sequence
 
+from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Batch, CatchUp
 from spectre_jax.core.request import Request
-from spectre_jax.core.scheduler_config import SchedulerConfig
 
 _LONGEST_LAG = 64  # tokens. Pages join the prefix cache only once both models have read them.
 

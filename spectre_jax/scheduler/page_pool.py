@@ -5,7 +5,7 @@ import collections
 import hashlib
 from collections.abc import Iterable
 
-from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.core.request import PagedSequence
 
 
 class PagePool:

@@ -6,10 +6,9 @@ there, so its KV is copied from a *sibling*: a running request with the same pro
 
 from collections.abc import Iterable
 
+from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Copies, Move, PrefillChunk, ScoredSpan
-from spectre_jax.core.request import Request
-from spectre_jax.core.scheduler_config import SchedulerConfig
-from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.core.request import PagedSequence, Request
 from spectre_jax.scheduler.page_pool import PagePool
 
 # Starting a request takes the host about 2 us for each page of its prompt, cached or not, while the others wait.

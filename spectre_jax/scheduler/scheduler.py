@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable
 
+from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Batch, CatchUp, LocalDraft, Proposal, RunnerOutput
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.request import EngineOutput, Request
-from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.scheduler.catch_up import plan_catch_ups, record_catch_ups
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.scheduler.prefills import Prefills

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.request import EngineOutput
-from spectre_jax.engine.client import EngineClient, ServedModel
-from spectre_jax.engine.messages import Ping
+from spectre_jax.engine.ipc.client import EngineClient, ServedModel
+from spectre_jax.engine.ipc.messages import Ping
 from spectre_jax.frontend.generation import Generation, Submission
 from spectre_jax.frontend.jobs import make_job, tries_grammar
 from spectre_jax.frontend.prompts import naming_prompt

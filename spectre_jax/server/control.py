@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse, Response
 
 from spectre_jax.core.errors import InputError, SpectreError
-from spectre_jax.engine.messages import CancelUpdate, FlushCache, StartProfile, StopProfile, UpdateWeights
+from spectre_jax.engine.ipc.messages import CancelUpdate, FlushCache, StartProfile, StopProfile, UpdateWeights
 from spectre_jax.server.access import check_admin, is_admin
 from spectre_jax.server.bodies import Body, JsonResponse, read_body
 from spectre_jax.server.errors import HttpError, error_body, status_of

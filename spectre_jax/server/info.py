@@ -11,7 +11,7 @@ from fastapi.responses import Response
 
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.messages import GetHistory
+from spectre_jax.engine.ipc.messages import GetHistory
 from spectre_jax.frontend.generation import Submission
 from spectre_jax.frontend.jobs import make_job
 from spectre_jax.server.bodies import JsonResponse

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.scheduler_config import SchedulerConfig
-from spectre_jax.engine.client import Hardware
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.config.scheduler import SchedulerConfig
+from spectre_jax.engine.ipc.client import Hardware
 from spectre_jax.weights.checkpoint import Checkpoint
 
 FLUSH_SECONDS = 3  # for the last answers to reach their clients, once the process is to end

@@ -15,9 +15,9 @@ import uvicorn
 
 from spectre_jax import logs
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.engine.channel import Channel
-from spectre_jax.engine.client import EngineClient
-from spectre_jax.engine.messages import Failure
+from spectre_jax.engine.ipc.channel import Channel
+from spectre_jax.engine.ipc.client import EngineClient
+from spectre_jax.engine.ipc.messages import Failure
 from spectre_jax.server.app import create_app
 from spectre_jax.server.lifecycle import FLUSH_SECONDS, Drain, Loaded, Serving
 from spectre_jax.server.service import Service

@@ -10,9 +10,9 @@ import threading
 from collections.abc import Callable
 
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.engine.channel import Channel
-from spectre_jax.engine.messages import Failure
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.ipc.channel import Channel
+from spectre_jax.engine.ipc.messages import Failure
 from spectre_jax.frontend.chat import read_template
 from spectre_jax.server.lifecycle import CUT_SHORT, FLUSH_SECONDS, Drain, Loaded, Serving
 from spectre_jax.server.options import HttpOptions

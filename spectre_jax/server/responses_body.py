@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import pydantic
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.sampling.schema_refs import MAX_NESTING
+from spectre_jax.grammar.schema_limits import MAX_NESTING
 from spectre_jax.server.bodies import Many, OpenBody
 from spectre_jax.server.chat_body import ChatBody
 from spectre_jax.server.chat_messages import function_tool, schema_format

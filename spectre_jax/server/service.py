@@ -9,8 +9,8 @@ from typing import Any
 from fastapi import Request
 
 from spectre_jax.core.errors import InputError, SpectreError
-from spectre_jax.engine.client import ServedModel
-from spectre_jax.engine.messages import Command, GetStatus, StopDrafting
+from spectre_jax.engine.ipc.client import ServedModel
+from spectre_jax.engine.ipc.messages import Command, GetStatus, StopDrafting
 from spectre_jax.frontend.chat import read_template
 from spectre_jax.server.bodies import read_body
 from spectre_jax.server.call import Call

@@ -9,10 +9,9 @@ import operator
 import sys
 from collections.abc import Mapping
 
+from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Batch, Candidates, Proposal, RunnerOutput, Source
-from spectre_jax.core.request import Request
-from spectre_jax.core.scheduler_config import SchedulerConfig
-from spectre_jax.core.sequence import common_prefix
+from spectre_jax.core.request import Request, common_prefix
 from spectre_jax.core.tree import MAX_DEPTH, MAX_DRAFT, ROOT, TokenTree
 from spectre_jax.speculation.answer_index import AnswerIndex
 from spectre_jax.speculation.policy.estimates import Acceptance

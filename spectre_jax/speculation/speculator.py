@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import NO_SOURCE, Batch, Proposal, RunnerOutput, Source
 from spectre_jax.core.request import Request
-from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.speculation.history import Pass
 from spectre_jax.speculation.local import LocalProposer

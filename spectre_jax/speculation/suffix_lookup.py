@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from spectre_jax.core.batch import Batch
-from spectre_jax.core.request import Request
-from spectre_jax.core.sequence import common_prefix
+from spectre_jax.core.request import Request, common_prefix
 from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.speculation.answer_index import CONTEXT, GRAM, AnswerIndex, Origin
 from spectre_jax.speculation.policy.estimates import Acceptance

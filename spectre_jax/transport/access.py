@@ -3,8 +3,8 @@
 import dataclasses
 import os
 
+from spectre_jax.config.options import UNIX_SCHEME, EngineOptions
 from spectre_jax.core.errors import InputError, check_token, split_address
-from spectre_jax.core.options import UNIX_SCHEME, EngineOptions
 from spectre_jax.transport.ports import is_loopback
 from spectre_jax.transport.security import derived_token
 

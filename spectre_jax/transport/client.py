@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from spectre_jax.core.draft_messages import DraftOrder, DraftReply
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.messages import DraftOrder, DraftReply
 from spectre_jax.transport import drafter_pb2 as pb
 from spectre_jax.transport import wire
 from spectre_jax.transport.absence import Absence

@@ -9,8 +9,8 @@ from typing import Protocol
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from spectre_jax.core.draft_messages import DraftOrder, DraftReply
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.messages import DraftOrder, DraftReply
 from spectre_jax.transport import drafter_pb2 as pb
 from spectre_jax.transport import wire
 from spectre_jax.transport.access import DraftAddress

@@ -3,8 +3,8 @@
 import contextlib
 import math
 
+from spectre_jax.core.draft_messages import MAX_WIDTH, DraftJob, DraftOrder, DraftReply, Growth
 from spectre_jax.core.errors import check_int
-from spectre_jax.core.messages import MAX_WIDTH, DraftJob, DraftOrder, DraftReply, Growth
 from spectre_jax.core.params import SamplingParams, salt_digest
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.tree import MAX_SENT, TokenTree

@@ -6,12 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from spectre_jax.core.config import ModelConfig
+from spectre_jax.config.model import FOREIGN_ADVICE, MODELOPT_FILE, ModelConfig
+from spectre_jax.config.options import EngineOptions, apply_overrides, parse_overrides
 from spectre_jax.core.errors import InputError, check_int
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.overrides import apply_overrides, parse_overrides
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.quantization import FOREIGN_ADVICE, MODELOPT_FILE
 from spectre_jax.weights import hub, vocabulary
 from spectre_jax.weights.converted import CHUNKS, MANIFEST, WEIGHTS, check_version, open_converted
 from spectre_jax.weights.snapshot import Snapshot, Stamp, matching, stamp

@@ -9,11 +9,10 @@ import numpy as np
 
 from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.tree_attention.api import Backend
-from spectre_jax.core.config import ModelConfig
+from spectre_jax.config.model import FOREIGN_ADVICE, ModelConfig
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.quantization import FOREIGN_ADVICE
+from spectre_jax.layers.runtime_config import Placement
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.models.placement import Placement
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.weights.name_map import EMBEDDING, HEAD, parameters
 from spectre_jax.weights.quantized import SCALES, is_projection

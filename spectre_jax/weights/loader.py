@@ -8,9 +8,9 @@ import os
 from flax import nnx
 
 from spectre_jax import logs
-from spectre_jax.core.config import ModelConfig
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.layers.runtime_config import Placement
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.models.placement import Placement
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.inspection import Inspection
 from spectre_jax.weights.inventory import has_bfloat16_matrices, matrix_types, take_inventory

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from flax import nnx
 
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.parallel.split import Split
+from spectre_jax.parallel.sharded_sizes import Split
 from spectre_jax.weights.quantized import SCALES
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

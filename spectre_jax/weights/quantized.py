@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from spectre_jax.core.config import ModelConfig
+from spectre_jax.config.model import ModelConfig
 from spectre_jax.weights.stored import Box, Stored, Tensors, bands
 
 SCALES = "_scale_inv"  # follows a weight's name, as in Qwen's FP8 releases. Despite the name, it multiplies.

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from spectre_jax.models.packed import Packed
+from spectre_jax.layers.linear import Packed
 from spectre_jax.weights.name_map import Piece
 from spectre_jax.weights.packing import pack_into
 from spectre_jax.weights.stored import Box, Stored, Tensors, bands

@@ -12,9 +12,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from spectre_jax.core.config import ModelConfig
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
-from spectre_jax.core.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.weights.arrays import open_arrays
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from spectre_jax.preflight.hardware import HARDWARE, isolate_from_hardware
+from spectre_jax.tools.preflight.hardware import HARDWARE, isolate_from_hardware
 
 isolate_from_hardware()
 

@@ -11,18 +11,19 @@ import jax
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as ragged_paged_attention
 
-from spectre_jax.check import rivals
-from spectre_jax.check.workload import workload_for
-from spectre_jax.core.config import ModelConfig
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.compile.compiler import lowerings_for
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import mesh_of
-from spectre_jax.preflight import hlo
-from spectre_jax.preflight.hardware import HARDWARE
-from spectre_jax.preflight.topology import absent_devices
-from spectre_jax.runtime.autotuning import autotune_jobs
-from spectre_jax.runtime.compiler import lowerings_for
-from spectre_jax.runtime.setup import choose_scheduler_config, place
+from spectre_jax.platform.autotuning import autotune_jobs
+from spectre_jax.platform.defaults import place
+from spectre_jax.runner.sizing import choose_scheduler_config
+from spectre_jax.tools.check import rivals
+from spectre_jax.tools.check.workload import workload_for
+from spectre_jax.tools.preflight import hlo
+from spectre_jax.tools.preflight.hardware import HARDWARE
+from spectre_jax.tools.preflight.topology import absent_devices
 from tests.support.configs import EAGLE3_HEAD, QWEN3_32B, write_config
 from tests.support.trials import abstract_trials, compiled_for
 

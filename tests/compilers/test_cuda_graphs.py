@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from spectre_jax.core.config import ModelConfig
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.preflight.hardware import parse_hardware
-from spectre_jax.preflight.rehearsal import plan
-from spectre_jax.runtime.lowerings import lowerings_for
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.runner.lowerings import lowerings_for
+from spectre_jax.tools.preflight.hardware import parse_hardware
+from spectre_jax.tools.preflight.rehearsal import plan
 from tests.support.configs import QWEN3_32B, QWEN3_235B
 
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import pytest
 
 from kernels_pallas.grouped_matmul.api import matmul
-from spectre_jax.core.config import ModelConfig
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.options import EngineOptions
 from spectre_jax.parallel.mesh import mesh_of
-from spectre_jax.preflight.hardware import HARDWARE
-from spectre_jax.preflight.topology import absent_devices
-from spectre_jax.runtime.setup import place
-from spectre_jax.runtime.trials.experts import expert_jobs
+from spectre_jax.platform.defaults import place
+from spectre_jax.platform.kernel_cases.experts import expert_jobs
+from spectre_jax.tools.preflight.hardware import HARDWARE
+from spectre_jax.tools.preflight.topology import absent_devices
 from tests.support.configs import FP8, QWEN3_235B
 from tests.support.trials import abstract_trials, compiled_for
 

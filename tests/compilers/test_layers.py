@@ -2,10 +2,10 @@
 
 import pytest
 
-from spectre_jax.core.config import ModelConfig
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.preflight.hardware import parse_hardware
-from spectre_jax.preflight.launches import Launches, forward_operations
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.tools.preflight.hardware import parse_hardware
+from spectre_jax.tools.preflight.launches import Launches, forward_operations
 from tests.support.configs import QWEN3_32B, QWEN3_235B
 
 

@@ -9,17 +9,17 @@ import re
 import jax
 import pytest
 
-from spectre_jax.core.config import ModelConfig, is_head
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.preflight import hlo
-from spectre_jax.preflight.hardware import parse_hardware
-from spectre_jax.preflight.rehearsal import local_keys, plan, usable_bytes
-from spectre_jax.runtime.compiler import lowerings_for
-from spectre_jax.runtime.device_state import state_spec
-from spectre_jax.runtime.local_extend import local_state_spec
-from spectre_jax.runtime.setup import bytes_per_device
+from spectre_jax.compile.compiler import lowerings_for
+from spectre_jax.config.model import ModelConfig, is_head
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.models.drafters.head_config import parse_head_config
+from spectre_jax.runner.device_state import state_spec
+from spectre_jax.runner.local_extend import local_state_spec
+from spectre_jax.runner.sizing import bytes_per_device
 from spectre_jax.sampling.sampler import CANDIDATES
-from spectre_jax.weights.head_layouts import parse_head_config
+from spectre_jax.tools.preflight import hlo
+from spectre_jax.tools.preflight.hardware import parse_hardware
+from spectre_jax.tools.preflight.rehearsal import local_keys, plan, usable_bytes
 from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head, dspark_head
 
 PAIRS = {

@@ -4,13 +4,13 @@ import re
 
 import pytest
 
-from spectre_jax.core.config import ModelConfig
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.preflight import hlo
-from spectre_jax.preflight.hardware import parse_hardware
-from spectre_jax.preflight.rehearsal import rehearse
-from spectre_jax.preflight.report import Report
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.sampling.sampler import CANDIDATES
+from spectre_jax.tools.preflight import hlo
+from spectre_jax.tools.preflight.hardware import parse_hardware
+from spectre_jax.tools.preflight.rehearsal import rehearse
+from spectre_jax.tools.preflight.report import Report
 from tests.support.configs import QWEN3_32B, QWEN3_235B, parameter_count
 
 TARGETS = {"v6e:8": QWEN3_32B, "v5p:8": QWEN3_235B, "tpu7x:8": QWEN3_235B, "h100:8": QWEN3_235B}

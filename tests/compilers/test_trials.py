@@ -5,16 +5,16 @@ import functools
 import jax
 import pytest
 
-from spectre_jax.core.config import ModelConfig
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.parallel.mesh import mesh_of, sharding
-from spectre_jax.preflight import hlo
-from spectre_jax.preflight.hardware import parse_hardware
-from spectre_jax.preflight.topology import absent_devices
-from spectre_jax.runtime import setup
-from spectre_jax.runtime.trials import attention
-from spectre_jax.runtime.trials.fusions import fusion_jobs
-from spectre_jax.runtime.trials.trial import repeated
+from spectre_jax.platform.defaults import place
+from spectre_jax.platform.kernel_cases import attention
+from spectre_jax.platform.kernel_cases.case import repeated
+from spectre_jax.platform.kernel_cases.fusions import fusion_jobs
+from spectre_jax.tools.preflight import hlo
+from spectre_jax.tools.preflight.hardware import parse_hardware
+from spectre_jax.tools.preflight.topology import absent_devices
 from tests.support.configs import QWEN3_32B
 from tests.support.trials import abstract_trials
 
@@ -23,7 +23,7 @@ def timing_loops(hardware, kv_cache_dtype):
     """Each kernel with a trial, and their loop as compiled for the absent device. The trials go round the kernels."""
     config = ModelConfig.from_json(QWEN3_32B | {"num_attention_heads": 8, "num_key_value_heads": 1})
     options, mesh = EngineOptions(kv_cache_dtype=kv_cache_dtype), mesh_of(absent_devices(*parse_hardware(hardware)))
-    placement = setup.place(options, mesh, "gpu")
+    placement = place(options, mesh, "gpu")
     jobs = attention.attention_jobs(config, options, placement) | fusion_jobs(config, options, placement)
     for job in jobs.values():
         kernels, trials = [kernel for kernel in job.candidates if kernel.name != "xla"], abstract_trials(job)

@@ -7,8 +7,9 @@ import safetensors.torch
 import torch
 
 from spectre_jax import SpectreError
+from spectre_jax.models.drafters.head_weights import fit_head, load_head
+from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.weights.checkpoint import open_checkpoint
-from spectre_jax.weights.heads import fit_head, load_head, open_draft
 from tests.support import forward
 from tests.support.heads import write_head
 

@@ -12,7 +12,7 @@ import pytest
 
 from launch.arguments import build_parser
 from launch.cli import main
-from spectre_jax.bench.results import Sample, figures
+from spectre_jax.tools.bench.results import Sample, figures
 from tests.support.engines import SMALL_FLAGS, eventually, pair
 from tests.support.http import serving
 from tests.support.mock_server import mock_server

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from launch.cli import main
-from spectre_jax.bench.comparison import last_number
+from spectre_jax.tools.bench.comparison import last_number
 from tests.support.engines import deploy
 from tests.support.http import serving
 from tests.support.mock_server import mock_server

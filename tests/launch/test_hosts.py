@@ -182,7 +182,7 @@ def test_hosts_with_different_models_are_refused(target_model, moe_model):
 def test_hosts_of_one_version_with_different_code_are_refused(target_model, tmp_path):
     for package in ("spectre_jax", "kernels_pallas"):
         shutil.copytree(Path(__file__).parents[2] / package, tmp_path / package)
-    with (tmp_path / "spectre_jax/runtime/packing.py").open("a") as source:
+    with (tmp_path / "spectre_jax/runner/buffers.py").open("a") as source:
         source.write("# Another commit.\n")
     other_code = dict(PYTHONPATH=f"{tmp_path}{os.pathsep}{Path(__file__).parents[2]}", PYTHONSAFEPATH="1")
     with two_hosts(target_model, follower_variables=other_code) as hosts:

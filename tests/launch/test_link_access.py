@@ -6,8 +6,8 @@ import pytest
 
 from launch.cli import main
 from spectre_jax import LLM, SpectreError
-from spectre_jax.bench.contenders import Contenders
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.tools.bench.contenders import Contenders
 from spectre_jax.transport.access import check_links
 
 HOSTS = "--tp=2 --nnodes=2 --dist-init-addr"

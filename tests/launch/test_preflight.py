@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from launch.cli import main
-from spectre_jax.core.config import ModelConfig
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh
-from spectre_jax.preflight.hardware import HARDWARE
-from spectre_jax.preflight.roofline import roofline
-from spectre_jax.runtime.setup import place
+from spectre_jax.platform.defaults import place
+from spectre_jax.tools.preflight.hardware import HARDWARE
+from spectre_jax.tools.preflight.roofline import roofline
 from tests.support.configs import FP8, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head, parameter_count, write_config
 
 

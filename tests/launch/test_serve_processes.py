@@ -233,7 +233,7 @@ def test_second_signal_cuts_the_drain_short(target_model):
 STUCK = """
 import atexit, sys, threading
 from launch.cli import main
-from spectre_jax.runtime.model_runner import ModelRunner
+from spectre_jax.runner.model_runner import ModelRunner
 
 def wait_for_ever(*_):
     threading.Event().wait()

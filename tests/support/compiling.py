@@ -50,7 +50,7 @@ class LoadedPrograms:
     """Stands in front of the `ProgramCache`, whose programs take a while to load."""
 
     def __init__(self, patch):
-        from spectre_jax.runtime import program_cache
+        from spectre_jax.compile import program_cache
 
         self._programs = collections.OrderedDict()
         self._lock = threading.Lock()

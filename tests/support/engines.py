@@ -5,9 +5,9 @@ import dataclasses
 import random
 import time
 
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.sequence import PagedSequence
-from spectre_jax.engine.startup import Deployment
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.core.request import PagedSequence
+from spectre_jax.engine.build import Deployment
 from spectre_jax.frontend.generation import stream
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.proposer import RoundStats

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.models.scoring import prompt_logits
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.models.decoder import prompt_logits
 from spectre_jax.parallel.mesh import make_mesh
-from spectre_jax.runtime.autotuning import choose_kernels
-from spectre_jax.runtime.cpu_kernels import with_cpu_kernels
-from spectre_jax.runtime.setup import place
+from spectre_jax.platform.autotuning import choose_kernels
+from spectre_jax.platform.cpu import with_cpu_kernels
+from spectre_jax.platform.defaults import place
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.loader import load_decoder
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from spectre_jax.frontend.jobs import make_job
-from spectre_jax.runtime.step_inputs import Rows
+from spectre_jax.runner.step_inputs import Rows
 from tests.support.checkpoints import edit_tensors, reference_greedy, reference_logits, write_checkpoint
 from tests.support.engines import assert_every_page_free, complete, prompt
 from tests.support.jobs import GREEDY

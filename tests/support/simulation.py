@@ -5,20 +5,19 @@ import dataclasses
 import functools
 import itertools
 
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Request, SamplingMetadata
-from spectre_jax.core.scheduler_config import SchedulerConfig
-from spectre_jax.core.sequence import PagedSequence
-from spectre_jax.simulation.costs import Cost
-from spectre_jax.simulation.runner import SimulatedRunner
-from spectre_jax.simulation.server import SimulatedLink, SimulatedServer
-from spectre_jax.simulation.world import World
+from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.speculation.speculator import Speculator
+from spectre_jax.tools.simulate.costs import Cost
+from spectre_jax.tools.simulate.runner import SimulatedRunner
+from spectre_jax.tools.simulate.server import SimulatedLink, SimulatedServer
+from spectre_jax.tools.simulate.world import World
 
 VOCAB = 1000
 PAPER = Overrides(draft_tokens=4, fan=1, width=0, looks_up=False)

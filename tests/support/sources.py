@@ -6,7 +6,7 @@ import copy
 import numpy as np
 
 from spectre_jax.core.batch import Source
-from spectre_jax.runtime.step_inputs import Rows
+from spectre_jax.runner.step_inputs import Rows
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides

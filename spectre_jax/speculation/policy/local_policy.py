@@ -3,7 +3,7 @@
 import collections
 import math
 
-from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.speculation.policy import tuner
 from spectre_jax.speculation.policy.estimates import Acceptance, Timings

@@ -5,8 +5,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Source
-from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.speculation.history import Pass
 from spectre_jax.speculation.policy import tuner

@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from spectre_jax.core.messages import Growth
-from spectre_jax.core.options import EngineOptions
-from spectre_jax.core.scheduler_config import SchedulerConfig
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.config.scheduler import SchedulerConfig
+from spectre_jax.core.draft_messages import Growth
 from spectre_jax.core.tree import MAX_DRAFT, MAX_NODES
 from spectre_jax.speculation.policy.threshold import CostModel, LocalCost, Mode, better_mode
 

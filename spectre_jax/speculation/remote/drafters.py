@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterable
 
-from spectre_jax.core.messages import Growth
+from spectre_jax.core.draft_messages import Growth
 from spectre_jax.core.request import Request
 from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.speculation.remote.request_state import DraftRequestState, DraftSpec

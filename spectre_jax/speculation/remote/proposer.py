@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Iterable
 
+from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Batch, Candidates, Proposal, RunnerOutput, Source
 from spectre_jax.core.request import Request
-from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.speculation.policy import tuner
 from spectre_jax.speculation.policy.mode_policy import ModePolicy

@@ -2,9 +2,8 @@
 
 import dataclasses
 
-from spectre_jax.core.messages import DraftJob
-from spectre_jax.core.request import Request
-from spectre_jax.core.sequence import common_prefix
+from spectre_jax.core.draft_messages import DraftJob
+from spectre_jax.core.request import Request, common_prefix
 from spectre_jax.core.tree import NO_DRAFT, TokenTree
 from spectre_jax.speculation.remote.compression import Cut
 

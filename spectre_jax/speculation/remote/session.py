@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable
 from typing import Protocol
 
-from spectre_jax.core.messages import IDLE_SECONDS, DraftJob, DraftOrder, DraftReply, Growth
+from spectre_jax.config.scheduler import SchedulerConfig
+from spectre_jax.core.draft_messages import IDLE_SECONDS, DraftJob, DraftOrder, DraftReply, Growth
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import SamplingMetadata
-from spectre_jax.core.scheduler_config import SchedulerConfig
 from spectre_jax.core.tree import NO_DRAFT
 from spectre_jax.speculation.history import REMEMBERED, RpcRecord
 from spectre_jax.speculation.policy.estimates import Timings

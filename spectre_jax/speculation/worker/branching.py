@@ -3,8 +3,8 @@
 import itertools
 
 from spectre_jax.core.batch import Expansion
-from spectre_jax.core.messages import Growth
-from spectre_jax.runtime.model_runner import ModelRunner
+from spectre_jax.core.draft_messages import Growth
+from spectre_jax.runner.model_runner import ModelRunner
 from spectre_jax.speculation.worker.draft_tree import GrowingTree
 from spectre_jax.speculation.worker.request_state import DraftRequest, DraftRequests
 

@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Callable
 
 from spectre_jax.core.batch import Move
-from spectre_jax.core.messages import DraftOrder, DraftReply, Growth
+from spectre_jax.core.draft_messages import DraftOrder, DraftReply, Growth
 from spectre_jax.core.tree import TokenTree
-from spectre_jax.runtime.model_runner import ModelRunner
+from spectre_jax.runner.model_runner import ModelRunner
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.speculation.worker import branching
 from spectre_jax.speculation.worker.request_state import DraftRequest, DraftRequests

@@ -6,12 +6,11 @@ import itertools
 import math
 from collections.abc import Collection, Iterator
 
+from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Move
-from spectre_jax.core.messages import IDLE_SECONDS, MAX_DRAFT_STEPS, DraftJob
+from spectre_jax.core.draft_messages import IDLE_SECONDS, MAX_DRAFT_STEPS, DraftJob
 from spectre_jax.core.params import tenant_of
-from spectre_jax.core.request import SamplingMetadata
-from spectre_jax.core.scheduler_config import SchedulerConfig
-from spectre_jax.core.sequence import PagedSequence, common_prefix
+from spectre_jax.core.request import PagedSequence, SamplingMetadata, common_prefix
 from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.speculation.worker.draft_tree import GrowingTree

@@ -8,7 +8,7 @@ import pytest
 
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.tree import ROOT
-from spectre_jax.engine.messages import NewRequest
+from spectre_jax.engine.ipc.messages import NewRequest
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import assert_every_page_free, prompt
 from tests.support.jobs import GREEDY

@@ -8,7 +8,7 @@ import pytest
 from spectre_jax import SamplingParams
 from spectre_jax.core.batch import Source
 from spectre_jax.core.errors import InputError
-from spectre_jax.engine.messages import UpdateWeights
+from spectre_jax.engine.ipc.messages import UpdateWeights
 from spectre_jax.speculation.policy.threshold import Mode
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import answers, assert_every_page_free, complete, deploy, prompt

@@ -14,10 +14,10 @@ from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.core.logprob_table import LogprobTable
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import EngineOutput, Logprob, SamplingMetadata
-from spectre_jax.engine.channel import Channel, decode, encode
-from spectre_jax.engine.client import EngineClient
-from spectre_jax.engine.dispatcher import Dispatcher
-from spectre_jax.engine.messages import Failure, GetStatus, NewRequest
+from spectre_jax.engine.ipc.channel import Channel, decode, encode
+from spectre_jax.engine.ipc.client import EngineClient
+from spectre_jax.engine.ipc.dispatcher import Dispatcher
+from spectre_jax.engine.ipc.messages import Failure, GetStatus, NewRequest
 from tests.support.engines import eventually
 
 

@@ -10,12 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectre_jax.core.messages import DraftReply
-from spectre_jax.core.request import Request, SamplingMetadata
-from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.core.draft_messages import DraftReply
+from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.engine.engine import Engine
-from spectre_jax.sampling.grammar import check_grammar
+from spectre_jax.grammar.matcher import check_grammar
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from spectre_jax.engine.engine import Engine
-from spectre_jax.engine.messages import UpdateWeights
+from spectre_jax.engine.ipc.messages import UpdateWeights
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import assert_every_page_free, complete, deploy, pool_of, prompt
 from tests.support.jobs import GREEDY, SCORED

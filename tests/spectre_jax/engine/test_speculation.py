@@ -13,7 +13,7 @@ import scipy.special
 import scipy.stats
 
 from spectre_jax import SamplingParams, SpectreError
-from spectre_jax.core.options import MODES
+from spectre_jax.config.options import MODES
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.frontend.generation import Submission, stream
 from spectre_jax.frontend.jobs import make_job

@@ -11,7 +11,7 @@ import jax
 import pytest
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.engine.messages import GetStatus, UpdateWeights
+from spectre_jax.engine.ipc.messages import GetStatus, UpdateWeights
 from spectre_jax.frontend.generation import stream
 from tests.support.checkpoints import edit_tensors, edited_copy, reference_greedy
 from tests.support.compiling import nothing_compiled

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from kernels_pallas.tree_attention.batch import RaggedBatch
-from spectre_jax.models.attention import CACHE_AXES, Nodes
+from spectre_jax.layers.attention import CACHE_AXES, Nodes
+from spectre_jax.models.drafters.head_weights import fit_head, load_head
+from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.parallel.mesh import sharding
 from spectre_jax.weights.checkpoint import open_checkpoint
-from spectre_jax.weights.heads import fit_head, load_head, open_draft
 from tests.support import forward
 from tests.support.head_references import open_reference
 from tests.support.heads import LAYOUTS, write_deep_target, write_head

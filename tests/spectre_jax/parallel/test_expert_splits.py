@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from spectre_jax import SamplingParams, SpectreError
-from spectre_jax.core.config import ModelConfig
-from spectre_jax.parallel.experts import busiest_experts, choose_ep_size
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.parallel.sharded_sizes import busiest_experts, choose_ep_size
 from tests.support import forward
 from tests.support.checkpoints import MOE, reference_greedy, reference_logits, write_checkpoint, write_fp8
 from tests.support.configs import FP8, QWEN3_235B

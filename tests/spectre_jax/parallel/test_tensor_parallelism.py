@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 from spectre_jax import SamplingParams
-from spectre_jax.runtime.setup import bytes_per_device
+from spectre_jax.runner.sizing import bytes_per_device
 from tests.support import forward
 from tests.support.checkpoints import MOE, reference_greedy, reference_logits, write_checkpoint
 from tests.support.engines import answers, assert_every_page_free, complete, deploy, eventually, prompt, set_mode

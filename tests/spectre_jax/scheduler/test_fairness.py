@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectre_jax.core.scheduler_config import LocalSource
+from spectre_jax.config.scheduler import LocalSource
 from spectre_jax.speculation.policy.tuner import Overrides
 from tests.support.simulation import VOCAB, Simulation, plain_decoding
 

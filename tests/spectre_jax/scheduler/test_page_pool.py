@@ -1,4 +1,4 @@
-from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.core.request import PagedSequence
 from spectre_jax.scheduler.page_pool import PagePool
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from spectre_jax.core.scheduler_config import LocalSource
+from spectre_jax.config.scheduler import LocalSource
 from tests.support.simulation import Simulation, plain_decoding
 
 HEAD = LocalSource("EAGLE3", 1)

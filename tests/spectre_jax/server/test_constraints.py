@@ -22,7 +22,9 @@ import transformers
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import Constraint
 from spectre_jax.core.tree import ROOT, TokenTree
-from spectre_jax.sampling import grammar, grammar_trial, plain_schema
+from spectre_jax.grammar import dry_run as grammar_trial
+from spectre_jax.grammar import matcher as grammar
+from spectre_jax.grammar import plain_schema
 from spectre_jax.sampling.masks import apply_masks, pack_masks
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer

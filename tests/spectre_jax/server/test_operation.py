@@ -14,9 +14,9 @@ import pytest
 from launch.serve import open_http_port
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.request import EngineOutput, Request
-from spectre_jax.engine.dispatcher import Dispatcher
+from spectre_jax.engine.ipc.dispatcher import Dispatcher
+from spectre_jax.engine.ipc.messages import NewRequest
 from spectre_jax.engine.loop import EngineLoop
-from spectre_jax.engine.messages import NewRequest
 from spectre_jax.frontend.generation import Generation
 from spectre_jax.server import info
 from spectre_jax.server.call import Call

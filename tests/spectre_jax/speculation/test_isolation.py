@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.params import SamplingParams, tenant_of
-from spectre_jax.core.request import Request, SamplingMetadata
-from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
 from spectre_jax.speculation.policy.tuner import Overrides
 from tests.support.simulation import Simulation
 

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from spectre_jax.core.batch import Batch
-from spectre_jax.core.messages import DraftJob, DraftOrder
+from spectre_jax.core.draft_messages import DraftJob, DraftOrder
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.transport import wire

@@ -3,8 +3,7 @@ import random
 import pytest
 
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import Request, SamplingMetadata
-from spectre_jax.core.sequence import PagedSequence
+from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
 from spectre_jax.speculation.lookup import Lookup, continuation
 from spectre_jax.speculation.policy.tuner import Overrides
 from tests.support.simulation import Simulation, plain_decoding

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from spectre_jax.core.messages import IDLE_SECONDS
+from spectre_jax.core.draft_messages import IDLE_SECONDS
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.speculation.policy.tuner import Overrides
 from tests.support.simulation import PAPER, VOCAB, Simulation, deliver, plain_decoding

@@ -15,8 +15,8 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from spectre_jax import SamplingParams, SpectreError
-from spectre_jax.core.messages import DraftJob, DraftOrder, DraftReply
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.core.draft_messages import DraftJob, DraftOrder, DraftReply
 from spectre_jax.transport.access import check_links
 from spectre_jax.transport.client import GrpcLink
 from spectre_jax.transport.ports import private_socket, unix_address

@@ -15,11 +15,12 @@ import numpy as np
 import pytest
 
 from convert.conversion import convert
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.models.drafters.head_weights import fit_head, load_head
+from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.weights import inspection, snapshot
 from spectre_jax.weights.checkpoint import open_checkpoint
-from spectre_jax.weights.heads import fit_head, load_head, open_draft
 from spectre_jax.weights.loader import load_decoder
 from spectre_jax.weights.staging import stage_weights
 from spectre_jax.weights.tokenizer import Tokenizer

@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 
 from spectre_jax import SpectreError
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.weights.checkpoint import open_checkpoint, read_config
 
 REPO, COMMIT = "some/model", "c" * 40

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from spectre_jax import SpectreError
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 from tests.support import forward

@@ -11,8 +11,8 @@ import pytest
 import safetensors.numpy
 from jax.sharding import NamedSharding, PartitionSpec
 
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
-from spectre_jax.core.options import EngineOptions
 from spectre_jax.weights import host_memory, staging
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.fingerprint import full_fingerprint

@@ -11,8 +11,8 @@ import tokenizers
 import transformers
 
 from convert.conversion import convert
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.options import EngineOptions
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 from tests.support.checkpoints import edited_copy

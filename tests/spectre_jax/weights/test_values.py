@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from convert.conversion import convert
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
-from spectre_jax.core.options import EngineOptions
+from spectre_jax.models.drafters.head_weights import fit_head, load_head
+from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.weights.checkpoint import open_checkpoint
-from spectre_jax.weights.heads import fit_head, load_head, open_draft
 from spectre_jax.weights.inspection import Inspection
 from spectre_jax.weights.name_map import EMBEDDING, HEAD
 from spectre_jax.weights.staging import stage_weights

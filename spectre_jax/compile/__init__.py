@@ -1,0 +1,1 @@
+"""Compiles programs ahead of time, and keeps them on disk."""

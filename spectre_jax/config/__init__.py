@@ -1,0 +1,1 @@
+"""What is settled before an engine starts: its options, the model's architecture and the scheduler's sizes."""

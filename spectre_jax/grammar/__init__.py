@@ -1,0 +1,1 @@
+"""Constrained output: JSON schemas, regular expressions, EBNF and tool calls, through llguidance."""

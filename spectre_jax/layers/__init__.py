@@ -1,0 +1,1 @@
+"""The layers that models are built from: attention, experts, linear layers and norms."""

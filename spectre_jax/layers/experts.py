@@ -1,0 +1,84 @@
+"""Qwen3's mixture of experts, split by expert, by width, or by both.
+
+Every device already holds every token, after attention's all-reduce. So each multiplies the tokens that chose
+its own experts, by its own part of their width, and one all-reduce adds up the results, just as it does for a dense
+MLP. No token moves.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from kernels_pallas.grouped_matmul.api import apply_gate, grouped_matmul
+from kernels_pallas.grouped_matmul.groups import Groups, ungroup
+from kernels_pallas.packed_matmul.api import packed_matmul
+from kernels_pallas.routing.api import route
+from kernels_pallas.routing.sizes import RoutingSizes
+from spectre_jax.layers.linear import linear, packed_param
+from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.parallel.mesh import TENSOR, spec
+from spectre_jax.parallel.sharded_sizes import Split
+
+
+class Stack(nnx.Module):
+    """Each device's part of one matrix of each of its experts: `[devices * E, out, in]`.
+
+    If it is quantized, its scales are `[devices * E, in / block, out]`.
+    """
+
+    def __init__(self, split: Split, outputs: int, inputs: int, placement: Placement) -> None:
+        config, axes = split.config, ("experts", None, None)
+        dtype = config.quantization.dtype if config.quantization else None
+        parts = placement.mesh.size * split.experts_here
+        shape = (parts, outputs, inputs)
+        self.is_packed = placement.packs_int8 if dtype else placement.packs_bfloat16
+        self.weight = (
+            packed_param(shape, axes, placement, dtype or "bfloat16", stacked=True)
+            if self.is_packed
+            else placement.param(shape, *axes, dtype=dtype)
+        )
+        scales = (parts, inputs // config.scale_block, outputs)
+        self.scales = placement.param(scales, *axes, dtype="float32") if dtype else None
+        self.outputs = outputs
+        self.backend = placement.matmul
+
+    def __call__(self, x: Array, groups: Groups, share: float, *, gated: bool = False) -> Array:
+        """On one device. A `gated` stack takes the tokens, and any other the rows of `groups`."""
+        weights, scales = self.weight[...], None if self.scales is None else self.scales[...]
+        if not self.is_packed:
+            return grouped_matmul(x, weights, groups, self.backend, scales, share=share, gather=gated, gated=gated)
+        outputs = packed_matmul(x[groups.tokens] if gated else x, weights, self.outputs, scales, groups)
+        return apply_gate(outputs) if gated else outputs
+
+
+class Experts(nnx.Module):
+    def __init__(self, split: Split, placement: Placement) -> None:
+        mixture, hidden = split.config.mixture, split.config.hidden_size
+        assert mixture
+        self.router = linear((mixture.num_experts, hidden), (None, "hidden"), placement)
+        self.gate_up = Stack(split, 2 * split.expert_width, hidden, placement)
+        self.down = Stack(split, hidden, split.expert_width, placement)
+        self.mixture = mixture
+        self.split = split
+        self.placement = placement
+
+    def __call__(self, x: Array, live: Array) -> Array:
+        """`x [T, hidden]`. A node that isn't `live [T]` is padding, and costs no expert any work."""
+        return jax.shard_map(
+            self._on_device,
+            mesh=self.placement.mesh,
+            in_specs=(spec(), spec(), spec(), spec("experts"), spec("experts")),
+            out_specs=spec(),
+            check_vma=False,
+        )(x, live, self.router(x, jnp.float32), self.gate_up, self.down)
+
+    def _on_device(self, x: Array, live: Array, scores: Array, gate_up: Stack, down: Stack) -> Array:
+        mixture, backend, here = self.mixture, self.placement.matmul, self.split.experts_here
+        share = mixture.per_token / mixture.num_experts
+        sizes = RoutingSizes(mixture.per_token, mixture.normalise, here, backend.tile_rows(len(x), share))
+        first = lax.axis_index(TENSOR) // self.split.expert_cuts * here
+        groups, shares = route(scores, live, first, sizes, self.placement.routing)
+
+        outputs = ungroup(down(gate_up(x, groups, share, gated=True), groups, share), groups)
+        return lax.psum((outputs * shares[..., None]).sum(axis=1).astype(x.dtype), TENSOR)

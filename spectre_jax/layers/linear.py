@@ -1,0 +1,178 @@
+"""Linear layers. They are built with abstract parameters, which `weights` fills in."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from kernels_pallas.grouped_matmul.api import matmul
+from kernels_pallas.packed_matmul.api import packed_matmul, packed_rows, packed_shape
+from kernels_pallas.products import precision_for
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.parallel.mesh import TENSOR, sharding, spec
+
+
+class Packed(nnx.Param):
+    """uint32 `[matrices, panels, words, 16]`. Each device packs its own shard of `unpacked` into whole matrices."""
+
+    unpacked: jax.ShapeDtypeStruct  # the parameter that it stands for
+
+
+def packed_param(
+    shape: tuple[int, ...], axes: tuple[str | None, ...], placement: Placement, dtype: str, *, stacked: bool = False
+) -> Packed:
+    """For `[*out, in]`, of which a shard is one matrix; or if `stacked` for `[matrices, out, in]`."""
+    unpacked = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding(placement.mesh, *axes))
+    *outputs, inputs = unpacked.sharding.shard_shape(shape)
+    split_axis = next((axis for axis in axes if spec(axis)[0] == TENSOR), None)
+    if stacked:
+        matrices, rows = shape[:2]
+    else:
+        matrices, rows = placement.mesh.size if split_axis else 1, math.prod(outputs)
+    words = (matrices, *packed_shape(rows, inputs, dtype))
+    value = jax.ShapeDtypeStruct(words, jnp.uint32, sharding=sharding(placement.mesh, split_axis))
+    return Packed(value, unpacked=unpacked)
+
+
+class Linear(nnx.Module):
+    """`[T, in]` to `[T, *out]`, with the weight stored output-major as `[*out, in]`."""
+
+    def __init__(
+        self, shape: tuple[int, ...], axes: tuple[str | None, ...], placement: Placement, bias: bool = False
+    ) -> None:
+        self.weight = placement.param(shape, *axes)
+        self.bias = placement.param(shape[:-1], *axes[:-1]) if bias else None
+        self.on_cpu = placement.platform == "cpu"
+
+    def __call__(self, x: Array, dtype: jax.typing.DTypeLike | None = None) -> Array:
+        weight, dtype = self.weight[...], dtype or x.dtype
+        product = lax.dot_general(
+            weight,
+            x,
+            (((weight.ndim - 1,), (1,)), ((), ())),
+            precision=precision_for(x.dtype),
+            preferred_element_type=jnp.float32 if self.on_cpu else dtype,
+        )
+        if self.on_cpu:
+            # A CPU matmul repacks its right operand, so the weight must stay on the left. Without the
+            # barrier XLA folds the transpose below into the product, which swaps the operands.
+            product = lax.optimization_barrier(product)
+        y = jnp.moveaxis(product, -1, 0)
+        return (y if self.bias is None else y + self.bias[...]).astype(dtype)
+
+    def rows(self, tokens: Array) -> Array:
+        """The weight as an embedding table: `[T]` to `[T, in]`."""
+        return self.weight[...].at[tokens].get(mode="clip")
+
+
+class QuantizedLinear(nnx.Module):
+    """`Linear` with 8-bit weights, and scales `[in / block, *out]`.
+
+    It is a grouped matmul with one expert. Left to itself, XLA may write the whole matrix out in 16 bits first.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        axes: tuple[str | None, ...],
+        placement: Placement,
+        bias: bool,
+        config: ModelConfig,
+    ) -> None:
+        assert config.quantization
+        self.weight = placement.param(shape, *axes, dtype=config.quantization.dtype)
+        self.scales = _scales(shape, axes, placement, config.scale_block)
+        self.bias = placement.param(shape[:-1], *axes[:-1]) if bias else None
+        self.axes = axes
+        self.placement = placement
+
+    def __call__(self, x: Array) -> Array:
+        *outputs, inputs = self.axes
+
+        def on_device(x: Array, weight: Array, scales: Array) -> Array:
+            y = matmul(x, weight.reshape(-1, x.shape[1]), scales.reshape(len(scales), -1), self.placement.matmul)
+            return lax.psum(y.reshape(len(x), *weight.shape[:-1]), spec(inputs)[0] or ())
+
+        y = jax.shard_map(
+            on_device,
+            mesh=self.placement.mesh,
+            in_specs=(spec(None, inputs), spec(*self.axes), spec(inputs, *outputs)),
+            out_specs=spec(None, *outputs),
+            check_vma=False,
+        )(x, self.weight[...], self.scales[...])
+        return y if self.bias is None else y + self.bias[...]
+
+
+class PackedLinear(nnx.Module):
+    """`Linear` on the CPU's kernel, in float32. Its weights are bfloat16, or int8 with a scale for each `block`."""
+
+    def __init__(
+        self, shape: tuple[int, ...], axes: tuple[str | None, ...], placement: Placement, bias: bool, block: int = 0
+    ) -> None:
+        self.weight = packed_param(shape, axes, placement, "int8" if block else "bfloat16")
+        self.scales = _scales(shape, axes, placement, block) if block else None
+        self.bias = placement.param(shape[:-1], *axes[:-1]) if bias else None
+        self.shard_shape = self.weight.unpacked.sharding.shard_shape(shape)
+        self.weight_spec = self.weight.get_value().sharding.spec
+        self.axes = axes
+        self.placement = placement
+
+    def __call__(self, x: Array, dtype: jax.typing.DTypeLike | None = None) -> Array:
+        *outputs, inputs = self.axes
+
+        def on_device(x: Array, weight: Array, scales: Array | None) -> Array:
+            own = self.shard_shape[:-1]
+            y = packed_matmul(x, weight, math.prod(own), None if scales is None else scales.reshape(1, len(scales), -1))
+            return self._sum(y.reshape(len(x), *own), inputs)
+
+        y = jax.shard_map(
+            on_device,
+            mesh=self.placement.mesh,
+            in_specs=(spec(None, inputs), self.weight_spec, spec(inputs, *outputs)),
+            out_specs=spec(None, *outputs),
+            check_vma=False,
+        )(x, self.weight[...], None if self.scales is None else self.scales[...])
+        return (y if self.bias is None else y + self.bias[...]).astype(dtype or x.dtype)
+
+    def rows(self, tokens: Array) -> Array:
+        """The weight as an embedding table that is split by its rows: `[T]` to `[T, in]`."""
+        (count, depth), mesh = self.shard_shape, self.placement.mesh
+
+        def on_device(tokens: Array, weight: Array) -> Array:
+            shards, rows = jnp.divmod(jnp.clip(tokens, 0, count * mesh.size - 1), count)
+            is_here = shards == lax.axis_index(TENSOR)
+            return self._sum(jnp.where(is_here[:, None], packed_rows(weight[0], rows, depth), 0), self.axes[0])
+
+        look_up = jax.shard_map(
+            on_device, mesh=mesh, in_specs=(spec(), self.weight_spec), out_specs=spec(), check_vma=False
+        )
+        return look_up(tokens, self.weight[...])
+
+    def _sum(self, parts: Array, axis: str | None) -> Array:
+        """Over the devices that `axis` is split between."""
+        return lax.psum(parts, TENSOR) if spec(axis)[0] and self.placement.mesh.size > 1 else parts
+
+
+def _scales(shape: tuple[int, ...], axes: tuple[str | None, ...], placement: Placement, block: int) -> nnx.Param:
+    return placement.param((shape[-1] // block, *shape[:-1]), axes[-1], *axes[:-1], dtype="float32")
+
+
+def linear(
+    shape: tuple[int, ...], axes: tuple[str | None, ...], placement: Placement, bias: bool = False
+) -> Linear | PackedLinear:
+    """A matrix that is never quantized."""
+    return (PackedLinear if placement.packs_bfloat16 else Linear)(shape, axes, placement, bias)
+
+
+def projection(
+    shape: tuple[int, ...], axes: tuple[str | None, ...], placement: Placement, bias: bool, config: ModelConfig
+) -> Linear | PackedLinear | QuantizedLinear:
+    """One of a block's matrices, which are all that a quantized model keeps in 8 bits."""
+    if not config.quantization:
+        return linear(shape, axes, placement, bias)
+    if placement.packs_int8:
+        return PackedLinear(shape, axes, placement, bias, config.scale_block)
+    return QuantizedLinear(shape, axes, placement, bias, config)

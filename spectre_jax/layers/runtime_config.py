@@ -1,0 +1,56 @@
+"""Where and how a model runs: its devices, its dtypes, and the back end of each op."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import AbstractMesh, Mesh
+
+from kernels_pallas.grouped_matmul.api import MatmulBackend
+from kernels_pallas.kernel import XLA, Kernel
+from kernels_pallas.tree_attention.api import Backend
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.parallel.mesh import sharding
+from spectre_jax.parallel.sharded_sizes import Split
+
+# The fields of `Placement` that the check at start-up fills in.
+KERNEL_TYPES = {"attention": Backend, "matmul": MatmulBackend} | dict.fromkeys(
+    ("rope", "merge", "norm", "routing"), Kernel
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    mesh: Mesh | AbstractMesh  # An abstract one is enough to size a model.
+    platform: str
+    dtype: np.dtype
+    attention: Backend
+    matmul: MatmulBackend  # for experts, and for quantized weights
+    widens: bool = False  # whether quantized weights become `dtype` as they load
+    rope: Kernel = XLA  # the q and k norms, RoPE, and every write to the KV cache
+    merge: Kernel = XLA  # of attention's splits
+    norm: Kernel = XLA  # the residual's addition, with the norm that follows it
+    routing: Kernel = XLA  # of tokens to experts
+    fp8_kv: bool = False
+    ep_size: int | None = None  # None is the best for the model at up to `max_running` requests
+    max_running: int = 1
+    graph_collectives: bool = False  # whether CUDA graphs capture all-reduces too
+    packs_bfloat16: bool = False  # whether unquantized matrices stay bfloat16, packed for the CPU's kernel
+    packs_int8: bool = False  # the same, for int8 ones
+
+    @property
+    def packs(self) -> bool:
+        return self.packs_bfloat16 or self.packs_int8
+
+    @property
+    def kv_dtype(self) -> np.dtype:
+        return jnp.dtype(jnp.float8_e4m3fn) if self.fp8_kv else self.dtype
+
+    def split(self, config: ModelConfig) -> Split:
+        return Split.of(config, self.mesh.size, self.ep_size, self.max_running, self.platform)
+
+    def param(self, shape: tuple[int, ...], *axes: str | None, dtype: str | None = None) -> nnx.Param:
+        kind = self.dtype if dtype is None else jnp.dtype(dtype)
+        return nnx.Param(jax.ShapeDtypeStruct(shape, kind, sharding=sharding(self.mesh, *axes)))

@@ -1,0 +1,113 @@
+"""The check at start-up. A kernel may meet its hardware for the first time here, so none is taken on trust."""
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import math
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+
+import kernels_pallas
+from kernels_pallas.private_files import read_private, write_private
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.core.errors import SpectreError, first_line
+from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.platform.host import cache_folder
+from spectre_jax.platform.kernel_cases.attention import attention_jobs
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, Trial
+from spectre_jax.platform.kernel_cases.experts import expert_jobs
+from spectre_jax.platform.kernel_cases.fusions import fusion_jobs
+
+logger = logging.getLogger(__name__)
+
+Kernel = TypeVar("Kernel")
+
+
+def describe(kernel: Any) -> str:
+    return f"{kernel} (interpreted)" if kernel.interpret else str(kernel)
+
+
+def autotune_jobs(config: ModelConfig, options: EngineOptions, placement: Placement) -> dict[str, AutotuneJob]:
+    """By the field of `Placement` that each one fills. An op that is left to XLA has none."""
+    jobs: dict[str, AutotuneJob] = {}
+    for find_jobs in (attention_jobs, fusion_jobs, expert_jobs):
+        jobs |= find_jobs(config, options, placement)
+    if placement.platform != "cpu":
+        return jobs
+    # An interpreter's speed says nothing, so there is nothing to choose between.
+    return {
+        field: dataclasses.replace(job, candidates=[dataclasses.replace(job.candidates[0], interpret=True)])
+        for field, job in jobs.items()
+    }
+
+
+def choose_kernels(config: ModelConfig, options: EngineOptions, placement: Placement) -> Placement:
+    chosen = {field: autotune(job) for field, job in autotune_jobs(config, options, placement).items()}
+    return dataclasses.replace(placement, **chosen)
+
+
+def autotune(job: AutotuneJob) -> Any:
+    """The fastest candidate that agrees with the reference, on this host's first device."""
+    kind, record = jax.local_devices()[0].device_kind, _record_path(job)
+    if remembered := [kernel for kernel in job.candidates if describe(kernel).encode() == read_private(record)]:
+        logger.info("%s: %s, as checked before on %s", job.op, describe(remembered[0]), kind)
+        return remembered[0]
+
+    trials = job.sizes.trials(small=bool(job.candidates[0].interpret))
+    times = {kernel: seconds for kernel in job.candidates if (seconds := try_kernel(job.op, kernel, trials))}
+    if not times:
+        raise SpectreError(f"no {job.op} kernel passed its check on {kind}; {job.advice}")
+    best = fastest(times)
+    logger.info("%s: %s, the fastest of %d that passed on %s", job.op, describe(best), len(times), kind)
+    if len(times) == len(job.candidates):  # Otherwise the next start must report the failure again.
+        _write(record, describe(best))
+    return best
+
+
+def fastest(times: dict[Kernel, list[float]]) -> Kernel:
+    """By the product of its times, so that each kind of step counts alike."""
+    return min(times, key=lambda kernel: math.prod(times[kernel]))
+
+
+def try_kernel(op: str, kernel: Any, trials: list[Trial]) -> list[float] | None:
+    """Its seconds on each trial. If it is wrong or won't run, None, and an error in the log."""
+    logger.info("checking %s: %s", op, describe(kernel))  # Names the kernel, should it take the process down.
+    try:
+        return check_kernel(kernel, trials)
+    except Exception as error:  # Compilers and drivers raise all sorts.
+        reason = str(error) if isinstance(error, SpectreError) else f"{type(error).__name__}: {first_line(error)}"
+    logger.error("KERNEL FAILED, and will not be used: %s, %s: %s. Please report this.", op, describe(kernel), reason)
+    return None
+
+
+def check_kernel(kernel: Any, trials: list[Trial]) -> list[float]:
+    """Its seconds on each trial. Raises SpectreError if it is wrong."""
+    for trial in trials:
+        if (error := trial.error_of(trial.op(kernel, *trial.args))) > trial.tolerance:
+            raise SpectreError(
+                f"it is {error:.2g} off the reference on {trial.name}, where {trial.tolerance} is allowed"
+            )
+    return [trial.seconds(kernel) for trial in trials]
+
+
+def _record_path(job: AutotuneJob) -> Path:
+    """Another device, driver, JAX, kernel source or shape needs another check."""
+    device = jax.local_devices()[0]
+    digest = hashlib.sha256(repr((job, jax.__version__, device.client.platform_version)).encode())
+    with contextlib.suppress(OSError):
+        digest.update(Path("/proc/driver/nvidia/version").read_bytes())  # JAX gives only its own CUDA's.
+    for source in sorted(Path(kernels_pallas.__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return cache_folder() / "kernels" / re.sub(r"\W+", "-", device.device_kind) / digest.hexdigest()[:32]
+
+
+def _write(record: Path, choice: str) -> None:
+    try:
+        write_private(record, choice.encode())
+    except OSError as error:
+        logger.warning("cannot write %s (%s), so the next start will check again", record, error.strerror)

@@ -1,0 +1,88 @@
+"""Decides whether a model on a CPU runs on our own kernels, which keep its weights as small as they are stored."""
+
+import dataclasses
+import logging
+import math
+from pathlib import Path
+
+from kernels_pallas.cpu import library
+from kernels_pallas.packed_matmul.api import INT8_PER_WORD
+from kernels_pallas.tree_attention.api import Backend
+from kernels_pallas.tree_attention.cpu import HEAD_UNIT
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.core.errors import SpectreError
+from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.models.drafters.loading import DraftCheckpoint, layers_of
+from spectre_jax.platform.host import cache_folder, cores
+from spectre_jax.weights.inventory import has_bfloat16_matrices
+
+logger = logging.getLogger(__name__)
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def with_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions, placement: Placement) -> Placement:
+    """The placement as it is, unless the kernels can hold this checkpoint's values exactly."""
+    if placement.platform != "cpu" or not _suits_kernels(checkpoint, options):
+        return placement
+    try:
+        load_cpu_kernels()
+    except SpectreError as error:
+        logger.warning("%s. %s runs in float32 instead, which is slower and takes more memory", error, checkpoint.name)
+        return placement
+    config = layers_of(checkpoint.config)
+    if options.attention_backend == "auto" and not placement.fp8_kv and not config.head_dim % HEAD_UNIT:
+        placement = dataclasses.replace(placement, attention=Backend("cpu"))
+    return dataclasses.replace(
+        placement, packs_bfloat16=_is_bfloat16(checkpoint), packs_int8=bool(config.quantization), widens=False
+    )
+
+
+def runs_on_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions) -> bool:
+    """Whether it would, on a CPU."""
+    if not _suits_kernels(checkpoint, options):
+        return False
+    try:
+        load_cpu_kernels()
+    except SpectreError:
+        return False
+    return True
+
+
+def describe_weights(placement: Placement) -> str:
+    if not placement.packs:
+        return placement.dtype.name
+    stored = "int8" if placement.packs_int8 else "bfloat16"
+    return f"{placement.dtype} from {stored} weights ({library.supported()[0].name} kernel)"
+
+
+def load_cpu_kernels() -> None:
+    try:
+        library.load(cache_folder() / "kernels", kernel_threads())
+    except library.Unavailable as error:
+        raise SpectreError(f"cannot build the CPU's kernels ({error})") from error
+
+
+def kernel_threads() -> int:
+    """One for each core that the process may use, within a container's quota."""
+    try:
+        quota, period = _CPU_QUOTA.read_text().split()
+        return min(cores(), math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # The quota may be "max".
+        return cores()
+
+
+def _suits_kernels(checkpoint: DraftCheckpoint, options: EngineOptions) -> bool:
+    if (options.dtype, options.moe_runner_backend) != ("auto", "auto"):
+        return False
+    config = layers_of(checkpoint.config)
+    if config.quantization:
+        return config.quantization.dtype == "int8" and not config.scale_block % INT8_PER_WORD
+    return _is_bfloat16(checkpoint)
+
+
+def _is_bfloat16(checkpoint: DraftCheckpoint) -> bool:
+    """Weights on the hub aren't downloaded before the last check has passed. The loader corrects a wrong config."""
+    if checkpoint.on_hub:
+        return "bfloat16" in (checkpoint.raw_config.get("dtype"), checkpoint.raw_config.get("torch_dtype"))
+    return has_bfloat16_matrices(checkpoint.tensors())

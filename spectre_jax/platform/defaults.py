@@ -1,0 +1,55 @@
+"""The settings that each platform gets where the options leave a choice."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh
+
+from kernels_pallas.grouped_matmul.api import MatmulBackend
+from kernels_pallas.tree_attention.api import Backend
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.layers.runtime_config import Placement
+
+# JAX's own default of 0.75 is too little for a large model. The rest is for CUDA contexts and NCCL.
+GPU_MEMORY_SHARE = 0.93
+
+
+@dataclasses.dataclass(frozen=True)
+class PlatformDefaults:
+    dtype: str
+    page_size: int
+    max_running: int
+    draft_tokens: int
+    local_width: int
+
+
+PLATFORM_DEFAULTS = {
+    "cpu": PlatformDefaults("float32", page_size=16, max_running=16, draft_tokens=8, local_width=1),
+    "gpu": PlatformDefaults("bfloat16", page_size=64, max_running=128, draft_tokens=4, local_width=4),
+    # Large pages make few, long DMAs, and keep the page table within a TPU's scalar memory.
+    "tpu": PlatformDefaults("bfloat16", page_size=128, max_running=128, draft_tokens=4, local_width=4),
+}
+
+
+def place(options: EngineOptions, mesh: Mesh | AbstractMesh, platform: str | None = None) -> Placement:
+    """With the portable back ends, which `autotuning` may replace. An abstract mesh needs its `platform`."""
+    platform = platform or mesh.devices.flat[0].platform
+    dtype = jnp.dtype(PLATFORM_DEFAULTS[platform].dtype if options.dtype == "auto" else options.dtype)
+    # XLA widens 8-bit weights on a CPU in several times as long as a step. `cpu_kernels` may keep int8 as it is.
+    widens = platform == "cpu" and options.moe_runner_backend == "auto"
+    return Placement(
+        mesh,
+        platform,
+        dtype,
+        Backend("xla"),
+        MatmulBackend("xla"),
+        widens,
+        fp8_kv=options.kv_cache_dtype == "fp8_e4m3",
+        ep_size=options.ep_size,
+        max_running=options.max_running_requests or PLATFORM_DEFAULTS[platform].max_running,
+        graph_collectives=options.cuda_graph_collectives,
+    )
+
+
+def page_size_for(options: EngineOptions, platform: str) -> int:
+    return options.page_size or PLATFORM_DEFAULTS[platform].page_size

@@ -1,0 +1,1 @@
+"""The inputs on which each kernel is checked against its reference, and timed, at start-up."""

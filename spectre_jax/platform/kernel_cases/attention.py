@@ -1,0 +1,133 @@
+"""The trials of attention."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kernels_pallas.tree_attention.api import Backend, Name, candidates, tree_attention
+from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles
+from kernels_pallas.tree_attention.reference import reference_attention
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.core.errors import InputError
+from spectre_jax.core.tree import MAX_GROWN
+from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.platform.defaults import page_size_for
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, Trial, normal, wants_kernel
+
+_KV_BYTES = 256 << 20  # that a decode or verify reads: twice a B200's L2 cache, and five times an H100's
+_MANY_SEATS = 2048  # With these, a page table overflows a TPU's scalar memory as that of a long context does.
+
+
+def attention_jobs(config: ModelConfig, options: EngineOptions, placement: Placement) -> dict[str, AutotuneJob]:
+    """By the field of `Placement` that each one fills."""
+    if not wants_kernel(options.attention_backend, placement.platform):
+        return {}
+    names, sizes = (
+        _attention_kernels(options.attention_backend, placement),
+        AttentionSizes.of(config, options, placement),
+    )
+    try:
+        Backend(names[-1]).check(sizes.head_dim, sizes.page_size, sizes.dtype, placement.kv_dtype)
+    except ValueError as error:
+        raise InputError(f"{error}; --attention-backend xla takes any") from error
+    shape = (sizes.head_dim, sizes.page_size, sizes.kv_heads, sizes.dtype, sizes.fp8_kv)
+    kernels = [one for name in names for one in candidates(name, *shape)]
+    if placement.platform == "gpu" and float(placement.mesh.devices.flat[0].compute_capability) < 8.9:
+        kernels = [dataclasses.replace(kernel, converts_fp8=False) for kernel in kernels]
+    if kernels[0].name == "tpu":  # The simpler form, should a compiler refuse the other.
+        kernels.append(dataclasses.replace(kernels[0], whole_tiles=True))
+    advice = "--attention-backend xla needs none"
+    if kernels[0].name == "hopper":  # After an illegal address, nothing runs in that process.
+        advice += ", and --attention-backend triton may pass on its own"
+    return {"attention": AutotuneJob("attention", sizes, kernels, advice)}
+
+
+def _attention_kernels(choice: str, placement: Placement) -> list[Name]:
+    """The last one takes the most shapes."""
+    if choice == "triton":
+        if placement.platform == "tpu":
+            raise InputError("the triton kernel needs a GPU")
+        return ["triton"]
+    if placement.platform != "gpu":
+        return ["tpu"]
+    # Only Hopper has wgmma: older cards lack it, and Blackwell has replaced it.
+    return ["hopper", "triton"] if placement.mesh.devices.flat[0].compute_capability == "9.0" else ["triton"]
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSizes:
+    """On one device."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    page_size: int
+    dtype: np.dtype
+    fp8_kv: bool = False
+
+    @classmethod
+    def of(cls, config: ModelConfig, options: EngineOptions, placement: Placement) -> Self:
+        split, shards = placement.split(config), placement.mesh.size
+        heads = (split.heads // shards, split.kv_heads // shards, config.head_dim)
+        return cls(*heads, page_size_for(options, placement.platform), placement.dtype, placement.fp8_kv)
+
+    @property
+    def kv_dtype(self) -> np.dtype:
+        return jnp.dtype(jnp.float8_e4m3fn) if self.fp8_kv else self.dtype
+
+    def trials(self, *, small: bool) -> list[Trial]:
+        """A step of each kind, since each cuts its tiles differently. `small` suits an interpreter."""
+        if small:
+            return [self.trial("verify", [1, self.page_size - 1, 3 * self.page_size], 4, tree=True)]
+        edges = [1, self.page_size - 1, self.page_size, self.page_size + 1]
+        slot_bytes = self.kv_heads * 2 * self.head_dim * self.kv_dtype.itemsize
+        contexts = edges + np.linspace(512, 7680, max(4, _KV_BYTES // (4096 * slot_bytes)), dtype=int).tolist()
+        return [
+            self.trial("decode", contexts, 1),
+            self.trial("verify", contexts, 4, tree=True),
+            self.trial("long verify", [16_000], 8, tree=True, seats=_MANY_SEATS),
+            self.trial("branches", [1, 2000], 72, tree=True),
+            self.trial("prefill", [0, 2000], 256),
+        ]
+
+    def trial(self, name: str, contexts: Sequence[int], nodes: int, *, tree: bool = False, seats: int = 0) -> Trial:
+        """Sequences of `nodes` new nodes after their contexts, on scattered pages, with NaN in every unused slot.
+
+        The page table has at least `seats` rows.
+        """
+        lengths = np.array(contexts) + nodes
+        columns = -(-int(lengths.max()) // self.page_size)
+        table = np.random.default_rng(0).permutation(len(lengths) * columns).reshape(-1, columns)
+        used = np.zeros((table.size, self.page_size), bool)
+        used[table] = np.arange(columns * self.page_size).reshape(columns, -1) < lengths[:, None, None]
+        cache = normal((table.size, self.kv_heads, self.page_size, 2 * self.head_dim), self.dtype)
+        cache = jnp.where(used[:, None, :, None], cache, jnp.nan).astype(self.kv_dtype)
+
+        prefix, ancestors = np.array(contexts)[:, None] + np.arange(1, nodes + 1), [0] * nodes
+        if tree:  # A binary one, numbered as a heap.
+            prefix = np.repeat(contexts, nodes)
+            for node in range(nodes):
+                ancestors[node] = 1 << node | ancestors[max(0, node - 1) // 2]
+        size = 4 if max(ancestors) < 1 << 32 else MAX_GROWN // 8  # of a mask in bytes, as a target or a drafter has it
+        words = np.array([np.frombuffer(mask.to_bytes(size, "little"), "<i4") for mask in ancestors])
+        empty = (0, max(0, seats - len(lengths)))
+        counts, table = np.pad(np.full(len(lengths), nodes), empty), np.pad(table, (empty, (0, 0)))
+        parts = (counts, table, prefix.ravel(), np.tile(words, (len(lengths), 1)))
+        # Large queries put most of the weight on a few slots, so that a wrong slot shows in the result.
+        queries = normal((len(lengths) * nodes, self.heads, self.head_dim), self.dtype, 2.0, seed=1)
+        args = (queries, cache, RaggedBatch(*(jnp.asarray(part, jnp.int32) for part in parts)))
+        return Trial(name, attend, reference_attention, args, cache.nbytes // used.size * int(lengths.sum()))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def attend(backend: Backend, queries: Array, cache: Array, batch: RaggedBatch) -> Array:
+    (nodes, heads, _), sequences = queries.shape, len(batch.node_counts)
+    tile_size = backend.tile_size(1 if nodes == sequences else nodes, sequences, heads, cache.shape[1])
+    return tree_attention(queries, cache, make_tiles(batch, tile_size), backend)

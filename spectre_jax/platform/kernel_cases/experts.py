@@ -1,0 +1,189 @@
+"""The trials of the grouped matmul and of routing."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kernels_pallas.grouped_matmul.api import grouped_matmul, matmul
+from kernels_pallas.grouped_matmul.backend import MatmulBackend, gpu_candidates, tpu_candidates
+from kernels_pallas.grouped_matmul.groups import Groups, make_groups, ungroup
+from kernels_pallas.grouped_matmul.reference import reference_matmul, rounded_inputs
+from kernels_pallas.kernel import XLA, Kernel
+from kernels_pallas.routing.api import route
+from kernels_pallas.routing.reference import reference_routing
+from kernels_pallas.routing.sizes import RoutingSizes
+from kernels_pallas.triton_offsets import is_reachable
+from spectre_jax.config.model import Mixture, ModelConfig
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.core.errors import InputError
+from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, Trial, normal, wants_kernel
+
+_FP8 = "float8_e4m3fn"
+_MOST_EXPERTS = 16  # whole ones' worth of weights in a trial
+_INTERPRETED_CORES = 2  # Few, since an interpreter runs the programs one by one.
+# A step's rows, and how many of them are live: one request, a batch, and a prefill. Each is launched differently.
+_STEPS = ((8, 1), (64, 64), (1024, 1024))
+_SMALL_STEPS = ((8, 7),)
+
+
+def expert_jobs(config: ModelConfig, options: EngineOptions, placement: Placement) -> dict[str, AutotuneJob]:
+    """By the field of `Placement` that each one fills."""
+    choice, mixture, split = options.moe_runner_backend, config.mixture, placement.split(config)
+    if not ((mixture or config.quantization) and wants_kernel(choice, placement.platform)):
+        return {}
+    sizes = MatmulSizes(
+        mixture,
+        experts_here=min(split.experts_here, _MOST_EXPERTS * split.expert_cuts),
+        hidden=config.hidden_size,
+        width=split.expert_width if mixture else split.mlp_width // placement.mesh.size,
+        dtype=placement.dtype,
+        weight_dtype=config.quantization.dtype if config.quantization else None,
+        scale_block=config.scale_block,
+    )
+    matmuls = _matmul_kernels(options, sizes, placement)
+    try:
+        matmuls[0].check(sizes.hidden, sizes.width, *[config.scale_block] * bool(config.quantization))
+    except ValueError as error:
+        raise InputError(f"{error}; --moe-runner-backend xla takes any") from error
+    if matmuls[0].on_gpu and config.quantization:
+        _check_reach(sizes, split.experts_here if mixture else 1)
+    advice = "--moe-runner-backend xla needs none"
+    if matmuls[0].name == "hopper":  # After an illegal address, nothing runs in that process.
+        advice += ", --moe-runner-backend triton may pass on its own"
+    if sizes.weight_dtype == _FP8:
+        advice += ", and --quantization int8 needs no FP8"
+    jobs = {"matmul": AutotuneJob("grouped matmul", sizes, matmuls, advice)}
+    if mixture and placement.platform != "tpu":
+        routing = RouterSizes(mixture, split.experts_here)
+        jobs["routing"] = AutotuneJob("routing", routing, [Kernel("triton"), XLA], "--moe-runner-backend xla skips it")
+    return jobs
+
+
+def _check_reach(sizes: "MatmulSizes", experts: int) -> None:
+    down = experts * sizes.hidden * sizes.width
+    if not (is_reachable(down, 1) and is_reachable(2 * down, 1)):
+        raise InputError(
+            "the GPU kernels can't address an array of 2 to 4 GiB of 8-bit weights, which a layer would have on each "
+            "device: use a larger --tp, or --moe-runner-backend xla"
+        )
+
+
+def _matmul_kernels(options: EngineOptions, sizes: "MatmulSizes", placement: Placement) -> list[MatmulBackend]:
+    choice = options.moe_runner_backend
+    if placement.platform == "gpu":
+        card = placement.mesh.devices.flat[0]
+        rounds = options.fp8_activations and (sizes.weight_dtype, sizes.scale_block) == (_FP8, 128)
+        kernels = gpu_candidates(float(card.compute_capability), card.core_count, rounds=rounds)
+        return [kernel for kernel in kernels if choice != "triton" or kernel.name == "triton"]
+    if choice != "triton":
+        return tpu_candidates()
+    if placement.platform == "tpu":
+        raise InputError("the triton kernel needs a GPU")
+    return gpu_candidates(9.0, _INTERPRETED_CORES, rounds=False)
+
+
+def _tile_rows(mixture: Mixture, tokens: int) -> int:
+    return MatmulBackend("triton").tile_rows(tokens, mixture.per_token / mixture.num_experts)  # as for every kernel
+
+
+def _ranks(mixture: Mixture, tokens: int) -> np.ndarray:
+    """`[T, all experts]`, each row a permutation."""
+    return np.argsort(np.random.default_rng(0).random((tokens, mixture.num_experts)))
+
+
+@dataclasses.dataclass(frozen=True)
+class RouterSizes:
+    mixture: Mixture
+    experts_here: int
+
+    def trials(self, *, small: bool) -> list[Trial]:
+        return [self._trial(*step) for step in (_SMALL_STEPS if small else _STEPS)]
+
+    def _trial(self, tokens: int, live: int) -> Trial:
+        mixture = self.mixture
+        sizes = RoutingSizes(mixture.per_token, mixture.normalise, self.experts_here, _tile_rows(mixture, tokens))
+        # No two scores are so close that rounding could swap them.
+        scores = jnp.asarray(_ranks(mixture, tokens) * 4 / mixture.num_experts, jnp.float32)
+        args = (scores, jnp.arange(tokens) < live, jnp.int32(mixture.num_experts - self.experts_here))
+        op = jax.jit(lambda kernel, scores, live, first: route(scores, live, first, sizes, kernel), static_argnums=0)
+        reference = functools.partial(reference_routing, sizes=sizes)
+        return Trial(f"{live} of {tokens} tokens", op, reference, args, scores.nbytes)
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulSizes:
+    """On one device."""
+
+    mixture: Mixture | None  # None for a dense model that is quantized
+    experts_here: int
+    hidden: int
+    width: int
+    dtype: np.dtype
+    weight_dtype: str | None = None  # if quantized
+    scale_block: int = 1
+
+    def trials(self, *, small: bool) -> list[Trial]:
+        steps, trials = _SMALL_STEPS if small else _STEPS, list[Trial]()
+        for name, shape in {"gate and up": (2 * self.width, self.hidden), "down": (self.hidden, self.width)}.items():
+            trials += self._grouped(name, shape, steps) if self.mixture else self._dense(name, shape, steps)
+        if self.mixture and self.weight_dtype and not small:  # Its attention's matrices come this way too.
+            trials += self._dense("a dense matrix", (self.hidden, self.hidden), steps[1:2])
+        return trials
+
+    def _grouped(self, name: str, shape: tuple[int, int], steps: tuple[tuple[int, int], ...]) -> Iterator[Trial]:
+        mixture, here, is_first = self.mixture, self.experts_here, name != "down"
+        assert mixture
+        weights, scales = self._weights(here, *shape)
+        options = {"share": mixture.per_token / mixture.num_experts, "gather": is_first, "gated": is_first}
+
+        def op(backend: MatmulBackend, inputs: Array, weights: Array, groups: Groups, scales: Array | None) -> Array:
+            return grouped_matmul(inputs, weights, groups, backend, scales, **options)  # type: ignore[arg-type]
+
+        def reference(inputs: Array, weights: Array, groups: Groups, scales: Array | None) -> Array:
+            is_here = groups.rows < len(groups.tokens)
+            chosen = jnp.where(is_here, groups.experts[groups.rows // groups.tile_rows], -1)
+            tokens = inputs if is_first else inputs[groups.rows.min(axis=1)]
+            return reference_matmul(tokens, weights, chosen, scales, gated=is_first)
+
+        for tokens, live in steps:
+            chosen = _ranks(mixture, tokens)[:, : mixture.per_token]
+            chosen = (chosen - chosen[0, 0]) % mixture.num_experts  # The first token has an expert here.
+            chosen[live:] = -1
+            groups = jax.jit(make_groups, static_argnums=(1, 2))(chosen, here, _tile_rows(mixture, tokens))
+            inputs = self._inputs(tokens, shape[1])
+            args = (inputs if is_first else inputs[groups.tokens], weights, groups, scales)
+            bytes_read = weights.nbytes // here * len(np.intersect1d(chosen, range(here)))
+            title, unpack = f"{name}, {live} of {tokens} tokens", functools.partial(jax.jit(ungroup), groups=groups)
+            yield Trial(title, jax.jit(op, static_argnums=0), reference, args, bytes_read, unpack=unpack)
+
+    def _dense(self, name: str, shape: tuple[int, int], steps: tuple[tuple[int, int], ...]) -> Iterator[Trial]:
+        weights, scales = self._weights(1, *shape)
+
+        def op(backend: MatmulBackend, inputs: Array, weights: Array, scales: Array) -> Array:
+            return matmul(inputs, weights[0], scales[0], backend)
+
+        def reference(inputs: Array, weights: Array, scales: Array) -> Array:
+            return reference_matmul(inputs, weights, jnp.zeros((len(inputs), 1), jnp.int32), scales)[:, 0]
+
+        for tokens, _ in steps:
+            args = (self._inputs(tokens, shape[1]), weights, scales)
+            yield Trial(f"{name}, {tokens} tokens", jax.jit(op, static_argnums=0), reference, args, weights.nbytes)
+
+    def _inputs(self, tokens: int, depth: int) -> Array:
+        inputs = normal((tokens, depth), self.dtype, seed=1)
+        if self.weight_dtype != _FP8:
+            return inputs
+        # Rounded as the reference does it, so that kernels which round and kernels which don't have the same answer.
+        return jax.jit(rounded_inputs, static_argnums=1)(inputs, self.scale_block).astype(self.dtype)
+
+    def _weights(self, experts: int, outputs: int, inputs: int) -> tuple[Array, Array | None]:
+        if not self.weight_dtype:
+            return normal((experts, outputs, inputs), self.dtype, inputs**-0.5), None
+        scales = normal((experts, inputs // self.scale_block, outputs), jnp.dtype("float32"), inputs**-0.5 / 16, seed=2)
+        return normal((experts, outputs, inputs), self.dtype, 16.0).astype(self.weight_dtype), scales

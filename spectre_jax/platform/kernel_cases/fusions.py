@@ -1,0 +1,162 @@
+"""The trials of the small kernels around attention. XLA's own code for each op is a candidate too."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kernels_pallas.add_and_norm.api import add_and_norm
+from kernels_pallas.add_and_norm.reference import reference_add_and_norm
+from kernels_pallas.kernel import XLA, Kernel
+from kernels_pallas.kv_cache.api import move_kv, rope_and_store
+from kernels_pallas.kv_cache.reference import reference_move, reference_rope_and_store
+from kernels_pallas.kv_cache.rotation import Rotation
+from kernels_pallas.merge_splits.api import merge_splits
+from kernels_pallas.merge_splits.reference import States, reference_merge
+from kernels_pallas.tree_attention.api import Backend
+from kernels_pallas.tree_attention.batch import RaggedBatch, Tiles, make_tiles, unpack_rows
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.platform.kernel_cases.attention import AttentionSizes
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, Trial, normal, wants_kernel
+
+_EPS = 1e-6
+_FLOAT32 = jnp.dtype("float32")
+
+
+def fusion_jobs(config: ModelConfig, options: EngineOptions, placement: Placement) -> dict[str, AutotuneJob]:
+    """By the field of `Placement` that each one fills."""
+    if not wants_kernel(options.attention_backend, placement.platform):
+        return {}
+    sizes = AttentionSizes.of(config, options, placement)
+    rope = RopeSizes(sizes, config.qk_norm)
+    if placement.platform != "gpu" and options.attention_backend != "triton":
+        return {"rope": AutotuneJob("RoPE and KV write", rope, [Kernel("tpu"), XLA])}
+    kernels = [Kernel("triton"), XLA]
+    return {
+        "rope": AutotuneJob("RoPE and KV write", rope, kernels),
+        "merge": AutotuneJob("merge of splits", MergeSizes(sizes.heads, sizes.head_dim, sizes.dtype), kernels),
+        "norm": AutotuneJob("residual and norm", NormSizes(config.hidden_size, sizes.dtype), kernels),
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class RopeSizes:
+    attention: AttentionSizes
+    qk_norm: bool
+
+    def trials(self, *, small: bool) -> list[Trial]:
+        if small:
+            return [self._store("verify", 3, 4), self._move(3)]
+        return [self._store("verify", 16, 4), self._store("prefill", 2, 1024), self._move(16)]
+
+    def _cache(self, sequences: int, nodes: int) -> tuple[Array, np.ndarray]:
+        """Also the slots `[sequences, nodes]` of consecutive nodes on scattered pages, some across a page's end."""
+        sizes, rng = self.attention, np.random.default_rng(0)
+        columns = -(-nodes // sizes.page_size) + 1
+        table = rng.permutation(sequences * columns).reshape(sequences, columns)
+        positions = np.linspace(0, sizes.page_size - 1, sequences, dtype=int)[:, None] + np.arange(nodes)
+        pages, offsets = np.divmod(positions, sizes.page_size)
+        cache = normal((table.size, sizes.kv_heads, sizes.page_size, 2 * sizes.head_dim), sizes.dtype)
+        return cache.astype(sizes.kv_dtype), np.take_along_axis(table, pages, 1) * sizes.page_size + offsets
+
+    def _store(self, name: str, sequences: int, each: int) -> Trial:
+        sizes, nodes = self.attention, sequences * each
+        group = sizes.heads // sizes.kv_heads
+        cache, slots = self._cache(sequences, each)
+        slots[-1, -1] = len(cache) * sizes.page_size  # to be skipped
+        qkv = normal((nodes, sizes.kv_heads, group + 2, sizes.head_dim), sizes.dtype, seed=1)
+        angles = normal((nodes, sizes.head_dim // 2), _FLOAT32, 3.0)
+        q_norm, k_norm = 1 + normal((2, sizes.head_dim), sizes.dtype, 0.3) if self.qk_norm else (None, None)
+        rotation = Rotation(jnp.cos(angles), jnp.sin(angles), q_norm, k_norm, _EPS)
+        zeros = jnp.zeros(nodes, jnp.int32)
+        batch = RaggedBatch(jnp.full(sequences, each), zeros[:sequences, None], zeros, zeros)
+        tile_size = Backend("triton").tile_size(nodes, sequences, sizes.heads, sizes.kv_heads)
+        tiles = jax.jit(make_tiles, static_argnums=1)(batch, tile_size)
+        return Trial(
+            name,
+            _rope_and_store,
+            lambda *args: reference_rope_and_store(*args[:-1]),
+            (qkv, cache, jnp.asarray(slots.ravel(), jnp.int32), rotation, tiles),
+            qkv.nbytes,
+            in_place=True,
+            unpack=jax.jit(lambda result: (result[0], unpack_rows(result[1], tiles, sizes.heads))),
+        )
+
+    def _move(self, sequences: int) -> Trial:
+        """As after a verify: each accepted node takes the place of the one before it, and most rows are padding."""
+        cache, slots = self._cache(sequences, 4)
+        moves = np.full((2, sequences, 8), len(cache) * self.attention.page_size, np.int32)
+        moves[:, :, 1:4] = slots[:, 1:], slots[:, :-1]
+        sources, destinations = jnp.asarray(moves.reshape(2, -1))
+        return Trial(
+            "moves",
+            _move_kv,
+            lambda sources, cache, destinations: reference_move(cache, sources, destinations),
+            (sources, cache, destinations),
+            3 * sequences * cache[0, :, 0].nbytes,
+            dtype=_FLOAT32,
+            in_place=True,
+        )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _rope_and_store(
+    kernel: Kernel, qkv: Array, cache: Array, slots: Array, rotation: Rotation, tiles: Tiles
+) -> tuple[Array, Array | None]:
+    return rope_and_store(qkv, cache, slots, rotation, kernel, tiles, tiles.nodes.shape[1] * (qkv.shape[2] - 2))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _move_kv(kernel: Kernel, sources: Array, cache: Array, destinations: Array) -> Array:
+    return move_kv([cache], sources, destinations, kernel)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class MergeSizes:
+    heads: int
+    head_dim: int
+    dtype: np.dtype
+
+    def trials(self, *, small: bool) -> list[Trial]:
+        steps = {"verify": (3, 4)} if small else {"long verify": (16, 8), "decode": (3, 64), "prefill": (1, 2048)}
+        return [self._trial(name, splits, nodes * self.heads) for name, (splits, nodes) in steps.items()]
+
+    def _trial(self, name: str, splits: int, outputs: int) -> Trial:
+        """With NaN in every state that must not be read."""
+        rng = np.random.default_rng(0)
+        rows, counts = rng.permutation(outputs), rng.integers(0, splits + 1, outputs)
+        unwritten = np.zeros((splits, outputs), np.float32)
+        unwritten[:, rows] = np.where(np.arange(splits)[:, None] < counts, 0, np.nan)
+        peaks, totals = normal((2, splits, outputs), _FLOAT32) + unwritten
+        weighted = normal((splits, outputs, self.head_dim), _FLOAT32, seed=1) + unwritten[..., None]
+        merge = functools.partial(merge_splits, dtype=self.dtype)
+        states = States(peaks, jnp.exp(totals), weighted)
+        args = (states, jnp.asarray(rows, jnp.int32), jnp.asarray(counts, jnp.int32))
+        return Trial(
+            name,
+            jax.jit(lambda kernel, *args: merge(*args, kernel=kernel), static_argnums=0),
+            reference_merge,
+            args,
+            int(counts.sum()) * self.head_dim * _FLOAT32.itemsize,
+            dtype=self.dtype,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class NormSizes:
+    hidden: int
+    dtype: np.dtype
+
+    def trials(self, *, small: bool) -> list[Trial]:
+        op = jax.jit(lambda kernel, x, y, weight: add_and_norm(x, y, weight, _EPS, kernel), static_argnums=0)
+        reference, trials = functools.partial(reference_add_and_norm, eps=_EPS), []
+        for nodes in (8,) if small else (8, 128, 2048):
+            both = normal((2, nodes, self.hidden), self.dtype)
+            args = (*both, 1 + normal((self.hidden,), self.dtype, 0.3))
+            trials.append(Trial(f"{nodes} tokens", op, reference, args, both.nbytes))
+        return trials

@@ -1,0 +1,267 @@
+"""Chooses the buckets, and divides a device's memory between the weights, the steps and the KV pool."""
+
+import bisect
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from kernels_pallas.triton_offsets import MOST_ELEMENTS, is_reachable
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.config.scheduler import LocalSource, SchedulerConfig, buckets_up_to
+from spectre_jax.core.errors import InputError, SpectreError, first_line
+from spectre_jax.core.tree import MAX_DRAFT, MAX_FAN, MAX_GROWN, MAX_NODES
+from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.drafters.loading import LocalModel, feature_layers
+from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, PLATFORM_DEFAULTS, PlatformDefaults, page_size_for
+from spectre_jax.platform.devices import Footprint
+from spectre_jax.platform.host import host_bytes
+from spectre_jax.runner.device_state import state_spec
+
+_CPU_POOL_BYTES = 1 << 30
+_CPU_PREFILL_CHUNK = 128
+_PREFILL_CHUNKS = {35: 2048, 60: 4096, 160: 8192, math.inf: 16384}  # SGLang's, for a device of fewer GiB than the key
+
+_SLACK_BYTES = 768 << 20  # for the allocator's gaps, and the small programs
+_TPU_SLACK = 0.03  # of a device, if that is more: a TPU keeps the programs' code there too
+_POOL_BITS = 6
+
+
+class DoesNotFit(InputError):
+    """The devices have too little memory."""
+
+
+def choose_scheduler_config(
+    model: Decoder,
+    options: EngineOptions,
+    device_bytes: float | None = None,
+    *,
+    drafts: bool = False,
+    local: LocalModel | None = None,
+) -> SchedulerConfig:
+    """`device_bytes` is what JAX may use of each device, for hardware that isn't here to be asked.
+
+    A `local` source shares that memory, and its KV pool holds as many tokens as the target's. The steps' memory is an
+    estimate, which `step_memory` replaces with the compiler's figure.
+    """
+    steps = _without_pool(model, options, device_bytes, drafts, local)
+    return with_pool(steps, model, options, local, device_bytes)
+
+
+def with_pool(
+    steps: SchedulerConfig,
+    model: Decoder,
+    options: EngineOptions,
+    local: LocalModel | None,
+    device_bytes: float | None,
+    temporary_bytes: int | None = None,
+) -> SchedulerConfig:
+    """Fills in the pool's size, and the context length that it allows."""
+    config, placement, shards = model.config, model.placement, model.placement.mesh.size
+    page_size, context = steps.page_size, options.context_length or config.max_positions
+    if placement.platform == "cpu":
+        memory = host_bytes() * jax.process_count()
+    else:
+        limit = device_bytes or _bytes_limit(placement)
+        if options.mem_fraction_static is not None:
+            memory = int(shards * limit * options.mem_fraction_static)
+        else:  # A pool of a given size isn't refused on an estimate: warm-up will tell.
+            temporary_bytes = 0 if options.max_total_tokens else temporary_bytes
+            memory = int(shards * (limit - reserve_bytes(model, steps, local, limit, temporary_bytes)))
+
+    token_bytes = model.kv_bytes_per_token + (0 if local is None else local.kv_bytes_per_token)
+    weight_bytes = shards * bytes_per_device((model, local))
+    spare, asked = memory - weight_bytes, (options.max_total_tokens or page_size) * token_bytes
+    if asked > spare:
+        unquantized = "bfloat16" if placement.packs_bfloat16 else placement.dtype
+        dtype = config.quantization.dtype if config.quantization else unquantized
+        pool = f" and a KV pool of {asked / 1e9:.1f} GB" if options.max_total_tokens else ""
+        raise DoesNotFit(
+            f"the weights ({weight_bytes / 1e9:.1f} GB in {dtype}){pool} don't fit in the "
+            f"{memory / 1e9:.1f} GB that {shards} device(s) have for weights and KV"
+        )
+    if options.max_total_tokens:
+        fitting = options.max_total_tokens // page_size
+    elif placement.platform == "cpu":  # The host's memory isn't ours alone.
+        fitting = min(max(token_bytes * (context + page_size), _CPU_POOL_BYTES), spare // 4) // token_bytes // page_size
+    else:
+        fitting = rounded_pages(spare // token_bytes // page_size, needed=-(-context // page_size))
+    num_pages = reachable_pages(min(fitting, _most_pages(steps, options, context)), page_size, model, local)
+    capacity = num_pages * page_size
+    if capacity < (options.context_length or 2):
+        raise DoesNotFit(
+            f"the KV pool holds {capacity} tokens, too few for a context of {context}: lower --context-length, "
+            "or raise --max-total-tokens or --mem-fraction-static"
+        )
+    return dataclasses.replace(steps, num_pages=num_pages, context_length=min(context, capacity))
+
+
+def static_share(model: Decoder, local: LocalModel | None, config: SchedulerConfig) -> float:
+    """The `mem_fraction_static` that the weights and the pool come to, rounded up. On a CPU, of the hosts' memory."""
+    placement, shards = model.placement, model.placement.mesh.size
+    memory = host_bytes() * jax.process_count() if placement.platform == "cpu" else shards * _bytes_limit(placement)
+    token_bytes = sum(each.kv_bytes_per_token for each in (model, local) if each is not None)
+    taken = shards * bytes_per_device((model, local)) + config.num_pages * config.page_size * token_bytes
+    return min(1.0, math.ceil(1000 * taken / memory) / 1000)
+
+
+def footprint(model: Decoder, options: EngineOptions, card_bytes: float, *, drafts: bool) -> Footprint:
+    """For dividing a card before JAX has started, and so before the compiler can be asked."""
+    steps = _without_pool(model, options, card_bytes * GPU_MEMORY_SHARE, drafts, None)
+    weight_bytes, token_bytes = bytes_per_device(model), model.kv_bytes_per_token / model.placement.mesh.size
+    most_tokens = _most_pages(steps, options, steps.context_length) * steps.page_size
+    if fraction := options.mem_fraction_static:
+        return Footprint(weight_bytes / fraction, token_bytes / fraction, most_tokens)
+    return Footprint(weight_bytes + reserve_bytes(model, steps, None, card_bytes, None), token_bytes, most_tokens)
+
+
+def _without_pool(
+    model: Decoder, options: EngineOptions, device_bytes: float | None, drafts: bool, local: LocalModel | None
+) -> SchedulerConfig:
+    config, placement = model.config, model.placement
+    defaults = PLATFORM_DEFAULTS[placement.platform]
+    max_running = options.max_running_requests or defaults.max_running
+    prefill_chunk = options.chunked_prefill_size or _prefill_chunk(placement, device_bytes)
+    draft_tokens = (options.draft_tokens or defaults.draft_tokens) if options.speculates else 1
+    source = None if local is None else _local_source(local, options, defaults)
+    if source and source.block_depth and not options.draft_tokens:
+        # Room for a whole block: for every request if all rounds speculate, and otherwise for one.
+        sharing = 1 if options.mode == "ordinary" else max_running
+        draft_tokens = max(draft_tokens, min(MAX_NODES, 1 + -(-source.block_depth // sharing)))
+    context = options.context_length or config.max_positions
+    if context > config.max_positions:
+        raise InputError(f"context_length {context} is more than the model's {config.max_positions} positions")
+    return SchedulerConfig(
+        vocab_size=config.vocab_size,
+        context_length=context,
+        page_size=page_size_for(options, placement.platform),
+        num_pages=1,
+        max_running=max_running,
+        prefill_chunk=prefill_chunk,
+        draft_tokens=draft_tokens,
+        buckets=_buckets(max(prefill_chunk, max_running * draft_tokens), placement, verifies=draft_tokens > 1),
+        drafts=drafts,
+        local=source,
+        # The CPU's kernels leave the host no core to work on meanwhile. And two steps overflow JAX's queue, whose wait
+        # the tuner would take for the host's work.
+        overlaps=not (placement.packs and options.speculates),
+    )
+
+
+def _prefill_chunk(placement: Placement, device_bytes: float | None) -> int:
+    if placement.platform == "cpu":
+        return _CPU_PREFILL_CHUNK
+    gibibytes = (device_bytes or _bytes_limit(placement)) / GPU_MEMORY_SHARE / 2**30
+    return next(chunk for below, chunk in _PREFILL_CHUNKS.items() if gibibytes < below)
+
+
+def _most_pages(steps: SchedulerConfig, options: EngineOptions, context: int) -> int:
+    """Those that were asked for, or else all that the running requests could fill."""
+    if options.max_total_tokens:
+        return options.max_total_tokens // steps.page_size
+    longest = context + (MAX_GROWN if steps.drafts else MAX_NODES if steps.local else steps.draft_tokens)
+    return steps.max_running * -(-longest // steps.page_size)
+
+
+def _local_source(local: LocalModel, options: EngineOptions, defaults: PlatformDefaults) -> LocalSource:
+    branches, steps = options.speculative_branches, options.speculative_num_steps
+    width = 1 if options.verifies_chains else options.speculative_eagle_topk or (branches and branches + 1)
+    if not isinstance(local, Decoder) and (head := local.config).block_size:
+        return LocalSource(head.algorithm, min(width or MAX_FAN, MAX_FAN), head.block_size, head.depth)
+    fits = MAX_DRAFT // max(1, (steps or 1) - 1)  # Each node that is run takes a bit of a mask.
+    algorithm = "STANDALONE" if isinstance(local, Decoder) else local.config.algorithm
+    return LocalSource(algorithm, min(width or defaults.local_width, fits))
+
+
+def _bytes_limit(placement: Placement) -> int:
+    return min(device.memory_stats()["bytes_limit"] for device in placement.mesh.local_devices)
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise SpectreError(
+            "out of memory: lower --mem-fraction-static, --max-total-tokens, --max-running-requests or "
+            f"--chunked-prefill-size ({first_line(error)})"
+        ) from error
+
+
+def _buckets(most_nodes: int, placement: Placement, *, verifies: bool) -> tuple[int, ...]:
+    """From the smallest that is worth a program of its own."""
+    if placement.platform != "cpu":
+        return buckets_up_to(most_nodes, [8])
+    if placement.packs:  # Past two rows, each may cost the kernel its arithmetic. So a verify gets finer sizes.
+        sizes = sorted({*buckets_up_to(most_nodes, [1]), *((3, 6) if verifies else ())})
+        return tuple(sizes[: bisect.bisect_left(sizes, most_nodes) + 1])
+    if placement.dtype == jnp.float32:
+        return buckets_up_to(most_nodes, [1, 4] if most_nodes > 1 else [1])  # 2 rows take as long as 4.
+    return buckets_up_to(most_nodes, [4])  # XLA has no fast bfloat16 product with a single row.
+
+
+def bytes_per_device(arrays: Any) -> int:
+    """Of a tree of sharded arrays, which may be abstract."""
+    leaves = jax.tree.leaves(arrays)
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+
+
+def reserve_bytes(
+    model: Decoder, config: SchedulerConfig, local: LocalModel | None, device_bytes: float, temporary_bytes: int | None
+) -> int:
+    """What steps need beside the weights and KV. Programs run in turn, so only the largest `temporary_bytes` count.
+
+    Without the compiler's figure for those, it takes an estimate.
+    """
+    if temporary_bytes is None:
+        temporary_bytes = _estimated_temporary_bytes(model, config)
+    requests, penalties, _ = state_spec(model, config)
+    stream = config.step_nodes * model.config.hidden_size * model.placement.dtype.itemsize
+    # The last step's logits and features live until this one has its own. Features are in parts before they are joined.
+    # The stream's two parts are freed by the end of a pass, and the states kept for prompt logprobs take their place.
+    results = 2 * _logit_bytes(model, config) + (2 + 3 * len(feature_layers(local))) * stream
+    slack = max(_SLACK_BYTES, int(_TPU_SLACK * device_bytes) if model.placement.platform == "tpu" else 0)
+    return bytes_per_device((requests, penalties)) + results + temporary_bytes + slack
+
+
+def rounded_pages(pages: int, needed: int) -> int:
+    """At most 3% fewer, so that a small change in the memory at hand finds the same programs in the cache.
+
+    It doesn't go below the pages that are `needed`, unless it starts there.
+    """
+    dropped = max(0, pages.bit_length() - _POOL_BITS)
+    rounded = pages >> dropped << dropped
+    return max(rounded, needed) if pages >= needed else rounded
+
+
+def reachable_pages(pages: int, page_size: int, model: Decoder, local: LocalModel | None) -> int:
+    """The most of these pages for which a GPU's kernels can address each layer's cache. Only FP8 can lose any."""
+    placement = model.placement
+    if placement.platform != "gpu":
+        return pages
+    splits = [each.split for each in (model, local) if each is not None]
+    page_elements = [page_size * split.kv_heads * 2 * split.config.head_dim // placement.mesh.size for split in splits]
+    for elements in sorted(page_elements):  # Cutting the pool for a narrow cache may bring a wider one out of reach.
+        if not is_reachable(pages * elements, placement.kv_dtype.itemsize):
+            pages = MOST_ELEMENTS // elements
+    return pages
+
+
+def _logit_bytes(model: Decoder, config: SchedulerConfig) -> int:
+    return 4 * config.scored_rows * model.split.vocab_size // model.placement.mesh.size
+
+
+def _estimated_temporary_bytes(model: Decoder, config: SchedulerConfig) -> int:
+    """The larger of the sampler's copies of the logits, and a layer's activations."""
+    shape, shards = model.config, model.placement.mesh.size
+    width = 4 * shape.hidden_size + 3 * model.split.mlp_width // shards
+    if shape.mixture:
+        width = 4 * shape.hidden_size + shape.mixture.per_token * (2 * shape.hidden_size + 3 * shape.mixture.width)
+    return max(3 * _logit_bytes(model, config), config.step_nodes * width * model.placement.dtype.itemsize)

@@ -1,0 +1,93 @@
+"""Starts a host's worker from the leader's choices, so that every host compiles the same programs."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from spectre_jax.compile.compiler import Compilation
+from spectre_jax.config.scheduler import LocalSource, SchedulerConfig
+from spectre_jax.layers.runtime_config import KERNEL_TYPES, Placement
+from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.drafters.loading import DraftCheckpoint, LocalModel, build_local, load_local
+from spectre_jax.parallel.mesh import make_mesh
+from spectre_jax.platform.cpu import load_cpu_kernels
+from spectre_jax.runner.worker import ModelWorker
+from spectre_jax.weights.checkpoint import Checkpoint
+from spectre_jax.weights.loader import load_decoder
+
+logger = logging.getLogger(__name__)
+
+Models = tuple[Decoder, LocalModel | None]
+
+
+class WorkerConfig(NamedTuple):
+    placement: Placement
+    scheduler_config: SchedulerConfig
+    local_placement: Placement | None  # of a draft model or head on the same devices, which has kernels of its own
+
+
+def write_worker_config(worker: WorkerConfig) -> str:
+    def describe(placement: Placement) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(placement).items() if name != "mesh"}
+        kernels = {name: dataclasses.asdict(fields[name]) for name in KERNEL_TYPES}
+        return fields | kernels | {"dtype": placement.dtype.name}
+
+    plan = {
+        "tp_size": worker.placement.mesh.size,
+        "target": describe(worker.placement),
+        "local": worker.local_placement and describe(worker.local_placement),
+        "config": dataclasses.asdict(worker.scheduler_config),
+    }
+    return json.dumps(plan)
+
+
+def read_worker_config(text: str) -> WorkerConfig:
+    plan = json.loads(text)
+    mesh, config = make_mesh(plan["tp_size"]), plan["config"]
+
+    def place(own: dict[str, Any]) -> Placement:
+        own |= {name: kind(**own[name]) for name, kind in KERNEL_TYPES.items()}
+        own["dtype"] = jnp.dtype(own["dtype"])
+        return Placement(mesh, **own)
+
+    config |= {"buckets": tuple(config["buckets"]), "local": config["local"] and LocalSource(**config["local"])}
+    return WorkerConfig(place(plan["target"]), SchedulerConfig(**config), plan["local"] and place(plan["local"]))
+
+
+def start_worker(
+    target: Checkpoint, draft: DraftCheckpoint | None, plan: WorkerConfig, *, progress: bool
+) -> tuple[Decoder, LocalModel | None, ModelWorker]:
+    """`draft` is loaded only if the leader has placed it on the target's devices."""
+    if any(placement and placement.packs for placement in (plan.placement, plan.local_placement)):
+        load_cpu_kernels()  # A follower has yet to.
+    model, local = expected = abstract_models(target, draft, plan.placement, plan.local_placement)
+    with contextlib.closing(Compilation(model, plan.scheduler_config, local)) as compilation:
+        model, local = loaded = _load_models(target, draft, plan, progress=progress)
+        # A checkpoint may hold an output layer, though its config says that the embedding serves as one. Or it may
+        # not be bfloat16, though its config says so.
+        is_as_expected = _configs(loaded) == _configs(expected)
+        programs = compilation.result(progress=progress) if is_as_expected else None
+    return model, local, ModelWorker(model, plan.scheduler_config, local, progress=progress, programs=programs)
+
+
+def abstract_models(
+    target: Checkpoint, draft: DraftCheckpoint | None, placement: Placement, local_placement: Placement | None
+) -> Models:
+    local = build_local(draft.config, target.config, local_placement) if draft and local_placement else None
+    return Decoder(target.config, placement), local
+
+
+def _configs(models: Models) -> list[object]:
+    return [(model.config, model.placement) for model in models if model is not None]
+
+
+def _load_models(target: Checkpoint, draft: DraftCheckpoint | None, plan: WorkerConfig, *, progress: bool) -> Models:
+    model = load_decoder(target, plan.placement, progress=progress)
+    if not (draft and plan.local_placement):
+        return model, None
+    logger.info("%s drafts on the target's own devices", draft.name)
+    return model, load_local(draft, target.config, plan.local_placement, progress=progress)

@@ -1,1 +1,0 @@
-"""The model runner: compiled programs, their inputs, buckets and kernel autotuning."""

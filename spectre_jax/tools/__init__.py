@@ -1,0 +1,1 @@
+"""What `spectre bench`, `check`, `preflight` and `simulate` do."""

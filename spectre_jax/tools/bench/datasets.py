@@ -1,0 +1,155 @@
+"""Reads prompts in the layouts that people have. docs/benchmarking.md lists them."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from spectre_jax.core.errors import InputError
+from spectre_jax.tools.bench import longbench
+from spectre_jax.tools.bench.examples import Example, Messages, named
+from spectre_jax.weights.text_files import read_text
+
+logger = logging.getLogger(__name__)
+
+BUILT_IN = Path(__file__).with_name("prompts.txt")
+# Spec-Bench's runner calls these eight together `mt_bench`, a name that no row has.
+_CATEGORY_GROUPS = {
+    "mt_bench": ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
+}
+_SPACE = re.compile(r"\s*")
+_EXPECTED = 'expected an object with "prompt", "question", "problem", "messages", "conversations" or "turns"'
+
+
+def read_dataset(path: Path | None, category: str | None = None) -> list[Example]:
+    """JSON lines, one JSON array, or text with a prompt on each line. None gives our own few."""
+    path = path or BUILT_IN
+    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file")
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        raise InputError(f"{path}: tables are not read; save the prompts as JSON lines, or one on each line of a .txt")
+    is_json = suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and text.lstrip()[:1] in ("{", "["))
+    # Not `splitlines`, which also splits at characters that may stand inside a prompt.
+    lines = ((number, line.strip()) for number, line in enumerate(text.split("\n"), start=1) if line.strip())
+
+    examples, unasked = [], 0
+    categories = (category, *_CATEGORY_GROUPS.get(category or "", ()))
+    for line, row in _json_rows(text, path) if is_json else lines:
+        if category and not (isinstance(row, dict) and row.get("category") in categories):
+            continue
+        with named(place := f"{path}, line {line}"):
+            if example := _from_longbench(row, place):
+                examples.append(example)
+            elif (prompt := _prompt(row)) is None:
+                unasked += 1
+            else:
+                examples.append(Example(prompt, _answer(row), place))
+    if not examples:
+        raise InputError(f"{path} holds no prompts" + (f" of the category {category}" if category else ""))
+    if unasked:
+        logger.warning("%s: left out %d conversation(s) in which no human speaks", path, unasked)
+    return examples
+
+
+def _json_rows(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Each row, with the line on which it starts."""
+    decoder, at, line = json.JSONDecoder(), 0, 1
+
+    def move(to: int) -> str:
+        nonlocal at, line
+        end = _SPACE.match(text, to).end()  # type: ignore[union-attr]
+        at, line = end, line + text.count("\n", at, end)
+        return text[at : at + 1]
+
+    def invalid(why: str) -> InputError:
+        return InputError(f"{path}, line {line}: not valid JSON ({why})")
+
+    in_array = move(0) == "["
+    ahead = move(at + in_array)
+    while ahead != ("]" if in_array else ""):
+        try:
+            row, end = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            raise invalid(getattr(error, "msg", "too deep or too long")) from error
+        yield line, row
+        ahead = move(end)
+        if in_array and ahead != "]":
+            if ahead != ",":
+                raise invalid("expected , or ]")
+            ahead = move(at + 1)
+    if in_array and move(at + 1):
+        raise invalid("there is more after the array")
+
+
+def _from_longbench(row: Any, place: str) -> Example | None:
+    match row:
+        case dict() if row.keys() & {"messages", "conversations", "conversation"}:
+            return None
+        case {"context": str(context), "input": str(question)}:
+            task = longbench.task_of(row.get("dataset"), question)
+            prompt = task.template.format(context=context, input=question)
+            return Example(prompt, _answer(row), place, raw=task.raw, may_be_cut=True)
+        case {"context": str(context), "question": str(question)}:  # LongBench v2
+            choices = "".join(f"\n({key}) {row[f'choice_{key}']}" for key in "ABCD" if f"choice_{key}" in row)
+            return Example(_filled(f"{context}\n\n{question}{choices}"), _answer(row), place, may_be_cut=True)
+    return None
+
+
+def _prompt(row: Any) -> str | Messages | None:
+    """None for a conversation without a question, of which ShareGPT has many."""
+    match row:
+        case {"messages": list(messages)} | {"prompt": [{"role": _}, *_] as messages}:
+            return _conversation(messages)
+        case {"conversations": list(turns)} | {"conversation": list(turns)}:
+            return _first_question(turns)
+        case {"prompt": text} | {"question": text} | {"problem": text} | {"turns": [text, *_]} | str(text):
+            return _filled(text)
+    raise InputError(_EXPECTED)
+
+
+def _filled(text: Any) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise InputError("a prompt must be a string that isn't empty")
+    return text
+
+
+def _conversation(messages: list[Any]) -> Messages:
+    """Without the answers at its end, which a training set has."""
+    turns = []
+    for message in messages:
+        match message:
+            case {"role": str(), "content": str() | None as content}:
+                turns.append(message | {"content": content or ""})
+            case {"role": str(), "content": list(parts)} if all(map(_is_text_part, parts)):
+                turns.append(message | {"content": "".join(part["text"] for part in parts)})
+            case _:
+                raise InputError('each message needs a "role", and text as its "content"')
+    while turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    if not turns:
+        raise InputError("the conversation has no question")
+    return turns
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def _first_question(turns: list[Any]) -> str | None:
+    for turn in turns:
+        match turn:
+            case {"from": speaker, "value": str(text)} | {"role": speaker, "content": str(text)}:
+                if speaker in ("human", "user") and text.strip():
+                    return text
+            case _:
+                raise InputError('each turn needs "from" and "value"')
+    return None
+
+
+def _answer(row: Any) -> str | None:
+    answer = row.get("answer") if isinstance(row, dict) else None
+    return answer.rpartition("####")[2].strip() if isinstance(answer, str) and "####" in answer else None

@@ -1,0 +1,116 @@
+"""How long a model's steps take: as measured, or by preflight's roofline."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.config.scheduler import SchedulerConfig, buckets_up_to
+from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.drafters.head_weights import Head
+from spectre_jax.models.drafters.loading import DraftConfig, build_local
+from spectre_jax.parallel.mesh import abstract_mesh
+from spectre_jax.platform.defaults import place
+from spectre_jax.runner.sizing import choose_scheduler_config
+from spectre_jax.tools.bench.step_table import StepTable
+from spectre_jax.tools.preflight.hardware import Hardware, parse_hardware
+from spectre_jax.tools.preflight.rehearsal import usable_bytes
+from spectre_jax.tools.preflight.roofline import Workload
+from spectre_jax.weights.checkpoint import read_config
+
+
+class Step(NamedTuple):
+    kind: str  # "prefill" or "decode"; on a drafter "chain" or "tree"; and for a local source "extend" or "draft"
+    rows: int  # after padding
+    sampled: int
+    sequences: int
+    context: int  # their mean
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """One model on its hardware."""
+
+    scheduler_config: SchedulerConfig
+    seconds: Callable[[Step], float]  # on the device
+    host_seconds: float = 0.0  # for each round
+    local_seconds: Callable[[Step], float] | None = None  # of one pass of a source on the same devices
+    devices: int = 1
+
+
+def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost]:
+    """A target's and its drafter's. Each has a pool of a million tokens."""
+    running = max(options.max_running_requests or 1, table.max_running)
+    draft_tokens, context = options.draft_tokens or table.draft_tokens, options.context_length or 1 << 20
+    buckets = buckets_up_to(max(table.prefill_chunk, running * draft_tokens), table.buckets)
+    scheduler_config = SchedulerConfig(0, context, 16, 1 << 16, running, table.prefill_chunk, draft_tokens, buckets)
+
+    def target(step: Step) -> float:
+        return _look_up((step.kind == "prefill" and table.prefill) or table.decode, step.rows)
+
+    def drafter(step: Step) -> float:
+        chain = _look_up(table.chain or table.tree, step.rows)
+        if step.kind == "prefill":
+            return max(table.read_token * step.rows, _look_up(table.chain or table.tree, 1))
+        return _look_up(table.tree, step.rows) if step.kind == "tree" and table.tree else chain
+
+    return Cost(scheduler_config, target), Cost(dataclasses.replace(scheduler_config, drafts=True), drafter)
+
+
+def _look_up(seconds: Mapping[int, float], rows: int) -> float:
+    """Between two measured sizes time is taken to be linear, and past the last, proportional."""
+    sizes = sorted(seconds)
+    return float(np.interp(rows, sizes, [seconds[size] for size in sizes])) * max(1.0, rows / sizes[-1])
+
+
+def from_roofline(
+    model: str,
+    hardware: str,
+    options: EngineOptions,
+    *,
+    drafts: bool,
+    efficiency: float,
+    overhead: float,
+    local: DraftConfig | None = None,
+) -> Cost:
+    """A step takes `overhead` seconds, plus its roofline divided by `efficiency`. `local` shares the devices."""
+    device, count = parse_hardware(hardware)
+    config, placement = read_config(model, options), place(options, abstract_mesh(count), device.platform)
+    decoder, source = Decoder(config, placement), build_local(local, config, placement) if local else None
+    sizes = choose_scheduler_config(decoder, options, usable_bytes(device), drafts=drafts, local=source)
+    seconds = _pass_seconds(decoder, device, efficiency, overhead)
+    local_seconds = None
+    if isinstance(source, Decoder):
+        local_seconds = _pass_seconds(source, device, efficiency, overhead)
+    elif source is not None:
+        local_seconds = _head_seconds(source, device, efficiency, overhead / config.num_layers)
+    return Cost(sizes, seconds, local_seconds=local_seconds, devices=count)
+
+
+def _pass_seconds(model: Decoder, device: Hardware, efficiency: float, overhead: float) -> Callable[[Step], float]:
+    workload = Workload(model, device)
+
+    def seconds(step: Step) -> float:
+        bounds = workload.seconds(sequences=step.sequences, nodes=step.rows, sampled=step.sampled, context=step.context)
+        return overhead + max(bounds.values()) / efficiency
+
+    return seconds
+
+
+def _head_seconds(head: Head, device: Hardware, efficiency: float, layer_overhead: float) -> Callable[[Step], float]:
+    """It drafts as a model of its layers and its vocabulary would. To extend its cache takes only projections."""
+    layers = dataclasses.replace(head.config.layers, vocab_size=head.config.draft_vocab_size)
+    draft = _pass_seconds(Decoder(layers, head.placement), device, efficiency, layer_overhead * layers.num_layers)
+    keys_and_values = 2 * layers.num_layers * layers.num_kv_heads * layers.head_dim
+    weights = layers.hidden_size * (head.config.num_taps * head.config.target_hidden_size + keys_and_values)
+    weights //= head.placement.mesh.size
+    reading = weights * head.placement.dtype.itemsize / device.bytes_per_second
+
+    def seconds(step: Step) -> float:
+        if step.kind != "extend":
+            return draft(step)
+        return layer_overhead + max(reading, 2 * weights * step.rows / device.flops) / efficiency
+
+    return seconds

@@ -1,0 +1,83 @@
+"""Records a trace. The target answers first, and then the drafter guesses along, so one is loaded at a time."""
+
+import contextlib
+import dataclasses
+import gc
+from collections.abc import Sequence
+
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.core.batch import DraftNode, Expansion, Guesses
+from spectre_jax.core.errors import InputError
+from spectre_jax.core.params import SamplingParams
+from spectre_jax.core.request import PagedSequence, SamplingMetadata
+from spectre_jax.core.tree import MAX_NODES
+from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.draft_placement import open_drafter
+from spectre_jax.engine.engine import Engine
+from spectre_jax.frontend.generation import stream
+from spectre_jax.frontend.prompts import check_length
+from spectre_jax.tools.bench.examples import Example, fit
+from spectre_jax.tools.simulate.trace import Answer, Trace
+from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
+from spectre_jax.weights.tokenizer import Tokenizer
+
+
+def record(
+    model: str, options: EngineOptions, examples: Sequence[Example], params: SamplingParams, *, raw: bool
+) -> Trace:
+    """Request `i` has the seed `i`, as in `spectre bench`."""
+    if not options.draft_model or options.nnodes > 1:
+        raise InputError("a trace is recorded on one host, and needs --draft-model")
+    checkpoint = open_checkpoint(model, options)
+    tokenizer = Tokenizer(checkpoint)
+    draft = open_drafter(options.draft_model, checkpoint, tokenizer, options)
+    if not isinstance(draft, Checkpoint):
+        raise InputError(
+            f"{draft.name} is a head, and a trace is a whole model's; `spectre simulate` takes --acceptance"
+        )
+    prompts: list[list[int]] = []
+
+    def encode(_: Tokenizer, target_context: int) -> None:
+        context = min(draft.config.max_positions, target_context)
+        for example in fit(examples, tokenizer, context, params.max_new_tokens):
+            prompts.append(example.encode(tokenizer, raw=raw))
+            with example.named():
+                check_length(prompts[-1], context - params.max_new_tokens)
+
+    plain = dataclasses.replace(options, mode="plain")
+    with contextlib.closing(Deployment(model, plain, progress=True, precheck=encode)) as target:
+        jobs = [(each, dataclasses.replace(params, seed=seed, ignore_eos=True)) for seed, each in enumerate(prompts)]
+        outputs = {each.index: each.output_ids for each in stream(target, jobs)}
+    del target
+    gc.collect()
+
+    length = max(map(len, prompts)) + params.max_new_tokens
+    own = EngineOptions(
+        dtype=options.dtype, tp_size=options.draft_tp_size, max_running_requests=1, context_length=length
+    )
+    with contextlib.closing(Deployment(options.draft_model, own, draft_address=("127.0.0.1", 0))) as drafter:
+        answers = [
+            _guess_along(drafter.loop.engine, prompt, outputs[seed], SamplingMetadata(each, seed, len(prompt)))
+            for seed, (prompt, each) in enumerate(jobs)
+        ]
+    source = f"{model} drafted by {options.draft_model}, at temperature {params.temperature:g}"
+    return Trace(format=1, source=source, answers=answers)
+
+
+def _guess_along(idle: Engine, prompt: list[int], output: list[int], sampling: SamplingMetadata) -> Answer:
+    """The answer goes through the drafter as trees without branches."""
+    runner, config = idle.runner, idle.runner.scheduler_config
+    tokens = [min(token, config.vocab_size - 1) for token in prompt + output]
+    sequence, guesses = PagedSequence(tokens), list[Guesses]()
+    idle.pool.reserve(sequence, len(tokens))
+    while unread := min(config.prefill_chunk, len(prompt) - 1 - sequence.computed):
+        runner.prefill({sequence: unread})
+        sequence.computed += unread
+    while path := tokens[sequence.computed : -1][: min(config.scored_rows, MAX_NODES)]:
+        sequence.tokens = tokens[: sequence.computed + 1]
+        nodes = [DraftNode(token, depth, depth, (2 << depth) - 1) for depth, token in enumerate(path)]
+        guesses += runner.grow([Expansion(sequence, sampling, 1.0, nodes)])
+        sequence.computed += len(path)
+    idle.pool.roll_back(sequence, 0)
+    rounded = [[(token, round(chance, 6)) for token, chance in each] for each in guesses]
+    return Answer(prompt=prompt, output=output, guesses=rounded)

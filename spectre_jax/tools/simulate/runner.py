@@ -1,0 +1,180 @@
+"""Stands in for the model runner and its device: steps take simulated time, and tokens come from a `Model`."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Protocol
+
+import numpy as np
+
+from spectre_jax.core.batch import NO_SOURCE, Batch, Expansion, Guesses, Move, Proposal, RunnerOutput, VerifiedNodes
+from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
+from spectre_jax.core.tree import NO_DRAFT, TokenTree
+from spectre_jax.tools.simulate.costs import Cost, Step
+from spectre_jax.tools.simulate.local_source import grow_tree
+from spectre_jax.tools.simulate.selection import select_drafts
+from spectre_jax.tools.simulate.world import World
+
+
+class Model(Protocol):
+    """What stands at `position`, after the token `previous`."""
+
+    def next_token(self, sampling: SamplingMetadata, position: int, previous: int) -> int: ...
+
+    def guesses(self, sampling: SamplingMetadata, position: int, previous: int, sharpness: float) -> Guesses: ...
+
+
+@dataclasses.dataclass
+class SimulatedStep:
+    """Has what the engine reads of a `PendingStep`."""
+
+    batch: Batch
+    output: RunnerOutput
+    ends_at: float
+    world: World
+    awaits_masks: bool = False
+    local_seconds: float = 0.0
+
+    @property
+    def ready(self) -> bool:
+        return self.world.now >= self.ends_at
+
+
+class SimulatedRunner:
+    """Has `ModelRunner`'s methods. Like a device, it runs ahead of what the host has committed."""
+
+    def __init__(self, model: Model, cost: Cost, world: World) -> None:
+        """On a target, the guesses of `model` are those of its local source."""
+        self.scheduler_config = cost.scheduler_config
+        self.model = model
+        self.cost = cost
+        self.busy_seconds = 0.0
+        self._world = world
+        self._free_at = 0.0
+        self._tokens: dict[int | None, list[int]] = {}  # by slot
+
+    def dispatch(self, batch: Batch) -> SimulatedStep:
+        if self.cost.host_seconds:
+            self._world.sleep(self.cost.host_seconds)
+        self._tokens |= {request.slot: list(request.sequence.tokens) for request in batch.admitted}
+        tokens = {request: self._tokens[request.slot] for request in batch.sampled}
+        contexts = [len(tokens[request]) - 1 for request in batch.decodes] + [chunk.start for chunk in batch.prefills]
+        kind = "prefill" if any(chunk.end - chunk.start > 1 for chunk in batch.prefills) else "decode"
+        start, local = self._world.now, batch.proposal.local
+        for catch_up in batch.catch_ups:
+            self._queue_extend(catch_up.starts, catch_up.num_nodes)
+        draft_locally = functools.partial(self._draft_locally, batch.proposal, tokens)
+        drafts = select_drafts(batch.proposal, tokens, self.scheduler_config, draft_locally)
+        if local and local.timed:
+            self._world.sleep_until(max(start, self._free_at))
+        self._queue(kind, contexts, batch.num_nodes, batch.num_rows)
+        ends_at = self._free_at
+        if self.scheduler_config.local_algorithm not in (None, "STANDALONE"):
+            self._queue_extend(contexts, batch.num_nodes)
+        elif self.scheduler_config.local and (chunks := batch.prefills):
+            self._queue_extend([each.start for each in chunks], sum(each.end - each.start for each in chunks))
+
+        output, nodes = RunnerOutput([], [], [], local_seconds=self._world.now - start), []
+        for request in batch.sampled:
+            source, draft = drafts.get(request, (NO_SOURCE, NO_DRAFT))
+            new = self.verify(request, tokens[request], draft) if len(tokens[request]) < request.max_len else []
+            tokens[request] += new
+            output.tokens.append(new)
+            output.drafted.append(len(draft))
+            output.sources.append(source)
+            path = draft.follow(new[:-1])
+            nodes += [(source, rank, chance, rank in path) for rank, chance in enumerate(draft.chances)]
+        if nodes:
+            output.nodes = VerifiedNodes(*map(np.array, zip(*nodes, strict=True)))
+        return SimulatedStep(batch, output, ends_at, self._world, local_seconds=output.local_seconds)
+
+    def verify(self, request: Request, tokens: list[int], draft: TokenTree) -> list[int]:
+        """The draft's tokens that hold, and then the target's own."""
+        new = [self.model.next_token(request.sampling, len(tokens), tokens[-1])]
+        while len(draft.follow(new)) == len(new):
+            new.append(self.model.next_token(request.sampling, len(tokens) + len(new), new[-1]))
+        return new
+
+    def wait(self, step: SimulatedStep) -> None:
+        if not step.ready:
+            self._world.sleep_until(step.ends_at)
+
+    def collect(self, step: SimulatedStep) -> RunnerOutput:
+        return step.output
+
+    def prefill(self, chunks: dict[PagedSequence, int]) -> None:
+        self._run("prefill" if max(chunks.values()) > 1 else "decode", chunks, sum(chunks.values()), 0)
+
+    def draft(self, jobs: list[tuple[PagedSequence, SamplingMetadata, int]]) -> list[list[int]]:
+        self._run("chain", [job[0] for job in jobs], len(jobs), len(jobs), times=max(job[2] for job in jobs))
+        drafts = []
+        for sequence, sampling, steps in jobs:
+            tokens, first = sequence.tokens[-1:], len(sequence.tokens) + sampling.skipped
+            for position in range(first, first + steps):
+                tokens.append(self.model.guesses(sampling, position, tokens[-1], 1.0)[0][0])
+            drafts.append(tokens[1:])
+        return drafts
+
+    def grow(self, expansions: list[Expansion]) -> list[Guesses]:
+        rows = sum(len(expansion.nodes) for expansion in expansions)
+        self._run("tree", [expansion.sequence for expansion in expansions], rows, rows)
+        return [
+            self.model.guesses(sampling, len(sequence.tokens) + sampling.skipped + node.depth, node.token, sharpness)
+            for sequence, sampling, sharpness, nodes in expansions
+            for node in nodes
+        ]
+
+    def move(self, moves: list[Move]) -> None:
+        """There is no KV to move."""
+
+    def local_pass_seconds(self, requests: int) -> float:
+        """As a warm-up times it: with no context."""
+        assert self.cost.local_seconds
+        return self.cost.local_seconds(self._local_step([0] * requests, requests))
+
+    def _draft_locally(
+        self, proposal: Proposal, tokens: dict[Request, list[int]], requests: list[Request]
+    ) -> list[TokenTree]:
+        config, local = self.scheduler_config, proposal.local
+        assert config.local
+        assert local
+        assert self.cost.local_seconds
+        count = len(local.requests)
+        steps = min(local.steps, config.local_depth(count))
+        # A draft model's first pass is the one in which it catches up.
+        passes = 1 if config.local.block_size else steps - (config.local.algorithm == "STANDALONE")
+        step = self._local_step([len(tokens[request]) for request in requests], count)
+        self._occupy(passes * self.cost.local_seconds(step))
+
+        def tree(request: Request, known: list[int]) -> TokenTree:
+            def guess(depth: int, token: int) -> Guesses:
+                return self.model.guesses(request.sampling, len(known) + depth, token, local.sharpness)
+
+            depth = min(steps, proposal.max_depth, request.max_len - len(known) - 1)
+            return grow_tree(guess, known[-1], depth=depth, width=config.local_width(count), fan=proposal.max_fan)
+
+        return [tree(request, tokens[request]) for request in requests]
+
+    def _local_step(self, contexts: list[int], count: int) -> Step:
+        config, padded = self.scheduler_config, self.scheduler_config.local_bucket(count)
+        rows = sampled = padded * config.local_width(count)
+        if config.local and config.local.block_size:
+            rows, sampled = padded * config.local.block_size, padded * config.local_depth(count)
+        return Step("draft", rows, sampled, len(contexts), sum(contexts) // len(contexts))
+
+    def _queue_extend(self, contexts: list[int], rows: int) -> None:
+        assert self.cost.local_seconds
+        step = Step("extend", self.scheduler_config.bucket(rows), 0, len(contexts), sum(contexts) // len(contexts))
+        self._occupy(self.cost.local_seconds(step))
+
+    def _run(self, kind: str, sequences: Iterable[PagedSequence], rows: int, sampled: int, times: int = 1) -> None:
+        self._queue(kind, [sequence.computed for sequence in sequences], rows, sampled, times)
+        self._world.sleep_until(self._free_at)
+
+    def _queue(self, kind: str, contexts: list[int], rows: int, sampled: int, times: int = 1) -> None:
+        step = Step(kind, self.scheduler_config.bucket(rows), sampled, len(contexts), sum(contexts) // len(contexts))
+        self._occupy(times * self.cost.seconds(step))
+
+    def _occupy(self, seconds: float) -> None:
+        self.busy_seconds += seconds
+        self._free_at = max(self._free_at, self._world.now) + seconds

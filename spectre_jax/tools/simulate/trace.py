@@ -1,0 +1,71 @@
+"""An acceptance trace: a target's answers, and what a drafter guessed at each of their tokens."""
+
+import random
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import pydantic
+
+from spectre_jax.core.tree import MAX_FAN
+from spectre_jax.tools.bench.files import read_model
+
+_Token = Annotated[int, pydantic.Field(ge=0, lt=1 << 30)]
+_Guess = tuple[_Token, Annotated[float, pydantic.Field(ge=0, le=1.001)]]
+_NEXT_GUESS = 0.45  # the chance that a later guess is right, if none before it was; about SmolLM2's
+_ASSUMED_VOCAB = 100_000
+
+
+class Answer(pydantic.BaseModel):
+    prompt: list[_Token] = pydantic.Field(min_length=1)
+    output: list[_Token] = pydantic.Field(min_length=2)
+    # For each token of `output`, the drafter's likeliest tokens and their chances, given all that came before.
+    guesses: list[Annotated[list[_Guess], pydantic.Field(min_length=1, max_length=MAX_FAN)]]
+
+    @pydantic.model_validator(mode="after")
+    def _guesses_each_token(self) -> Self:
+        if len(self.guesses) != len(self.output):
+            raise ValueError("an answer needs a list of guesses for each token of its output")
+        return self
+
+
+class Trace(pydantic.BaseModel):
+    format: Literal[1]
+    source: str
+    answers: list[Answer] = pydantic.Field(min_length=1)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return read_model(path, cls, "a trace from `spectre trace`")
+
+    @classmethod
+    def assumed(cls, acceptance: float, answers: int, prompt_tokens: int, new_tokens: int) -> Self:
+        """Each guess is right independently. No text repeats, and the drafter is never surer of one token than another.
+
+        Real traces do better on both counts, by prompt lookup and by spending nodes where the drafter is in doubt.
+        """
+        draw = random.Random(0)
+        chances = [acceptance, *((1 - acceptance) * _NEXT_GUESS * (1 - _NEXT_GUESS) ** n for n in range(MAX_FAN - 1))]
+
+        def answer() -> Answer:
+            tokens = draw.choices(range(MAX_FAN, _ASSUMED_VOCAB), k=prompt_tokens + new_tokens)
+            ranks = draw.choices(range(MAX_FAN + 1), [*chances, max(0.0, 1 - sum(chances))], k=new_tokens)
+            output = tokens[prompt_tokens:]
+            guesses = [list(enumerate(chances, token - rank)) for token, rank in zip(output, ranks, strict=True)]
+            return Answer.model_construct(prompt=tokens[:prompt_tokens], output=output, guesses=guesses)
+
+        return cls(format=1, source="assumed, and independent", answers=[answer() for _ in range(answers)])
+
+    @property
+    def acceptance(self) -> float:
+        """How often the drafter's first guess is right."""
+        pairs = [pair for each in self.answers for pair in zip(each.output, each.guesses, strict=True)]
+        return sum(token == guesses[0][0] for token, guesses in pairs) / len(pairs)
+
+    @property
+    def new_tokens(self) -> int:
+        return min(len(answer.output) for answer in self.answers)
+
+    @property
+    def vocab_size(self) -> int:
+        guessed = max(token for answer in self.answers for guesses in answer.guesses for token, _ in guesses)
+        return 1 + max(guessed, *(max(answer.prompt + answer.output) for answer in self.answers))

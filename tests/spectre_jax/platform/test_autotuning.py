@@ -1,0 +1,91 @@
+"""The check at start-up, with interpreted kernels, some of them broken on purpose."""
+
+import dataclasses
+import logging
+
+import jax.numpy as jnp
+import pytest
+
+from kernels_pallas.tree_attention.api import Backend
+from spectre_jax import SpectreError
+from spectre_jax.platform.autotuning import autotune
+from spectre_jax.platform.kernel_cases import attention
+from spectre_jax.platform.kernel_cases.attention import AttentionSizes
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, Trial
+
+SIZES = AttentionSizes(4, 2, 64, 32, jnp.dtype("bfloat16"))
+SMALL, LARGE = Backend("triton", True, 16), Backend("triton", True, 32)
+CONTEST = AutotuneJob("attention", SIZES, [SMALL, LARGE], "--attention-backend xla needs none")
+
+
+@pytest.fixture(autouse=True)
+def timed(monkeypatch, tmp_path, caplog):
+    """The kernels that have been timed. The larger block is made the faster."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    caplog.set_level(logging.INFO, "spectre_jax")
+    kernels = []
+    monkeypatch.setattr(Trial, "seconds", lambda _, kernel: kernels.append(kernel) or 1 / kernel.block_slots)
+    return kernels
+
+
+def sabotage(monkeypatch, broken, fault):
+    attend = attention.attend
+    monkeypatch.setattr(
+        attention, "attend", lambda kernel, *args: attend(kernel, *(fault(*args) if kernel in broken else args))
+    )
+
+
+def crash(*_):
+    raise RuntimeError("out of shared memory\nand a long trace")
+
+
+FAULTS = {
+    "ignores the tree": (lambda q, c, b: (q, c, b._replace(ancestors=b.ancestors | 2)), "off the reference"),
+    "reads an unused slot": (lambda q, c, b: (q, c, b._replace(prefix=b.prefix + 1)), "inf off the reference"),
+    "won't compile": (crash, "RuntimeError: out of shared memory"),
+}
+
+
+def test_fastest_kernel_is_chosen_logged_and_remembered(timed, caplog):
+    assert autotune(CONTEST) == LARGE
+    assert "triton in blocks of 32 (interpreted), the fastest of 2 that passed on cpu" in caplog.text
+    timed.clear()
+    assert (autotune(CONTEST), timed) == (LARGE, [])
+    assert "as checked before" in caplog.text
+    autotune(dataclasses.replace(CONTEST, sizes=dataclasses.replace(SIZES, heads=2)))
+    assert timed == [SMALL, LARGE]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_kernel_that_fails_is_reported_at_every_start_and_never_chosen(fault, monkeypatch, timed, caplog):
+    sabotage(monkeypatch, [LARGE], FAULTS[fault][0])
+    assert [autotune(CONTEST), autotune(CONTEST)] == timed == [SMALL, SMALL]
+    errors = [record.getMessage() for record in caplog.records if record.levelno == logging.ERROR]
+    assert len(errors) == 2
+    assert all("blocks of 32" in error and FAULTS[fault][1] in error for error in errors)
+
+
+def test_a_full_size_trial_takes_the_tpu_kernel_past_the_pages_in_scalar_memory(monkeypatch):
+    monkeypatch.setattr(attention, "_KV_BYTES", 1 << 20)
+    trials = AttentionSizes(1, 1, 64, 128, jnp.dtype("bfloat16")).trials(small=False)
+    (trial,) = [each for each in trials if each.name == "long verify"]
+    assert trial.args[2].page_table.nbytes > 1 << 19
+    assert trial.error_of(trial.op(Backend("tpu", True), *trial.args)) < trial.tolerance
+
+
+def test_nothing_stands_in_when_every_kernel_fails(monkeypatch):
+    sabotage(monkeypatch, [SMALL, LARGE], crash)
+    with pytest.raises(SpectreError, match=r"no attention kernel passed .* --attention-backend xla"):
+        autotune(CONTEST)
+
+
+def test_damaged_or_unwritable_record_only_costs_a_check(tmp_path, timed, caplog):
+    autotune(CONTEST)
+    (record,) = (tmp_path / "spectre-jax" / "kernels" / "cpu").iterdir()
+    record.write_bytes(b"\xff\x00")
+    assert autotune(CONTEST) == LARGE
+    record.unlink()
+    record.mkdir()
+    assert autotune(CONTEST) == LARGE
+    assert len(timed) == 6
+    assert "cannot write" in caplog.text

@@ -1,0 +1,61 @@
+"""The sizes that default flags give on accelerators that we only describe."""
+
+import pytest
+
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.models.decoder import Decoder
+from spectre_jax.parallel.mesh import abstract_mesh
+from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, place
+from spectre_jax.runner.sizing import choose_scheduler_config, with_pool
+from tests.support.configs import QWEN3_06B, QWEN3_32B, parameter_count
+
+OPTIONS = EngineOptions(draft_model="small")
+H100_BYTES = GPU_MEMORY_SHARE * 85e9
+
+
+def model(config, platform="gpu"):
+    return Decoder(ModelConfig.from_json(config), place(OPTIONS, abstract_mesh(1), platform))
+
+
+@pytest.fixture(scope="module")
+def pair():
+    return model(QWEN3_32B), model(QWEN3_06B)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
+def test_padding_is_at_most_a_quarter_of_the_live_rows_above_64(platform):
+    config = choose_scheduler_config(model(QWEN3_06B | dict(num_hidden_layers=1), platform), OPTIONS, 180e9)
+    assert config.step_nodes >= 128
+    assert all(rows <= config.bucket(rows) <= 1.25 * rows for rows in range(65, config.step_nodes + 1))
+
+
+@pytest.mark.parametrize(("gibibytes", "chunk"), [(24, 2048), (40, 4096), (80, 8192), (140, 8192), (179, 16384)])
+def test_prefill_chunk_is_the_one_that_sglang_gives_such_a_card(pair, gibibytes, chunk):
+    assert choose_scheduler_config(pair[1], OPTIONS, GPU_MEMORY_SHARE * gibibytes * 2**30).prefill_chunk == chunk
+
+
+@pytest.mark.parametrize("temporary_bytes", [10**9, 3 * 10**9])
+def test_32b_and_its_drafter_share_an_h100_and_the_pool_takes_what_the_steps_leave(pair, temporary_bytes):
+    target, drafter = pair
+    estimated = choose_scheduler_config(target, OPTIONS, H100_BYTES, local=drafter)
+    config = with_pool(estimated, target, OPTIONS, drafter, H100_BYTES, temporary_bytes)
+    weights = 2 * (parameter_count(QWEN3_32B) + parameter_count(QWEN3_06B))
+    pools = config.num_pages * config.page_size * (64 + 28) * 8 * 256 * 2  # layers, KV heads, a key and a value, bytes
+    assert 1e9 < H100_BYTES - weights - pools - temporary_bytes < 2.2e9  # logits, penalties, and some slack
+
+
+def test_small_change_in_the_memory_at_hand_leaves_the_pool_and_so_the_programs_alone(pair):
+    pools = {choose_scheduler_config(pair[1], OPTIONS, H100_BYTES + extra * 2e7).num_pages for extra in range(20)}
+    assert len(pools) <= 2
+
+
+@pytest.mark.parametrize(
+    ("card_bytes", "tokens", "gibibytes"),
+    [(50e9, None, (1, 1.9)), (110e9, None, (2, 2)), (110e9, 1_500_000, (2, 2)), (180e9, None, (4.01, 8))],
+)
+def test_a_gpus_fp8_pool_avoids_the_sizes_that_its_kernels_cannot_address(card_bytes, tokens, gibibytes):
+    options = EngineOptions(kv_cache_dtype="fp8_e4m3", max_total_tokens=tokens)
+    small = Decoder(ModelConfig.from_json(QWEN3_06B), place(options, abstract_mesh(1), "gpu"))
+    config = choose_scheduler_config(small, options, card_bytes)
+    assert gibibytes[0] <= config.num_pages * config.page_size * 8 * 256 / 2**30 <= gibibytes[1]  # a layer's

@@ -1,0 +1,120 @@
+"""Every program lowers for a TPU. That needs no libtpu, and so shows less than tests/compilers does."""
+
+import dataclasses
+
+import jax
+import jax.extend
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from spectre_jax.compile.compiler import lowerings_for
+from spectre_jax.config.model import ModelConfig, is_head
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.drafters.head_config import parse_head_config
+from spectre_jax.models.drafters.loading import build_local, layers_of
+from spectre_jax.parallel.mesh import abstract_mesh
+from spectre_jax.platform.defaults import place
+from spectre_jax.runner.sizing import choose_scheduler_config
+from spectre_jax.tools.preflight.rehearsal import local_keys, with_first_kernels
+from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head, dspark_head
+
+SMEM_BYTES = 1 << 20  # from v4 on, in JAX's tpu_info.py
+OPTIONS = EngineOptions(drafter="any:1")
+TARGET = QWEN3_32B | {"num_hidden_layers": 4}
+DRAFTERS = {
+    "draft model": QWEN3_06B | {"num_hidden_layers": 1},
+    "EAGLE-3": EAGLE3_HEAD,
+    "DFlash": dflash_head(TARGET, num_layers=1),
+    "DSpark": dspark_head(TARGET, num_layers=1),
+}
+
+
+def tpu_mesh():
+    axes, device = abstract_mesh(8), AbstractDevice("TPU v6 lite", 1, "tpu")
+    return AbstractMesh(axes.axis_sizes, axes.axis_names, axes.axis_types, abstract_device=device)
+
+
+def on_tpu(config):
+    return with_first_kernels(config, OPTIONS, place(OPTIONS, tpu_mesh(), "tpu"))
+
+
+def lowered(lowering):
+    with jax.sharding.use_abstract_mesh(tpu_mesh()):
+        return lowering.func.__self__.trace(*lowering.args).lower(lowering_platforms=("tpu",)).as_text()
+
+
+def attends(text):
+    return "tpu_custom_call" in text and "tree_attention_tpu" in text
+
+
+@pytest.mark.parametrize(("config", "drafts"), [(QWEN3_32B, True), (QWEN3_235B, False)], ids=["drafter", "MoE target"])
+def test_programs_lower_with_the_tpu_kernels(config, drafts):
+    config = ModelConfig.from_json(config | {"num_hidden_layers": 1})
+    model = Decoder(config, on_tpu(config))
+    lowerings = lowerings_for(model, choose_scheduler_config(model, OPTIONS, 32e9, drafts=drafts))
+
+    for name, key in {key[0]: key for key in sorted(lowerings)}.items():  # each program's largest bucket
+        text, runs_layers = lowered(lowerings[key]), name in ("forward", "layers", "draft")
+        assert attends(text) == runs_layers, name
+        assert ("grouped_matmul_tpu" in text) == (runs_layers and bool(config.mixture)), name
+
+
+@pytest.mark.parametrize("raw", DRAFTERS.values(), ids=DRAFTERS)
+def test_local_programs_lower_with_the_tpu_kernels(raw):
+    config = ModelConfig.from_json(TARGET)
+    draft = parse_head_config(raw) if is_head(raw) else ModelConfig.from_json(raw)
+    model, local = Decoder(config, on_tpu(config)), build_local(draft, config, on_tpu(layers_of(draft)))
+    sizes = choose_scheduler_config(model, OPTIONS, 32e9, local=local)
+    lowerings, keys = lowerings_for(model, sizes, local), local_keys(sizes)
+
+    assert attends(lowered(lowerings[keys["local_draft"]]))
+    # A head's context needs only keys and values.
+    assert attends(lowered(lowerings[keys["local_extend"]])) != is_head(raw)
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def scalar_bytes(call):
+    """Of a kernel's operands and scratch in SMEM, where a vector is padded to 128 words."""
+    refs = [var.aval for var in call.params["jaxpr"].invars if "smem" in str(var.aval.memory_space).lower()]
+    return sum(4 * 128 * -(-ref.size // 128) for ref in refs)
+
+
+@pytest.mark.parametrize(
+    ("context", "options"),
+    [
+        (40_960, {}),
+        (262_144, {}),
+        (262_144, dict(max_running_requests=1024, speculative_num_draft_tokens=8, kv_cache_dtype="fp8_e4m3")),
+        (1_048_576, dict(page_size=16, chunked_prefill_size=32_768)),
+        (1_048_576, dict(max_running_requests=1, page_size=256)),
+    ],
+    ids=str,
+)
+def test_kernels_take_at_most_half_of_scalar_memory_and_write_kv_without_a_scatter(context, options):
+    config = ModelConfig.from_json(QWEN3_235B | {"num_hidden_layers": 1, "max_position_embeddings": context})
+    options = dataclasses.replace(OPTIONS, **options)
+    model = Decoder(config, with_first_kernels(config, options, place(options, tpu_mesh(), "tpu")))
+    sizes = choose_scheduler_config(model, options, 100e9, drafts=True)
+    assert sizes.context_length == context
+    lowerings, pool_values = lowerings_for(model, sizes), sizes.num_pages * sizes.page_size * 2 * config.head_dim
+
+    names = set()
+    for key in {key[0]: key for key in sorted(lowerings)}.values():  # each program's largest bucket
+        if key[0] not in ("forward", "layers", "draft", "compact"):
+            continue
+        with jax.sharding.use_abstract_mesh(tpu_mesh()):
+            traced = lowerings[key].func.__self__.trace(*lowerings[key].args)
+        for equation in equations(traced.jaxpr.jaxpr):
+            if equation.primitive.name == "pallas_call":
+                names.add(equation.params["name"])
+                assert 0 < scalar_bytes(equation) <= SMEM_BYTES // 2, (key, equation.params["name"])
+            elif equation.primitive.name.startswith("scatter"):
+                assert equation.outvars[0].aval.size < pool_values, key
+    assert names == {"tree_attention_tpu", "write_kv_tpu", "grouped_matmul_tpu"}
