@@ -13,10 +13,10 @@ import statistics
 
 from benchmarks.script import chosen_prompts, pair_parser, run
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.core.draft_messages import DraftOrder, DraftReply
+from spectre_jax.core.draft_messages import DraftReply, DraftRequest
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import PagedSequence, Request, common_prefix
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import RunningEngine, build_engine
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
 from spectre_jax.speculation.remote.compression import Compression
@@ -27,7 +27,7 @@ _TARGETS = itertools.count()  # A new one for each replay, so that none finds it
 
 def answer(model: str, prompts: list[str], max_new_tokens: int) -> list[Request]:
     options = EngineOptions(max_running_requests=min(len(prompts), 16))
-    with contextlib.closing(Deployment(model, options, progress=True)) as target:
+    with contextlib.closing(build_engine(model, options, progress=True)) as target:
         params = SamplingParams(temperature=0, max_new_tokens=max_new_tokens)
         jobs = [(encode_question(target.tokenizer, prompt), params) for prompt in prompts]
         finished = [generation for generation in stream(target, jobs) if generation.finish_reason]
@@ -37,7 +37,7 @@ def answer(model: str, prompts: list[str], max_new_tokens: int) -> list[Request]
     ]
 
 
-def replay(drafter: Deployment, answered: Request, rule: Compression, steps: int) -> dict[str, float]:
+def replay(drafter: RunningEngine, answered: Request, rule: Compression, steps: int) -> dict[str, float]:
     """One request's totals."""
     tokens, prompt_len, target = answered.sequence.tokens, answered.sampling.prompt_len, next(_TARGETS)
     request = Request(0, PagedSequence(tokens), answered.sampling, len(tokens))
@@ -48,7 +48,7 @@ def replay(drafter: Deployment, answered: Request, rule: Compression, steps: int
     totals = collections.defaultdict[str, float](float, kept=state.cut.kept(prompt_len))
     committed = prompt_len + 1
     while committed < len(tokens):
-        drafter.loop.draft(target, DraftOrder(committed, [state.job(committed, [], steps)], []), replies.put)
+        drafter.loop.draft(target, DraftRequest(committed, [state.job(committed, [], steps)], []), replies.put)
         reply = replies.get()
         gained = min(common_prefix(reply.drafts[0].spine(), tokens[committed:]) + 1, len(tokens) - committed)
         committed += gained
@@ -70,7 +70,7 @@ def main() -> bool:
     answers = answer(args.model, chosen_prompts(args), args.max_new_tokens)
 
     options = EngineOptions(max_running_requests=1)
-    with contextlib.closing(Deployment(args.draft_model, options, draft_address=("127.0.0.1", 0))) as drafter:
+    with contextlib.closing(build_engine(args.draft_model, options, draft_address=("127.0.0.1", 0))) as drafter:
         # Shares take turns on each prompt, so that a noisy machine slows them alike.
         by_prompt = [[replay(drafter, each, rule, steps) for rule in rules] for each in answers]
     for rule, replays in zip(rules, zip(*by_prompt, strict=True), strict=True):

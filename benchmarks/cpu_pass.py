@@ -20,21 +20,21 @@ from benchmarks.script import run
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import RunningEngine, build_engine
 from spectre_jax.frontend.generation import stream
 from spectre_jax.platform.cpu import describe_weights, kernel_threads
 
 _BYTES = 1 << 30  # far more than any cache
 
 
-def _prefill_seconds(engine: Deployment, tokens: int) -> float:
+def _prefill_seconds(engine: RunningEngine, tokens: int) -> float:
     engine.loop.flush_cache().result()
     prompt, start = [index % engine.model.config.vocab_size for index in range(tokens)], time.perf_counter()
     list(stream(engine, [(prompt, SamplingParams(temperature=0, max_new_tokens=1))]))
     return time.perf_counter() - start
 
 
-def _matrix_sizes(wide: Deployment, packed: Deployment) -> tuple[int, int]:
+def _matrix_sizes(wide: RunningEngine, packed: RunningEngine) -> tuple[int, int]:
     """The weights that a row is multiplied by, and their bytes in the packed model."""
     leaves = [jax.tree.leaves((each.model.blocks, each.model.output_layer)) for each in (wide, packed)]
     return sum(leaf.size for leaf in leaves[0]), sum(leaf.nbytes for leaf in leaves[1])
@@ -49,14 +49,14 @@ def main() -> bool:
     args = parser.parse_args()
     with contextlib.ExitStack() as stack:
 
-        def deploy(dtype: str) -> Deployment:
+        def deploy(dtype: str) -> RunningEngine:
             context = args.prompt_tokens + 16
             sizes = {"max_running_requests": 32, "context_length": context, "max_total_tokens": 2 * context}
             options = EngineOptions(dtype=dtype, quantization=args.quantization, **sizes)
-            return stack.enter_context(contextlib.closing(Deployment(args.model, options, progress=True)))
+            return stack.enter_context(contextlib.closing(build_engine(args.model, options, progress=True)))
 
         packed = deploy("auto")
-        if not packed.model.placement.packs or packed.model.config.mixture:
+        if not packed.model.runtime.packs or packed.model.config.mixture:
             raise InputError("this needs a dense model that runs on the CPU's kernels")
         engines, limits = {"kernels": packed, "float32": deploy("float32")}, Limits()
         memory = np.ones(_BYTES, np.uint8)
@@ -72,7 +72,7 @@ def main() -> bool:
 
     median = {key: statistics.median(values) for key, values in samples.items()}
     bandwidth, flops = median["limit", "bytes"], median["limit", "flops"]
-    print(f"{describe_weights(packed.model.placement)} on {kernel_threads()} core(s)")
+    print(f"{describe_weights(packed.model.runtime)} on {kernel_threads()} core(s)")
     print(f"Memory gives {bandwidth / 1e9:.1f} GB/s, and arithmetic {flops / 1e9:.0f} GFLOP/s.")
     for rows in (size for size in packed.scheduler_config.coarse_buckets if ("kernels", size) in median):
         ours, padded = median["kernels", rows], engines["float32"].scheduler_config.bucket(rows)

@@ -14,7 +14,7 @@ import time
 from benchmarks.script import chosen_prompts, pair_parser, run
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import build_engine
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
 
@@ -29,7 +29,7 @@ def main() -> bool:
         draft_model=args.draft_model, draft_placement="process", max_running_requests=1, chunked_prefill_size=32
     )
 
-    with contextlib.closing(Deployment(args.model, options, progress=True)) as target:
+    with contextlib.closing(build_engine(args.model, options, progress=True)) as target:
         engine, speculator, same = target.loop.engine, target.loop.engine.speculator, True
         assert target.drafter_process
         assert speculator

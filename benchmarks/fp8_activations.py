@@ -20,7 +20,7 @@ from kernels_pallas.grouped_matmul.fp8 import FP8
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import prompt_logits
 from spectre_jax.parallel.mesh import make_mesh
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.loader import load_decoder
 from spectre_jax.weights.quantized import SCALES, is_projection
@@ -48,7 +48,7 @@ def main() -> bool:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     source = open_checkpoint(parser.parse_args().model)
     tokens = Tokenizer(source).encode(TEXT)[: source.config.max_positions]
-    portable = place(EngineOptions(dtype="float32", moe_runner_backend="xla"), make_mesh(1))
+    portable = runtime_config_for(EngineOptions(dtype="float32", moe_runner_backend="xla"), make_mesh(1))
 
     with tempfile.TemporaryDirectory() as folder:
         write_fp8(source, Path(folder))

@@ -13,7 +13,7 @@ from convert.verify import TEXT, Comparison, reference_logits
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import prompt_logits
 from spectre_jax.parallel.mesh import make_mesh
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.tools.bench.datasets import read_dataset
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.loader import load_decoder
@@ -31,9 +31,9 @@ def main() -> bool:
     tokens = Tokenizer(source).encode(text)[: min(args.tokens, source.config.max_positions)]
     expected = reference_logits(source, tokens)
     for dtype, kv_cache_dtype in (("bfloat16", "auto"), ("bfloat16", "fp8_e4m3"), ("float32", "fp8_e4m3")):
-        placement = place(EngineOptions(dtype=dtype, kv_cache_dtype=kv_cache_dtype), make_mesh(1))
-        logits = np.asarray(prompt_logits(load_decoder(source, placement, progress=False), np.array(tokens)))
-        print(f"{dtype}, with KV in {placement.kv_dtype}. {Comparison.of(logits, expected)}", flush=True)
+        runtime = runtime_config_for(EngineOptions(dtype=dtype, kv_cache_dtype=kv_cache_dtype), make_mesh(1))
+        logits = np.asarray(prompt_logits(load_decoder(source, runtime, progress=False), np.array(tokens)))
+        print(f"{dtype}, with KV in {runtime.kv_dtype}. {Comparison.of(logits, expected)}", flush=True)
     return True
 
 

@@ -16,7 +16,7 @@ from benchmarks.script import run
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import check_int
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import RunningEngine, build_engine
 from spectre_jax.frontend.generation import stream
 
 _GOAL = 1.3
@@ -33,7 +33,7 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _seconds(deployment: Deployment, prompt: list[int], samples: int) -> float:
+def _seconds(deployment: RunningEngine, prompt: list[int], samples: int) -> float:
     jobs = [(prompt, SamplingParams(temperature=1.0, seed=seed, max_new_tokens=1)) for seed in range(samples)]
     start = time.perf_counter()
     for _ in stream(deployment, jobs):
@@ -50,7 +50,7 @@ def main() -> bool:
     )
     rng = random.Random(0)
     times: dict[int, list[float]] = {1: [], args.samples: []}
-    with contextlib.closing(Deployment(args.model, options)) as deployment:
+    with contextlib.closing(build_engine(args.model, options)) as deployment:
         config = deployment.scheduler_config
         for _ in range(args.repeats):
             for samples, seconds in times.items():

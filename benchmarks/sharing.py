@@ -22,7 +22,7 @@ from benchmarks.server_process import ServerProcess
 from spectre_jax.config.options import MODES, EngineOptions
 from spectre_jax.core.errors import check_number
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import RunningEngine, build_engine
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
 from spectre_jax.tools.bench.contenders import two_cores
@@ -32,7 +32,7 @@ _CONDITIONS = {"no users": None, "priority on (K=10)": 10, "priority off (K=1)":
 
 
 class Users:
-    def __init__(self, drafter: Deployment, load: float) -> None:
+    def __init__(self, drafter: RunningEngine, load: float) -> None:
         self._drafter = drafter
         self.seconds_alone = statistics.median(self._request() for _ in range(9))
         self.rate = load / self.seconds_alone
@@ -85,7 +85,7 @@ def _generate(target: ServerProcess, prompt: list[int], new_tokens: int, tenant:
     record.waited += waited() - before
 
 
-def _compare(args: argparse.Namespace, prompts: list[str], target: ServerProcess, drafter: Deployment) -> bool:
+def _compare(args: argparse.Namespace, prompts: list[str], target: ServerProcess, drafter: RunningEngine) -> bool:
     target.call("/server_info")
     users, records = Users(drafter, args.load), {name: Record() for name in _CONDITIONS}
     print(f"A user's request takes {users.seconds_alone:.2f} s alone, and {users.rate:.2f} arrive a second.")
@@ -127,7 +127,7 @@ def main() -> bool:
     with contextlib.ExitStack() as stack:
         os.sched_setaffinity(0, drafter_core)
         options = EngineOptions(max_running_requests=8, chunked_prefill_size=32)
-        drafter = Deployment(args.draft_model, options, draft_address=("127.0.0.1", 0), progress=True)
+        drafter = build_engine(args.draft_model, options, draft_address=("127.0.0.1", 0), progress=True)
         stack.callback(drafter.close)
         os.sched_setaffinity(0, target_core)
         flags = [f"--mode={args.mode}", "--max-running-requests=1", "--chunked-prefill-size=32"]

@@ -22,7 +22,7 @@ from benchmarks.script import chosen_prompts, pair_parser, run
 from spectre_jax.config.options import PLACEMENTS, EngineOptions
 from spectre_jax.core.errors import check_int
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import RunningEngine
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import Generation, stream
 from spectre_jax.frontend.meter import Meter
@@ -82,7 +82,7 @@ class _Score:
     whole_seconds: float = 0.0
 
 
-def _decode(target: Deployment, jobs: list[Job], score: _Score, show: bool) -> dict[int, list[int]]:
+def _decode(target: RunningEngine, jobs: list[Job], score: _Score, show: bool) -> dict[int, list[int]]:
     def shown(generations: Iterator[Generation]) -> Iterator[Generation]:
         length = 0
         for generation in generations:
@@ -100,12 +100,12 @@ def _decode(target: Deployment, jobs: list[Job], score: _Score, show: bool) -> d
     return outputs
 
 
-def _compare(args: argparse.Namespace, target: Deployment, contenders: Contenders, turns: list[list[Job]]) -> bool:
+def _compare(args: argparse.Namespace, target: RunningEngine, contenders: Contenders, turns: list[list[Job]]) -> bool:
     """Modes take turns on each batch, so that a noisy machine slows them alike."""
     scores, same, floors = {mode: _Score() for mode in ("plain", *args.modes)}, True, []
     batch, temperature = len(turns[0]), turns[0][0][1].temperature
     checks_baseline = args.pin and not target.local_model and (batch, temperature) == (1, args.temperatures[0])
-    checks_baseline &= not target.model.placement.packs  # `cpu_pass` has the kernels' floor.
+    checks_baseline &= not target.model.runtime.packs  # `cpu_pass` has the kernels' floor.
     for number, jobs in enumerate(turns):
         if batch > 1:  # Reading that many prompts for each mode would take most of the run.
             contenders.use("plain", RoundStats())
@@ -148,7 +148,7 @@ def _report_speed(scores: dict[str, _Score]) -> None:
         print(f"{view}: " + ", ".join(f"{mode} {ratio}" for mode, ratio in ratios(rates).items() if mode != "plain"))
 
 
-def _report_memory(deployment: Deployment) -> None:
+def _report_memory(deployment: RunningEngine) -> None:
     weights = sum(weight.nbytes for weight in jax.tree.leaves((deployment.model, deployment.local_model)))
     _, _, caches = state_spec(deployment.model, deployment.scheduler_config)
     pool = sum(cache.size * cache.dtype.itemsize for cache in caches)

@@ -12,7 +12,7 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.models.decoder import Decoder, prompt_logits
 from spectre_jax.parallel.mesh import abstract_mesh, make_mesh
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.platform.host import host_bytes
 from spectre_jax.runner.sizing import bytes_per_device
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
@@ -63,7 +63,7 @@ class Comparison:
 
 def check_possible(source: Checkpoint) -> None:
     require("--verify", "torch", "transformers", *["accelerate"] * bool(source.stored_config.quantization))
-    whole = Decoder(source.config, place(_FLOAT32, abstract_mesh(1), "cpu"))
+    whole = Decoder(source.config, runtime_config_for(_FLOAT32, abstract_mesh(1), "cpu"))
     needed, memory = 1.5 * bytes_per_device(whole), host_bytes()
     if needed > memory:
         raise SpectreError(
@@ -76,7 +76,7 @@ def compare(source: Checkpoint, converted: Path) -> Comparison:
     """Raises SpectreError if they differ by more than rounding, unless this conversion quantized."""
     result = open_checkpoint(str(converted))
     tokens = Tokenizer(result).encode(TEXT)[: result.config.max_positions]
-    model = load_decoder(result, place(_FLOAT32, make_mesh(1)), progress=True)
+    model = load_decoder(result, runtime_config_for(_FLOAT32, make_mesh(1)), progress=True)
     ours = np.asarray(prompt_logits(model, np.array(tokens)))
     del model  # There may be room for only one.
     comparison = Comparison.of(ours, reference_logits(source, tokens))

@@ -15,7 +15,7 @@ from spectre_jax import logs
 from spectre_jax.config.options import EngineOptions, parse_overrides
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import build_engine
 from spectre_jax.frontend.generation import Generation, stream
 from spectre_jax.frontend.meter import Meter
 from spectre_jax.frontend.prompts import check_length
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
                 with example.named():
                     check_length(prompts[-1], context_length)
 
-        deployment = Deployment(args.model, options, progress=True, precheck=encode, on_lost_host=on_lost_host)
+        deployment = build_engine(args.model, options, progress=True, precheck=encode, on_lost_host=on_lost_host)
         stack.callback(deployment.close)
         if file and deployment.checkpoint != checked:
             file.use_checkpoint(full_fingerprint(deployment.checkpoint))

@@ -14,7 +14,7 @@ from launch.exits import DRAIN_SECONDS, on_lost_host, on_lost_process
 from launch.reference_flags import adopt_reference_flags
 from launch.serve_flags import http_options
 from spectre_jax.core.errors import InputError
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import build_engine
 from spectre_jax.server.process import HttpProcess
 from spectre_jax.transport.access import check_links
 from spectre_jax.transport.ports import host_port, listen
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     http = HttpProcess(server_options, listener, on_death=on_lost_process)
 
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as serving, contextlib.closing(http):
-        deployment = Deployment(
+        deployment = build_engine(
             args.model,
             options,
             draft_address=draft_address,

@@ -13,7 +13,7 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.completion import Completion
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import build_engine
 from spectre_jax.engine.ipc.messages import CancelUpdate, UpdateWeights
 from spectre_jax.frontend.chat_parser import ChatFormat, ChatParser
 from spectre_jax.frontend.conversation import Conversation
@@ -44,7 +44,7 @@ class LLM:
         if unknown := options.keys() - known:
             raise InputError(f"unknown option {min(unknown)}; the options are {', '.join(known)}")
         engine_options = EngineOptions(draft_model=None if draft_model is None else os.fspath(draft_model), **options)
-        self._deployment = Deployment(os.fspath(model), engine_options, progress=progress)
+        self._deployment = build_engine(os.fspath(model), engine_options, progress=progress)
         self._finalizer = weakref.finalize(self, self._deployment.close)
 
     def generate(self, prompts: Prompt | Sequence[Prompt] | ArrayLike, params: Params = None) -> list[Completion]:

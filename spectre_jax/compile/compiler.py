@@ -35,12 +35,12 @@ class Compilation:
         keys: Iterable[Key] | None = None,
     ) -> None:
         """The models' parameters may be abstract. Without `keys`, it is every program that the engine needs."""
-        placement, lowerings = model.placement, lowerings_for(model, config, local)
-        models = [(each.config, each.placement) for each in (model, local) if each is not None]
+        runtime, lowerings = model.runtime, lowerings_for(model, config, local)
+        models = [(each.config, each.runtime) for each in (model, local) if each is not None]
         self._description = repr((models, for_any_pool(config)))
-        self._cache = ProgramCache(list(placement.mesh.devices.flat))
-        self._compiling = _LIBTPU if placement.platform == "tpu" else contextlib.nullcontext()
-        if placement.platform == "gpu":
+        self._cache = ProgramCache(list(runtime.mesh.devices.flat))
+        self._compiling = _LIBTPU if runtime.platform == "tpu" else contextlib.nullcontext()
+        if runtime.platform == "gpu":
             _register_gpu_kernels()
         self._threads = concurrent.futures.ThreadPoolExecutor(min(cores(), _MOST_THREADS), "spectre-compile")
         ordered = sorted(lowerings if keys is None else keys, key=lambda key: key[0] not in _WHOLE_MODELS)

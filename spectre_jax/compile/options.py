@@ -5,21 +5,21 @@ from typing import Any
 
 import jax
 
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 
 # XLA's older CPU emitters compile these in about half the time, and the code is as fast. With layers it is the reverse.
 _OF_MANY_SMALL_KERNELS = ("embed", "prepare", "select", "penalize", "sample", "logprobs", "guess", "update")
 
 
-def compiler_options(placement: Placement, program: str) -> dict[str, Any]:
-    if placement.platform == "tpu":
+def compiler_options(runtime: RuntimeConfig, program: str) -> dict[str, Any]:
+    if runtime.platform == "tpu":
         # For tpu7x, XLA would build a SparseCore program for every all-reduce and large gather. That takes most of the
         # compile time, and frees the TensorCore for nothing: whatever comes next in a step needs their result.
         return {
             "xla_tpu_enable_sparse_core_collective_offload_all_reduce": "false",
             "xla_tpu_offload_gather_to_sparsecore": "false",
         }
-    if placement.platform == "cpu":
+    if runtime.platform == "cpu":
         return _for_cpu(program)
 
     # Once arguments pass 80% of a GPU, as our weights and KV do, XLA would recompute values to save memory in vain.
@@ -27,7 +27,7 @@ def compiler_options(placement: Placement, program: str) -> dict[str, Any]:
     if jax.process_count() > 1:
         # Hosts would share out the autotuning, so each would have to compile every program, and in the same order.
         options["xla_gpu_shard_autotuning"] = False
-    if placement.graph_collectives:
+    if runtime.graph_collectives:
         options["xla_gpu_enable_command_buffer"] = _captured_with_collectives()
     return options
 

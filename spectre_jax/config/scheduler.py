@@ -21,13 +21,24 @@ def buckets_up_to(nodes: int, first: Sequence[int]) -> tuple[int, ...]:
 
 
 @dataclasses.dataclass(frozen=True)
-class LocalSource:
-    """A draft model or a head on the target's own devices."""
+class LocalDrafterConfig:
+    """What the host needs to plan for a drafter on the target's devices. Each kind in `models.drafters` gives one."""
 
-    algorithm: str  # as `--speculative-algorithm` names it
     width: int  # the nodes that it continues at each depth
-    block_size: int = 0  # the rows of a block head's one pass
-    block_depth: int = 0  # the tokens that those predict
+    # If so, it extends its KV after every step. Otherwise it reads tokens, and catches up only when it is to draft.
+    reads_hidden_states: bool = False
+    hash_lookahead: int = 0  # tokens past a page's end on which its KV in that page depends
+    block_size: int = 0  # the tokens in its pass, if one pass drafts every depth
+    block_depth: int = 0  # the draft tokens that such a pass predicts
+
+    def passes(self, steps: int) -> int:
+        """Returns how many passes of its model a tree of this depth takes."""
+        return 1 if self.block_size else steps
+
+    @property
+    def catch_up_passes(self) -> int:
+        """Of those passes, this many read the committed tokens, and run even if nothing is drafted."""
+        return int(not self.reads_hidden_states)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +52,7 @@ class SchedulerConfig:
     draft_tokens: int  # γ, the positions verified for a request, in a full batch. A smaller one has room for more.
     buckets: tuple[int, ...]  # the node counts that a step is padded to, ascending
     drafts: bool = False  # whether it can draft for targets
-    local: LocalSource | None = None
+    local: LocalDrafterConfig | None = None
     serves: bool = True  # whether it takes requests of its own; one that only drafts needs far fewer programs
     overlaps: bool = True  # whether a step may be queued while the one before it runs
 
@@ -84,7 +95,7 @@ class SchedulerConfig:
         return -(-(self.context_length + self.tree_slots) // self.page_size)
 
     @property
-    def no_slot(self) -> int:
+    def no_kv_slot(self) -> int:
         """A KV slot past the end of the cache, where writes are skipped."""
         return self.num_pages * self.page_size
 
@@ -99,12 +110,14 @@ class SchedulerConfig:
         return next(count for count in self.candidate_shapes if count >= trees)
 
     @property
-    def local_algorithm(self) -> str | None:
-        return self.local.algorithm if self.local else None
+    def extends_every_step(self) -> bool:
+        """Tells whether a local drafter takes in the hidden states of each step."""
+        return bool(self.local and self.local.reads_hidden_states)
 
     @property
-    def has_head(self) -> bool:
-        return self.local_algorithm not in (None, "STANDALONE")
+    def catches_up(self) -> bool:
+        """Tells whether a local drafter reads tokens, in passes that the scheduler plans."""
+        return bool(self.local and self.local.catch_up_passes)
 
     @functools.cached_property
     def local_buckets(self) -> tuple[int, ...]:
@@ -125,6 +138,14 @@ class SchedulerConfig:
         if self.local.block_size:
             return min(self.local.block_depth, MAX_DRAFT, max(2, self.verified_rows // self.local_bucket(requests)))
         return min(MAX_DRAFT, 1 + MAX_DRAFT // self.local_width(requests))
+
+    def local_pass_size(self, requests: int) -> tuple[int, int]:
+        """Returns the tokens and the logit rows in one of the local drafter's passes, with padding."""
+        assert self.local
+        padded, width = self.local_bucket(requests), self.local_width(requests)
+        if self.local.block_size:
+            return padded * self.local.block_size, padded * self.local_depth(requests)
+        return padded * width, padded * width
 
     def local_slots(self, steps: int) -> int:
         """The most KV slots past a request's last token that drafting writes to."""

@@ -44,7 +44,7 @@ class LocalDraft(NamedTuple):
     size: int  # Two drafts for a request are compared by the tokens that this many of their nodes promise.
     max_nodes: int = MAX_DRAFT  # to verify for a request
     enough: float = math.inf  # The source doesn't run if every request has a draft that promises so many tokens.
-    sharpness: float = 1.0  # as in `Expansion`
+    logit_scale: float = 1.0  # as in `Expansion`
     timed: bool = False  # whether the host waits for it, to learn its time
 
 
@@ -127,7 +127,7 @@ class VerifiedNodes(NamedTuple):
 
     source: np.ndarray
     rank: np.ndarray  # within its request's draft
-    chance: np.ndarray
+    prob: np.ndarray
     accepted: np.ndarray
 
     def of(self, source: Source) -> "VerifiedNodes":
@@ -166,11 +166,11 @@ class Expansion(NamedTuple):
 
     sequence: PagedSequence
     sampling: SamplingMetadata
-    sharpness: float  # multiplies the scores, before a softmax makes chances of them
+    logit_scale: float  # multiplies the scores, before a softmax makes chances of them
     nodes: list[DraftNode]
 
 
-Guesses = list[tuple[int, float]]  # tokens that may follow a node, with their chances, likeliest first
+TopTokens = list[tuple[int, float]]  # tokens that may follow a node, with their chances, likeliest first
 
 
 class Call(NamedTuple):

@@ -29,7 +29,7 @@ class Growth:
 
 
 @dataclasses.dataclass(frozen=True)
-class DraftOrder:
+class DraftRequest:
     round_id: int
     jobs: list[DraftJob]
     released: list[int]

@@ -117,7 +117,7 @@ class Request:
     cached_tokens: int = 0
     submission: int = 0  # counts up. Requests that came together have the same, and get the same weights.
     # The scheduler keeps the rest.
-    slot: int | None = None  # its row of the device's state, while it runs
+    index: int | None = None  # its request index: its row of the device's state, while it runs
     pages_wanted: int = 0  # the free pages that it needed, when it last failed to start
     was_overtaken: bool = False  # whether it has lost a turn to prefill, and so is owed the next
     pages_sent: int = 0  # leading entries of its page table that the device has

@@ -25,12 +25,12 @@ class TokenTree:
 
     tokens: tuple[int, ...] = ()
     parents: tuple[int, ...] = ()
-    chances: tuple[float, ...] = dataclasses.field(default=(), compare=False)  # of each node's path, if known
+    probs: tuple[float, ...] = dataclasses.field(default=(), compare=False)  # of each node's path, if known
 
     def __post_init__(self) -> None:
         if len(self.tokens) != len(self.parents):
             raise ValueError("a tree needs one parent for each token")
-        if self.chances and len(self.chances) != len(self.tokens):
+        if self.probs and len(self.probs) != len(self.tokens):
             raise ValueError("a tree needs a chance for each token, or for none")
         if self.is_chain:
             return

@@ -20,13 +20,13 @@ from spectre_jax.engine.loop import EngineLoop
 from spectre_jax.engine.multihost import join_jax, open_to_followers, ranks_without, weights_fingerprint
 from spectre_jax.engine.weight_updates import WeightUpdater
 from spectre_jax.grammar.matcher import Grammars
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.drafters.head_weights import HeadCheckpoint, fit_head
 from spectre_jax.models.drafters.loading import DraftCheckpoint, layers_of
 from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.platform.autotuning import choose_kernels, describe
 from spectre_jax.platform.cpu import describe_weights, with_cpu_kernels
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.runner.model_runner import ModelRunner
 from spectre_jax.runner.sizing import choose_scheduler_config, explaining_out_of_memory, static_share
 from spectre_jax.runner.step_memory import fit_pool_to_steps
@@ -37,7 +37,7 @@ from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.speculation.speculator import Speculator
 from spectre_jax.transport.access import DraftAddress, check_links
 from spectre_jax.transport.client import GrpcLink
-from spectre_jax.transport.leader import Followers
+from spectre_jax.transport.leader import FollowerLinks
 from spectre_jax.transport.security import client_credentials, server_credentials
 from spectre_jax.transport.service import DraftServer
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
@@ -46,7 +46,7 @@ from spectre_jax.weights.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 
-class Deployment:
+class RunningEngine:
     """A warm engine on its thread, with its links to drafters and its own draft port, where it has them."""
 
     def __init__(
@@ -90,23 +90,23 @@ class Deployment:
             lacking = ranks_without(drafter, followers) if drafter and followers else []
             division = start_devices(options, self.checkpoint, drafter, lacking)
             local = None if division else drafter
-            portable = place(options, make_mesh(options.tp_size))
+            portable = runtime_config_for(options, make_mesh(options.tp_size))
             if isinstance(local, HeadCheckpoint):  # Its size depends on what it can borrow from the target.
                 local = fit_head(local, self.checkpoint)
-            placement = with_cpu_kernels(self.checkpoint, options, portable)
-            local_placement = with_cpu_kernels(local, options, portable) if local else None
-            estimated = self._estimate_sizes(local, placement, local_placement, drafts=drafts, serves=serves)
+            runtime = with_cpu_kernels(self.checkpoint, options, portable)
+            local_runtime = with_cpu_kernels(local, options, portable) if local else None
+            estimated = self._estimate_sizes(local, runtime, local_runtime, drafts=drafts, serves=serves)
 
             self.drafter_process: DrafterProcess | None = None
             links = self.connect_drafters(stack) if options.speculates else []
             heartbeat = logs.heartbeat(lambda: "checking the kernels and sizing the KV pool")  # minutes, on a GPU
             with heartbeat if progress else contextlib.nullcontext():
-                placement = choose_kernels(config, options, placement)
-                if local and local_placement:
-                    local_placement = choose_kernels(layers_of(local.config), options, local_placement)
-                plan = self._settle_sizes(local, WorkerConfig(placement, estimated, local_placement))
-            device = placement.mesh.devices.flat[0].device_kind
-            self.hardware = Hardware(device, placement.mesh.size, placement.dtype.name)
+                runtime = choose_kernels(config, options, runtime)
+                if local and local_runtime:
+                    local_runtime = choose_kernels(layers_of(local.config), options, local_runtime)
+                plan = self._settle_sizes(local, WorkerConfig(runtime, estimated, local_runtime))
+            device = runtime.mesh.devices.flat[0].device_kind
+            self.hardware = Hardware(device, runtime.mesh.size, runtime.dtype.name)
             self.scheduler_config = plan.scheduler_config
             precheck(self.tokenizer, self.scheduler_config.context_length)
             # Started after the kernels are timed, since it may share their card.
@@ -152,8 +152,8 @@ class Deployment:
             self.close = stack.pop_all().close
         logger.info(
             "%s is ready on %d %s device(s): %s, attention by %s, a context of %d tokens, KV for %d",
-            *(model, placement.mesh.size, placement.platform),
-            *(describe_weights(self.model.placement), describe(placement.attention)),
+            *(model, runtime.mesh.size, runtime.platform),
+            *(describe_weights(self.model.runtime), describe(runtime.attention)),
             *(self.scheduler_config.context_length, self.scheduler_config.num_pages * self.scheduler_config.page_size),
         )
 
@@ -178,19 +178,19 @@ class Deployment:
     def _estimate_sizes(
         self,
         draft: DraftCheckpoint | None,
-        placement: Placement,
-        local_placement: Placement | None,
+        runtime: RuntimeConfig,
+        local_runtime: RuntimeConfig | None,
         *,
         drafts: bool,
         serves: bool,
     ) -> SchedulerConfig:
         """Refuses a model that can't fit, before anything is compiled."""
-        model, local = abstract_models(self.checkpoint, draft, placement, local_placement)
+        model, local = abstract_models(self.checkpoint, draft, runtime, local_runtime)
         sizes = choose_scheduler_config(model, self.options, drafts=drafts, local=local)
         return dataclasses.replace(sizes, serves=serves)
 
     def _settle_sizes(self, draft: DraftCheckpoint | None, plan: WorkerConfig) -> WorkerConfig:
-        model, local = abstract_models(self.checkpoint, draft, plan.placement, plan.local_placement)
+        model, local = abstract_models(self.checkpoint, draft, plan.runtime, plan.local_runtime)
         sizes = fit_pool_to_steps(model, self.options, plan.scheduler_config, local)
         wanted = self.options.context_length or model.config.max_positions
         if sizes.context_length < wanted:
@@ -206,9 +206,12 @@ class Deployment:
             for requests, seconds in runner.time_local_passes().items():
                 self.policy.local.passes.seed(seconds, requests)
 
-    def _gather_followers(self, options: EngineOptions, stack: contextlib.ExitStack) -> Followers:
+    def _gather_followers(self, options: EngineOptions, stack: contextlib.ExitStack) -> FollowerLinks:
         followers = open_to_followers(self.checkpoint, options, self._tokens.for_hosts)
         stack.push(lambda _, error, __: followers.close(error or self.loop.failure))
         followers.wait_until_joined()
         join_jax(options)
         return followers
+
+
+build_engine = RunningEngine

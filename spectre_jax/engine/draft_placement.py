@@ -17,8 +17,9 @@ from spectre_jax.models.drafters.loading import DraftCheckpoint, DraftConfig, op
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform import devices
 from spectre_jax.platform.cpu import runs_on_cpu_kernels
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.platform.devices import Footprint
+from spectre_jax.runner.sizing import footprint
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 
@@ -97,8 +98,8 @@ def footprints(
 ) -> tuple[Footprint, Footprint]:
     """Of a target and its drafter process, on a GPU that they share."""
 
-    def footprint(config: ModelConfig, own: EngineOptions, *, drafts: bool) -> Footprint:
-        model = Decoder(config, place(own, abstract_mesh(own.tp_size), "gpu"))
+    def of(config: ModelConfig, own: EngineOptions, *, drafts: bool) -> Footprint:
+        model = Decoder(config, runtime_config_for(own, abstract_mesh(own.tp_size), "gpu"))
         return footprint(model, own, card_bytes, drafts=drafts)
 
-    return footprint(target, options, drafts=False), footprint(draft, drafter_options(options), drafts=True)
+    return of(target, options, drafts=False), of(draft, drafter_options(options), drafts=True)

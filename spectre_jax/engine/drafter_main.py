@@ -11,7 +11,7 @@ from pathlib import Path
 from spectre_jax import logs
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import build_engine
 from spectre_jax.transport.ports import unix_address
 
 
@@ -29,7 +29,7 @@ def main(model: str, options: str, log_level: str, socket: str) -> None:
     report = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not be taken for the report.
     try:
-        deployment = Deployment(
+        deployment = build_engine(
             model, EngineOptions(**json.loads(options)), draft_address=unix_address(Path(socket)), serves=False
         )
     except SpectreError as error:

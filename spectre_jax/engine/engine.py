@@ -17,7 +17,7 @@ from spectre_jax.speculation.policy.threshold import Mode, overlap_pays
 from spectre_jax.speculation.proposer import Round, RoundStats
 from spectre_jax.speculation.remote.session import DrafterStatus
 from spectre_jax.speculation.speculator import Speculator
-from spectre_jax.speculation.worker.drafter import Drafter, LendingStatus
+from spectre_jax.speculation.worker.drafter import Drafter, DraftingStatus
 
 _DEFAULTS = EngineOptions()
 
@@ -45,7 +45,7 @@ class Status:
     branches: int  # in the latest round
     waited_seconds: float  # for drafts, so far
     drafters: list[DrafterStatus]
-    lending: LendingStatus
+    lending: DraftingStatus
 
 
 @dataclasses.dataclass(slots=True)
@@ -68,7 +68,9 @@ class Engine:
         config = runner.scheduler_config
         self.runner = runner
         self.speculator = speculator
-        self.pool = PagePool(config.num_pages, config.page_size, lookahead=int(config.local_algorithm == "EAGLE3"))
+        self.pool = PagePool(
+            config.num_pages, config.page_size, lookahead=config.local.hash_lookahead if config.local else 0
+        )
         load_limit = config.max_running if options.draft_load_limit is None else options.draft_load_limit
         self._isolates = options.disable_radix_cache
         self.drafter = Drafter(runner, self.pool, clock, lambda: self._own_load, load_limit, isolates=self._isolates)

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.core.draft_messages import DraftOrder, DraftReply
+from spectre_jax.core.draft_messages import DraftReply, DraftRequest
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.request import EngineOutput, Request
 from spectre_jax.engine.engine import Engine, Status
@@ -70,7 +70,7 @@ class EngineLoop:
 
         return self._ask(lambda answer: answer(False) if cancelled.done() else start(answer))
 
-    def draft(self, target: int, order: DraftOrder, reply: Callable[[DraftReply], None]) -> None:
+    def draft(self, target: int, order: DraftRequest, reply: Callable[[DraftReply], None]) -> None:
         self._inbox.put(functools.partial(self.engine.drafter.submit, target, order, reply))
 
     def forget(self, target: int) -> None:

@@ -24,8 +24,8 @@ from spectre_jax.runner.sizing import explaining_out_of_memory
 from spectre_jax.runner.worker import ModelWorker
 from spectre_jax.runner.worker_start import read_worker_config, start_worker
 from spectre_jax.transport.access import hosts_token
-from spectre_jax.transport.follower import Leader
-from spectre_jax.transport.leader import Followers
+from spectre_jax.transport.follower import LeaderLink
+from spectre_jax.transport.leader import FollowerLinks
 from spectre_jax.transport.ports import host_port, listen
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.fingerprint import fingerprint
@@ -37,11 +37,11 @@ logger = logging.getLogger(__name__)
 _REPORT_SECONDS = 5
 
 
-def open_to_followers(checkpoint: Checkpoint, options: EngineOptions, token: str | None) -> Followers:
+def open_to_followers(checkpoint: Checkpoint, options: EngineOptions, token: str | None) -> FollowerLinks:
     host, port = split_address("dist_init_addr", options.dist_init_addr)
     for needed in (port, port + 1):
         listen(_bind_host(host), needed).close()  # JAX would abort the process on a port in use.
-    return Followers(_bind_host(host), port + 1, options.nnodes, _terms(checkpoint, options), token)
+    return FollowerLinks(_bind_host(host), port + 1, options.nnodes, _terms(checkpoint, options), token)
 
 
 def join_jax(options: EngineOptions) -> None:
@@ -75,7 +75,7 @@ def follow(
     checkpoint = open_checkpoint(model, options)
     host, port = split_address("dist_init_addr", options.dist_init_addr)
     draft, address, terms = _open_own_draft(options), host_port(host, port + 1), _terms(checkpoint, options)
-    leader = Leader(
+    leader = LeaderLink(
         address, options.node_rank, terms, on_failure, draft_model=_digest(draft) if draft else "", token=token
     )
     try:
@@ -83,9 +83,9 @@ def follow(
             join_jax(options)
             start_jax({})
             plan = read_worker_config(leader.worker_config())
-            if isinstance(draft, HeadCheckpoint) and plan.local_placement:
+            if isinstance(draft, HeadCheckpoint) and plan.local_runtime:
                 draft = fit_head(draft, checkpoint)
-            leader.report_weights(weights_fingerprint(checkpoint, draft if plan.local_placement else None))
+            leader.report_weights(weights_fingerprint(checkpoint, draft if plan.local_runtime else None))
             *_, worker = start_worker(checkpoint, draft, plan, progress=True)
             on_ready()
             logger.info("following the leader, with %d device(s)", options.tp_size // options.nnodes)
@@ -104,7 +104,7 @@ def follow(
         raise SpectreError(first_line(error)) from error
 
 
-def ranks_without(draft: DraftCheckpoint, followers: Followers) -> list[int]:
+def ranks_without(draft: DraftCheckpoint, followers: FollowerLinks) -> list[int]:
     """The followers that could not run this model or head on their devices."""
     return sorted(rank for rank, digest in followers.draft_models.items() if digest != _digest(draft))
 
@@ -121,7 +121,7 @@ def weights_fingerprint(target: Checkpoint, local: DraftCheckpoint | None) -> st
 
 
 def _stage_weights(
-    leader: Leader, worker: ModelWorker, served: Checkpoint, options: EngineOptions, source: str | None
+    leader: LeaderLink, worker: ModelWorker, served: Checkpoint, options: EngineOptions, source: str | None
 ) -> None:
     """On a thread of its own, since the old weights serve meanwhile."""
 

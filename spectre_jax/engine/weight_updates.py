@@ -9,7 +9,7 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.engine.ipc.messages import UpdateWeights
 from spectre_jax.engine.loop import EngineLoop
-from spectre_jax.transport.leader import Followers
+from spectre_jax.transport.leader import FollowerLinks
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.staging import StagedWeights, WeightSource, stage_weights
 
@@ -22,7 +22,7 @@ class WeightUpdater:
     """One update at a time, on any thread but the engine's."""
 
     def __init__(
-        self, loop: EngineLoop, served: Checkpoint, options: EngineOptions, followers: Followers | None
+        self, loop: EngineLoop, served: Checkpoint, options: EngineOptions, followers: FollowerLinks | None
     ) -> None:
         self._loop = loop
         self._worker = loop.engine.runner.worker
@@ -66,7 +66,7 @@ class WeightUpdater:
 
 
 def _stage_everywhere(
-    stage: Callable[[WeightSource], StagedWeights], source: WeightSource, followers: Followers
+    stage: Callable[[WeightSource], StagedWeights], source: WeightSource, followers: FollowerLinks
 ) -> StagedWeights:
     if not isinstance(source, str):
         raise InputError("on several hosts, weights come from a folder or a hub id that every host can read")

@@ -17,14 +17,14 @@ from kernels_pallas.tree_attention.batch import RaggedBatch, Tiles, make_tiles
 from spectre_jax.config.model import Rope
 from spectre_jax.layers.linear import projection
 from spectre_jax.layers.norm import RMSNorm
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.parallel.mesh import spec
-from spectre_jax.parallel.sharded_sizes import Split
+from spectre_jax.parallel.sharded_sizes import ShardedSizes
 
 CACHE_AXES = (None, "heads", None, None)
 
 
-class Nodes(NamedTuple):
+class ForwardBatch(NamedTuple):
     """A step's input: a flat, ragged batch of nodes."""
 
     tokens: Array  # [T]
@@ -33,7 +33,7 @@ class Nodes(NamedTuple):
     batch: RaggedBatch
 
 
-class Shared(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """What every layer needs, computed once a step."""
 
     angles: tuple[Array, Array]
@@ -42,53 +42,55 @@ class Shared(NamedTuple):
     live: Array  # [T], false for padding
 
     @classmethod
-    def of(cls, nodes: Nodes, split: Split, placement: Placement, *, decode_only: bool = False) -> "Shared":
-        shards = placement.mesh.size
-        tile_size = placement.attention.tile_size(
+    def of(
+        cls, nodes: ForwardBatch, sharded: ShardedSizes, runtime: RuntimeConfig, *, decode_only: bool = False
+    ) -> "AttentionMetadata":
+        shards = runtime.mesh.size
+        tile_size = runtime.attention.tile_size(
             1 if decode_only else len(nodes.tokens),
             len(nodes.batch.node_counts),
-            split.heads // shards,
-            split.kv_heads // shards,
+            sharded.heads // shards,
+            sharded.kv_heads // shards,
         )
-        angles = rope_angles(nodes.positions, split.config.rope)
+        angles = rope_angles(nodes.positions, sharded.config.rope)
         live = jnp.arange(len(nodes.tokens)) < nodes.batch.node_counts.sum()
         return cls(angles, nodes.slot_mapping, make_tiles(nodes.batch, tile_size), live)
 
 
 class Attention(nnx.Module):
-    def __init__(self, split: Split, placement: Placement) -> None:
-        config = split.config
+    def __init__(self, sharded: ShardedSizes, runtime: RuntimeConfig) -> None:
+        config = sharded.config
         # Fused by KV head, as its G queries, its key and its value, so that a shard holds whole groups.
-        fused = (split.kv_heads, (split.group + 2) * config.head_dim, config.hidden_size)
-        self.qkv = projection(fused, ("heads", None, "hidden"), placement, config.qkv_bias, config)
-        self._init_rest(split, placement)
+        fused = (sharded.kv_heads, (sharded.group + 2) * config.head_dim, config.hidden_size)
+        self.qkv = projection(fused, ("heads", None, "hidden"), runtime, config.qkv_bias, config)
+        self._init_rest(sharded, runtime)
 
-    def _init_rest(self, split: Split, placement: Placement) -> None:
+    def _init_rest(self, sharded: ShardedSizes, runtime: RuntimeConfig) -> None:
         """Everything but the input's projection, which draft heads lay out differently."""
-        config = split.config
+        config = sharded.config
         head_dim, hidden = config.head_dim, config.hidden_size
-        self.out = projection((hidden, split.heads * head_dim), ("hidden", "heads"), placement, config.out_bias, config)
-        self.q_norm = RMSNorm(head_dim, config.rms_norm_eps, placement) if config.qk_norm else None
-        self.k_norm = RMSNorm(head_dim, config.rms_norm_eps, placement) if config.qk_norm else None
+        self.out = projection((hidden, sharded.heads * head_dim), ("hidden", "heads"), runtime, config.out_bias, config)
+        self.q_norm = RMSNorm(head_dim, config.rms_norm_eps, runtime) if config.qk_norm else None
+        self.k_norm = RMSNorm(head_dim, config.rms_norm_eps, runtime) if config.qk_norm else None
         self.head_dim = head_dim
         self.eps = config.rms_norm_eps
-        self.placement = placement
+        self.runtime = runtime
 
     def _project(self, x: Array) -> Array:
         """Each KV head's queries, key and value: `[T, K, (G + 2) * D]`."""
         return self.qkv(x)
 
-    def __call__(self, x: Array, cache: Array, shared: Shared) -> tuple[Array, Array]:
-        placement = self.placement
+    def __call__(self, x: Array, cache: Array, metadata: AttentionMetadata) -> tuple[Array, Array]:
+        runtime = self.runtime
 
-        def attend(qkv: Array, cache: Array, rotation: Rotation, shared: Shared) -> tuple[Array, Array]:
-            tiles, group = shared.tiles, qkv.shape[2] - 2
-            rows = placement.attention.rows(tiles, group)
-            cache, packed = rope_and_store(qkv, cache, shared.slot_mapping, rotation, placement.rope, tiles, rows)
+        def attend(qkv: Array, cache: Array, rotation: Rotation, metadata: AttentionMetadata) -> tuple[Array, Array]:
+            tiles, group = metadata.tiles, qkv.shape[2] - 2
+            rows = runtime.attention.rows(tiles, group)
+            cache, packed = rope_and_store(qkv, cache, metadata.slot_mapping, rotation, runtime.rope, tiles, rows)
             assert packed is not None
-            return cache, attend_packed(packed, group, cache, tiles, placement.attention, placement.merge)
+            return cache, attend_packed(packed, group, cache, tiles, runtime.attention, runtime.merge)
 
-        cache, attended = self._by_head(attend, self._project(x), cache, shared.angles, shared)
+        cache, attended = self._by_head(attend, self._project(x), cache, metadata.angles, metadata)
         return self.out(attended.reshape(len(x), -1)), cache
 
     def _by_head(
@@ -99,18 +101,18 @@ class Attention(nnx.Module):
         by_head = spec(None, "heads")
         return jax.shard_map(
             function,
-            mesh=self.placement.mesh,
+            mesh=self.runtime.mesh,
             in_specs=(by_head, spec(*CACHE_AXES), spec(), spec()),
             out_specs=(spec(*CACHE_AXES), by_head),
             check_vma=False,
         )(qkv.reshape(*qkv.shape[:2], -1, self.head_dim), cache, Rotation(*angles, q_norm, k_norm, self.eps), other)
 
 
-def move_slots(caches: list[Array], moves: Array, placement: Placement) -> list[Array]:
+def move_slots(caches: list[Array], moves: Array, runtime: RuntimeConfig) -> list[Array]:
     """Copies KV within every layer's cache. `moves [2, R]` has the sources above the destinations."""
-    move, cache_spec = functools.partial(move_kv, kernel=placement.rope), spec(*CACHE_AXES)
+    move, cache_spec = functools.partial(move_kv, kernel=runtime.rope), spec(*CACHE_AXES)
     in_specs = (cache_spec, spec(), spec())
-    on_each = jax.shard_map(move, mesh=placement.mesh, in_specs=in_specs, out_specs=cache_spec, check_vma=False)
+    on_each = jax.shard_map(move, mesh=runtime.mesh, in_specs=in_specs, out_specs=cache_spec, check_vma=False)
     return on_each(caches, *moves)
 
 

@@ -16,9 +16,9 @@ from kernels_pallas.packed_matmul.api import packed_matmul
 from kernels_pallas.routing.api import route
 from kernels_pallas.routing.sizes import RoutingSizes
 from spectre_jax.layers.linear import linear, packed_param
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.parallel.mesh import TENSOR, spec
-from spectre_jax.parallel.sharded_sizes import Split
+from spectre_jax.parallel.sharded_sizes import ShardedSizes
 
 
 class Stack(nnx.Module):
@@ -27,21 +27,21 @@ class Stack(nnx.Module):
     If it is quantized, its scales are `[devices * E, in / block, out]`.
     """
 
-    def __init__(self, split: Split, outputs: int, inputs: int, placement: Placement) -> None:
-        config, axes = split.config, ("experts", None, None)
+    def __init__(self, sharded: ShardedSizes, outputs: int, inputs: int, runtime: RuntimeConfig) -> None:
+        config, axes = sharded.config, ("experts", None, None)
         dtype = config.quantization.dtype if config.quantization else None
-        parts = placement.mesh.size * split.experts_here
+        parts = runtime.mesh.size * sharded.experts_here
         shape = (parts, outputs, inputs)
-        self.is_packed = placement.packs_int8 if dtype else placement.packs_bfloat16
+        self.is_packed = runtime.packs_int8 if dtype else runtime.packs_bfloat16
         self.weight = (
-            packed_param(shape, axes, placement, dtype or "bfloat16", stacked=True)
+            packed_param(shape, axes, runtime, dtype or "bfloat16", stacked=True)
             if self.is_packed
-            else placement.param(shape, *axes, dtype=dtype)
+            else runtime.param(shape, *axes, dtype=dtype)
         )
         scales = (parts, inputs // config.scale_block, outputs)
-        self.scales = placement.param(scales, *axes, dtype="float32") if dtype else None
+        self.scales = runtime.param(scales, *axes, dtype="float32") if dtype else None
         self.outputs = outputs
-        self.backend = placement.matmul
+        self.backend = runtime.matmul
 
     def __call__(self, x: Array, groups: Groups, share: float, *, gated: bool = False) -> Array:
         """On one device. A `gated` stack takes the tokens, and any other the rows of `groups`."""
@@ -53,32 +53,32 @@ class Stack(nnx.Module):
 
 
 class Experts(nnx.Module):
-    def __init__(self, split: Split, placement: Placement) -> None:
-        mixture, hidden = split.config.mixture, split.config.hidden_size
+    def __init__(self, sharded: ShardedSizes, runtime: RuntimeConfig) -> None:
+        mixture, hidden = sharded.config.mixture, sharded.config.hidden_size
         assert mixture
-        self.router = linear((mixture.num_experts, hidden), (None, "hidden"), placement)
-        self.gate_up = Stack(split, 2 * split.expert_width, hidden, placement)
-        self.down = Stack(split, hidden, split.expert_width, placement)
+        self.router = linear((mixture.num_experts, hidden), (None, "hidden"), runtime)
+        self.gate_up = Stack(sharded, 2 * sharded.expert_width, hidden, runtime)
+        self.down = Stack(sharded, hidden, sharded.expert_width, runtime)
         self.mixture = mixture
-        self.split = split
-        self.placement = placement
+        self.sharded = sharded
+        self.runtime = runtime
 
     def __call__(self, x: Array, live: Array) -> Array:
         """`x [T, hidden]`. A node that isn't `live [T]` is padding, and costs no expert any work."""
         return jax.shard_map(
             self._on_device,
-            mesh=self.placement.mesh,
+            mesh=self.runtime.mesh,
             in_specs=(spec(), spec(), spec(), spec("experts"), spec("experts")),
             out_specs=spec(),
             check_vma=False,
         )(x, live, self.router(x, jnp.float32), self.gate_up, self.down)
 
     def _on_device(self, x: Array, live: Array, scores: Array, gate_up: Stack, down: Stack) -> Array:
-        mixture, backend, here = self.mixture, self.placement.matmul, self.split.experts_here
+        mixture, backend, here = self.mixture, self.runtime.matmul, self.sharded.experts_here
         share = mixture.per_token / mixture.num_experts
         sizes = RoutingSizes(mixture.per_token, mixture.normalise, here, backend.tile_rows(len(x), share))
-        first = lax.axis_index(TENSOR) // self.split.expert_cuts * here
-        groups, shares = route(scores, live, first, sizes, self.placement.routing)
+        first = lax.axis_index(TENSOR) // self.sharded.expert_cuts * here
+        groups, shares = route(scores, live, first, sizes, self.runtime.routing)
 
         outputs = ungroup(down(gate_up(x, groups, share, gated=True), groups, share), groups)
         return lax.psum((outputs * shares[..., None]).sum(axis=1).astype(x.dtype), TENSOR)

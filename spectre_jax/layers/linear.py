@@ -11,7 +11,7 @@ from kernels_pallas.grouped_matmul.api import matmul
 from kernels_pallas.packed_matmul.api import packed_matmul, packed_rows, packed_shape
 from kernels_pallas.products import precision_for
 from spectre_jax.config.model import ModelConfig
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.parallel.mesh import TENSOR, sharding, spec
 
 
@@ -22,18 +22,18 @@ class Packed(nnx.Param):
 
 
 def packed_param(
-    shape: tuple[int, ...], axes: tuple[str | None, ...], placement: Placement, dtype: str, *, stacked: bool = False
+    shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: RuntimeConfig, dtype: str, *, stacked: bool = False
 ) -> Packed:
     """For `[*out, in]`, of which a shard is one matrix; or if `stacked` for `[matrices, out, in]`."""
-    unpacked = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding(placement.mesh, *axes))
+    unpacked = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding(runtime.mesh, *axes))
     *outputs, inputs = unpacked.sharding.shard_shape(shape)
     split_axis = next((axis for axis in axes if spec(axis)[0] == TENSOR), None)
     if stacked:
         matrices, rows = shape[:2]
     else:
-        matrices, rows = placement.mesh.size if split_axis else 1, math.prod(outputs)
+        matrices, rows = runtime.mesh.size if split_axis else 1, math.prod(outputs)
     words = (matrices, *packed_shape(rows, inputs, dtype))
-    value = jax.ShapeDtypeStruct(words, jnp.uint32, sharding=sharding(placement.mesh, split_axis))
+    value = jax.ShapeDtypeStruct(words, jnp.uint32, sharding=sharding(runtime.mesh, split_axis))
     return Packed(value, unpacked=unpacked)
 
 
@@ -41,11 +41,11 @@ class Linear(nnx.Module):
     """`[T, in]` to `[T, *out]`, with the weight stored output-major as `[*out, in]`."""
 
     def __init__(
-        self, shape: tuple[int, ...], axes: tuple[str | None, ...], placement: Placement, bias: bool = False
+        self, shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: RuntimeConfig, bias: bool = False
     ) -> None:
-        self.weight = placement.param(shape, *axes)
-        self.bias = placement.param(shape[:-1], *axes[:-1]) if bias else None
-        self.on_cpu = placement.platform == "cpu"
+        self.weight = runtime.param(shape, *axes)
+        self.bias = runtime.param(shape[:-1], *axes[:-1]) if bias else None
+        self.on_cpu = runtime.platform == "cpu"
 
     def __call__(self, x: Array, dtype: jax.typing.DTypeLike | None = None) -> Array:
         weight, dtype = self.weight[...], dtype or x.dtype
@@ -78,27 +78,27 @@ class QuantizedLinear(nnx.Module):
         self,
         shape: tuple[int, ...],
         axes: tuple[str | None, ...],
-        placement: Placement,
+        runtime: RuntimeConfig,
         bias: bool,
         config: ModelConfig,
     ) -> None:
         assert config.quantization
-        self.weight = placement.param(shape, *axes, dtype=config.quantization.dtype)
-        self.scales = _scales(shape, axes, placement, config.scale_block)
-        self.bias = placement.param(shape[:-1], *axes[:-1]) if bias else None
+        self.weight = runtime.param(shape, *axes, dtype=config.quantization.dtype)
+        self.scales = _scales(shape, axes, runtime, config.scale_block)
+        self.bias = runtime.param(shape[:-1], *axes[:-1]) if bias else None
         self.axes = axes
-        self.placement = placement
+        self.runtime = runtime
 
     def __call__(self, x: Array) -> Array:
         *outputs, inputs = self.axes
 
         def on_device(x: Array, weight: Array, scales: Array) -> Array:
-            y = matmul(x, weight.reshape(-1, x.shape[1]), scales.reshape(len(scales), -1), self.placement.matmul)
+            y = matmul(x, weight.reshape(-1, x.shape[1]), scales.reshape(len(scales), -1), self.runtime.matmul)
             return lax.psum(y.reshape(len(x), *weight.shape[:-1]), spec(inputs)[0] or ())
 
         y = jax.shard_map(
             on_device,
-            mesh=self.placement.mesh,
+            mesh=self.runtime.mesh,
             in_specs=(spec(None, inputs), spec(*self.axes), spec(inputs, *outputs)),
             out_specs=spec(None, *outputs),
             check_vma=False,
@@ -110,15 +110,15 @@ class PackedLinear(nnx.Module):
     """`Linear` on the CPU's kernel, in float32. Its weights are bfloat16, or int8 with a scale for each `block`."""
 
     def __init__(
-        self, shape: tuple[int, ...], axes: tuple[str | None, ...], placement: Placement, bias: bool, block: int = 0
+        self, shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: RuntimeConfig, bias: bool, block: int = 0
     ) -> None:
-        self.weight = packed_param(shape, axes, placement, "int8" if block else "bfloat16")
-        self.scales = _scales(shape, axes, placement, block) if block else None
-        self.bias = placement.param(shape[:-1], *axes[:-1]) if bias else None
+        self.weight = packed_param(shape, axes, runtime, "int8" if block else "bfloat16")
+        self.scales = _scales(shape, axes, runtime, block) if block else None
+        self.bias = runtime.param(shape[:-1], *axes[:-1]) if bias else None
         self.shard_shape = self.weight.unpacked.sharding.shard_shape(shape)
         self.weight_spec = self.weight.get_value().sharding.spec
         self.axes = axes
-        self.placement = placement
+        self.runtime = runtime
 
     def __call__(self, x: Array, dtype: jax.typing.DTypeLike | None = None) -> Array:
         *outputs, inputs = self.axes
@@ -130,7 +130,7 @@ class PackedLinear(nnx.Module):
 
         y = jax.shard_map(
             on_device,
-            mesh=self.placement.mesh,
+            mesh=self.runtime.mesh,
             in_specs=(spec(None, inputs), self.weight_spec, spec(inputs, *outputs)),
             out_specs=spec(None, *outputs),
             check_vma=False,
@@ -139,7 +139,7 @@ class PackedLinear(nnx.Module):
 
     def rows(self, tokens: Array) -> Array:
         """The weight as an embedding table that is split by its rows: `[T]` to `[T, in]`."""
-        (count, depth), mesh = self.shard_shape, self.placement.mesh
+        (count, depth), mesh = self.shard_shape, self.runtime.mesh
 
         def on_device(tokens: Array, weight: Array) -> Array:
             shards, rows = jnp.divmod(jnp.clip(tokens, 0, count * mesh.size - 1), count)
@@ -153,26 +153,26 @@ class PackedLinear(nnx.Module):
 
     def _sum(self, parts: Array, axis: str | None) -> Array:
         """Over the devices that `axis` is split between."""
-        return lax.psum(parts, TENSOR) if spec(axis)[0] and self.placement.mesh.size > 1 else parts
+        return lax.psum(parts, TENSOR) if spec(axis)[0] and self.runtime.mesh.size > 1 else parts
 
 
-def _scales(shape: tuple[int, ...], axes: tuple[str | None, ...], placement: Placement, block: int) -> nnx.Param:
-    return placement.param((shape[-1] // block, *shape[:-1]), axes[-1], *axes[:-1], dtype="float32")
+def _scales(shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: RuntimeConfig, block: int) -> nnx.Param:
+    return runtime.param((shape[-1] // block, *shape[:-1]), axes[-1], *axes[:-1], dtype="float32")
 
 
 def linear(
-    shape: tuple[int, ...], axes: tuple[str | None, ...], placement: Placement, bias: bool = False
+    shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: RuntimeConfig, bias: bool = False
 ) -> Linear | PackedLinear:
     """A matrix that is never quantized."""
-    return (PackedLinear if placement.packs_bfloat16 else Linear)(shape, axes, placement, bias)
+    return (PackedLinear if runtime.packs_bfloat16 else Linear)(shape, axes, runtime, bias)
 
 
 def projection(
-    shape: tuple[int, ...], axes: tuple[str | None, ...], placement: Placement, bias: bool, config: ModelConfig
+    shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: RuntimeConfig, bias: bool, config: ModelConfig
 ) -> Linear | PackedLinear | QuantizedLinear:
     """One of a block's matrices, which are all that a quantized model keeps in 8 bits."""
     if not config.quantization:
-        return linear(shape, axes, placement, bias)
-    if placement.packs_int8:
-        return PackedLinear(shape, axes, placement, bias, config.scale_block)
-    return QuantizedLinear(shape, axes, placement, bias, config)
+        return linear(shape, axes, runtime, bias)
+    if runtime.packs_int8:
+        return PackedLinear(shape, axes, runtime, bias, config.scale_block)
+    return QuantizedLinear(shape, axes, runtime, bias, config)

@@ -8,21 +8,21 @@ from jax import Array
 
 from kernels_pallas.add_and_norm.api import add_and_norm
 from kernels_pallas.add_and_norm.reference import rms_norm
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.parallel.mesh import spec
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, size: int, eps: float, placement: Placement) -> None:
-        self.weight = placement.param((size,), None)
+    def __init__(self, size: int, eps: float, runtime: RuntimeConfig) -> None:
+        self.weight = runtime.param((size,), None)
         self.eps = eps
-        self.placement = placement
+        self.runtime = runtime
 
     def __call__(self, x: Array) -> Array:
         return rms_norm(x, self.weight[...], self.eps)
 
     def after_adding(self, residual: Array, update: Array) -> tuple[Array, Array]:
         """The sum of two `[T, size]`, and its norm. Every device computes both in full."""
-        fused = functools.partial(add_and_norm, eps=self.eps, kernel=self.placement.norm)
-        on_each = jax.shard_map(fused, mesh=self.placement.mesh, in_specs=spec(), out_specs=spec(), check_vma=False)
+        fused = functools.partial(add_and_norm, eps=self.eps, kernel=self.runtime.norm)
+        on_each = jax.shard_map(fused, mesh=self.runtime.mesh, in_specs=spec(), out_specs=spec(), check_vma=False)
         return on_each(residual, update, self.weight[...])

@@ -13,16 +13,16 @@ from kernels_pallas.kernel import XLA, Kernel
 from kernels_pallas.tree_attention.api import Backend
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.parallel.mesh import sharding
-from spectre_jax.parallel.sharded_sizes import Split
+from spectre_jax.parallel.sharded_sizes import ShardedSizes
 
-# The fields of `Placement` that the check at start-up fills in.
+# The fields of `RuntimeConfig` that the check at start-up fills in.
 KERNEL_TYPES = {"attention": Backend, "matmul": MatmulBackend} | dict.fromkeys(
     ("rope", "merge", "norm", "routing"), Kernel
 )
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
+class RuntimeConfig:
     mesh: Mesh | AbstractMesh  # An abstract one is enough to size a model.
     platform: str
     dtype: np.dtype
@@ -48,8 +48,8 @@ class Placement:
     def kv_dtype(self) -> np.dtype:
         return jnp.dtype(jnp.float8_e4m3fn) if self.fp8_kv else self.dtype
 
-    def split(self, config: ModelConfig) -> Split:
-        return Split.of(config, self.mesh.size, self.ep_size, self.max_running, self.platform)
+    def sharded_sizes(self, config: ModelConfig) -> ShardedSizes:
+        return ShardedSizes.of(config, self.mesh.size, self.ep_size, self.max_running, self.platform)
 
     def param(self, shape: tuple[int, ...], *axes: str | None, dtype: str | None = None) -> nnx.Param:
         kind = self.dtype if dtype is None else jnp.dtype(dtype)

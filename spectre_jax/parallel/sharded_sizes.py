@@ -15,7 +15,7 @@ _TILE_ROWS = 16  # the fewest that an expert's tokens are padded to
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class ShardedSizes:
     """With fewer KV heads than devices each is copied, and the copies share out its query heads."""
 
     config: ModelConfig
@@ -105,7 +105,7 @@ def busiest_experts(mixture: Mixture, ep_size: int, tokens: int) -> float:
     """
     held = -(-mixture.num_experts // ep_size)
     unchosen = (1 - mixture.per_token / mixture.num_experts) ** tokens
-    chances = [1.0]  # of each count in one group
+    probs = [1.0]  # of each count in one group
     for _ in range(held):
-        chances = [same * unchosen + fewer * (1 - unchosen) for fewer, same in itertools.pairwise([0, *chances, 0])]
-    return sum(1 - at_most**ep_size for at_most in itertools.accumulate(chances[:-1]))
+        probs = [same * unchosen + fewer * (1 - unchosen) for fewer, same in itertools.pairwise([0, *probs, 0])]
+    return sum(1 - at_most**ep_size for at_most in itertools.accumulate(probs[:-1]))

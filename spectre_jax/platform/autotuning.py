@@ -16,10 +16,10 @@ from kernels_pallas.private_files import read_private, write_private
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError, first_line
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.platform.host import cache_folder
 from spectre_jax.platform.kernel_cases.attention import attention_jobs
-from spectre_jax.platform.kernel_cases.case import AutotuneJob, Trial
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase
 from spectre_jax.platform.kernel_cases.experts import expert_jobs
 from spectre_jax.platform.kernel_cases.fusions import fusion_jobs
 
@@ -32,12 +32,12 @@ def describe(kernel: Any) -> str:
     return f"{kernel} (interpreted)" if kernel.interpret else str(kernel)
 
 
-def autotune_jobs(config: ModelConfig, options: EngineOptions, placement: Placement) -> dict[str, AutotuneJob]:
-    """By the field of `Placement` that each one fills. An op that is left to XLA has none."""
+def autotune_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
+    """By the field of `RuntimeConfig` that each one fills. An op that is left to XLA has none."""
     jobs: dict[str, AutotuneJob] = {}
     for find_jobs in (attention_jobs, fusion_jobs, expert_jobs):
-        jobs |= find_jobs(config, options, placement)
-    if placement.platform != "cpu":
+        jobs |= find_jobs(config, options, runtime)
+    if runtime.platform != "cpu":
         return jobs
     # An interpreter's speed says nothing, so there is nothing to choose between.
     return {
@@ -46,9 +46,9 @@ def autotune_jobs(config: ModelConfig, options: EngineOptions, placement: Placem
     }
 
 
-def choose_kernels(config: ModelConfig, options: EngineOptions, placement: Placement) -> Placement:
-    chosen = {field: autotune(job) for field, job in autotune_jobs(config, options, placement).items()}
-    return dataclasses.replace(placement, **chosen)
+def choose_kernels(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> RuntimeConfig:
+    chosen = {field: autotune(job) for field, job in autotune_jobs(config, options, runtime).items()}
+    return dataclasses.replace(runtime, **chosen)
 
 
 def autotune(job: AutotuneJob) -> Any:
@@ -74,7 +74,7 @@ def fastest(times: dict[Kernel, list[float]]) -> Kernel:
     return min(times, key=lambda kernel: math.prod(times[kernel]))
 
 
-def try_kernel(op: str, kernel: Any, trials: list[Trial]) -> list[float] | None:
+def try_kernel(op: str, kernel: Any, trials: list[KernelCase]) -> list[float] | None:
     """Its seconds on each trial. If it is wrong or won't run, None, and an error in the log."""
     logger.info("checking %s: %s", op, describe(kernel))  # Names the kernel, should it take the process down.
     try:
@@ -85,7 +85,7 @@ def try_kernel(op: str, kernel: Any, trials: list[Trial]) -> list[float] | None:
     return None
 
 
-def check_kernel(kernel: Any, trials: list[Trial]) -> list[float]:
+def check_kernel(kernel: Any, trials: list[KernelCase]) -> list[float]:
     """Its seconds on each trial. Raises SpectreError if it is wrong."""
     for trial in trials:
         if (error := trial.error_of(trial.op(kernel, *trial.args))) > trial.tolerance:

@@ -11,7 +11,7 @@ from kernels_pallas.tree_attention.api import Backend
 from kernels_pallas.tree_attention.cpu import HEAD_UNIT
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.drafters.loading import DraftCheckpoint, layers_of
 from spectre_jax.platform.host import cache_folder, cores
 from spectre_jax.weights.inventory import has_bfloat16_matrices
@@ -21,20 +21,20 @@ logger = logging.getLogger(__name__)
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
-def with_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions, placement: Placement) -> Placement:
+def with_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions, runtime: RuntimeConfig) -> RuntimeConfig:
     """The placement as it is, unless the kernels can hold this checkpoint's values exactly."""
-    if placement.platform != "cpu" or not _suits_kernels(checkpoint, options):
-        return placement
+    if runtime.platform != "cpu" or not _suits_kernels(checkpoint, options):
+        return runtime
     try:
         load_cpu_kernels()
     except SpectreError as error:
         logger.warning("%s. %s runs in float32 instead, which is slower and takes more memory", error, checkpoint.name)
-        return placement
+        return runtime
     config = layers_of(checkpoint.config)
-    if options.attention_backend == "auto" and not placement.fp8_kv and not config.head_dim % HEAD_UNIT:
-        placement = dataclasses.replace(placement, attention=Backend("cpu"))
+    if options.attention_backend == "auto" and not runtime.fp8_kv and not config.head_dim % HEAD_UNIT:
+        runtime = dataclasses.replace(runtime, attention=Backend("cpu"))
     return dataclasses.replace(
-        placement, packs_bfloat16=_is_bfloat16(checkpoint), packs_int8=bool(config.quantization), widens=False
+        runtime, packs_bfloat16=_is_bfloat16(checkpoint), packs_int8=bool(config.quantization), widens=False
     )
 
 
@@ -49,11 +49,11 @@ def runs_on_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions) -> 
     return True
 
 
-def describe_weights(placement: Placement) -> str:
-    if not placement.packs:
-        return placement.dtype.name
-    stored = "int8" if placement.packs_int8 else "bfloat16"
-    return f"{placement.dtype} from {stored} weights ({library.supported()[0].name} kernel)"
+def describe_weights(runtime: RuntimeConfig) -> str:
+    if not runtime.packs:
+        return runtime.dtype.name
+    stored = "int8" if runtime.packs_int8 else "bfloat16"
+    return f"{runtime.dtype} from {stored} weights ({library.supported()[0].name} kernel)"
 
 
 def load_cpu_kernels() -> None:

@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh, Mesh
 from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.tree_attention.api import Backend
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 
 # JAX's own default of 0.75 is too little for a large model. The rest is for CUDA contexts and NCCL.
 GPU_MEMORY_SHARE = 0.93
@@ -31,13 +31,13 @@ PLATFORM_DEFAULTS = {
 }
 
 
-def place(options: EngineOptions, mesh: Mesh | AbstractMesh, platform: str | None = None) -> Placement:
+def runtime_config_for(options: EngineOptions, mesh: Mesh | AbstractMesh, platform: str | None = None) -> RuntimeConfig:
     """With the portable back ends, which `autotuning` may replace. An abstract mesh needs its `platform`."""
     platform = platform or mesh.devices.flat[0].platform
     dtype = jnp.dtype(PLATFORM_DEFAULTS[platform].dtype if options.dtype == "auto" else options.dtype)
     # XLA widens 8-bit weights on a CPU in several times as long as a step. `cpu_kernels` may keep int8 as it is.
     widens = platform == "cpu" and options.moe_runner_backend == "auto"
-    return Placement(
+    return RuntimeConfig(
         mesh,
         platform,
         dtype,

@@ -39,7 +39,7 @@ class Layout:
         return {name: buffer[span].reshape(shape) for (name, shape), span in spans}
 
     def join(self, parts: dict[str, Array]) -> Array:
-        """Undoes `split`, on the device."""
+        """Undoes `sharded`, on the device."""
         *flat, last = (parts[name].astype(jnp.int32).ravel() for name in self.shapes)
         return jnp.concatenate([*(jnp.pad(part, (0, -part.size % _ALIGNMENT)) for part in flat), last])
 

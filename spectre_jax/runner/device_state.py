@@ -16,10 +16,10 @@ from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.request import Request
 from spectre_jax.core.tree import MAX_DEPTH
 from spectre_jax.layers.attention import CACHE_AXES
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import sharding
-from spectre_jax.parallel.sharded_sizes import Split
+from spectre_jax.parallel.sharded_sizes import ShardedSizes
 from spectre_jax.runner.buffers import Layout
 from spectre_jax.runner.packing import SETTINGS_WIDTH, pack_settings
 from spectre_jax.sampling.penalties import PENALTY_SETTINGS_WIDTH, PenaltyState
@@ -48,24 +48,24 @@ class DeviceState(NamedTuple):
 
 def state_spec(model: Decoder, config: SchedulerConfig) -> DeviceState:
     """The shape, dtype and sharding of every array. Each starts as zeros."""
-    mesh, slots = model.placement.mesh, config.max_running
+    mesh, slots = model.runtime.mesh, config.max_running
 
     def table(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((slots, *shape), jnp.int32, sharding=sharding(mesh))
 
     def by_vocab(dtype: type) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((slots, model.split.vocab_size), dtype, sharding=sharding(mesh, None, "vocab"))
+        return jax.ShapeDtypeStruct((slots, model.sharded.vocab_size), dtype, sharding=sharding(mesh, None, "vocab"))
 
     requests = (*[table()] * 4, table(SETTINGS_WIDTH), table(MAX_DEPTH), table(config.pages_per_sequence))
     penalties = (by_vocab(jnp.int32), by_vocab(jnp.float32), table(), table(PENALTY_SETTINGS_WIDTH))
-    caches = cache_specs(model.split, model.placement, config)
+    caches = cache_specs(model.sharded, model.runtime, config)
     return DeviceState(RequestState._make(requests), PenaltyState._make(penalties), caches)
 
 
-def cache_specs(split: Split, placement: Placement, config: SchedulerConfig) -> list[Any]:
-    shape = (config.num_pages, split.kv_heads, config.page_size, 2 * split.config.head_dim)
-    cache = jax.ShapeDtypeStruct(shape, placement.kv_dtype, sharding=sharding(placement.mesh, *CACHE_AXES))
-    return [cache] * split.config.num_layers
+def cache_specs(sharded: ShardedSizes, runtime: RuntimeConfig, config: SchedulerConfig) -> list[Any]:
+    shape = (config.num_pages, sharded.kv_heads, config.page_size, 2 * sharded.config.head_dim)
+    cache = jax.ShapeDtypeStruct(shape, runtime.kv_dtype, sharding=sharding(runtime.mesh, *CACHE_AXES))
+    return [cache] * sharded.config.num_layers
 
 
 @functools.cache
@@ -89,7 +89,7 @@ def pack_updates(
     while admitted or new_pages:
         buffer, parts = no_updates(config)
         for row, request in enumerate(admitted[:_REQUESTS_PER_CALL]):
-            parts["slots"][row] = request.slot
+            parts["slots"][row] = request.index
             parts["max_length"][row] = request.max_len
             parts["penalized"][row] = request.sampling.penalized
             parts["scales_logprobs"][row] = request.sampling.params.logprobs_mode == "scaled"

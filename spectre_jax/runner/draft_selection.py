@@ -33,7 +33,7 @@ class DraftNodes(NamedTuple):
     parents: Array  # ROOT, or an earlier node
     depths: Array  # from 1
     masks: Array  # a bit for the node, and for each of its ancestors
-    chances: Array  # as bits; they never rise from one node to the next
+    probs: Array  # as bits; they never rise from one node to the next
 
 
 class Drafts(NamedTuple):
@@ -52,7 +52,7 @@ def no_drafts(slots: int) -> Drafts:
 @functools.cache
 def proposal_layout(trees: int, config: SchedulerConfig) -> Layout:
     per_tree = dict.fromkeys(("slots", "sources", "bases", "max_nodes", "hit_rates"), (trees,))
-    per_node = dict.fromkeys(("tokens", "parents", "chances"), (trees, config.candidate_shapes[trees]))
+    per_node = dict.fromkeys(("tokens", "parents", "probs"), (trees, config.candidate_shapes[trees]))
     return Layout({"bounds": (3,), **per_tree, **per_node})
 
 
@@ -68,11 +68,11 @@ def pack_proposal(proposal: Proposal, trees: int, config: SchedulerConfig) -> np
 
     requests, sources, bases, offered, max_nodes, hit_rates = zip(*proposal.candidates, strict=True)
     count, width = len(requests), config.candidate_shapes[trees]
-    parts["slots"][:count] = [request.slot for request in requests]
+    parts["slots"][:count] = [request.index for request in requests]
     parts["sources"][:count] = sources
     parts["bases"][:count] = bases
     parts["max_nodes"][:count] = max_nodes
-    rated = np.array([bool(tree.chances) for tree in offered])
+    rated = np.array([bool(tree.probs) for tree in offered])
     parts["hit_rates"].view(np.float32)[:count] = np.where(rated, -1, hit_rates)
 
     def flat(rows: Iterable[tuple[float, ...]], dtype: type) -> np.ndarray:
@@ -82,8 +82,8 @@ def pack_proposal(proposal: Proposal, trees: int, config: SchedulerConfig) -> np
     # A token past 2**31 wraps to a negative one, which is outside the vocabulary too.
     parts["tokens"][:count][filled] = flat([tree.tokens[:width] for tree in offered], np.int64)
     parts["parents"][:count][filled] = flat([tree.parents[:width] for tree in offered], np.int32)
-    chances = parts["chances"].view(np.float32)[:count]
-    chances[filled & rated[:, None]] = flat([tree.chances[:width] for tree in offered], np.float32)
+    probs = parts["probs"].view(np.float32)[:count]
+    probs[filled & rated[:, None]] = flat([tree.probs[:width] for tree in offered], np.float32)
     return buffer
 
 
@@ -100,7 +100,7 @@ def select_drafts(trees: int, config: SchedulerConfig, state: RequestState, buff
     nodes, sizes = jax.vmap(reroot)(
         parts["tokens"],
         parts["parents"],
-        as_float(parts["chances"]),
+        as_float(parts["probs"]),
         as_float(parts["hit_rates"]),
         committed,
         length - bases,
@@ -110,7 +110,7 @@ def select_drafts(trees: int, config: SchedulerConfig, state: RequestState, buff
     superseded = ((slots[:, None] == slots) & jnp.tri(trees, k=-1, dtype=bool) & holds).any(axis=1)
     holds &= ~superseded
     sizes = jnp.where(holds, jnp.minimum(sizes, parts["max_nodes"]), 0)
-    counts = spend(budget, as_float(nodes.chances), sizes)
+    counts = spend(budget, as_float(nodes.probs), sizes)
 
     slots = jnp.where(holds, slots, config.max_running)
     empty = no_drafts(config.max_running)
@@ -123,16 +123,16 @@ def select_drafts(trees: int, config: SchedulerConfig, state: RequestState, buff
 
 def promised_tokens(nodes: DraftNodes, sizes: Array) -> Array:
     """How many of each tree's first `sizes [B]` nodes should be accepted."""
-    return jnp.where(jnp.arange(MAX_DRAFT) < sizes[:, None], as_float(nodes.chances), 0).sum(axis=1)
+    return jnp.where(jnp.arange(MAX_DRAFT) < sizes[:, None], as_float(nodes.probs), 0).sum(axis=1)
 
 
-def spend(budget: Array, chances: Array, sizes: Array) -> Array:
-    """How many of each tree's first `sizes [B]` nodes are among the batch's `budget` likeliest, by `chances [B, D]`.
+def spend(budget: Array, probs: Array, sizes: Array) -> Array:
+    """How many of each tree's first `sizes [B]` nodes are among the batch's `budget` likeliest, by `probs [B, D]`.
 
     A tie goes to the earlier rank. So each tree keeps leading nodes, and those form a tree.
     """
     offered = jnp.arange(MAX_DRAFT)[:, None] < sizes
-    costs = jnp.where(offered, -chances.T, jnp.inf).ravel()
+    costs = jnp.where(offered, -probs.T, jnp.inf).ravel()
     _, order = lax.sort_key_val(costs, jnp.arange(costs.size))
     kept = jnp.arange(costs.size) < jnp.minimum(budget, sizes.sum())
     return jnp.zeros_like(sizes).at[order % len(sizes)].add(kept.astype(jnp.int32))
@@ -141,7 +141,7 @@ def spend(budget: Array, chances: Array, sizes: Array) -> Array:
 def _reroot(
     tokens: Array,
     parents: Array,
-    chances: Array,
+    probs: Array,
     hit_rate: Array,
     committed: Array,
     lag: Array,
@@ -174,10 +174,10 @@ def _reroot(
     new_parents = jnp.where(new_depths > 1, numbers[parents[first]], ROOT)
     masks = sum_over_path(1 << rank, new_parents, MAX_DRAFT)
 
-    root_chance = jnp.where(lag > 0, jnp.where(sound & (depths == lag), chances, 0).max(), 1)
-    new_chances = jnp.where(hit_rate < 0, chances[first] / root_chance, hit_rate ** (rank + 1.0))
-    new_chances = lax.cummin(jnp.clip(jnp.nan_to_num(new_chances), 0, 1))
-    nodes = DraftNodes(tokens[first], new_parents, new_depths, masks, as_bits(new_chances))
+    root_prob = jnp.where(lag > 0, jnp.where(sound & (depths == lag), probs, 0).max(), 1)
+    new_probs = jnp.where(hit_rate < 0, probs[first] / root_prob, hit_rate ** (rank + 1.0))
+    new_probs = lax.cummin(jnp.clip(jnp.nan_to_num(new_probs), 0, 1))
+    nodes = DraftNodes(tokens[first], new_parents, new_depths, masks, as_bits(new_probs))
     return nodes, jnp.minimum(below.sum(), MAX_DRAFT)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.core.request import Request
 from spectre_jax.core.tree import TokenTree
-from spectre_jax.runner.step_inputs import Rows
+from spectre_jax.runner.step_inputs import LogitRows
 
 logger = logging.getLogger(__name__)
 
@@ -18,9 +18,9 @@ def grammar_masks(
 ) -> tuple[list[tuple[int, np.ndarray]], dict[int, SpectreError]]:
     """The rows that a grammar restricts, with their masks; and the failures. Keys are indices into `Batch.sampled`.
 
-    `table` has the step's `Rows`: the device has chosen the drafts before its pass starts.
+    `table` has the step's `LogitRows`: the device has chosen the drafts before its pass starts.
     """
-    rows = Rows(*np.asarray(table))
+    rows = LogitRows(*np.asarray(table))
     masks: list[tuple[int, np.ndarray]] = []
     errors: dict[int, SpectreError] = {}
     for index, request in requests.items():

@@ -28,7 +28,7 @@ class Run(NamedTuple):
 
 
 def is_in_runs(model: Decoder, config: SchedulerConfig, bucket: int) -> bool:
-    if model.placement.platform == "cpu":
+    if model.runtime.platform == "cpu":
         return model.config.num_layers > _MOST_RUNS
     return bucket > max(_LARGEST_WHOLE_BUCKET, config.verified_rows)
 
@@ -48,7 +48,7 @@ def runs_of(model: Decoder) -> list[Run]:
 def layers_per_move(model: Decoder) -> int:
     """The layers whose KV one call of `compact` moves. A CPU's compiler spends as long on each as on the first."""
     layers = model.config.num_layers
-    if model.placement.platform != "cpu" or layers <= _MOST_RUNS:
+    if model.runtime.platform != "cpu" or layers <= _MOST_RUNS:
         return layers
     return layers // max(calls for calls in range(1, _MOST_MOVES + 1) if not layers % calls)
 
@@ -56,7 +56,7 @@ def layers_per_move(model: Decoder) -> int:
 def _run_length(model: Decoder) -> int:
     """A length that leaves no shorter run at the end is worth up to half as much again."""
     layers = model.config.num_layers
-    shortest = -(-layers // (_MOST_RUNS_ON_CPU if model.placement.platform == "cpu" else _MOST_RUNS))
+    shortest = -(-layers // (_MOST_RUNS_ON_CPU if model.runtime.platform == "cpu" else _MOST_RUNS))
     return next((length for length in range(shortest, shortest * 3 // 2 + 1) if not layers % length), shortest)
 
 
@@ -72,7 +72,7 @@ class ForwardInRuns:
         self, bucket: int, weights: list[Array], caches: list[Array], buffer: Any, *, briefly: bool = False
     ) -> tuple[Hidden, Array | None, list[Array]]:
         """`briefly` is for warm-up: it runs each program, but leaves out the runs that would only repeat one."""
-        stream, shared, kept = self._programs["embed", bucket](weights, buffer)
+        stream, metadata, kept = self._programs["embed", bucket](weights, buffer)
         written, done = list(caches), set()
         tapped: dict[int, Array] = {}
         for run, own_weights in self._runs:
@@ -81,7 +81,7 @@ class ForwardInRuns:
                 continue
             done.add(run.program)
             program = self._programs[run.program, bucket]
-            stream, entering, written[own] = program(own_weights, caches[own], stream, shared)
+            stream, entering, written[own] = program(own_weights, caches[own], stream, metadata)
             tapped |= {layer: entering[layer - own.start] for layer in taps}
         parts = [tapped[layer] for layer in self._feature_layers]
         hidden, features = self._programs["final_norm", bucket](weights, stream, kept, parts)

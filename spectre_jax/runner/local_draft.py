@@ -17,7 +17,7 @@ from kernels_pallas.tree_attention.batch import RaggedBatch
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Source
 from spectre_jax.core.tree import MAX_DEPTH, MAX_DRAFT, MAX_FAN
-from spectre_jax.layers.attention import Nodes
+from spectre_jax.layers.attention import ForwardBatch
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.head_weights import BlockHead, Eagle3Head
 from spectre_jax.models.drafters.loading import LocalModel
@@ -29,7 +29,7 @@ from spectre_jax.runner.draft_selection import DraftNodes, Drafts, promised_toke
 from spectre_jax.runner.local_extend import LocalState
 from spectre_jax.runner.local_inputs import local_draft_layout
 from spectre_jax.runner.step_inputs import kv_slots
-from spectre_jax.runner.tree_growth import Frontier, Guesses, TreeLimits, grow_trees
+from spectre_jax.runner.tree_growth import Frontier, TopTokens, TreeLimits, grow_trees
 from spectre_jax.sampling.sampler import guesses
 
 Caches = list[Array]
@@ -49,7 +49,7 @@ def draft_locally(
     """Gives each request the better of its `held` draft and a new one, and then spends the batch's budget."""
     parts = local_draft_layout(count).split(buffer)
     budget, max_depth, max_fan, steps, size, max_nodes = parts["bounds"]
-    enough, sharpness = as_float(parts["floats"])
+    enough, logit_scale = as_float(parts["floats"])
     listed = parts["slots"] < config.max_running
     slots = jnp.minimum(parts["slots"], config.max_running - 1)
     length = requests.length[slots]
@@ -67,7 +67,7 @@ def draft_locally(
         last_tokens=requests.recent[slots, (length - 1) % MAX_DEPTH],
         page_table=requests.page_table[slots],
         settings=jnp.where(live[:, None], requests.settings[slots], packing.GREEDY),
-        sharpness=sharpness,
+        logit_scale=logit_scale,
     )
 
     def draft(_: Array, so_far: Grown) -> Grown:
@@ -86,7 +86,7 @@ def draft_locally(
     winners = jnp.where(promised_tokens(nodes, jnp.minimum(sizes, size)) > promised, slots, config.max_running)
     merged = held.nodes.at[:, winners].set(jnp.stack(nodes), mode="drop")
     offered = held.counts.at[winners].set(sizes, mode="drop")
-    counts = spend(budget, as_float(DraftNodes(*merged).chances), offered)
+    counts = spend(budget, as_float(DraftNodes(*merged).probs), offered)
     sources = held.sources.at[winners].set(Source.LOCAL.value, mode="drop")
     return Drafts(counts, sources, merged), state._replace(caches=caches)
 
@@ -103,14 +103,14 @@ class _Drafting:
     last_tokens: Array  # [R]
     page_table: Array  # [R, pages]
     settings: Array  # [R, SETTINGS_WIDTH]
-    sharpness: Array  # []
+    logit_scale: Array  # []
 
     @property
     def width(self) -> int:
         return self.config.local_width(len(self.live))
 
     def by_model(self, model: Decoder, latest: Array, caches: Caches) -> Grown:
-        def expand(frontier: Frontier, state: tuple[Array, Caches]) -> tuple[Guesses, Any]:
+        def expand(frontier: Frontier, state: tuple[Array, Caches]) -> tuple[TopTokens, Any]:
             nodes, masks = self._nodes(frontier, state[0], self.length)
             hidden, caches = model(nodes, state[1], decode_only=self.width == 1)
             return self._guess(model.logits(hidden), frontier.depth), (masks, caches)
@@ -121,10 +121,10 @@ class _Drafting:
         """A row of its cache pairs a position's feature with the next token, so it lies one behind the target's."""
         requests, rows = len(self.live), self.length - 1
 
-        def guess(carry: Array, depth: Array | int) -> Guesses:
+        def guess(carry: Array, depth: Array | int) -> TopTokens:
             return self._guess(head.logits(self.target, carry), depth, head.token_ids())
 
-        def expand(frontier: Frontier, state: tuple[Array, Array, Caches]) -> tuple[Guesses, Any]:
+        def expand(frontier: Frontier, state: tuple[Array, Array, Caches]) -> tuple[TopTokens, Any]:
             nodes, masks = self._nodes(frontier, state[0], rows)
             above = jnp.take_along_axis(state[1], frontier.parents[:, :, None], axis=1)
             carry, caches = head(self.target, above.reshape(len(nodes.tokens), -1), nodes, state[2])
@@ -132,7 +132,7 @@ class _Drafting:
 
         # `local_extend` has written the root's row.
         batch = RaggedBatch(jnp.ones(requests, jnp.int32), self.page_table, rows, jnp.zeros_like(rows))
-        root = Nodes(self.last_tokens, rows - 1, jnp.full(requests, self.config.no_slot), batch)
+        root = ForwardBatch(self.last_tokens, rows - 1, jnp.full(requests, self.config.no_kv_slot), batch)
         carry, caches = head(self.target, features, root, caches)
         carries = jnp.repeat(carry[:, None], self.width, axis=1)
         return self._grow(guess(carry, 0), expand, (self._no_masks(), carries, caches))
@@ -146,7 +146,7 @@ class _Drafting:
         if not head.config.markov_rank:
             every_depth = self._guess(logits, jnp.tile(jnp.arange(deepest), requests), head.token_ids())
 
-        def guess(depth: Array | int, previous: Array) -> Guesses:
+        def guess(depth: Array | int, previous: Array) -> TopTokens:
             """After the tokens `previous [R, N]`, which stand at `depth`."""
             copies = previous.shape[1]
 
@@ -155,35 +155,35 @@ class _Drafting:
 
             if head.config.markov_rank:
                 biased = at_depth(logits) + head.markov_bias(previous.ravel())
-                tokens, chances = (part.reshape(-1, MAX_FAN) for part in self._guess(biased, depth, head.token_ids()))
+                tokens, probs = (part.reshape(-1, MAX_FAN) for part in self._guess(biased, depth, head.token_ids()))
             else:
-                tokens, chances = map(at_depth, every_depth)
+                tokens, probs = map(at_depth, every_depth)
             if head.config.has_confidence:
                 # The confidence head has learnt how far the target agrees, and only the scores know the noise.
-                first = (chances[:, 0] + head.confidence(at_depth(hidden), previous.ravel())) / 2
-                chances = jnp.minimum(chances, first[:, None]).at[:, 0].set(first)
-            return Guesses(tokens.reshape(requests, copies, -1), chances.reshape(requests, copies, -1))
+                first = (probs[:, 0] + head.confidence(at_depth(hidden), previous.ravel())) / 2
+                probs = jnp.minimum(probs, first[:, None]).at[:, 0].set(first)
+            return TopTokens(tokens.reshape(requests, copies, -1), probs.reshape(requests, copies, -1))
 
-        def expand(frontier: Frontier, state: tuple[()]) -> tuple[Guesses, Any]:
+        def expand(frontier: Frontier, state: tuple[()]) -> tuple[TopTokens, Any]:
             return guess(frontier.depth, frontier.tokens), state
 
         nodes, sizes, _ = self._trees(guess(0, self.last_tokens[:, None]), expand, ())
         return nodes, sizes, caches
 
-    def _grow(self, first: Guesses, expand: Callable[..., Any], state: tuple[Any, ...]) -> Grown:
+    def _grow(self, first: TopTokens, expand: Callable[..., Any], state: tuple[Any, ...]) -> Grown:
         """The last part of `state` is the caches."""
         nodes, sizes, state = self._trees(first, expand, state)
         return nodes, sizes, state[-1]
 
-    def _trees(self, first: Guesses, expand: Callable[..., Any], state: Any) -> tuple[DraftNodes, Array, Any]:
+    def _trees(self, first: TopTokens, expand: Callable[..., Any], state: Any) -> tuple[DraftNodes, Array, Any]:
         sizes = {"width": self.width, "deepest": self.config.local_depth(len(self.live))}
-        roots = Guesses(first.tokens[:, 0], first.chances[:, 0])
+        roots = TopTokens(first.tokens[:, 0], first.probs[:, 0])
         return grow_trees(roots, expand, state, self.limits, **sizes, vocab_size=self.config.vocab_size)
 
     def _no_masks(self) -> Array:
         return jnp.zeros((len(self.live), self.width), jnp.int32)
 
-    def _nodes(self, frontier: Frontier, masks: Array, prefix: Array) -> tuple[Nodes, Array]:
+    def _nodes(self, frontier: Frontier, masks: Array, prefix: Array) -> tuple[ForwardBatch, Array]:
         """A frontier as a model's input, and its masks `[R, W]`. `prefix [R]` counts the slots before the trees."""
         requests, width = frontier.tokens.shape
         places = (frontier.depth - 1) * width + jnp.arange(width)
@@ -192,19 +192,19 @@ class _Drafting:
         prefix, live = prefix[sequence], self.live[sequence]
         slot_mapping = kv_slots(self.page_table, sequence, prefix + jnp.tile(places, requests), live, self.config)
         batch = RaggedBatch(jnp.full(requests, width), self.page_table, prefix, jnp.where(live, masks.ravel(), 0))
-        return Nodes(frontier.tokens.ravel(), prefix - 1 + frontier.depth, slot_mapping, batch), masks
+        return ForwardBatch(frontier.tokens.ravel(), prefix - 1 + frontier.depth, slot_mapping, batch), masks
 
-    def _guess(self, logits: Array, depth: Array | int, token_ids: Array | None = None) -> Guesses:
+    def _guess(self, logits: Array, depth: Array | int, token_ids: Array | None = None) -> TopTokens:
         """`[R, N, F]`, from `logits [R * N, vocab]` of nodes at `depth`, with the noise that the target will draw."""
         requests, rows = len(self.live), len(logits)
         sequence = jnp.repeat(jnp.arange(requests), rows // requests)
         settings = packing.unpack_settings(self.settings[sequence])
         best = functools.partial(guesses, axis=TENSOR, count=MAX_FAN)
-        tokens, chances = jax.shard_map(
+        tokens, probs = jax.shard_map(
             lambda logits, others, ids: best(logits, *others, token_ids=ids),
-            mesh=self.target.placement.mesh,
+            mesh=self.target.runtime.mesh,
             in_specs=(spec(None, "vocab"), spec(), spec()),
             out_specs=spec(),
             check_vma=False,
-        )(logits, (self.length[sequence] + depth, settings, jnp.full(rows, self.sharpness)), token_ids)
-        return Guesses(tokens.reshape(requests, -1, MAX_FAN), chances.reshape(requests, -1, MAX_FAN))
+        )(logits, (self.length[sequence] + depth, settings, jnp.full(rows, self.logit_scale)), token_ids)
+        return TopTokens(tokens.reshape(requests, -1, MAX_FAN), probs.reshape(requests, -1, MAX_FAN))

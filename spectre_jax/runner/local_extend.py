@@ -12,8 +12,8 @@ from jax import Array
 from kernels_pallas.tree_attention.batch import RaggedBatch
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.tree import MAX_DEPTH
-from spectre_jax.layers.attention import Nodes, move_slots
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.attention import ForwardBatch, move_slots
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.head_weights import BlockHead, Head
 from spectre_jax.models.drafters.loading import LocalModel
@@ -21,7 +21,7 @@ from spectre_jax.parallel.mesh import sharding
 from spectre_jax.runner.device_state import RequestState, cache_specs
 from spectre_jax.runner.local_inputs import extend_layout
 from spectre_jax.runner.packing import forward_layout
-from spectre_jax.runner.step_inputs import PADDING, Rows, kv_slots, ragged
+from spectre_jax.runner.step_inputs import PADDING, LogitRows, kv_slots, ragged
 from spectre_jax.sampling.acceptance import accepted_rows
 
 
@@ -32,14 +32,14 @@ class LocalState(NamedTuple):
 
 
 def local_state_spec(local: LocalModel, config: SchedulerConfig) -> LocalState:
-    placement, shape = local.placement, (config.max_running, local.split.config.hidden_size)
-    latest = jax.ShapeDtypeStruct(shape, placement.dtype, sharding=sharding(placement.mesh))
-    return LocalState(cache_specs(local.split, placement, config), latest)
+    runtime, shape = local.runtime, (config.max_running, local.sharded.config.hidden_size)
+    latest = jax.ShapeDtypeStruct(shape, runtime.dtype, sharding=sharding(runtime.mesh))
+    return LocalState(cache_specs(local.sharded, runtime, config), latest)
 
 
-def compact_local(placement: Placement, caches: list[Array], moves: Array) -> list[Array]:
+def compact_local(runtime: RuntimeConfig, caches: list[Array], moves: Array) -> list[Array]:
     """As `Programs.compact`, for the KV that one request copies from another."""
-    return move_slots(caches, moves.reshape(2, -1), placement)
+    return move_slots(caches, moves.reshape(2, -1), runtime)
 
 
 def extend_model(
@@ -62,7 +62,7 @@ def extend_model(
     page_table = requests.page_table[slots]
     batch = RaggedBatch(counts, page_table, jnp.where(live, positions + 1, 0), jnp.zeros_like(positions))
     slot_mapping = kv_slots(page_table, sequence, positions, live, config)
-    hidden, caches = model(Nodes(tokens, positions, slot_mapping, batch), state.caches)
+    hidden, caches = model(ForwardBatch(tokens, positions, slot_mapping, batch), state.caches)
     slots = jnp.where(counts > 0, slots, config.max_running)
     return LocalState(caches, state.latest.at[slots].set(hidden[jnp.cumsum(counts) - 1], mode="drop"))
 
@@ -76,18 +76,18 @@ def extend_head(
     step: tuple[Array, Array, Array],
     next_token: Array,
 ) -> LocalState:
-    """`step` has the features `[T, ...]`, the input of `forward` and the `Rows` of a step that has been sampled.
+    """`step` has the features `[T, ...]`, the input of `forward` and the `LogitRows` of a step that has been sampled.
 
     Accepted nodes are written where plain decoding would have put them, and the others nowhere.
     """
     features, inputs, table = step
-    count, rows = len(features), Rows(*table)
+    count, rows = len(features), LogitRows(*table)
     parts = forward_layout(count, config).split(inputs)
     live = rows.sequence != PADDING
     committed = requests.recent[rows.slot, rows.position % MAX_DEPTH]
     accepted = live & (rows.position < requests.length[rows.slot]) & accepted_rows(committed, rows.token, rows.parent)
     node = jnp.where(live, parts["sampled_nodes"][: len(live)], count)
-    kept_slots = jnp.where(accepted, rows.accepted_kv_slot, config.no_slot)
+    kept_slots = jnp.where(accepted, rows.accepted_kv_slot, config.no_kv_slot)
     slot_mapping = parts["slot_mapping"].at[node].set(kept_slots, mode="drop")
     if isinstance(head, BlockHead):
         return state._replace(caches=head.write_context(features, parts["positions"], slot_mapping, state.caches))

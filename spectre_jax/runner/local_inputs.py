@@ -19,9 +19,9 @@ def pack_local_draft(proposal: Proposal, local: LocalDraft, requests: int, confi
     """Padding has a slot that is out of range."""
     buffer, parts = local_draft_layout(requests).allocate()
     parts["bounds"][:] = proposal.budget, proposal.max_depth, proposal.max_fan, local.steps, local.size, local.max_nodes
-    parts["floats"].view(np.float32)[:] = local.enough, local.sharpness
+    parts["floats"].view(np.float32)[:] = local.enough, local.logit_scale
     parts["slots"][:] = config.max_running
-    parts["slots"][: len(local.requests)] = [request.slot for request in local.requests]
+    parts["slots"][: len(local.requests)] = [request.index for request in local.requests]
     return buffer
 
 
@@ -43,7 +43,7 @@ def pack_chunks(
 ) -> np.ndarray:
     buffer, parts = extend_layout(nodes, config).allocate()
     tokens = [token for request, start, end, _ in chunks for token in request.sequence.tokens[start:end]]
-    parts["slots"][: len(chunks)] = [chunk.request.slot for chunk in chunks]
+    parts["slots"][: len(chunks)] = [chunk.request.index for chunk in chunks]
     parts["starts"][: len(chunks)] = [chunk.start for chunk in chunks]
     parts["counts"][: len(chunks)] = [chunk.end - chunk.start for chunk in chunks]
     parts["to_the_end"][: len(chunks)] = to_the_end

@@ -23,7 +23,7 @@ from spectre_jax.runner.local_draft import draft_locally
 from spectre_jax.runner.local_extend import compact_local, extend_head, extend_model, local_state_spec
 from spectre_jax.runner.local_inputs import extend_layout, local_draft_layout, pack_next_token
 from spectre_jax.runner.programs import Hidden, Programs
-from spectre_jax.runner.step_inputs import Rows, prepare_step, step_layout
+from spectre_jax.runner.step_inputs import LogitRows, prepare_step, step_layout
 from spectre_jax.sampling.masks import apply_masks, pack_masks
 from spectre_jax.sampling.penalties import LOAD_SIZE
 
@@ -54,7 +54,7 @@ class Lowering:
 
 
 def for_any_pool(config: SchedulerConfig) -> SchedulerConfig:
-    """What programs are traced with. Its `no_slot` lies past the end of the real pool, and doesn't tell its size."""
+    """What programs are traced with. Its `no_kv_slot` lies past the end of the real pool, and doesn't tell its size."""
     return dataclasses.replace(config, num_pages=max(config.num_pages, _ANY_POOL_TOKENS // config.page_size))
 
 
@@ -78,12 +78,12 @@ class _Listing:
         self.model = model
         self.config = for_any_pool(config)
         self.weights, structure = jax.tree.flatten(model)
-        self.programs = Programs(structure, model.placement, self.config, feature_layers(local))
-        self.everywhere = sharding(model.placement.mesh)
-        self.by_vocab = sharding(model.placement.mesh, None, "vocab")
+        self.programs = Programs(structure, model.runtime, self.config, feature_layers(local))
+        self.everywhere = sharding(model.runtime.mesh)
+        self.by_vocab = sharding(model.runtime.mesh, None, "vocab")
         self.requests, self.penalties, self.caches = state_spec(model, config)
         self.drafts = self._replicated(jax.eval_shape(functools.partial(no_drafts, config.max_running)))
-        self.rows = _ints(len(Rows._fields), config.verified_rows)
+        self.rows = _ints(len(LogitRows._fields), config.verified_rows)
 
     def add_passes(self) -> None:
         for size in self.config.buckets:
@@ -103,7 +103,7 @@ class _Listing:
         embed = functools.partial(self.programs.embed, size)
         self._add(("embed", size), embed, self.weights, buffer)
 
-        def shared() -> Any:
+        def metadata() -> Any:
             return self._replicated(jax.eval_shape(embed, self.weights, buffer)[1])
 
         stream = (self._hidden(size), self._hidden(size))
@@ -112,7 +112,7 @@ class _Listing:
             caches = [self.caches[layer] for layer in run.layers]
             layers = functools.partial(self.programs.layers, structure)
             returns = (self.everywhere, self.everywhere, _shardings(caches))
-            self._add((name, size), layers, weights, caches, stream, shared, returns=returns, donates=(1, 2))
+            self._add((name, size), layers, weights, caches, stream, metadata, returns=returns, donates=(1, 2))
         features = [self._hidden(size)] * len(self.programs.feature_layers)
         kept = Hidden(
             _ints(self.config.scored_rows), _ints(self.config.kept_nodes(size)) if self.config.serves else None
@@ -183,7 +183,7 @@ class _Listing:
             draft, buffer = functools.partial(draft_locally, count, config), local_draft_layout(count).empty()
             add(("local_draft", count), draft, self.drafts, buffer, returns=(self.everywhere, as_state))
         arguments, returns = (state.caches, _ints(2 * config.most_moves)), _shardings(state.caches)
-        compact = functools.partial(compact_local, local.placement)
+        compact = functools.partial(compact_local, local.runtime)
         self._add(("local_compact", config.most_moves), compact, *arguments, returns=returns, donates=(0,))
         if isinstance(local, Decoder):
             for size in config.coarse_buckets:
@@ -200,7 +200,7 @@ class _Listing:
     ) -> None:
         """Unless `returns` has their shardings, the results are on every device."""
         args = jax.tree.map(lambda leaf: self._replicated(leaf) if isinstance(leaf, np.ndarray) else leaf, args)
-        returns, options = returns or self.everywhere, compiler_options(self.model.placement, key[0])
+        returns, options = returns or self.everywhere, compiler_options(self.model.runtime, key[0])
         jitted = jax.jit(function, out_shardings=returns, donate_argnums=donates, compiler_options=options)
         self.lowerings[key] = Lowering(jitted.lower, args, options)
 
@@ -212,10 +212,10 @@ class _Listing:
 
     def _hidden(self, rows: int, copies: int = 1) -> jax.ShapeDtypeStruct:
         shape = (rows, copies * self.model.config.hidden_size)
-        return jax.ShapeDtypeStruct(shape, self.model.placement.dtype, sharding=self.everywhere)
+        return jax.ShapeDtypeStruct(shape, self.model.runtime.dtype, sharding=self.everywhere)
 
     def _logits(self, rows: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((rows, self.model.split.vocab_size), jnp.float32, sharding=self.by_vocab)
+        return jax.ShapeDtypeStruct((rows, self.model.sharded.vocab_size), jnp.float32, sharding=self.by_vocab)
 
 
 def _ints(*shape: int) -> np.ndarray:

@@ -12,11 +12,11 @@ from spectre_jax.core.batch import (
     CatchUp,
     DraftNode,
     Expansion,
-    Guesses,
     LocalDraft,
     Move,
     Proposal,
     RunnerOutput,
+    TopTokens,
 )
 from spectre_jax.core.params import MAX_LISTED_LOGPROBS
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
@@ -44,7 +44,7 @@ class ModelRunner:
         self.worker = worker
         self.scheduler_config = worker.scheduler_config
         self._announce = announce
-        self._has_draft_model = self.scheduler_config.local_algorithm == "STANDALONE"
+        self._has_draft_model = self.scheduler_config.catches_up
         self._listed = np.zeros((self.scheduler_config.max_running, MAX_LISTED_LOGPROBS), np.int32)  # by slot
 
     def dispatch(self, batch: Batch) -> PendingStep:
@@ -112,14 +112,14 @@ class ModelRunner:
         nodes = self.scheduler_config.bucket(sum(chunks.values()))
         self._call("forward", nodes, packing.pack_prefill(chunks, nodes, self.scheduler_config)).block_until_ready()
 
-    def grow(self, expansions: list[Expansion]) -> list[Guesses]:
+    def grow(self, expansions: list[Expansion]) -> list[TopTokens]:
         """For a drafter: what may follow each node."""
         count = sum(len(expansion.nodes) for expansion in expansions)
         nodes, rows = self.scheduler_config.bucket(count), self.scheduler_config.coarse_bucket(count)
         self._call("forward", nodes, packing.pack_expansions(expansions, nodes, self.scheduler_config))
         self._call("logits", rows)
-        tokens, chances = np.asarray(self._call("guess", rows, packing.pack_guess(expansions, rows)))[:, :count]
-        pairs = zip(tokens.tolist(), chances.view(np.float32).tolist(), strict=True)
+        tokens, probs = np.asarray(self._call("guess", rows, packing.pack_guess(expansions, rows)))[:, :count]
+        pairs = zip(tokens.tolist(), probs.view(np.float32).tolist(), strict=True)
         return [list(zip(*pair, strict=True)) for pair in pairs]
 
     def move(self, moves: list[Move]) -> None:
@@ -195,7 +195,7 @@ class ModelRunner:
             for buffer in pack_loads(request) if request.sampling.penalized else ():
                 self._call("load_penalties", 0, buffer)
             if listed := request.sampling.params.token_ids_logprob:
-                self._listed[request.slot, : len(listed)] = listed
+                self._listed[request.index, : len(listed)] = listed
         if any(request.sampling.params.token_ids_logprob for request in admitted):
             self._call("list_tokens", 0, self._listed.flatten())
 
@@ -226,7 +226,7 @@ class ModelRunner:
     def _extend_local(self, batch: Batch) -> None:
         """Comes last in a step, so that its tokens don't wait for it."""
         config = self.scheduler_config
-        if config.has_head:
+        if config.extends_every_step:
             self._call("local_extend", config.bucket(batch.num_nodes), local_inputs.pack_next_token(batch.prefills))
         elif self._has_draft_model and (chunks := [chunk for chunk in batch.prefills if chunk.end > chunk.start]):
             nodes = config.coarse_bucket(sum(chunk.end - chunk.start for chunk in chunks))
@@ -242,7 +242,7 @@ class ModelRunner:
                 self._call("local_compact", config.most_moves, buffer)
 
     def _forward(self, batch: Batch, nodes: int) -> tuple[Any, Any]:
-        """Returns the step's `Rows` and its hidden states."""
+        """Returns the step's `LogitRows` and its hidden states."""
         rows = self._call("prepare", nodes, pack_step(batch, nodes, self.scheduler_config))
         return rows, self._call("forward", nodes)
 

@@ -11,7 +11,7 @@ from kernels_pallas.tree_attention.batch import RaggedBatch
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Expansion, Move
 from spectre_jax.core.request import PagedSequence, SamplingMetadata
-from spectre_jax.layers.attention import Nodes
+from spectre_jax.layers.attention import ForwardBatch
 from spectre_jax.runner.buffers import Layout
 from spectre_jax.sampling.sampler import Settings
 
@@ -27,9 +27,9 @@ def forward_layout(nodes: int, config: SchedulerConfig) -> Layout:
     return Layout({**per_node, "ancestors": ancestors, **per_sequence, "sampled_nodes": (config.scored_rows,)})
 
 
-def unpack_nodes(parts: dict[str, Array]) -> Nodes:
+def unpack_nodes(parts: dict[str, Array]) -> ForwardBatch:
     batch = RaggedBatch(parts["node_counts"], parts["page_table"], parts["prefix"], parts["ancestors"])
-    return Nodes(parts["tokens"], parts["positions"], parts["slot_mapping"], batch)
+    return ForwardBatch(parts["tokens"], parts["positions"], parts["slot_mapping"], batch)
 
 
 def _start_forward(
@@ -44,7 +44,7 @@ def _start_forward(
     columns, offsets = np.divmod(np.array(slots, int), config.page_size)
     pages = table[np.arange(len(counts)).repeat(np.array(counts, int)), columns]
     parts["slot_mapping"][: len(slots)] = pages * config.page_size + offsets
-    parts["slot_mapping"][len(slots) :] = config.no_slot
+    parts["slot_mapping"][len(slots) :] = config.no_kv_slot
     return buffer, parts
 
 
@@ -79,17 +79,17 @@ def pack_expansions(expansions: list[Expansion], nodes: int, config: SchedulerCo
 
 @functools.cache
 def guess_layout(rows: int) -> Layout:
-    return Layout({"positions": (rows,), "sharpness": (rows,), "settings": (rows, SETTINGS_WIDTH)})
+    return Layout({"positions": (rows,), "logit_scale": (rows,), "settings": (rows, SETTINGS_WIDTH)})
 
 
 def pack_guess(expansions: list[Expansion], rows: int) -> np.ndarray:
     buffer, parts = guess_layout(rows).allocate()
     parts["settings"][:] = GREEDY
     first = 0
-    for sequence, sampling, sharpness, nodes in expansions:
+    for sequence, sampling, logit_scale, nodes in expansions:
         own = slice(first, first + len(nodes))
         parts["positions"][own] = [sequence.computed + node.depth + 1 + sampling.skipped for node in nodes]
-        parts["sharpness"].view(np.float32)[own] = sharpness
+        parts["logit_scale"].view(np.float32)[own] = logit_scale
         parts["settings"][own] = pack_settings(sampling)
         first = own.stop
     return buffer
@@ -97,7 +97,7 @@ def pack_guess(expansions: list[Expansion], rows: int) -> np.ndarray:
 
 def pack_moves(moves: list[Move], size: int, config: SchedulerConfig) -> np.ndarray:
     """All the sources, then all the destinations."""
-    padded = np.full((2, size), config.no_slot, np.int32)
+    padded = np.full((2, size), config.no_kv_slot, np.int32)
     padded[:, : len(moves)] = list(zip(*moves, strict=True)) or 0
     return padded.ravel()
 

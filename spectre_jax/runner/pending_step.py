@@ -11,7 +11,7 @@ from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.tree import ROOT
 from spectre_jax.runner.grammar_masks import grammar_failure
 from spectre_jax.runner.prompt_scoring import read_scores
-from spectre_jax.runner.step_inputs import NOT_FINITE, PADDING, Rows
+from spectre_jax.runner.step_inputs import NOT_FINITE, PADDING, LogitRows
 from spectre_jax.sampling.logprobs import cut_table
 
 
@@ -41,7 +41,7 @@ def read_output(step: PendingStep) -> RunnerOutput:
         return RunnerOutput([], [], [], prompt_logprobs=scores)
     result = np.asarray(step.result)
     chosen, *fields = result[:, : np.count_nonzero(result[1] != PADDING)]
-    rows, accepted = Rows(*fields), chosen >= 0
+    rows, accepted = LogitRows(*fields), chosen >= 0
     tokens = chosen[accepted].tolist()
     ends = np.bincount(rows.sequence[accepted], minlength=len(sampled)).cumsum().tolist()
     spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
@@ -53,7 +53,7 @@ def read_output(step: PendingStep) -> RunnerOutput:
     output.prompt_logprobs = scores
     output.local_seconds = step.local_seconds
     if step.batch.proposal.candidates or step.batch.proposal.local:
-        columns = (rows.source, rows.rank, rows.chance.view(np.float32), accepted)
+        columns = (rows.source, rows.rank, rows.prob.view(np.float32), accepted)
         output.nodes = VerifiedNodes(*(column[in_draft] for column in columns))
 
     for index in rows.sequence[chosen == NOT_FINITE].tolist():

@@ -13,11 +13,11 @@ from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Call, ScoredSpan
 from spectre_jax.core.logprob_table import LogprobTable
 from spectre_jax.core.request import Request
-from spectre_jax.runner.step_inputs import Rows
+from spectre_jax.runner.step_inputs import LogitRows
 from spectre_jax.runner.warm_up import NO_BUFFER
 from spectre_jax.sampling.logprobs import cut_table
 
-_SLOT_ROW = 1 + Rows._fields.index("slot")  # in the result of `sample`
+_SLOT_ROW = 1 + LogitRows._fields.index("slot")  # in the result of `sample`
 
 
 def scoring_calls(spans: Sequence[ScoredSpan], nodes: int, config: SchedulerConfig) -> Iterator[Call]:
@@ -31,7 +31,7 @@ def scoring_calls(spans: Sequence[ScoredSpan], nodes: int, config: SchedulerConf
         size = config.coarse_bucket(count)
         picked = np.zeros(config.scored_rows, np.int32)
         picked[:count] = places[block]
-        result = np.zeros((1 + len(Rows._fields), size), np.int32)
+        result = np.zeros((1 + len(LogitRows._fields), size), np.int32)
         result[0, :count] = tokens[block]
         result[_SLOT_ROW, :count] = slots[block]
         yield Call("pick", config.kept_nodes(nodes), picked)

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 
 from kernels_pallas.triton_offsets import MOST_ELEMENTS, is_reachable
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.config.scheduler import LocalSource, SchedulerConfig, buckets_up_to
+from spectre_jax.config.scheduler import LocalDrafterConfig, SchedulerConfig, buckets_up_to
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.tree import MAX_DRAFT, MAX_FAN, MAX_GROWN, MAX_NODES
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.loading import LocalModel, feature_layers
 from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, PLATFORM_DEFAULTS, PlatformDefaults, page_size_for
@@ -62,12 +62,12 @@ def with_pool(
     temporary_bytes: int | None = None,
 ) -> SchedulerConfig:
     """Fills in the pool's size, and the context length that it allows."""
-    config, placement, shards = model.config, model.placement, model.placement.mesh.size
+    config, runtime, shards = model.config, model.runtime, model.runtime.mesh.size
     page_size, context = steps.page_size, options.context_length or config.max_positions
-    if placement.platform == "cpu":
+    if runtime.platform == "cpu":
         memory = host_bytes() * jax.process_count()
     else:
-        limit = device_bytes or _bytes_limit(placement)
+        limit = device_bytes or _bytes_limit(runtime)
         if options.mem_fraction_static is not None:
             memory = int(shards * limit * options.mem_fraction_static)
         else:  # A pool of a given size isn't refused on an estimate: warm-up will tell.
@@ -78,7 +78,7 @@ def with_pool(
     weight_bytes = shards * bytes_per_device((model, local))
     spare, asked = memory - weight_bytes, (options.max_total_tokens or page_size) * token_bytes
     if asked > spare:
-        unquantized = "bfloat16" if placement.packs_bfloat16 else placement.dtype
+        unquantized = "bfloat16" if runtime.packs_bfloat16 else runtime.dtype
         dtype = config.quantization.dtype if config.quantization else unquantized
         pool = f" and a KV pool of {asked / 1e9:.1f} GB" if options.max_total_tokens else ""
         raise DoesNotFit(
@@ -87,7 +87,7 @@ def with_pool(
         )
     if options.max_total_tokens:
         fitting = options.max_total_tokens // page_size
-    elif placement.platform == "cpu":  # The host's memory isn't ours alone.
+    elif runtime.platform == "cpu":  # The host's memory isn't ours alone.
         fitting = min(max(token_bytes * (context + page_size), _CPU_POOL_BYTES), spare // 4) // token_bytes // page_size
     else:
         fitting = rounded_pages(spare // token_bytes // page_size, needed=-(-context // page_size))
@@ -103,8 +103,8 @@ def with_pool(
 
 def static_share(model: Decoder, local: LocalModel | None, config: SchedulerConfig) -> float:
     """The `mem_fraction_static` that the weights and the pool come to, rounded up. On a CPU, of the hosts' memory."""
-    placement, shards = model.placement, model.placement.mesh.size
-    memory = host_bytes() * jax.process_count() if placement.platform == "cpu" else shards * _bytes_limit(placement)
+    runtime, shards = model.runtime, model.runtime.mesh.size
+    memory = host_bytes() * jax.process_count() if runtime.platform == "cpu" else shards * _bytes_limit(runtime)
     token_bytes = sum(each.kv_bytes_per_token for each in (model, local) if each is not None)
     taken = shards * bytes_per_device((model, local)) + config.num_pages * config.page_size * token_bytes
     return min(1.0, math.ceil(1000 * taken / memory) / 1000)
@@ -113,7 +113,7 @@ def static_share(model: Decoder, local: LocalModel | None, config: SchedulerConf
 def footprint(model: Decoder, options: EngineOptions, card_bytes: float, *, drafts: bool) -> Footprint:
     """For dividing a card before JAX has started, and so before the compiler can be asked."""
     steps = _without_pool(model, options, card_bytes * GPU_MEMORY_SHARE, drafts, None)
-    weight_bytes, token_bytes = bytes_per_device(model), model.kv_bytes_per_token / model.placement.mesh.size
+    weight_bytes, token_bytes = bytes_per_device(model), model.kv_bytes_per_token / model.runtime.mesh.size
     most_tokens = _most_pages(steps, options, steps.context_length) * steps.page_size
     if fraction := options.mem_fraction_static:
         return Footprint(weight_bytes / fraction, token_bytes / fraction, most_tokens)
@@ -123,10 +123,10 @@ def footprint(model: Decoder, options: EngineOptions, card_bytes: float, *, draf
 def _without_pool(
     model: Decoder, options: EngineOptions, device_bytes: float | None, drafts: bool, local: LocalModel | None
 ) -> SchedulerConfig:
-    config, placement = model.config, model.placement
-    defaults = PLATFORM_DEFAULTS[placement.platform]
+    config, runtime = model.config, model.runtime
+    defaults = PLATFORM_DEFAULTS[runtime.platform]
     max_running = options.max_running_requests or defaults.max_running
-    prefill_chunk = options.chunked_prefill_size or _prefill_chunk(placement, device_bytes)
+    prefill_chunk = options.chunked_prefill_size or _prefill_chunk(runtime, device_bytes)
     draft_tokens = (options.draft_tokens or defaults.draft_tokens) if options.speculates else 1
     source = None if local is None else _local_source(local, options, defaults)
     if source and source.block_depth and not options.draft_tokens:
@@ -139,24 +139,24 @@ def _without_pool(
     return SchedulerConfig(
         vocab_size=config.vocab_size,
         context_length=context,
-        page_size=page_size_for(options, placement.platform),
+        page_size=page_size_for(options, runtime.platform),
         num_pages=1,
         max_running=max_running,
         prefill_chunk=prefill_chunk,
         draft_tokens=draft_tokens,
-        buckets=_buckets(max(prefill_chunk, max_running * draft_tokens), placement, verifies=draft_tokens > 1),
+        buckets=_buckets(max(prefill_chunk, max_running * draft_tokens), runtime, verifies=draft_tokens > 1),
         drafts=drafts,
         local=source,
         # The CPU's kernels leave the host no core to work on meanwhile. And two steps overflow JAX's queue, whose wait
         # the tuner would take for the host's work.
-        overlaps=not (placement.packs and options.speculates),
+        overlaps=not (runtime.packs and options.speculates),
     )
 
 
-def _prefill_chunk(placement: Placement, device_bytes: float | None) -> int:
-    if placement.platform == "cpu":
+def _prefill_chunk(runtime: RuntimeConfig, device_bytes: float | None) -> int:
+    if runtime.platform == "cpu":
         return _CPU_PREFILL_CHUNK
-    gibibytes = (device_bytes or _bytes_limit(placement)) / GPU_MEMORY_SHARE / 2**30
+    gibibytes = (device_bytes or _bytes_limit(runtime)) / GPU_MEMORY_SHARE / 2**30
     return next(chunk for below, chunk in _PREFILL_CHUNKS.items() if gibibytes < below)
 
 
@@ -168,18 +168,18 @@ def _most_pages(steps: SchedulerConfig, options: EngineOptions, context: int) ->
     return steps.max_running * -(-longest // steps.page_size)
 
 
-def _local_source(local: LocalModel, options: EngineOptions, defaults: PlatformDefaults) -> LocalSource:
+def _local_source(local: LocalModel, options: EngineOptions, defaults: PlatformDefaults) -> LocalDrafterConfig:
     branches, steps = options.speculative_branches, options.speculative_num_steps
     width = 1 if options.verifies_chains else options.speculative_eagle_topk or (branches and branches + 1)
     if not isinstance(local, Decoder) and (head := local.config).block_size:
-        return LocalSource(head.algorithm, min(width or MAX_FAN, MAX_FAN), head.block_size, head.depth)
+        return LocalDrafterConfig(min(width or MAX_FAN, MAX_FAN), True, 0, head.block_size, head.depth)
     fits = MAX_DRAFT // max(1, (steps or 1) - 1)  # Each node that is run takes a bit of a mask.
-    algorithm = "STANDALONE" if isinstance(local, Decoder) else local.config.algorithm
-    return LocalSource(algorithm, min(width or defaults.local_width, fits))
+    is_eagle = not isinstance(local, Decoder)
+    return LocalDrafterConfig(min(width or defaults.local_width, fits), is_eagle, int(is_eagle))
 
 
-def _bytes_limit(placement: Placement) -> int:
-    return min(device.memory_stats()["bytes_limit"] for device in placement.mesh.local_devices)
+def _bytes_limit(runtime: RuntimeConfig) -> int:
+    return min(device.memory_stats()["bytes_limit"] for device in runtime.mesh.local_devices)
 
 
 @contextlib.contextmanager
@@ -195,14 +195,14 @@ def explaining_out_of_memory() -> Iterator[None]:
         ) from error
 
 
-def _buckets(most_nodes: int, placement: Placement, *, verifies: bool) -> tuple[int, ...]:
+def _buckets(most_nodes: int, runtime: RuntimeConfig, *, verifies: bool) -> tuple[int, ...]:
     """From the smallest that is worth a program of its own."""
-    if placement.platform != "cpu":
+    if runtime.platform != "cpu":
         return buckets_up_to(most_nodes, [8])
-    if placement.packs:  # Past two rows, each may cost the kernel its arithmetic. So a verify gets finer sizes.
+    if runtime.packs:  # Past two rows, each may cost the kernel its arithmetic. So a verify gets finer sizes.
         sizes = sorted({*buckets_up_to(most_nodes, [1]), *((3, 6) if verifies else ())})
         return tuple(sizes[: bisect.bisect_left(sizes, most_nodes) + 1])
-    if placement.dtype == jnp.float32:
+    if runtime.dtype == jnp.float32:
         return buckets_up_to(most_nodes, [1, 4] if most_nodes > 1 else [1])  # 2 rows take as long as 4.
     return buckets_up_to(most_nodes, [4])  # XLA has no fast bfloat16 product with a single row.
 
@@ -223,11 +223,11 @@ def reserve_bytes(
     if temporary_bytes is None:
         temporary_bytes = _estimated_temporary_bytes(model, config)
     requests, penalties, _ = state_spec(model, config)
-    stream = config.step_nodes * model.config.hidden_size * model.placement.dtype.itemsize
+    stream = config.step_nodes * model.config.hidden_size * model.runtime.dtype.itemsize
     # The last step's logits and features live until this one has its own. Features are in parts before they are joined.
     # The stream's two parts are freed by the end of a pass, and the states kept for prompt logprobs take their place.
     results = 2 * _logit_bytes(model, config) + (2 + 3 * len(feature_layers(local))) * stream
-    slack = max(_SLACK_BYTES, int(_TPU_SLACK * device_bytes) if model.placement.platform == "tpu" else 0)
+    slack = max(_SLACK_BYTES, int(_TPU_SLACK * device_bytes) if model.runtime.platform == "tpu" else 0)
     return bytes_per_device((requests, penalties)) + results + temporary_bytes + slack
 
 
@@ -243,25 +243,27 @@ def rounded_pages(pages: int, needed: int) -> int:
 
 def reachable_pages(pages: int, page_size: int, model: Decoder, local: LocalModel | None) -> int:
     """The most of these pages for which a GPU's kernels can address each layer's cache. Only FP8 can lose any."""
-    placement = model.placement
-    if placement.platform != "gpu":
+    runtime = model.runtime
+    if runtime.platform != "gpu":
         return pages
-    splits = [each.split for each in (model, local) if each is not None]
-    page_elements = [page_size * split.kv_heads * 2 * split.config.head_dim // placement.mesh.size for split in splits]
+    splits = [each.sharded for each in (model, local) if each is not None]
+    page_elements = [
+        page_size * sharded.kv_heads * 2 * sharded.config.head_dim // runtime.mesh.size for sharded in splits
+    ]
     for elements in sorted(page_elements):  # Cutting the pool for a narrow cache may bring a wider one out of reach.
-        if not is_reachable(pages * elements, placement.kv_dtype.itemsize):
+        if not is_reachable(pages * elements, runtime.kv_dtype.itemsize):
             pages = MOST_ELEMENTS // elements
     return pages
 
 
 def _logit_bytes(model: Decoder, config: SchedulerConfig) -> int:
-    return 4 * config.scored_rows * model.split.vocab_size // model.placement.mesh.size
+    return 4 * config.scored_rows * model.sharded.vocab_size // model.runtime.mesh.size
 
 
 def _estimated_temporary_bytes(model: Decoder, config: SchedulerConfig) -> int:
     """The larger of the sampler's copies of the logits, and a layer's activations."""
-    shape, shards = model.config, model.placement.mesh.size
-    width = 4 * shape.hidden_size + 3 * model.split.mlp_width // shards
+    shape, shards = model.config, model.runtime.mesh.size
+    width = 4 * shape.hidden_size + 3 * model.sharded.mlp_width // shards
     if shape.mixture:
         width = 4 * shape.hidden_size + shape.mixture.per_token * (2 * shape.hidden_size + 3 * shape.mixture.width)
-    return max(3 * _logit_bytes(model, config), config.step_nodes * width * model.placement.dtype.itemsize)
+    return max(3 * _logit_bytes(model, config), config.step_nodes * width * model.runtime.dtype.itemsize)

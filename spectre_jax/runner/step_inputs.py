@@ -23,7 +23,7 @@ NOT_FINITE = 2**31 - 1  # as a sampled token
 _DECODE = -1  # as a sequence's start: wherever the device has got to
 
 
-class Rows(NamedTuple):
+class LogitRows(NamedTuple):
     """The nodes that are sampled from: each sequence's last token, and then its draft. Each field is int32 `[R]`.
 
     They travel as one array `[fields, R]`, which the host reads too.
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
     token: Any
     parent: Any  # a row; a root is its own parent
     mask: Any  # as in `DraftNodes`
-    chance: Any  # as bits
+    prob: Any  # as bits
     position: Any  # of the token that is sampled after it
     kv_slot: Any  # where the pass writes its KV
     accepted_kv_slot: Any  # where plain decoding would have
@@ -52,13 +52,13 @@ def pack_step(batch: Batch, nodes: int, config: SchedulerConfig) -> np.ndarray:
     """Decodes come first. `tokens` has those of the prefill chunks, end to end."""
     buffer, parts = step_layout(nodes, config).allocate()
     decodes = len(batch.decodes)
-    parts["slots"][:decodes] = [request.slot for request in batch.decodes]
+    parts["slots"][:decodes] = [request.index for request in batch.decodes]
     parts["starts"][:decodes] = _DECODE
     parts["counts"][:decodes] = 1
     parts["sampled"][: len(batch.sampled)] = True
     tokens: list[int] = []
     for row, (request, start, end, _) in enumerate(batch.prefills, decodes):
-        parts["slots"][row] = request.slot
+        parts["slots"][row] = request.index
         parts["starts"][row] = start
         parts["counts"][row] = end - start
         tokens += request.sequence.tokens[start:end]
@@ -69,7 +69,7 @@ def pack_step(batch: Batch, nodes: int, config: SchedulerConfig) -> np.ndarray:
 def prepare_step(
     nodes: int, config: SchedulerConfig, state: RequestState, drafts: Drafts, buffer: Array
 ) -> tuple[Array, Array]:
-    """Returns the input of `forward`, and the step's `Rows`."""
+    """Returns the input of `forward`, and the step's `LogitRows`."""
     parts = step_layout(nodes, config).split(buffer)
     slots = parts["slots"]
     decodes = parts["starts"] == _DECODE
@@ -112,7 +112,7 @@ def prepare_step(
     rank = jnp.where(live, offset - 1, ROOT)
     draft = draft_nodes(sequence, rank)
     position = end[sequence] + draft.depths
-    rows = Rows(
+    rows = LogitRows(
         sequence=jnp.where(live, sequence, PADDING),
         slot=slots[sequence],
         source=drafts.sources[slots[sequence]],
@@ -120,7 +120,7 @@ def prepare_step(
         token=draft.tokens,
         parent=jnp.where(rank < 0, row, row - rank + draft.parents),
         mask=draft.masks,
-        chance=draft.chances,
+        prob=draft.probs,
         position=position,
         kv_slot=kv_slot(sequence, end[sequence] + rank, live),
         accepted_kv_slot=kv_slot(sequence, position - 1, live),
@@ -133,7 +133,7 @@ def prepare_step(
 def kv_slots(page_table: Array, sequence: Array, index: Array, live: Array, config: SchedulerConfig) -> Array:
     """Where in the cache each node's KV lies, given its row of `page_table` and its index within that sequence."""
     page = page_table.at[sequence, index // config.page_size].get(mode="clip")
-    return jnp.where(live, page * config.page_size + index % config.page_size, config.no_slot)
+    return jnp.where(live, page * config.page_size + index % config.page_size, config.no_kv_slot)
 
 
 def _starts(counts: Array) -> Array:

@@ -19,7 +19,7 @@ def fit_pool_to_steps(
     device_bytes: float | None = None,
 ) -> SchedulerConfig:
     """`estimated` is from `choose_scheduler_config`. It stands on a CPU, and where an option sizes the pool."""
-    if model.placement.platform == "cpu" or options.max_total_tokens or options.mem_fraction_static is not None:
+    if model.runtime.platform == "cpu" or options.max_total_tokens or options.mem_fraction_static is not None:
         return estimated
     programs = Compilation(model, estimated, local, _largest_programs(model, estimated, local)).result()
     analyses = [program.memory_analysis() for program in programs.values()]

@@ -15,11 +15,11 @@ from spectre_jax.runner.buffers import as_bits
 from spectre_jax.runner.draft_selection import DraftNodes, sum_over_path
 
 
-class Guesses(NamedTuple):
+class TopTokens(NamedTuple):
     """What may follow some nodes, likeliest first. Each field is `[..., F]`."""
 
     tokens: Array
-    chances: Array  # given the node
+    probs: Array  # given the node
 
 
 class Frontier(NamedTuple):
@@ -37,8 +37,8 @@ class TreeLimits(NamedTuple):
 
 
 def grow_trees(
-    first: Guesses,
-    expand: Callable[[Frontier, Any], tuple[Guesses, Any]],
+    first: TopTokens,
+    expand: Callable[[Frontier, Any], tuple[TopTokens, Any]],
     state: Any,
     limits: TreeLimits,
     *,
@@ -52,45 +52,45 @@ def grow_trees(
     """
     requests, level = len(first.tokens), width * MAX_FAN
 
-    def path_chances(guesses: Guesses, above: Array, depth: Array | int) -> Array:
+    def path_probs(guesses: TopTokens, above: Array, depth: Array | int) -> Array:
         """A node that must not be verified gets 0, and so does all below it."""
         tokens = guesses.tokens
         repeats = ((tokens[..., :, None] == tokens[..., None, :]) & jnp.tri(MAX_FAN, k=-1, dtype=bool)).any(axis=-1)
         allowed = ~repeats & (tokens >= 0) & (tokens < vocab_size) & (jnp.arange(MAX_FAN) < limits.fan)
         allowed &= (depth <= limits.depths)[:, None, None]
-        chances = above[..., None] * jnp.clip(jnp.nan_to_num(guesses.chances), 0, 1)
-        return jnp.where(allowed, chances, 0).reshape(requests, level)
+        probs = above[..., None] * jnp.clip(jnp.nan_to_num(guesses.probs), 0, 1)
+        return jnp.where(allowed, probs, 0).reshape(requests, level)
 
     def deepen(depth: Array, carry: tuple[Array, Array, Array, Any]) -> tuple[Array, Array, Array, Any]:
-        tokens, chances, parents, state = carry
-        above, places = lax.top_k(chances[:, depth - 1], width)
+        tokens, probs, parents, state = carry
+        above, places = lax.top_k(probs[:, depth - 1], width)
         frontier = Frontier(depth, jnp.take_along_axis(tokens[:, depth - 1], places, axis=1), places // MAX_FAN)
         guesses, state = expand(frontier, state)
         return (
             tokens.at[:, depth].set(guesses.tokens.reshape(requests, level)),
-            chances.at[:, depth].set(path_chances(guesses, above, depth + 1)),
+            probs.at[:, depth].set(path_probs(guesses, above, depth + 1)),
             parents.at[:, depth].set(jnp.repeat((depth - 1) * level + places, MAX_FAN, axis=1)),
             state,
         )
 
     # The root stands in the first place of a frontier of its own.
-    from_root = Guesses(*(jnp.broadcast_to(part[:, None], (requests, width, MAX_FAN)) for part in first))
-    root_chances = jnp.zeros((requests, width)).at[:, 0].set(1)
+    from_root = TopTokens(*(jnp.broadcast_to(part[:, None], (requests, width, MAX_FAN)) for part in first))
+    root_probs = jnp.zeros((requests, width)).at[:, 0].set(1)
     shape = (requests, max(deepest, -(-MAX_DRAFT // level)), level)
     tokens = jnp.zeros(shape, jnp.int32).at[:, 0].set(from_root.tokens.reshape(requests, level))
-    chances = jnp.zeros(shape).at[:, 0].set(path_chances(from_root, root_chances, 1))
-    start = (tokens, chances, jnp.full(shape, ROOT, jnp.int32), state)
-    tokens, chances, parents, state = lax.fori_loop(1, jnp.minimum(limits.steps, deepest), deepen, start)
-    nodes, sizes = jax.vmap(_likeliest)(tokens, chances, parents)
+    probs = jnp.zeros(shape).at[:, 0].set(path_probs(from_root, root_probs, 1))
+    start = (tokens, probs, jnp.full(shape, ROOT, jnp.int32), state)
+    tokens, probs, parents, state = lax.fori_loop(1, jnp.minimum(limits.steps, deepest), deepen, start)
+    nodes, sizes = jax.vmap(_likeliest)(tokens, probs, parents)
     return nodes, sizes, state
 
 
-def _likeliest(tokens: Array, chances: Array, parents: Array) -> tuple[DraftNodes, Array]:
+def _likeliest(tokens: Array, probs: Array, parents: Array) -> tuple[DraftNodes, Array]:
     """Of one tree `[depths, W * F]`. A child is never likelier than its parent, and a tie goes to the parent."""
-    negated, order = lax.sort_key_val(-chances.ravel(), jnp.arange(chances.size))
-    kept, kept_chances = order[:MAX_DRAFT], -negated[:MAX_DRAFT]
+    negated, order = lax.sort_key_val(-probs.ravel(), jnp.arange(probs.size))
+    kept, kept_probs = order[:MAX_DRAFT], -negated[:MAX_DRAFT]
     is_parent = parents.ravel()[kept][:, None] == kept
     new_parents = jnp.where(is_parent.any(axis=1), is_parent.argmax(axis=1), ROOT)
     masks = sum_over_path(1 << jnp.arange(MAX_DRAFT), new_parents, MAX_DRAFT)
-    nodes = DraftNodes(tokens.ravel()[kept], new_parents, kept // chances.shape[1] + 1, masks, as_bits(kept_chances))
-    return nodes, (kept_chances > 0).sum()
+    nodes = DraftNodes(tokens.ravel()[kept], new_parents, kept // probs.shape[1] + 1, masks, as_bits(kept_probs))
+    return nodes, (kept_probs > 0).sum()

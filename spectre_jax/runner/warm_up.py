@@ -30,7 +30,7 @@ def every_program(config: SchedulerConfig, compiled: Collection[Key]) -> Iterato
             yield Call("pick", nodes, np.zeros(config.scored_rows, np.int32))
         if nodes in config.coarse_buckets and nodes <= config.scored_rows:
             yield from (call for call in _after_pass(nodes, config) if call[:2] in compiled)
-    if config.has_head:
+    if config.extends_every_step:
         yield from idle_pass(config.step_nodes, config)
     yield Call("logits", config.scored_rows, NO_BUFFER)
     yield from (call for call in _between_steps(config) if call[:2] in compiled)
@@ -40,7 +40,7 @@ def idle_pass(nodes: int, config: SchedulerConfig, forward: str = "forward") -> 
     if config.serves:
         yield Call("prepare", nodes, pack_step(Batch(), nodes, config))
     yield Call(forward, nodes, NO_BUFFER if config.serves else packing.pack_prefill({}, nodes, config))
-    if config.has_head:
+    if config.extends_every_step:
         yield Call("local_extend", nodes, local_inputs.pack_next_token(()))
 
 
@@ -62,7 +62,7 @@ def _between_steps(config: SchedulerConfig) -> Iterator[Call]:
         yield Call(program, config.most_moves, packing.pack_moves([], config.most_moves, config))
     for trees in config.candidate_shapes:
         yield Call("select", trees, pack_proposal(Proposal(), trees, config))
-    for nodes in config.coarse_buckets if config.local_algorithm == "STANDALONE" else ():
+    for nodes in config.coarse_buckets if config.catches_up else ():
         yield Call("local_extend", nodes, local_inputs.pack_chunks((), nodes, config))
     for count in config.local_buckets:
         local = LocalDraft((), _LOOP_STEPS, 1)

@@ -45,9 +45,9 @@ class ModelWorker:
         self._layers_per_move = layers_per_move(model)
         self._flatten_weights()
         spec = (*state_spec(model, config), None if local is None else local_state_spec(local, config))
-        zeros = jax.tree.map(functools.partial(_zeros, lazily=model.placement.packs), spec)
+        zeros = jax.tree.map(functools.partial(_zeros, lazily=model.runtime.packs), spec)
         self._requests, self._penalties, self._caches, self._local = jax.block_until_ready(zeros)
-        self._everywhere = sharding(model.placement.mesh)
+        self._everywhere = sharding(model.runtime.mesh)
         self._no_drafts = jax.jit(functools.partial(no_drafts, config.max_running), out_shardings=self._everywhere)()
         self._list_tokens(np.zeros(config.max_running * MAX_LISTED_LOGPROBS, np.int32))
         # These pass from one call of a step to the next.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from spectre_jax.compile.compiler import Compilation
-from spectre_jax.config.scheduler import LocalSource, SchedulerConfig
-from spectre_jax.layers.runtime_config import KERNEL_TYPES, Placement
+from spectre_jax.config.scheduler import LocalDrafterConfig, SchedulerConfig
+from spectre_jax.layers.runtime_config import KERNEL_TYPES, RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.loading import DraftCheckpoint, LocalModel, build_local, load_local
 from spectre_jax.parallel.mesh import make_mesh
@@ -25,21 +25,21 @@ Models = tuple[Decoder, LocalModel | None]
 
 
 class WorkerConfig(NamedTuple):
-    placement: Placement
+    runtime: RuntimeConfig
     scheduler_config: SchedulerConfig
-    local_placement: Placement | None  # of a draft model or head on the same devices, which has kernels of its own
+    local_runtime: RuntimeConfig | None  # of a draft model or head on the same devices, which has kernels of its own
 
 
 def write_worker_config(worker: WorkerConfig) -> str:
-    def describe(placement: Placement) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(placement).items() if name != "mesh"}
+    def describe(runtime: RuntimeConfig) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(runtime).items() if name != "mesh"}
         kernels = {name: dataclasses.asdict(fields[name]) for name in KERNEL_TYPES}
-        return fields | kernels | {"dtype": placement.dtype.name}
+        return fields | kernels | {"dtype": runtime.dtype.name}
 
     plan = {
-        "tp_size": worker.placement.mesh.size,
-        "target": describe(worker.placement),
-        "local": worker.local_placement and describe(worker.local_placement),
+        "tp_size": worker.runtime.mesh.size,
+        "target": describe(worker.runtime),
+        "local": worker.local_runtime and describe(worker.local_runtime),
         "config": dataclasses.asdict(worker.scheduler_config),
     }
     return json.dumps(plan)
@@ -49,22 +49,26 @@ def read_worker_config(text: str) -> WorkerConfig:
     plan = json.loads(text)
     mesh, config = make_mesh(plan["tp_size"]), plan["config"]
 
-    def place(own: dict[str, Any]) -> Placement:
+    def read_runtime(own: dict[str, Any]) -> RuntimeConfig:
         own |= {name: kind(**own[name]) for name, kind in KERNEL_TYPES.items()}
         own["dtype"] = jnp.dtype(own["dtype"])
-        return Placement(mesh, **own)
+        return RuntimeConfig(mesh, **own)
 
-    config |= {"buckets": tuple(config["buckets"]), "local": config["local"] and LocalSource(**config["local"])}
-    return WorkerConfig(place(plan["target"]), SchedulerConfig(**config), plan["local"] and place(plan["local"]))
+    config |= {"buckets": tuple(config["buckets"]), "local": config["local"] and LocalDrafterConfig(**config["local"])}
+    return WorkerConfig(
+        read_runtime(plan["target"]),
+        SchedulerConfig(**config),
+        plan["local"] and read_runtime(plan["local"]),
+    )
 
 
 def start_worker(
     target: Checkpoint, draft: DraftCheckpoint | None, plan: WorkerConfig, *, progress: bool
 ) -> tuple[Decoder, LocalModel | None, ModelWorker]:
     """`draft` is loaded only if the leader has placed it on the target's devices."""
-    if any(placement and placement.packs for placement in (plan.placement, plan.local_placement)):
+    if any(runtime and runtime.packs for runtime in (plan.runtime, plan.local_runtime)):
         load_cpu_kernels()  # A follower has yet to.
-    model, local = expected = abstract_models(target, draft, plan.placement, plan.local_placement)
+    model, local = expected = abstract_models(target, draft, plan.runtime, plan.local_runtime)
     with contextlib.closing(Compilation(model, plan.scheduler_config, local)) as compilation:
         model, local = loaded = _load_models(target, draft, plan, progress=progress)
         # A checkpoint may hold an output layer, though its config says that the embedding serves as one. Or it may
@@ -75,19 +79,19 @@ def start_worker(
 
 
 def abstract_models(
-    target: Checkpoint, draft: DraftCheckpoint | None, placement: Placement, local_placement: Placement | None
+    target: Checkpoint, draft: DraftCheckpoint | None, runtime: RuntimeConfig, local_runtime: RuntimeConfig | None
 ) -> Models:
-    local = build_local(draft.config, target.config, local_placement) if draft and local_placement else None
-    return Decoder(target.config, placement), local
+    local = build_local(draft.config, target.config, local_runtime) if draft and local_runtime else None
+    return Decoder(target.config, runtime), local
 
 
 def _configs(models: Models) -> list[object]:
-    return [(model.config, model.placement) for model in models if model is not None]
+    return [(model.config, model.runtime) for model in models if model is not None]
 
 
 def _load_models(target: Checkpoint, draft: DraftCheckpoint | None, plan: WorkerConfig, *, progress: bool) -> Models:
-    model = load_decoder(target, plan.placement, progress=progress)
-    if not (draft and plan.local_placement):
+    model = load_decoder(target, plan.runtime, progress=progress)
+    if not (draft and plan.local_runtime):
         return model, None
     logger.info("%s drafts on the target's own devices", draft.name)
-    return model, load_local(draft, target.config, plan.local_placement, progress=progress)
+    return model, load_local(draft, target.config, plan.local_runtime, progress=progress)

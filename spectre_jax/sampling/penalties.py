@@ -56,7 +56,7 @@ def pack_loads(request: Request) -> Iterator[np.ndarray]:
     penalties = np.array([params.repetition_penalty, params.frequency_penalty, params.presence_penalty], np.float32)
     for start in range(0, len(tokens), _ENTRIES_PER_CALL):
         buffer = np.full(LOAD_SIZE, _NO_TOKEN, np.int32)
-        buffer[:_HEADER] = np.array([request.slot, start == 0, len(history), first_stop, *penalties.view(np.int32)])
+        buffer[:_HEADER] = np.array([request.index, start == 0, len(history), first_stop, *penalties.view(np.int32)])
         chunk = entries[:, start : start + _ENTRIES_PER_CALL]
         buffer[_HEADER:].reshape(3, -1)[:, : chunk.shape[1]] = chunk
         yield buffer

@@ -72,7 +72,7 @@ def guesses(
     logits: Array,
     positions: Array,
     settings: Settings,
-    sharpness: Array,
+    logit_scale: Array,
     axis: Axis = (),
     *,
     count: int,
@@ -81,10 +81,10 @@ def guesses(
     """A drafter's `count` best tokens `[R, count]`, the first being `sample`'s, and the chance of each.
 
     The noise is known, so the only doubt is how the target's logits differ from these. The chances are thus a
-    softmax of the noisy scores in units of logits, whatever the temperature, times `sharpness [R]`.
+    softmax of the noisy scores in units of logits, whatever the temperature, times `logit_scale [R]`.
     A head that covers only part of the vocabulary gives `token_ids`, the token of each column over all shards.
     """
-    scale = (sharpness * divisor(settings))[:, None]
+    scale = (logit_scale * divisor(settings))[:, None]
 
     def total(scores: Array, top: Array) -> Array:
         return jnp.exp(scale * (scores - top)).sum(axis=1, keepdims=True)
@@ -113,10 +113,10 @@ def guesses(
         return tokens.T, jnp.exp(scale * (best.T - top)) / lax.psum(total(scores, top), axis)
 
     if count > min(MAX_CANDIDATE_TOP_K, logits.shape[1]):
-        columns, chances = from_vocabulary()
+        columns, probs = from_vocabulary()
     else:
-        columns, chances = _prefer_candidates(settings, from_candidates, from_vocabulary)
-    return _tokens_at(columns, token_ids), jnp.nan_to_num(chances)
+        columns, probs = _prefer_candidates(settings, from_candidates, from_vocabulary)
+    return _tokens_at(columns, token_ids), jnp.nan_to_num(probs)
 
 
 def _tokens_at(columns: Array, token_ids: Array | None) -> Array:

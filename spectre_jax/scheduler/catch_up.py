@@ -17,7 +17,7 @@ def record_catch_ups(batch: Batch) -> None:
     """Call it when every step before `batch` is committed, and `batch` is not."""
     for catch_up in batch.catch_ups:
         for request in catch_up.requests:
-            if request.slot is not None:
+            if request.index is not None:
                 request.sequence.draft_computed = len(request.sequence.tokens)
 
 

@@ -31,7 +31,7 @@ class Prefills:
         start = sequence.computed
         sequence.computed += min(self.budget, sequence.num_uncomputed)
         self.budget -= sequence.computed - start
-        if self._config.local_algorithm == "STANDALONE":
+        if self._config.catches_up:
             sequence.draft_computed = sequence.computed
         request.decoding = not sequence.num_uncomputed
         request.in_flight = 1
@@ -45,7 +45,7 @@ class Prefills:
             return False
         if not self.follows_sibling(request):
             return self.budget > 0
-        if not self._config.has_head:
+        if not self._config.extends_every_step:
             return True
         # A head's KV depends on the sampled token, so each request runs its own last token, after the copy. One
         # step's wait is worth it if there is KV to copy, and the sibling will still be there.
@@ -59,7 +59,7 @@ class Prefills:
         self._started_pages += len(request.sequence.pages)
         if request.sampling.penalized:
             self._started_pages += len(request.sequence.tokens) // _TOKENS_PER_PAGE_OF_PENALTIES
-        if self.follows_sibling(request) and not self._config.has_head:
+        if self.follows_sibling(request) and not self._config.extends_every_step:
             # Its chunk is empty, so it samples from the last node before it. No copy may read what another writes.
             source = next(chunk.request for chunk in reversed(self.chunks) if chunk.end > chunk.start)
             self.copies.after.extend(self._copy(source.sequence, request.sequence, length))
@@ -74,8 +74,8 @@ class Prefills:
             nodes_left -= end - start
             first = request.unscored.start
             stop = min(request.unscored.stop, end)
-            if first < stop and request.slot is not None:
-                spans.append(ScoredSpan(request, request.slot, first, stop, nodes_left + end - 1 - first))
+            if first < stop and request.index is not None:
+                spans.append(ScoredSpan(request, request.index, first, stop, nodes_left + end - 1 - first))
                 request.scored += stop - first
         return spans
 

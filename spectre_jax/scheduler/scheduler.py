@@ -34,8 +34,8 @@ class Scheduler:
         self._pool = pool
         self._config = config
         self._reclaim = reclaim
-        self._free_slots = list(reversed(range(config.max_running)))
-        self._has_draft_model = config.local_algorithm == "STANDALONE"
+        self._free_indices = list(reversed(range(config.max_running)))
+        self._has_draft_model = config.catches_up
         self._latest = Batch()
         self.waiting = WaitingQueue(config.max_running, self._uncached_tokens)
         self.running: list[Request] = []  # oldest first
@@ -53,8 +53,8 @@ class Scheduler:
     def finish(self, request: Request) -> None:
         """Drops a request, wherever it is. It may have finished already."""
         if not request.finished:
-            self.waiting.drop(request, was_running=request.slot is not None)
-        if request.slot is not None:
+            self.waiting.drop(request, was_running=request.index is not None)
+        if request.index is not None:
             self._evict(request)
         request.finished = True
 
@@ -221,7 +221,7 @@ class Scheduler:
             while prefills.budget and (request := self._leader()) and self._advance(request, prefills):
                 pass
             # One that still waits may have lost its slot to an overtaker.
-            leader.was_overtaken |= not leader.decoding and (has_lost_turn or (was_passed and leader.slot is None))
+            leader.was_overtaken |= not leader.decoding and (has_lost_turn or (was_passed and leader.index is None))
         return prefills
 
     def _oldest_prefill(self) -> Request | None:
@@ -248,7 +248,7 @@ class Scheduler:
         return shortest if _OVERTAKING_RATIO * self._size(shortest) <= left else None
 
     def _size(self, request: Request) -> int:
-        return self.waiting.size(request) if request.slot is None else request.sequence.num_uncomputed
+        return self.waiting.size(request) if request.index is None else request.sequence.num_uncomputed
 
     def _would_starve_next(self, overtaker: Request) -> bool:
         """Whether the request that is next in turn lacks only the pages that later ones have taken."""
@@ -263,11 +263,11 @@ class Scheduler:
 
     def _preemption_for_a_slot(self) -> tuple[Request, Request] | None:
         """A request that lacks nothing but a slot, and the one that is to give it up."""
-        leader = self._leader() if self.waiting and not self._free_slots else None
-        if leader is None or (leader.was_overtaken and leader.slot is not None):
+        leader = self._leader() if self.waiting and not self._free_indices else None
+        if leader is None or (leader.was_overtaken and leader.index is not None):
             return None
         for newcomer in (self._overtaker(leader), leader):
-            if newcomer and newcomer.slot is None and not self._lacks_pages(newcomer):
+            if newcomer and newcomer.index is None and not self._lacks_pages(newcomer):
                 victim = self.waiting.victim_for(newcomer, self.running)
                 if victim and self._size(newcomer) <= self._pool.free_pages * self._config.page_size:
                     return newcomer, victim
@@ -275,7 +275,7 @@ class Scheduler:
 
     def _advance(self, request: Request, prefills: Prefills) -> bool:
         """Gives a request a chunk, and starts the samples that can share it. Returns False if it can't start."""
-        if request.slot is None and not self._admit(request, prefills):
+        if request.index is None and not self._admit(request, prefills):
             return False
         prefills.add(request)
         request.was_overtaken = False
@@ -288,7 +288,7 @@ class Scheduler:
     def _admit(self, request: Request, prefills: Prefills) -> bool:
         """Starts a waiting request if its whole prompt fits, so that no prefill stalls half done."""
         pool, sequence = self._pool, request.sequence
-        if not (self._free_slots and prefills.can_take(request, self.running)):
+        if not (self._free_indices and prefills.can_take(request, self.running)):
             return False
         if self._lacks_pages(request) and not self._reclaim(request.pages_wanted - pool.free_pages):
             return False
@@ -301,7 +301,7 @@ class Scheduler:
         prefills.start(request, self.running)
         if not request.has_output:
             request.cached_tokens = min(sequence.computed, len(sequence.tokens) - 1)
-        request.slot, request.pages_wanted = self._free_slots.pop(), 0
+        request.index, request.pages_wanted = self._free_indices.pop(), 0
         self.waiting.start(request)
         self.running.append(request)
         return True
@@ -322,11 +322,11 @@ class Scheduler:
         self.preemptions += 1
 
     def _evict(self, request: Request) -> None:
-        assert request.slot is not None
+        assert request.index is not None
         self.running.remove(request)
         self._pool.release(request.sequence)
-        self._free_slots.append(request.slot)
-        request.slot = None
+        self._free_indices.append(request.index)
+        request.index = None
         request.decoding = False
         request.pages_sent = 0
 
@@ -335,8 +335,8 @@ class Scheduler:
         entries = []
         for request in self.running:
             pages = request.sequence.pages
-            if request.pages_sent < len(pages) and request.slot is not None:
-                entries += [(request.slot, column, pages[column]) for column in range(request.pages_sent, len(pages))]
+            if request.pages_sent < len(pages) and request.index is not None:
+                entries += [(request.index, column, pages[column]) for column in range(request.pages_sent, len(pages))]
                 request.pages_sent = len(pages)
         return entries
 

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import RunningEngine
 from spectre_jax.engine.ipc.channel import Channel
 from spectre_jax.engine.ipc.messages import Failure
 from spectre_jax.frontend.chat import read_template
@@ -37,7 +37,7 @@ class HttpProcess:
         self.port: int = listener.getsockname()[1]
         self.error: SpectreError | None = None  # why the child died
         self._on_death = on_death
-        self._deployment: Deployment | None = None
+        self._deployment: RunningEngine | None = None
         self._answered = threading.Event()  # by `Serving`, or by ending
         self._ended = threading.Event()
         self._closing = False
@@ -56,7 +56,7 @@ class HttpProcess:
         self._channel.send(options)  # Not as arguments, where anyone could read the API key.
         threading.Thread(target=self._receive, name="spectre-messages", daemon=True).start()
 
-    def serve(self, deployment: Deployment) -> None:
+    def serve(self, deployment: RunningEngine) -> None:
         """Returns once requests are let in. The child takes the place of `deployment.client`."""
         self._deployment = deployment
         loaded = Loaded(deployment.options, deployment.checkpoint, deployment.scheduler_config, deployment.hardware)

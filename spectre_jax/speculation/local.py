@@ -34,7 +34,7 @@ class LocalProposer:
             size,
             max_nodes=size if overrides.draft_tokens else MAX_DRAFT,
             enough=math.inf if overrides.mode else cost.accept_length - 1,
-            sharpness=self._local.sharpness,
+            logit_scale=self._local.logit_scale,
             timed=not (round_.overlapped or was_plain),
         )
         return proposal._replace(local=local, budget=max(proposal.budget, size * len(round_.requests)))
@@ -51,7 +51,7 @@ class LocalProposer:
         nodes = output.nodes.of(Source.LOCAL)
         learn_acceptance(self._local.acceptance, nodes, drafts, shared=not self._policy.overrides.draft_tokens)
         first = nodes.rank == 0
-        self._local.calibrate(float(nodes.accepted[first].sum() - nodes.chance[first].sum()), drafts)
+        self._local.calibrate(float(nodes.accepted[first].sum() - nodes.prob[first].sum()), drafts)
 
     def release(self, request: Request) -> None:
         """Its KV lies in the request's own pages."""

@@ -54,7 +54,7 @@ class LookupProposer:
         depths, nodes = self._depths(round_, proposal, counts)
 
         candidates = list(proposal.candidates)
-        chances_of = functools.cache(lambda kind: _path_chances(self._kinds[kind].chances))
+        probs_of = functools.cache(lambda kind: _path_probs(self._kinds[kind].probs))
         for request, kind, match in matches:
             # A stand-in takes the rows of the draft that it replaces.
             depth = round_.costs.draft_tokens - 1 if round_.costs and request in covered else depths[kind]
@@ -67,9 +67,9 @@ class LookupProposer:
                     draft = self._suffixes.draft(match, count)
                 else:
                     draft = continuation(tokens, match, count)
-                chances, size = chances_of(kind), len(draft)
-                chain = TokenTree(tuple(draft), _CHAIN[:size], chances[:size])
-                candidates.append(Candidates(request, Source.LOOKUP, len(tokens), chain, min(depth, size), chances[0]))
+                probs, size = probs_of(kind), len(draft)
+                chain = TokenTree(tuple(draft), _CHAIN[:size], probs[:size])
+                candidates.append(Candidates(request, Source.LOOKUP, len(tokens), chain, min(depth, size), probs[0]))
         return proposal._replace(candidates=candidates, budget=proposal.budget + nodes)
 
     def observe(self, round_: Round, batch: Batch) -> None:
@@ -105,8 +105,8 @@ class LookupProposer:
 
         A match in the request's own text is given as how far back it is.
         """
-        promise = functools.cache(lambda kind, nodes: sum(self._kinds[kind].chances[:nodes]))
-        own_promises = [sum(acceptance.chances) for acceptance in self._lookup.kinds]
+        promise = functools.cache(lambda kind, nodes: sum(self._kinds[kind].probs[:nodes]))
+        own_promises = [sum(acceptance.probs) for acceptance in self._lookup.kinds]
         best_own = max(own_promises)
         matches: list[tuple[Request, int, Match | int]] = []
         for request, match in zip(requests, self._suffixes.find(requests), strict=True):
@@ -123,13 +123,13 @@ class LookupProposer:
 
     def _depths(self, round_: Round, proposal: Proposal, counts: Mapping[int, int]) -> tuple[list[int], int]:
         """The nodes to verify for each kind of match, of which there are `counts`; and the budget for all of them."""
-        offers = [(counts.get(kind, 0), acceptance.chances) for kind, acceptance in enumerate(self._kinds)]
+        offers = [(counts.get(kind, 0), acceptance.probs) for kind, acceptance in enumerate(self._kinds)]
         if self._alone and (pinned := self._policy.overrides.draft_tokens):
             depths = [min(pinned - 1, proposal.max_depth)] * len(offers)
         else:
             if round_.overlapped:  # The tokens in flight must follow the match too.
-                offers = [(math.ceil(count * chances[0]), chances) for count, chances in offers]
-            offers = [(count, _likely(chances) if count else []) for count, chances in offers]
+                offers = [(math.ceil(count * probs[0]), probs) for count, probs in offers]
+            offers = [(count, _likely(probs) if count else []) for count, probs in offers]
             depths = self._policy.worth_verifying(offers, round_.batch, proposal.budget, round_.costs)
         return depths, sum(count * depth for (count, _), depth in zip(offers, depths, strict=True))
 
@@ -192,17 +192,17 @@ class Lookup:
         return text
 
 
-def _likely(chances: list[float]) -> list[float]:
+def _likely(probs: list[float]) -> list[float]:
     """Without the nodes that are not worth the host's time to weigh. The first always is: it may ride in padding."""
-    return chances[: max(1, bisect.bisect(chances, -_NEGLIGIBLE, key=operator.neg))]
+    return probs[: max(1, bisect.bisect(probs, -_NEGLIGIBLE, key=operator.neg))]
 
 
-def _path_chances(chances: list[float]) -> tuple[float, ...]:
+def _path_probs(probs: list[float]) -> tuple[float, ...]:
     """For a chain of `MAX_DEPTH`, whose first tokens may be in flight. Nodes past those measured go on as the last."""
-    share = chances[-1] / chances[-2] if chances[-2] else 0.0
+    share = probs[-1] / probs[-2] if probs[-2] else 0.0
     return (
-        *chances[:-1],
-        *itertools.accumulate([share] * (MAX_DEPTH - len(chances)), operator.mul, initial=chances[-1]),
+        *probs[:-1],
+        *itertools.accumulate([share] * (MAX_DEPTH - len(probs)), operator.mul, initial=probs[-1]),
     )
 
 

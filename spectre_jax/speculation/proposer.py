@@ -66,6 +66,6 @@ def learn_acceptance(acceptance: Acceptance, nodes: VerifiedNodes, drafts: int, 
     """
     ranks, accepted = nodes.rank, nodes.accepted
     if shared:
-        accepted = accepted[np.lexsort((nodes.rank, -nodes.chance))]
+        accepted = accepted[np.lexsort((nodes.rank, -nodes.prob))]
         ranks = np.arange(len(accepted)) // drafts
     acceptance.record_counts(np.bincount(ranks).tolist(), np.bincount(ranks, accepted).tolist())

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from spectre_jax.core.draft_messages import DraftOrder, DraftReply
+from spectre_jax.core.draft_messages import DraftReply, DraftRequest
 from spectre_jax.core.errors import InputError
 from spectre_jax.transport import drafter_pb2 as pb
 from spectre_jax.transport import wire
@@ -51,7 +51,7 @@ class GrpcLink:
             self.close()
             raise InputError(f"the drafter at {address} refused this target: {self._refusal}")
 
-    def send(self, order: DraftOrder) -> None:
+    def send(self, order: DraftRequest) -> None:
         if self.connection is not None:
             if order.jobs:
                 self._awaited = order.round_id

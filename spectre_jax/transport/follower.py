@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 1.0
 
 
-class Leader:
+class LeaderLink:
     def __init__(
         self,
         address: str,

@@ -29,7 +29,7 @@ HANDSHAKE_SECONDS = 20.0  # A stream that stays silent must not keep a thread fr
 _SPARE_THREADS = 32  # for turning strangers away
 
 
-class Followers:
+class FollowerLinks:
     """Every other host of the model. The first to fail ends the job, and all the others are told why."""
 
     def __init__(self, host: str, port: int, nnodes: int, terms: dict[str, str], token: str | None = None) -> None:

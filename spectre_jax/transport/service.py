@@ -9,7 +9,7 @@ from typing import Protocol
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from spectre_jax.core.draft_messages import DraftOrder, DraftReply
+from spectre_jax.core.draft_messages import DraftReply, DraftRequest
 from spectre_jax.core.errors import InputError
 from spectre_jax.transport import drafter_pb2 as pb
 from spectre_jax.transport import wire
@@ -24,7 +24,7 @@ _SPARE_THREADS = 8  # for health checks, and for turning targets away
 class DraftBackend(Protocol):
     """Called from gRPC's threads. `target` numbers the stream."""
 
-    def draft(self, target: int, order: DraftOrder, reply: Callable[[DraftReply], None]) -> None: ...
+    def draft(self, target: int, order: DraftRequest, reply: Callable[[DraftReply], None]) -> None: ...
 
     def forget(self, target: int) -> None: ...
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 
-from spectre_jax.core.draft_messages import MAX_WIDTH, DraftJob, DraftOrder, DraftReply, Growth
+from spectre_jax.core.draft_messages import MAX_WIDTH, DraftJob, DraftReply, DraftRequest, Growth
 from spectre_jax.core.errors import check_int
 from spectre_jax.core.params import SamplingParams, salt_digest
 from spectre_jax.core.request import SamplingMetadata
@@ -29,7 +29,7 @@ SERVER_OPTIONS = [*_CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)]
 CLIENT_OPTIONS = [*_CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 
 
-def encode_order(order: DraftOrder) -> pb.Order:
+def encode_order(order: DraftRequest) -> pb.Order:
     growth = pb.Growth(**vars(order.growth)) if order.growth else None
     encoded = pb.Order(round_id=order.round_id, released=order.released, growth=growth)
     add_job = encoded.jobs.add
@@ -40,13 +40,13 @@ def encode_order(order: DraftOrder) -> pb.Order:
     return encoded
 
 
-def decode_order(order: pb.Order) -> DraftOrder:
+def decode_order(order: pb.Order) -> DraftRequest:
     """Raises InputError for sampling options that are out of range."""
     jobs = [
         DraftJob(job.request_id, job.keep, list(job.tokens), job.steps, None if job.keep else _sampler(job.sampling))
         for job in order.jobs
     ]
-    return DraftOrder(
+    return DraftRequest(
         order.round_id, jobs, list(order.released), _growth(order.growth) if order.HasField("growth") else None
     )
 
@@ -55,7 +55,7 @@ def encode_reply(reply: DraftReply) -> pb.Reply:
     return pb.Reply(
         round_id=reply.round_id,
         drafts=[
-            pb.Tree(request_id=key, tokens=tree.tokens, parents=tree.parents, chances=tree.chances)
+            pb.Tree(request_id=key, tokens=tree.tokens, parents=tree.parents, chances=tree.probs)
             for key, tree in reply.drafts.items()
         ],
         lost=sorted(reply.lost),
@@ -72,8 +72,8 @@ def decode_reply(reply: pb.Reply) -> DraftReply:
     drafts = {}
     for tree in reply.drafts:
         with contextlib.suppress(ValueError):
-            tokens, parents, chances = tree.tokens[:MAX_SENT], tree.parents[:MAX_SENT], tree.chances[:MAX_SENT]
-            drafts[tree.request_id] = TokenTree(tuple(tokens), tuple(parents), tuple(chances))
+            tokens, parents, probs = tree.tokens[:MAX_SENT], tree.parents[:MAX_SENT], tree.chances[:MAX_SENT]
+            drafts[tree.request_id] = TokenTree(tuple(tokens), tuple(parents), tuple(probs))
     return DraftReply(
         reply.round_id,
         drafts,

@@ -11,7 +11,7 @@ from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.tree_attention.api import Backend
 from spectre_jax.config.model import FOREIGN_ADVICE, ModelConfig
 from spectre_jax.core.errors import InputError
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.weights.name_map import EMBEDDING, HEAD, parameters
@@ -67,13 +67,13 @@ def has_bfloat16_matrices(tensors: Tensors) -> bool:
     return matrix_types(tensors) <= {"bfloat16"}
 
 
-def sizing_placement() -> Placement:
+def sizing_runtime() -> RuntimeConfig:
     """For a model that is built only to list its parameters."""
-    return Placement(abstract_mesh(1), "cpu", jnp.dtype("float32"), Backend("xla"), MatmulBackend("xla"))
+    return RuntimeConfig(abstract_mesh(1), "cpu", jnp.dtype("float32"), Backend("xla"), MatmulBackend("xla"))
 
 
 def _expected(config: ModelConfig) -> Expected:
-    model = Decoder(dataclasses.replace(config, quantization=None), sizing_placement())
+    model = Decoder(dataclasses.replace(config, quantization=None), sizing_runtime())
     shapes = {piece.name: piece.stored_shape for _, pieces in parameters(model) for piece in pieces}
     expected: Expected = {}
     for name, shape in shapes.items():

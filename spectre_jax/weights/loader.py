@@ -9,7 +9,7 @@ from flax import nnx
 
 from spectre_jax import logs
 from spectre_jax.config.model import ModelConfig
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.inspection import Inspection
@@ -25,11 +25,11 @@ logger = logging.getLogger(__name__)
 READERS = min(16, os.cpu_count() or 1)
 
 
-def load_decoder(checkpoint: Checkpoint, placement: Placement, *, progress: bool) -> Decoder:
+def load_decoder(checkpoint: Checkpoint, runtime: RuntimeConfig, *, progress: bool) -> Decoder:
     tensors, tied = take_inventory(checkpoint.tensors(), checkpoint.stored_config, checkpoint.name)
     config = dataclasses.replace(checkpoint.config, tied_embeddings=tied)
-    model = Decoder(config, exact_placement(placement, tensors))
-    log_rounding(tensors, model.placement, checkpoint.name)
+    model = Decoder(config, exact_runtime(runtime, tensors))
+    log_rounding(tensors, model.runtime, checkpoint.name)
     inspection = Inspection(tensors, checkpoint.name)
     views = as_parameters(inspection.tensors, checkpoint.stored_config, config, model)
     fill_parameters(parameters(model), views, progress=progress)
@@ -37,17 +37,17 @@ def load_decoder(checkpoint: Checkpoint, placement: Placement, *, progress: bool
     return model
 
 
-def log_rounding(tensors: Tensors, placement: Placement, name: str) -> None:
+def log_rounding(tensors: Tensors, runtime: RuntimeConfig, name: str) -> None:
     """Warns if the model will hold these tensors' values less exactly than they are stored."""
-    is_bfloat16 = placement.packs_bfloat16 or placement.dtype.name == "bfloat16"
+    is_bfloat16 = runtime.packs_bfloat16 or runtime.dtype.name == "bfloat16"
     if is_bfloat16 and (others := sorted(matrix_types(tensors) - {"bfloat16"})):
         stored = " and ".join(others)
         logger.warning("%s is stored in %s, and is rounded to bfloat16: --dtype float32 keeps it whole", name, stored)
 
 
-def exact_placement(placement: Placement, tensors: Tensors) -> Placement:
+def exact_runtime(runtime: RuntimeConfig, tensors: Tensors) -> RuntimeConfig:
     """One that rounds nothing, even if the config called the weights bfloat16 and they are not."""
-    return placement if has_bfloat16_matrices(tensors) else dataclasses.replace(placement, packs_bfloat16=False)
+    return runtime if has_bfloat16_matrices(tensors) else dataclasses.replace(runtime, packs_bfloat16=False)
 
 
 def as_parameters(tensors: Tensors, stored: ModelConfig, wanted: ModelConfig, model: Decoder) -> Tensors:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from flax import nnx
 
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.parallel.sharded_sizes import Split
+from spectre_jax.parallel.sharded_sizes import ShardedSizes
 from spectre_jax.weights.quantized import SCALES
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -33,19 +33,19 @@ class Piece:
 
 def parameters(model: Decoder) -> list[tuple[nnx.Param, list[Piece]]]:
     nodes = nnx.iter_graph(model)
-    return [(node, _pieces([*map(str, path)], model.split)) for path, node in nodes if isinstance(node, nnx.Param)]
+    return [(node, _pieces([*map(str, path)], model.sharded)) for path, node in nodes if isinstance(node, nnx.Param)]
 
 
-def _pieces(path: list[str], split: Split) -> list[Piece]:
+def _pieces(path: list[str], sharded: ShardedSizes) -> list[Piece]:
     """`path` locates a parameter in the decoder, as in ["blocks", "3", "mlp", "down", "weight"]."""
-    config = split.config
+    config = sharded.config
     if path[0] != "blocks":
         table = (config.vocab_size, config.hidden_size)
         outside = {"embedding": (EMBEDDING, table), "head": (HEAD, table), "norm": ("model.norm.weight", table[1:])}
         return [whole(*outside[path[0]])]
 
     _, layer, *module, kind = path
-    pieces = block_pieces(".".join(module), split)
+    pieces = block_pieces(".".join(module), sharded)
     if kind == "scales":
         pieces = [_scales_of(piece, config.scale_block, int(module[0] == "experts")) for piece in pieces]
     return finish_pieces(pieces, f"model.layers.{layer}.", kind)
@@ -74,13 +74,13 @@ def whole(name: str, shape: tuple[int, ...], corner: tuple[int, ...] | None = No
     return Piece(name, shape, tuple(map(range, shape)), corner or (0,) * len(shape))
 
 
-def block_pieces(module: str, split: Split) -> list[Piece]:
-    config = split.config
+def block_pieces(module: str, sharded: ShardedSizes) -> list[Piece]:
+    config = sharded.config
     hidden, width = config.hidden_size, config.intermediate_size
     if module.startswith("experts."):
-        return list(_expert_pieces(module, split))
+        return list(_expert_pieces(module, sharded))
     if module in ("attention.qkv", "attention.out"):
-        return list(attention_pieces(module, split, hidden))
+        return list(attention_pieces(module, sharded, hidden))
     return {
         "attention_norm": [whole("input_layernorm", (hidden,))],
         "attention.q_norm": [whole("self_attn.q_norm", (config.head_dim,))],
@@ -94,16 +94,16 @@ def block_pieces(module: str, split: Split) -> list[Piece]:
     }[module]
 
 
-def attention_pieces(module: str, split: Split, inputs: int) -> Iterator[Piece]:
+def attention_pieces(module: str, sharded: ShardedSizes, inputs: int) -> Iterator[Piece]:
     """`inputs` is the width that queries, keys and values are projected from."""
-    config, size = split.config, split.config.head_dim
+    config, size = sharded.config, sharded.config.head_dim
     hidden, queries, keys = config.hidden_size, config.num_heads * size, config.num_kv_heads * size
-    for index, (kv_head, heads) in enumerate(split.head_sources()):
+    for index, (kv_head, heads) in enumerate(sharded.head_sources()):
         own_queries, own_keys = (
             range(heads.start * size, heads.stop * size),
             range(kv_head * size, (kv_head + 1) * size),
         )
-        group = split.group * size
+        group = sharded.group * size
         if module == "attention.out":
             yield Piece("self_attn.o_proj", (hidden, queries), (range(hidden), own_queries), (0, index * group))
         else:
@@ -112,15 +112,15 @@ def attention_pieces(module: str, split: Split, inputs: int) -> Iterator[Piece]:
             yield Piece("self_attn.v_proj", (keys, inputs), (own_keys, range(inputs)), (index, group + size, 0))
 
 
-def _expert_pieces(module: str, split: Split) -> Iterator[Piece]:
-    mixture, hidden, part = split.config.mixture, split.config.hidden_size, split.expert_width
+def _expert_pieces(module: str, sharded: ShardedSizes) -> Iterator[Piece]:
+    mixture, hidden, part = sharded.config.mixture, sharded.config.hidden_size, sharded.expert_width
     assert mixture
     if module == "experts.router":
         yield whole("mlp.gate", (mixture.num_experts, hidden))
         return
-    for expert, cut in itertools.product(range(mixture.num_experts), range(split.expert_cuts)):
-        group, index = divmod(expert, split.experts_here)
-        place = (group * split.expert_cuts + cut) * split.experts_here + index
+    for expert, cut in itertools.product(range(mixture.num_experts), range(sharded.expert_cuts)):
+        group, index = divmod(expert, sharded.experts_here)
+        place = (group * sharded.expert_cuts + cut) * sharded.experts_here + index
         name, own = f"mlp.experts.{expert}", range(cut * part, (cut + 1) * part)
         if module == "experts.down":
             yield Piece(f"{name}.down_proj", (hidden, mixture.width), (range(hidden), own), (place, 0, 0))

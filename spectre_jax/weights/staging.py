@@ -78,7 +78,7 @@ def stage_weights(
     old, new = PROVENANCE[model], Provenance(checkpoint.check_unchanged() if checkpoint else {}, inspection.filled_rows)
     check_all_replaced(old.files, new.files, name)
     check_no_new_zeros(old.filled_rows, new.filled_rows, name, served.token_count)
-    log_rounding(tensors, model.placement, name)
+    log_rounding(tensors, model.runtime, name)
     return StagedWeights(model, sample, new, staged)
 
 

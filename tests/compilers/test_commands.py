@@ -17,7 +17,7 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import mesh_of
 from spectre_jax.platform.autotuning import autotune_jobs
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.runner.sizing import choose_scheduler_config
 from spectre_jax.tools.check import rivals
 from spectre_jax.tools.check.workload import workload_for
@@ -65,10 +65,10 @@ def test_preflight_fails_when_the_steps_have_no_room_and_its_advice_works(tmp_pa
 @pytest.mark.parametrize("kind", ["v5e", "h100"])
 def test_every_candidate_kernel_and_rival_compiles_on_its_trials(kind, monkeypatch):
     (device,) = absent_devices(HARDWARE[kind], 1)
-    placement, workload = place(EngineOptions(), mesh_of([device])), workload_for(device.platform)
-    compiled = functools.partial(compiled_for, placement.mesh)
-    attention = autotune_jobs(workload.dense, EngineOptions(), placement)["attention"]
-    for job in (attention, autotune_jobs(workload.sparse, EngineOptions(), placement)["matmul"]):
+    runtime, workload = runtime_config_for(EngineOptions(), mesh_of([device])), workload_for(device.platform)
+    compiled = functools.partial(compiled_for, runtime.mesh)
+    attention = autotune_jobs(workload.dense, EngineOptions(), runtime)["attention"]
+    for job in (attention, autotune_jobs(workload.sparse, EngineOptions(), runtime)["matmul"]):
         assert len(job.candidates) > 1
         for trial, args in abstract_trials(job):
             for kernel in job.candidates:
@@ -86,9 +86,9 @@ def test_every_candidate_kernel_and_rival_compiles_on_its_trials(kind, monkeypat
 def test_programs_that_preflight_leaves_out_compile_too(kind):
     options = EngineOptions(drafter="any:1", max_running_requests=2, chunked_prefill_size=8, max_total_tokens=40960)
     config = ModelConfig.from_json(QWEN3_32B | {"num_hidden_layers": 1})
-    placement = place(options, mesh_of(absent_devices(HARDWARE[kind], 8)))
-    kernels = {field: job.candidates[0] for field, job in autotune_jobs(config, options, placement).items()}
-    model = Decoder(config, dataclasses.replace(placement, **kernels))
+    runtime = runtime_config_for(options, mesh_of(absent_devices(HARDWARE[kind], 8)))
+    kernels = {field: job.candidates[0] for field, job in autotune_jobs(config, options, runtime).items()}
+    model = Decoder(config, dataclasses.replace(runtime, **kernels))
     lowerings = lowerings_for(model, choose_scheduler_config(model, options, 16e9, drafts=True))
     for name in ("update", "load_penalties", "mask", "logprobs", "draft", "guess", "compact"):
         lower = lowerings[min(key for key in lowerings if key[0] == name)]

@@ -12,7 +12,7 @@ from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
 from spectre_jax.parallel.mesh import mesh_of
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.platform.kernel_cases.experts import expert_jobs
 from spectre_jax.tools.preflight.hardware import HARDWARE
 from spectre_jax.tools.preflight.topology import absent_devices
@@ -26,7 +26,7 @@ def jobs_on(kind, fp8_activations=True):
     """And a function that compiles for that card."""
     mesh = mesh_of(absent_devices(HARDWARE[kind], 1))
     options = EngineOptions(fp8_activations=fp8_activations)
-    return expert_jobs(NARROW, options, place(options, mesh, "gpu")), functools.partial(compiled_for, mesh)
+    return expert_jobs(NARROW, options, runtime_config_for(options, mesh, "gpu")), functools.partial(compiled_for, mesh)
 
 
 @pytest.mark.parametrize("asked", [False, True])
@@ -41,7 +41,7 @@ def test_experts_that_the_kernels_cannot_address_are_refused_before_they_load():
     mesh = mesh_of(absent_devices(HARDWARE["b200"], 1))
     config = ModelConfig.from_json(QWEN3_235B | FP8 | dict(moe_intermediate_size=3072))  # 3 GiB of gate and up
     with pytest.raises(InputError, match="use a larger --tp"):
-        expert_jobs(config, EngineOptions(), place(EngineOptions(), mesh, "gpu"))
+        expert_jobs(config, EngineOptions(), runtime_config_for(EngineOptions(), mesh, "gpu"))
 
 
 @pytest.mark.parametrize("tokens", [8, 1024], ids=["decode", "prefill"])

@@ -112,7 +112,7 @@ def pair(request):
 
 def test_every_layer_that_attends_calls_the_pallas_kernel(pair):
     # EAGLE runs its root before the loop over depths. A head's context needs only keys and values.
-    passes = 2 if pair.whole.scheduler_config.local_algorithm == "EAGLE3" else 1
+    passes = 2 if pair.whole.scheduler_config.local.hash_lookahead else 1
     expected = {
         "local_draft": passes * pair.layers,
         "local_extend": 0 if pair.is_head else pair.layers,
@@ -125,7 +125,7 @@ def test_every_layer_that_attends_calls_the_pallas_kernel(pair):
 
 
 def test_only_activations_and_the_samplers_candidates_cross_between_devices(pair):
-    config, hidden = pair.whole.scheduler_config, pair.whole.local.split.config.hidden_size
+    config, hidden = pair.whole.scheduler_config, pair.whole.local.sharded.config.hidden_size
     for name, program in pair.programs.items():
         assert not [each.op for each in program.unfused if re.match(".*all-to-all|collective|reduce-sc", each.op)]
         gathered = {max(each.sizes) for each in program.unfused if each.op in ("all-gather", "all-gather-start")}

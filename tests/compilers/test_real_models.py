@@ -82,8 +82,8 @@ def test_kv_cache_is_updated_in_place(compiled):
 
 
 def test_only_the_grouped_kernel_reads_the_stacked_experts(compiled):
-    split = compiled.rehearsal.model.split
-    here, width = split.experts_here, split.expert_width
+    sharded = compiled.rehearsal.model.sharded
+    here, width = sharded.experts_here, sharded.expert_width
     shapes = (f"bf16[{here},{2 * width},4096]", f"bf16[{here},4096,{width}]")
     for instructions in compiled.passes:
         stacks = [(name, op) for name, shape, op, _ in instructions if shape.startswith(shapes)]

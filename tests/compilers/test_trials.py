@@ -8,7 +8,7 @@ import pytest
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.parallel.mesh import mesh_of, sharding
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.platform.kernel_cases import attention
 from spectre_jax.platform.kernel_cases.case import repeated
 from spectre_jax.platform.kernel_cases.fusions import fusion_jobs
@@ -23,8 +23,8 @@ def timing_loops(hardware, kv_cache_dtype):
     """Each kernel with a trial, and their loop as compiled for the absent device. The trials go round the kernels."""
     config = ModelConfig.from_json(QWEN3_32B | {"num_attention_heads": 8, "num_key_value_heads": 1})
     options, mesh = EngineOptions(kv_cache_dtype=kv_cache_dtype), mesh_of(absent_devices(*parse_hardware(hardware)))
-    placement = place(options, mesh, "gpu")
-    jobs = attention.attention_jobs(config, options, placement) | fusion_jobs(config, options, placement)
+    runtime = runtime_config_for(options, mesh, "gpu")
+    jobs = attention.attention_jobs(config, options, runtime) | fusion_jobs(config, options, runtime)
     for job in jobs.values():
         kernels, trials = [kernel for kernel in job.candidates if kernel.name != "xla"], abstract_trials(job)
         for turn in range(max(len(kernels), len(trials))):

@@ -17,7 +17,7 @@ from tests.support.heads import write_head
 def load(folder, target_folder):
     target = forward.load(target_folder)
     head = fit_head(open_draft(str(folder)), open_checkpoint(target_folder))
-    return load_head(head, target.config, target.placement, progress=False)
+    return load_head(head, target.config, target.runtime, progress=False)
 
 
 def assert_same_head(actual, expected):

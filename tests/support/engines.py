@@ -7,7 +7,7 @@ import time
 
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.request import PagedSequence
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import build_engine
 from spectre_jax.frontend.generation import stream
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.proposer import RoundStats
@@ -19,7 +19,7 @@ TUNED = dict(speculative_num_draft_tokens=None, speculative_branches=None)
 
 def deploy(model, draft_port=None, **options):
     address = None if draft_port is None else ("127.0.0.1", draft_port)
-    return Deployment(model, EngineOptions(**SMALL | options), draft_address=address)
+    return build_engine(model, EngineOptions(**SMALL | options), draft_address=address)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from spectre_jax.models.decoder import prompt_logits
 from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.platform.autotuning import choose_kernels
 from spectre_jax.platform.cpu import with_cpu_kernels
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.loader import load_decoder
 
@@ -15,8 +15,8 @@ from spectre_jax.weights.loader import load_decoder
 def load(name, **options):
     options = EngineOptions(**options)
     checkpoint = open_checkpoint(str(name), options)
-    placement = with_cpu_kernels(checkpoint, options, place(options, make_mesh(options.tp_size)))
-    return load_decoder(checkpoint, choose_kernels(checkpoint.config, options, placement), progress=False)
+    runtime = with_cpu_kernels(checkpoint, options, runtime_config_for(options, make_mesh(options.tp_size)))
+    return load_decoder(checkpoint, choose_kernels(checkpoint.config, options, runtime), progress=False)
 
 
 def logits(name, tokens, **options):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from spectre_jax.frontend.jobs import make_job
-from spectre_jax.runner.step_inputs import Rows
+from spectre_jax.runner.step_inputs import LogitRows
 from tests.support.checkpoints import edit_tensors, reference_greedy, reference_logits, write_checkpoint
 from tests.support.engines import assert_every_page_free, complete, prompt
 from tests.support.jobs import GREEDY
@@ -54,7 +54,7 @@ def assert_overflow_stays_in_its_request(deployment, target):
     collect = runner.collect
 
     def note_drafts(step):
-        rows = Rows(*np.asarray(step.rows))
+        rows = LogitRows(*np.asarray(step.rows))
         verified.extend(rows.token[rows.rank >= 0].tolist())
         return collect(step)
 

@@ -50,17 +50,17 @@ class MadeUpModel:
     def next_token(self, sampling, position, previous):
         return next_token(sampling.seed, position, previous)
 
-    def guesses(self, sampling, position, previous, sharpness):
-        chances, bounds = _chances(self.acceptance(sampling.seed) if callable(self.acceptance) else self.acceptance)
+    def guesses(self, sampling, position, previous, logit_scale):
+        probs, bounds = _probs(self.acceptance(sampling.seed) if callable(self.acceptance) else self.acceptance)
         rank = bisect.bisect(bounds, hash((previous, position, sampling.seed, 1)) // 11 % 10**6 / 10**6)
         right = next_token(sampling.seed, position, previous)
-        return [((right + at - rank) % VOCAB, chance) for at, chance in enumerate(chances)]
+        return [((right + at - rank) % VOCAB, prob) for at, prob in enumerate(probs)]
 
 
 @functools.cache
-def _chances(first):
-    chances = [first, *((1 - first) * 0.6 * first * (1 - 0.6 * first) ** rank for rank in range(3))]
-    return chances, list(itertools.accumulate(chances))
+def _probs(first):
+    probs = [first, *((1 - first) * 0.6 * first * (1 - 0.6 * first) ** rank for rank in range(3))]
+    return probs, list(itertools.accumulate(probs))
 
 
 class AuditedRunner(SimulatedRunner):
@@ -87,20 +87,20 @@ class AuditedRunner(SimulatedRunner):
         assert len(batch.decodes) + len(batch.prefills) <= config.max_running
         assert batch.num_rows <= config.verified_rows
         self.calls.append(batch)
-        self.page_table |= {request.slot: [] for request in batch.admitted}
+        self.page_table |= {request.index: [] for request in batch.admitted}
         for slot, column, page in batch.new_pages:
             self.page_table[slot][column : column + 1] = [page]
         self._copy(batch.copies.before)
         for request, start, end, _ in batch.prefills:
             if end > start:
-                self._write(self.page_table[request.slot], request.sequence.tokens[:end], start)
-        if self.audit and config.local_algorithm == "STANDALONE":
+                self._write(self.page_table[request.index], request.sequence.tokens[:end], start)
+        if self.audit and config.catches_up:
             self._audit_draft_model(batch)
         self._copy(batch.copies.after)
         return super().dispatch(batch)
 
     def _local_seconds(self, step):
-        return self.local_step if step.kind == "draft" or self.scheduler_config.local_algorithm == "STANDALONE" else 0.0
+        return self.local_step if step.kind == "draft" or self.scheduler_config.catches_up else 0.0
 
     def _audit_draft_model(self, batch):
         """It must have read all that it drafts from, in passes that have the rows for it."""
@@ -108,32 +108,32 @@ class AuditedRunner(SimulatedRunner):
         for catch_up in batch.catch_ups:
             nodes = 0
             for request, start in zip(catch_up.requests, catch_up.starts, strict=True):
-                tokens = self._tokens[request.slot]
+                tokens = self._tokens[request.index]
                 assert start <= len(request.sequence.tokens) <= len(tokens) > start
-                self._write(self.page_table[request.slot], tokens, start, self.draft_memory)
+                self._write(self.page_table[request.index], tokens, start, self.draft_memory)
                 nodes += len(tokens) - start
                 caught_up.add(request)
             assert nodes <= catch_up.num_nodes <= config.step_nodes
         for request in local.requests if local else ():
             assert request in caught_up
-            if len(tokens := self._tokens[request.slot]) < request.max_len:
+            if len(tokens := self._tokens[request.index]) < request.max_len:
                 scratch = [None] * config.local_slots(local.steps)
-                self._write(self.page_table[request.slot], tokens + scratch, len(tokens), self.draft_memory)
+                self._write(self.page_table[request.index], tokens + scratch, len(tokens), self.draft_memory)
         for request, start, end, _ in batch.prefills:
             if end > start:
-                self._write(self.page_table[request.slot], request.sequence.tokens[:end], start, self.draft_memory)
+                self._write(self.page_table[request.index], request.sequence.tokens[:end], start, self.draft_memory)
 
     def _copy(self, moves):
         assert not {old for old, _ in moves} & {new for _, new in moves}
         self.move(moves)
-        if self.audit and self.scheduler_config.local_algorithm == "STANDALONE":
+        if self.audit and self.scheduler_config.catches_up:
             self.move(moves, self.draft_memory)
 
     def verify(self, request, tokens, draft):
         self.drafts.append(draft)
         new = super().verify(request, tokens, draft)
         if self.audit:
-            pages = self.page_table[request.slot]
+            pages = self.page_table[request.index]
             self._write(pages, tokens + list(draft.tokens), len(tokens) - 1)
             self._write(pages, tokens + new[:-1], len(tokens))
         return new

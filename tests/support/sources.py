@@ -6,7 +6,7 @@ import copy
 import numpy as np
 
 from spectre_jax.core.batch import Source
-from spectre_jax.runner.step_inputs import Rows
+from spectre_jax.runner.step_inputs import LogitRows
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
@@ -40,7 +40,7 @@ def recorded_drafts(target):
     collect = runner.collect
 
     def recording(step):
-        rows = Rows(*np.asarray(step.rows))
+        rows = LogitRows(*np.asarray(step.rows))
         for index, request in enumerate(step.batch.decodes):
             own = (rows.sequence == index) & (rows.rank >= 0) & (rows.source == Source.LOCAL)
             if own.any() and not request.finished:

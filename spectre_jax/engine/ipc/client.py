@@ -136,7 +136,7 @@ class Hardware(NamedTuple):
 
 
 class ServedModel(Protocol):
-    """What a front end needs of a running model. A `Deployment` is one."""
+    """What a front end needs of a running model. A `RunningEngine` is one."""
 
     options: EngineOptions
     checkpoint: Checkpoint

@@ -8,25 +8,25 @@ from jax import Array, lax
 
 from kernels_pallas.tree_attention.batch import RaggedBatch, windowed
 from spectre_jax.config.model import ModelConfig
-from spectre_jax.layers.attention import Nodes, Shared, rope_angles
+from spectre_jax.layers.attention import AttentionMetadata, ForwardBatch, rope_angles
 from spectre_jax.layers.linear import linear
 from spectre_jax.layers.norm import RMSNorm
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Block, Decoder
 from spectre_jax.models.drafters.head import HeadAttention, HeadBase, padded
 from spectre_jax.models.drafters.head_config import HeadConfig, LayerMask
 
 
 class BlockHead(HeadBase):
-    def __init__(self, config: HeadConfig, target: ModelConfig, placement: Placement) -> None:
-        super().__init__(config, target, placement)
+    def __init__(self, config: HeadConfig, target: ModelConfig, runtime: RuntimeConfig) -> None:
+        super().__init__(config, target, runtime)
         layers, rank, table = config.layers, config.markov_rank, ("vocab", None)
-        self.hidden_norm = RMSNorm(layers.hidden_size, layers.rms_norm_eps, placement)
-        self.blocks = nnx.List([Block(self.split, placement, False, HeadAttention) for _ in range(layers.num_layers)])
-        self.markov_w1 = linear((self.split.vocab_size, rank), table, placement) if rank else None
-        self.markov_w2 = linear((padded(config.draft_vocab_size, placement), rank), table, placement) if rank else None
+        self.hidden_norm = RMSNorm(layers.hidden_size, layers.rms_norm_eps, runtime)
+        self.blocks = nnx.List([Block(self.sharded, runtime, False, HeadAttention) for _ in range(layers.num_layers)])
+        self.markov_w1 = linear((self.sharded.vocab_size, rank), table, runtime) if rank else None
+        self.markov_w2 = linear((padded(config.draft_vocab_size, runtime), rank), table, runtime) if rank else None
         inputs = layers.hidden_size + (rank if config.confidence_with_markov else 0)
-        self.confidence_proj = linear((1, inputs), (None, None), placement, True) if config.has_confidence else None
+        self.confidence_proj = linear((1, inputs), (None, None), runtime, True) if config.has_confidence else None
 
     def write_context(self, features: Array, positions: Array, slot_mapping: Array, caches: list[Array]) -> list[Array]:
         """Stores every layer's KV for the target's `features [T, taps * H]`. A slot past the cache's end is skipped."""
@@ -57,15 +57,17 @@ class BlockHead(HeadBase):
         slots = positions[:, None] + rows
         pages = jnp.take_along_axis(page_table, slots // page_size, axis=1, mode="fill", fill_value=num_pages)
         slot_mapping = (jnp.where(live[:, None], pages, num_pages) * page_size + slots % page_size).ravel()
-        shared = {}
+        metadata = {}
         for mask in dict.fromkeys(config.masks):
             batch = _block_batch(mask, slots, page_table, live, page_size)
-            shared[mask] = Shared.of(Nodes(tokens, slots.ravel(), slot_mapping, batch), self.split, self.placement)
+            metadata[mask] = AttentionMetadata.of(
+                ForwardBatch(tokens, slots.ravel(), slot_mapping, batch), self.sharded, self.runtime
+            )
 
         x = self._embed(target, tokens) * config.embedding_scale
         residual, written = jnp.zeros_like(x), []
         for block, mask, cache in zip(self.blocks, config.masks, caches, strict=True):
-            residual, x, cache = block(residual, x, cache, shared[mask])
+            residual, x, cache = block(residual, x, cache, metadata[mask])
             written.append(cache)
         hidden = self.norm((residual + x).reshape(*slots.shape, -1)[:, config.first_row :])
         return hidden[jnp.argsort(order)], written

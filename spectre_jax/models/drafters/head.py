@@ -10,27 +10,27 @@ from spectre_jax.config.model import ModelConfig
 from spectre_jax.layers.attention import Attention
 from spectre_jax.layers.linear import linear
 from spectre_jax.layers.norm import RMSNorm
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.head_config import HeadConfig
 from spectre_jax.parallel.mesh import sharding
-from spectre_jax.parallel.sharded_sizes import Split
+from spectre_jax.parallel.sharded_sizes import ShardedSizes
 
 
-def padded(size: int, placement: Placement) -> int:
+def padded(size: int, runtime: RuntimeConfig) -> int:
     """The least size that every device gets an equal part of."""
-    return -(-size // placement.mesh.size) * placement.mesh.size
+    return -(-size // runtime.mesh.size) * runtime.mesh.size
 
 
 class HeadAttention(Attention):
     """Queries have a matrix of their own, since a context row needs none and slicing a fused one would copy it."""
 
-    def __init__(self, split: Split, placement: Placement, inputs: int | None = None) -> None:
-        config, axes = split.config, ("heads", None, "hidden")
+    def __init__(self, sharded: ShardedSizes, runtime: RuntimeConfig, inputs: int | None = None) -> None:
+        config, axes = sharded.config, ("heads", None, "hidden")
         head_dim, inputs = config.head_dim, inputs or config.hidden_size
-        self.q = linear((split.kv_heads, split.group * head_dim, inputs), axes, placement, config.qkv_bias)
-        self.kv = linear((split.kv_heads, 2 * head_dim, inputs), axes, placement, config.qkv_bias)
-        self._init_rest(split, placement)
+        self.q = linear((sharded.kv_heads, sharded.group * head_dim, inputs), axes, runtime, config.qkv_bias)
+        self.kv = linear((sharded.kv_heads, 2 * head_dim, inputs), axes, runtime, config.qkv_bias)
+        self._init_rest(sharded, runtime)
 
     def _project(self, x: Array) -> Array:
         # XLA merges products that share an input, and on a GPU would concatenate their weights at every step.
@@ -40,7 +40,7 @@ class HeadAttention(Attention):
         """Stores the keys and values of `x [T, inputs]`, and attends to nothing."""
 
         def store(kv: Array, cache: Array, rotation: Rotation, slot_mapping: Array) -> tuple[Array, Array | None]:
-            return rope_and_store(kv, cache, slot_mapping, rotation, self.placement.rope, tiles=None, rows=0)
+            return rope_and_store(kv, cache, slot_mapping, rotation, self.runtime.rope, tiles=None, rows=0)
 
         return self._by_head(store, self.kv(x), cache, angles, slot_mapping)[0]
 
@@ -48,25 +48,25 @@ class HeadAttention(Attention):
 class HeadBase(nnx.Module):
     """The target is an argument wherever its embedding or output layer may be needed, so neither is held twice."""
 
-    def __init__(self, config: HeadConfig, target: ModelConfig, placement: Placement) -> None:
-        split, hidden = placement.split(config.layers), config.layers.hidden_size
-        draft_vocab, table = padded(config.draft_vocab_size, placement), ("vocab", "hidden")
-        features = padded(config.num_taps * config.target_hidden_size, placement)
-        self.fc = linear((hidden, features), ("hidden", "mlp"), placement)
-        self.norm = RMSNorm(hidden, config.layers.rms_norm_eps, placement)
-        self.embedding = linear((split.vocab_size, hidden), table, placement) if config.own_embedding else None
-        self.output_layer = linear((draft_vocab, hidden), table, placement) if config.own_output_layer else None
-        self.draft_tokens = placement.param((draft_vocab,), None, dtype="int32") if config.reduced_vocab else None
+    def __init__(self, config: HeadConfig, target: ModelConfig, runtime: RuntimeConfig) -> None:
+        sharded, hidden = runtime.sharded_sizes(config.layers), config.layers.hidden_size
+        draft_vocab, table = padded(config.draft_vocab_size, runtime), ("vocab", "hidden")
+        features = padded(config.num_taps * config.target_hidden_size, runtime)
+        self.fc = linear((hidden, features), ("hidden", "mlp"), runtime)
+        self.norm = RMSNorm(hidden, config.layers.rms_norm_eps, runtime)
+        self.embedding = linear((sharded.vocab_size, hidden), table, runtime) if config.own_embedding else None
+        self.output_layer = linear((draft_vocab, hidden), table, runtime) if config.own_output_layer else None
+        self.draft_tokens = runtime.param((draft_vocab,), None, dtype="int32") if config.reduced_vocab else None
         self.feature_layers = config.feature_layers(target.num_layers)
         self.config = config
-        self.split = split
-        self.placement = placement
+        self.sharded = sharded
+        self.runtime = runtime
 
     @property
     def kv_bytes_per_token(self) -> int:
         """Over all layers and devices."""
         layers = self.config.layers
-        return layers.num_layers * self.split.kv_heads * 2 * layers.head_dim * self.placement.kv_dtype.itemsize
+        return layers.num_layers * self.sharded.kv_heads * 2 * layers.head_dim * self.runtime.kv_dtype.itemsize
 
     def token_ids(self) -> Array | None:
         """The target's token for each column of the logits, or None if the head has the whole vocabulary."""
@@ -86,5 +86,5 @@ class HeadBase(nnx.Module):
 
     def _project_features(self, features: Array) -> Array:
         """Each device multiplies its own columns, and an all-reduce adds them up."""
-        features = jnp.pad(features, ((0, 0), (0, -features.shape[1] % self.placement.mesh.size)))
-        return self.fc(lax.with_sharding_constraint(features, sharding(self.placement.mesh, None, "mlp")))
+        features = jnp.pad(features, ((0, 0), (0, -features.shape[1] % self.runtime.mesh.size)))
+        return self.fc(lax.with_sharding_constraint(features, sharding(self.runtime.mesh, None, "mlp")))

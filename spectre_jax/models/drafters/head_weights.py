@@ -8,11 +8,11 @@ from flax import nnx
 
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.core.errors import InputError
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.drafters.block import BlockHead
 from spectre_jax.models.drafters.eagle3 import Eagle3Head
 from spectre_jax.models.drafters.head_config import HeadConfig, parse_head_config
-from spectre_jax.parallel.sharded_sizes import Split
+from spectre_jax.parallel.sharded_sizes import ShardedSizes
 from spectre_jax.weights import name_map
 from spectre_jax.weights.checkpoint import (
     Checkpoint,
@@ -20,8 +20,8 @@ from spectre_jax.weights.checkpoint import (
     read_manifest,
 )
 from spectre_jax.weights.inspection import Inspection
-from spectre_jax.weights.inventory import FLOATS, Expected, check_tensors, sizing_placement
-from spectre_jax.weights.loader import exact_placement, fill_parameters, log_rounding
+from spectre_jax.weights.inventory import FLOATS, Expected, check_tensors, sizing_runtime
+from spectre_jax.weights.loader import exact_runtime, fill_parameters, log_rounding
 from spectre_jax.weights.name_map import Piece, attention_pieces, block_pieces, finish_pieces, whole
 from spectre_jax.weights.snapshot import Snapshot
 from spectre_jax.weights.stored import Stored, Tensors
@@ -36,17 +36,17 @@ _UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 _BANDS, _BAND_ROWS = 8, 16  # of a table, compared with the target's
 
 
-def build_head(config: HeadConfig, target: ModelConfig, placement: Placement) -> Head:
+def build_head(config: HeadConfig, target: ModelConfig, runtime: RuntimeConfig) -> Head:
     """With abstract parameters, which `weights` fills in."""
-    return (Eagle3Head if config.algorithm == "EAGLE3" else BlockHead)(config, target, placement)
+    return (Eagle3Head if config.algorithm == "EAGLE3" else BlockHead)(config, target, runtime)
 
 
 def head_parameters(head: Head) -> list[tuple[nnx.Param, list[Piece]]]:
     nodes = [([*map(str, path)], node) for path, node in nnx.iter_graph(head) if isinstance(node, nnx.Param)]
-    return [(node, _pieces(path, head.config, head.split)) for path, node in nodes]
+    return [(node, _pieces(path, head.config, head.sharded)) for path, node in nodes]
 
 
-def _pieces(path: list[str], config: HeadConfig, split: Split) -> list[Piece]:
+def _pieces(path: list[str], config: HeadConfig, sharded: ShardedSizes) -> list[Piece]:
     """`path` locates a parameter in the head, as in ["blocks", "3", "mlp", "down", "weight"]."""
     if path == ["draft_tokens"]:
         return [whole(D2T, (config.draft_vocab_size,))]
@@ -71,16 +71,16 @@ def _pieces(path: list[str], config: HeadConfig, split: Split) -> list[Piece]:
 
     layer, name = (module[1], ".".join(module[2:])) if module[0] == "blocks" else ("0", ".".join(module))
     if name in ("attention.q", "attention.kv"):
-        pieces = list(_projection_pieces(name, split, 2 * hidden if config.algorithm == "EAGLE3" else hidden))
+        pieces = list(_projection_pieces(name, sharded, 2 * hidden if config.algorithm == "EAGLE3" else hidden))
     else:
-        pieces = block_pieces(name, split)
+        pieces = block_pieces(name, sharded)
     return finish_pieces(pieces, f"layers.{layer}.", kind)
 
 
-def _projection_pieces(module: str, split: Split, inputs: int) -> Iterator[Piece]:
+def _projection_pieces(module: str, sharded: ShardedSizes, inputs: int) -> Iterator[Piece]:
     """A decoder's fused matrix, cut after each group's queries."""
-    queries = split.group * split.config.head_dim
-    for piece in attention_pieces("attention.qkv", split, inputs):
+    queries = sharded.group * sharded.config.head_dim
+    for piece in attention_pieces("attention.qkv", sharded, inputs):
         kv_head, row, _ = piece.corner
         if (row < queries) == (module == "attention.q"):
             yield dataclasses.replace(piece, corner=(kv_head, row if row < queries else row - queries, 0))
@@ -115,14 +115,14 @@ def fit_head(head: HeadCheckpoint, target: Checkpoint) -> HeadCheckpoint:
     return dataclasses.replace(head, config=config)
 
 
-def load_head(head: HeadCheckpoint, target: ModelConfig, placement: Placement, *, progress: bool) -> Head:
+def load_head(head: HeadCheckpoint, target: ModelConfig, runtime: RuntimeConfig, *, progress: bool) -> Head:
     """`head` comes from `fit_head`."""
     tensors = take_head_inventory(head.tensors(), head.config, head.name)
     if D2T in tensors:
         tokens = _draft_tokens(tensors[D2T])
         tensors[D2T] = Stored(tokens.shape, tokens.dtype.name, tokens.__getitem__)
-    model = build_head(head.config, target, exact_placement(placement, tensors))
-    log_rounding(tensors, model.placement, head.name)
+    model = build_head(head.config, target, exact_runtime(runtime, tensors))
+    log_rounding(tensors, model.runtime, head.name)
     fill_parameters(head_parameters(model), Inspection(tensors, head.name).tensors, progress=progress)
     head.check_unchanged()
     return model
@@ -141,7 +141,7 @@ def take_head_inventory(found: Tensors, config: HeadConfig, name: str) -> Tensor
     output_layer = OUTPUT_LAYER in found or config.algorithm == "EAGLE3"
     config = config.with_tables(embedding=EMBEDDING in found, output_layer=output_layer)
     pieces = [
-        piece for _, each in head_parameters(build_head(config, config.layers, sizing_placement())) for piece in each
+        piece for _, each in head_parameters(build_head(config, config.layers, sizing_runtime())) for piece in each
     ]
     expected: Expected = {piece.name: (piece.stored_shape, FLOATS) for piece in pieces}
     if config.reduced_vocab or D2T in found:

@@ -1,7 +1,7 @@
 """A source of drafts on the target's own devices: a small model, or a head."""
 
 from spectre_jax.config.model import ModelConfig, is_head
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.head_config import HeadConfig, parse_head_config
 from spectre_jax.models.drafters.head_weights import (
@@ -46,12 +46,12 @@ def feature_layers(local: LocalModel | None) -> tuple[int, ...]:
     return () if local is None or isinstance(local, Decoder) else local.feature_layers
 
 
-def build_local(config: DraftConfig, target: ModelConfig, placement: Placement) -> LocalModel:
+def build_local(config: DraftConfig, target: ModelConfig, runtime: RuntimeConfig) -> LocalModel:
     """With abstract weights. It is split over the target's devices as the target is, so any count of them will do."""
-    return build_head(config, target, placement) if isinstance(config, HeadConfig) else Decoder(config, placement)
+    return build_head(config, target, runtime) if isinstance(config, HeadConfig) else Decoder(config, runtime)
 
 
-def load_local(draft: DraftCheckpoint, target: ModelConfig, placement: Placement, *, progress: bool) -> LocalModel:
+def load_local(draft: DraftCheckpoint, target: ModelConfig, runtime: RuntimeConfig, *, progress: bool) -> LocalModel:
     if isinstance(draft, HeadCheckpoint):
-        return load_head(draft, target, placement, progress=progress)
-    return load_decoder(draft, placement, progress=progress)
+        return load_head(draft, target, runtime, progress=progress)
+    return load_decoder(draft, runtime, progress=progress)

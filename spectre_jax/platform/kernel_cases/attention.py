@@ -17,29 +17,29 @@ from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.tree import MAX_GROWN
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.platform.defaults import page_size_for
-from spectre_jax.platform.kernel_cases.case import AutotuneJob, Trial, normal, wants_kernel
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase, normal, wants_kernel
 
 _KV_BYTES = 256 << 20  # that a decode or verify reads: twice a B200's L2 cache, and five times an H100's
 _MANY_SEATS = 2048  # With these, a page table overflows a TPU's scalar memory as that of a long context does.
 
 
-def attention_jobs(config: ModelConfig, options: EngineOptions, placement: Placement) -> dict[str, AutotuneJob]:
-    """By the field of `Placement` that each one fills."""
-    if not wants_kernel(options.attention_backend, placement.platform):
+def attention_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
+    """By the field of `RuntimeConfig` that each one fills."""
+    if not wants_kernel(options.attention_backend, runtime.platform):
         return {}
     names, sizes = (
-        _attention_kernels(options.attention_backend, placement),
-        AttentionSizes.of(config, options, placement),
+        _attention_kernels(options.attention_backend, runtime),
+        AttentionSizes.of(config, options, runtime),
     )
     try:
-        Backend(names[-1]).check(sizes.head_dim, sizes.page_size, sizes.dtype, placement.kv_dtype)
+        Backend(names[-1]).check(sizes.head_dim, sizes.page_size, sizes.dtype, runtime.kv_dtype)
     except ValueError as error:
         raise InputError(f"{error}; --attention-backend xla takes any") from error
     shape = (sizes.head_dim, sizes.page_size, sizes.kv_heads, sizes.dtype, sizes.fp8_kv)
     kernels = [one for name in names for one in candidates(name, *shape)]
-    if placement.platform == "gpu" and float(placement.mesh.devices.flat[0].compute_capability) < 8.9:
+    if runtime.platform == "gpu" and float(runtime.mesh.devices.flat[0].compute_capability) < 8.9:
         kernels = [dataclasses.replace(kernel, converts_fp8=False) for kernel in kernels]
     if kernels[0].name == "tpu":  # The simpler form, should a compiler refuse the other.
         kernels.append(dataclasses.replace(kernels[0], whole_tiles=True))
@@ -49,16 +49,16 @@ def attention_jobs(config: ModelConfig, options: EngineOptions, placement: Place
     return {"attention": AutotuneJob("attention", sizes, kernels, advice)}
 
 
-def _attention_kernels(choice: str, placement: Placement) -> list[Name]:
+def _attention_kernels(choice: str, runtime: RuntimeConfig) -> list[Name]:
     """The last one takes the most shapes."""
     if choice == "triton":
-        if placement.platform == "tpu":
+        if runtime.platform == "tpu":
             raise InputError("the triton kernel needs a GPU")
         return ["triton"]
-    if placement.platform != "gpu":
+    if runtime.platform != "gpu":
         return ["tpu"]
     # Only Hopper has wgmma: older cards lack it, and Blackwell has replaced it.
-    return ["hopper", "triton"] if placement.mesh.devices.flat[0].compute_capability == "9.0" else ["triton"]
+    return ["hopper", "triton"] if runtime.mesh.devices.flat[0].compute_capability == "9.0" else ["triton"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,16 +73,16 @@ class AttentionSizes:
     fp8_kv: bool = False
 
     @classmethod
-    def of(cls, config: ModelConfig, options: EngineOptions, placement: Placement) -> Self:
-        split, shards = placement.split(config), placement.mesh.size
-        heads = (split.heads // shards, split.kv_heads // shards, config.head_dim)
-        return cls(*heads, page_size_for(options, placement.platform), placement.dtype, placement.fp8_kv)
+    def of(cls, config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> Self:
+        sharded, shards = runtime.sharded_sizes(config), runtime.mesh.size
+        heads = (sharded.heads // shards, sharded.kv_heads // shards, config.head_dim)
+        return cls(*heads, page_size_for(options, runtime.platform), runtime.dtype, runtime.fp8_kv)
 
     @property
     def kv_dtype(self) -> np.dtype:
         return jnp.dtype(jnp.float8_e4m3fn) if self.fp8_kv else self.dtype
 
-    def trials(self, *, small: bool) -> list[Trial]:
+    def trials(self, *, small: bool) -> list[KernelCase]:
         """A step of each kind, since each cuts its tiles differently. `small` suits an interpreter."""
         if small:
             return [self.trial("verify", [1, self.page_size - 1, 3 * self.page_size], 4, tree=True)]
@@ -97,7 +97,9 @@ class AttentionSizes:
             self.trial("prefill", [0, 2000], 256),
         ]
 
-    def trial(self, name: str, contexts: Sequence[int], nodes: int, *, tree: bool = False, seats: int = 0) -> Trial:
+    def trial(
+        self, name: str, contexts: Sequence[int], nodes: int, *, tree: bool = False, seats: int = 0
+    ) -> KernelCase:
         """Sequences of `nodes` new nodes after their contexts, on scattered pages, with NaN in every unused slot.
 
         The page table has at least `seats` rows.
@@ -123,7 +125,7 @@ class AttentionSizes:
         # Large queries put most of the weight on a few slots, so that a wrong slot shows in the result.
         queries = normal((len(lengths) * nodes, self.heads, self.head_dim), self.dtype, 2.0, seed=1)
         args = (queries, cache, RaggedBatch(*(jnp.asarray(part, jnp.int32) for part in parts)))
-        return Trial(name, attend, reference_attention, args, cache.nbytes // used.size * int(lengths.sum()))
+        return KernelCase(name, attend, reference_attention, args, cache.nbytes // used.size * int(lengths.sum()))
 
 
 @functools.partial(jax.jit, static_argnums=0)

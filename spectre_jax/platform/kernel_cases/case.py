@@ -19,7 +19,7 @@ _UNROLLED = 4  # calls in each turn of the loop, which a GPU runs as one CUDA gr
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
+class KernelCase:
     name: str
     op: Callable[..., Any]  # jitted; takes a back end, then `args`, and gives any tree of arrays
     reference: Callable[..., Any]
@@ -49,7 +49,7 @@ class Trial:
 
 
 class Sizes(Protocol):
-    def trials(self, *, small: bool) -> list[Trial]:
+    def trials(self, *, small: bool) -> list[KernelCase]:
         """`small` suits an interpreter."""
 
 

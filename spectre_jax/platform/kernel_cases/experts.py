@@ -21,8 +21,8 @@ from kernels_pallas.triton_offsets import is_reachable
 from spectre_jax.config.model import Mixture, ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
-from spectre_jax.layers.runtime_config import Placement
-from spectre_jax.platform.kernel_cases.case import AutotuneJob, Trial, normal, wants_kernel
+from spectre_jax.layers.runtime_config import RuntimeConfig
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase, normal, wants_kernel
 
 _FP8 = "float8_e4m3fn"
 _MOST_EXPERTS = 16  # whole ones' worth of weights in a trial
@@ -32,35 +32,35 @@ _STEPS = ((8, 1), (64, 64), (1024, 1024))
 _SMALL_STEPS = ((8, 7),)
 
 
-def expert_jobs(config: ModelConfig, options: EngineOptions, placement: Placement) -> dict[str, AutotuneJob]:
-    """By the field of `Placement` that each one fills."""
-    choice, mixture, split = options.moe_runner_backend, config.mixture, placement.split(config)
-    if not ((mixture or config.quantization) and wants_kernel(choice, placement.platform)):
+def expert_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
+    """By the field of `RuntimeConfig` that each one fills."""
+    choice, mixture, sharded = options.moe_runner_backend, config.mixture, runtime.sharded_sizes(config)
+    if not ((mixture or config.quantization) and wants_kernel(choice, runtime.platform)):
         return {}
     sizes = MatmulSizes(
         mixture,
-        experts_here=min(split.experts_here, _MOST_EXPERTS * split.expert_cuts),
+        experts_here=min(sharded.experts_here, _MOST_EXPERTS * sharded.expert_cuts),
         hidden=config.hidden_size,
-        width=split.expert_width if mixture else split.mlp_width // placement.mesh.size,
-        dtype=placement.dtype,
+        width=sharded.expert_width if mixture else sharded.mlp_width // runtime.mesh.size,
+        dtype=runtime.dtype,
         weight_dtype=config.quantization.dtype if config.quantization else None,
         scale_block=config.scale_block,
     )
-    matmuls = _matmul_kernels(options, sizes, placement)
+    matmuls = _matmul_kernels(options, sizes, runtime)
     try:
         matmuls[0].check(sizes.hidden, sizes.width, *[config.scale_block] * bool(config.quantization))
     except ValueError as error:
         raise InputError(f"{error}; --moe-runner-backend xla takes any") from error
     if matmuls[0].on_gpu and config.quantization:
-        _check_reach(sizes, split.experts_here if mixture else 1)
+        _check_reach(sizes, sharded.experts_here if mixture else 1)
     advice = "--moe-runner-backend xla needs none"
     if matmuls[0].name == "hopper":  # After an illegal address, nothing runs in that process.
         advice += ", --moe-runner-backend triton may pass on its own"
     if sizes.weight_dtype == _FP8:
         advice += ", and --quantization int8 needs no FP8"
     jobs = {"matmul": AutotuneJob("grouped matmul", sizes, matmuls, advice)}
-    if mixture and placement.platform != "tpu":
-        routing = RouterSizes(mixture, split.experts_here)
+    if mixture and runtime.platform != "tpu":
+        routing = RouterSizes(mixture, sharded.experts_here)
         jobs["routing"] = AutotuneJob("routing", routing, [Kernel("triton"), XLA], "--moe-runner-backend xla skips it")
     return jobs
 
@@ -74,16 +74,16 @@ def _check_reach(sizes: "MatmulSizes", experts: int) -> None:
         )
 
 
-def _matmul_kernels(options: EngineOptions, sizes: "MatmulSizes", placement: Placement) -> list[MatmulBackend]:
+def _matmul_kernels(options: EngineOptions, sizes: "MatmulSizes", runtime: RuntimeConfig) -> list[MatmulBackend]:
     choice = options.moe_runner_backend
-    if placement.platform == "gpu":
-        card = placement.mesh.devices.flat[0]
+    if runtime.platform == "gpu":
+        card = runtime.mesh.devices.flat[0]
         rounds = options.fp8_activations and (sizes.weight_dtype, sizes.scale_block) == (_FP8, 128)
         kernels = gpu_candidates(float(card.compute_capability), card.core_count, rounds=rounds)
         return [kernel for kernel in kernels if choice != "triton" or kernel.name == "triton"]
     if choice != "triton":
         return tpu_candidates()
-    if placement.platform == "tpu":
+    if runtime.platform == "tpu":
         raise InputError("the triton kernel needs a GPU")
     return gpu_candidates(9.0, _INTERPRETED_CORES, rounds=False)
 
@@ -102,10 +102,10 @@ class RouterSizes:
     mixture: Mixture
     experts_here: int
 
-    def trials(self, *, small: bool) -> list[Trial]:
+    def trials(self, *, small: bool) -> list[KernelCase]:
         return [self._trial(*step) for step in (_SMALL_STEPS if small else _STEPS)]
 
-    def _trial(self, tokens: int, live: int) -> Trial:
+    def _trial(self, tokens: int, live: int) -> KernelCase:
         mixture = self.mixture
         sizes = RoutingSizes(mixture.per_token, mixture.normalise, self.experts_here, _tile_rows(mixture, tokens))
         # No two scores are so close that rounding could swap them.
@@ -113,7 +113,7 @@ class RouterSizes:
         args = (scores, jnp.arange(tokens) < live, jnp.int32(mixture.num_experts - self.experts_here))
         op = jax.jit(lambda kernel, scores, live, first: route(scores, live, first, sizes, kernel), static_argnums=0)
         reference = functools.partial(reference_routing, sizes=sizes)
-        return Trial(f"{live} of {tokens} tokens", op, reference, args, scores.nbytes)
+        return KernelCase(f"{live} of {tokens} tokens", op, reference, args, scores.nbytes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,15 +128,15 @@ class MatmulSizes:
     weight_dtype: str | None = None  # if quantized
     scale_block: int = 1
 
-    def trials(self, *, small: bool) -> list[Trial]:
-        steps, trials = _SMALL_STEPS if small else _STEPS, list[Trial]()
+    def trials(self, *, small: bool) -> list[KernelCase]:
+        steps, trials = _SMALL_STEPS if small else _STEPS, list[KernelCase]()
         for name, shape in {"gate and up": (2 * self.width, self.hidden), "down": (self.hidden, self.width)}.items():
             trials += self._grouped(name, shape, steps) if self.mixture else self._dense(name, shape, steps)
         if self.mixture and self.weight_dtype and not small:  # Its attention's matrices come this way too.
             trials += self._dense("a dense matrix", (self.hidden, self.hidden), steps[1:2])
         return trials
 
-    def _grouped(self, name: str, shape: tuple[int, int], steps: tuple[tuple[int, int], ...]) -> Iterator[Trial]:
+    def _grouped(self, name: str, shape: tuple[int, int], steps: tuple[tuple[int, int], ...]) -> Iterator[KernelCase]:
         mixture, here, is_first = self.mixture, self.experts_here, name != "down"
         assert mixture
         weights, scales = self._weights(here, *shape)
@@ -160,9 +160,9 @@ class MatmulSizes:
             args = (inputs if is_first else inputs[groups.tokens], weights, groups, scales)
             bytes_read = weights.nbytes // here * len(np.intersect1d(chosen, range(here)))
             title, unpack = f"{name}, {live} of {tokens} tokens", functools.partial(jax.jit(ungroup), groups=groups)
-            yield Trial(title, jax.jit(op, static_argnums=0), reference, args, bytes_read, unpack=unpack)
+            yield KernelCase(title, jax.jit(op, static_argnums=0), reference, args, bytes_read, unpack=unpack)
 
-    def _dense(self, name: str, shape: tuple[int, int], steps: tuple[tuple[int, int], ...]) -> Iterator[Trial]:
+    def _dense(self, name: str, shape: tuple[int, int], steps: tuple[tuple[int, int], ...]) -> Iterator[KernelCase]:
         weights, scales = self._weights(1, *shape)
 
         def op(backend: MatmulBackend, inputs: Array, weights: Array, scales: Array) -> Array:
@@ -173,7 +173,7 @@ class MatmulSizes:
 
         for tokens, _ in steps:
             args = (self._inputs(tokens, shape[1]), weights, scales)
-            yield Trial(f"{name}, {tokens} tokens", jax.jit(op, static_argnums=0), reference, args, weights.nbytes)
+            yield KernelCase(f"{name}, {tokens} tokens", jax.jit(op, static_argnums=0), reference, args, weights.nbytes)
 
     def _inputs(self, tokens: int, depth: int) -> Array:
         inputs = normal((tokens, depth), self.dtype, seed=1)

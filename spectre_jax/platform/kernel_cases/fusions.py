@@ -20,21 +20,21 @@ from kernels_pallas.tree_attention.api import Backend
 from kernels_pallas.tree_attention.batch import RaggedBatch, Tiles, make_tiles, unpack_rows
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.platform.kernel_cases.attention import AttentionSizes
-from spectre_jax.platform.kernel_cases.case import AutotuneJob, Trial, normal, wants_kernel
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase, normal, wants_kernel
 
 _EPS = 1e-6
 _FLOAT32 = jnp.dtype("float32")
 
 
-def fusion_jobs(config: ModelConfig, options: EngineOptions, placement: Placement) -> dict[str, AutotuneJob]:
-    """By the field of `Placement` that each one fills."""
-    if not wants_kernel(options.attention_backend, placement.platform):
+def fusion_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
+    """By the field of `RuntimeConfig` that each one fills."""
+    if not wants_kernel(options.attention_backend, runtime.platform):
         return {}
-    sizes = AttentionSizes.of(config, options, placement)
+    sizes = AttentionSizes.of(config, options, runtime)
     rope = RopeSizes(sizes, config.qk_norm)
-    if placement.platform != "gpu" and options.attention_backend != "triton":
+    if runtime.platform != "gpu" and options.attention_backend != "triton":
         return {"rope": AutotuneJob("RoPE and KV write", rope, [Kernel("tpu"), XLA])}
     kernels = [Kernel("triton"), XLA]
     return {
@@ -49,7 +49,7 @@ class RopeSizes:
     attention: AttentionSizes
     qk_norm: bool
 
-    def trials(self, *, small: bool) -> list[Trial]:
+    def trials(self, *, small: bool) -> list[KernelCase]:
         if small:
             return [self._store("verify", 3, 4), self._move(3)]
         return [self._store("verify", 16, 4), self._store("prefill", 2, 1024), self._move(16)]
@@ -64,7 +64,7 @@ class RopeSizes:
         cache = normal((table.size, sizes.kv_heads, sizes.page_size, 2 * sizes.head_dim), sizes.dtype)
         return cache.astype(sizes.kv_dtype), np.take_along_axis(table, pages, 1) * sizes.page_size + offsets
 
-    def _store(self, name: str, sequences: int, each: int) -> Trial:
+    def _store(self, name: str, sequences: int, each: int) -> KernelCase:
         sizes, nodes = self.attention, sequences * each
         group = sizes.heads // sizes.kv_heads
         cache, slots = self._cache(sequences, each)
@@ -77,7 +77,7 @@ class RopeSizes:
         batch = RaggedBatch(jnp.full(sequences, each), zeros[:sequences, None], zeros, zeros)
         tile_size = Backend("triton").tile_size(nodes, sequences, sizes.heads, sizes.kv_heads)
         tiles = jax.jit(make_tiles, static_argnums=1)(batch, tile_size)
-        return Trial(
+        return KernelCase(
             name,
             _rope_and_store,
             lambda *args: reference_rope_and_store(*args[:-1]),
@@ -87,13 +87,13 @@ class RopeSizes:
             unpack=jax.jit(lambda result: (result[0], unpack_rows(result[1], tiles, sizes.heads))),
         )
 
-    def _move(self, sequences: int) -> Trial:
+    def _move(self, sequences: int) -> KernelCase:
         """As after a verify: each accepted node takes the place of the one before it, and most rows are padding."""
         cache, slots = self._cache(sequences, 4)
         moves = np.full((2, sequences, 8), len(cache) * self.attention.page_size, np.int32)
         moves[:, :, 1:4] = slots[:, 1:], slots[:, :-1]
         sources, destinations = jnp.asarray(moves.reshape(2, -1))
-        return Trial(
+        return KernelCase(
             "moves",
             _move_kv,
             lambda sources, cache, destinations: reference_move(cache, sources, destinations),
@@ -122,11 +122,11 @@ class MergeSizes:
     head_dim: int
     dtype: np.dtype
 
-    def trials(self, *, small: bool) -> list[Trial]:
+    def trials(self, *, small: bool) -> list[KernelCase]:
         steps = {"verify": (3, 4)} if small else {"long verify": (16, 8), "decode": (3, 64), "prefill": (1, 2048)}
         return [self._trial(name, splits, nodes * self.heads) for name, (splits, nodes) in steps.items()]
 
-    def _trial(self, name: str, splits: int, outputs: int) -> Trial:
+    def _trial(self, name: str, splits: int, outputs: int) -> KernelCase:
         """With NaN in every state that must not be read."""
         rng = np.random.default_rng(0)
         rows, counts = rng.permutation(outputs), rng.integers(0, splits + 1, outputs)
@@ -137,7 +137,7 @@ class MergeSizes:
         merge = functools.partial(merge_splits, dtype=self.dtype)
         states = States(peaks, jnp.exp(totals), weighted)
         args = (states, jnp.asarray(rows, jnp.int32), jnp.asarray(counts, jnp.int32))
-        return Trial(
+        return KernelCase(
             name,
             jax.jit(lambda kernel, *args: merge(*args, kernel=kernel), static_argnums=0),
             reference_merge,
@@ -152,11 +152,11 @@ class NormSizes:
     hidden: int
     dtype: np.dtype
 
-    def trials(self, *, small: bool) -> list[Trial]:
+    def trials(self, *, small: bool) -> list[KernelCase]:
         op = jax.jit(lambda kernel, x, y, weight: add_and_norm(x, y, weight, _EPS, kernel), static_argnums=0)
         reference, trials = functools.partial(reference_add_and_norm, eps=_EPS), []
         for nodes in (8,) if small else (8, 128, 2048):
             both = normal((2, nodes, self.hidden), self.dtype)
             args = (*both, 1 + normal((self.hidden,), self.dtype, 0.3))
-            trials.append(Trial(f"{nodes} tokens", op, reference, args, both.nbytes))
+            trials.append(KernelCase(f"{nodes} tokens", op, reference, args, both.nbytes))
         return trials

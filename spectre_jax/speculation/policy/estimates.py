@@ -134,10 +134,10 @@ class Acceptance:
         self._tried = [decay * count for count in self._tried]
         self._held = [decay * count for count in self._held]
         share = self._held[0] / self._tried[0]
-        self.chances = [share]
+        self.probs = [share]
         for held, tried in zip(self._held[1:-1], self._tried[1:-1], strict=True):
             share = min(1.0, (held + self._BORROWED * share) / (tried + self._BORROWED))
-            self.chances.append(self.chances[-1] * share)
+            self.probs.append(self.probs[-1] * share)
 
 
 class Reach:

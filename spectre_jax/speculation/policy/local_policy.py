@@ -19,13 +19,13 @@ _FIRST_TIMINGS, _FIRST_TIMING_GAP, _TIMING_GAP = 3, 4, 128  # for each bucket; g
 _SHARPENING, _MOST_VOTES, _SHARPNESS_RANGE = 0.1, 4, (0.25, 32.0)
 
 
-def worthwhile_steps(first_hit: float, last_chance: float, step_cost: float) -> int:
+def worthwhile_steps(first_hit: float, last_prob: float, step_cost: float) -> int:
     """How deep to draft with a source that runs once for each depth.
 
     One more step adds a node that holds about as often as that many first guesses in a row. It must pay for the
     step, which takes as long as `step_cost` tokens do, and for the less likely node that it pushes out.
     """
-    needed = step_cost + last_chance / 2
+    needed = step_cost + last_prob / 2
     if first_hit <= needed:
         return 1
     return int(math.log(max(needed, 1e-9)) / math.log(min(first_hit, 0.999)))
@@ -36,7 +36,7 @@ class LocalPolicy:
         assert config.local
         self.acceptance = Acceptance()
         self.passes = Timings(config.local_bucket)  # of the source, by the requests that it drafts for
-        self.sharpness = 1.0  # scales its scores, so that first guesses hold as often as they claim
+        self.logit_scale = 1.0  # scales its scores, so that first guesses hold as often as they claim
         self._config = config
         self._source = config.local
         self._size = 0
@@ -54,20 +54,19 @@ class LocalPolicy:
 
     def cost(self, size: int, known: Measures, overrides: Overrides) -> LocalCost:
         """Of drafting for a pass that verifies `size` positions for each request."""
-        chances, pass_seconds = self.acceptance.chances, self.passes.estimate(known.batch)
+        probs, pass_seconds = self.acceptance.probs, self.passes.estimate(known.batch)
         steps = min(self._config.local_depth(known.batch), overrides.depth or MAX_NODES)
         nodes = min(size - 1, steps) if overrides.fan == 1 else size - 1
-        length = tuner.accept_length(chances[:nodes], known.usable)
-        if self._source.block_size:
+        length = tuner.accept_length(probs[:nodes], known.usable)
+        if self._source.passes(steps + 1) == self._source.passes(steps):  # A deeper tree costs nothing more.
             return LocalCost(size, steps, length, pass_seconds)
         if not overrides.depth:
             steps = min(steps, size - 1)
         if not overrides.depth and overrides.fan != 1:
             rate = length / max(known.target_step(known.batch * size) + steps * pass_seconds, 1e-9)
             least = _USUAL_STEPS if overrides.mode is Mode.ORDINARY else 1
-            steps = min(steps, max(least, worthwhile_steps(chances[0], chances[size - 2], rate * pass_seconds)))
-        catches_up = self._source.algorithm == "STANDALONE"
-        return LocalCost(size, steps, length, steps * pass_seconds, standby=catches_up * pass_seconds)
+            steps = min(steps, max(least, worthwhile_steps(probs[0], probs[size - 2], rate * pass_seconds)))
+        return LocalCost(size, steps, length, steps * pass_seconds, standby=self._source.catch_up_passes * pass_seconds)
 
     def tune(self, known: Measures, overrides: Overrides, *, search: bool) -> tuple[LocalCost, float]:
         """The best way to draft with this source alone, and its speed-up. Without `search`, the size stays."""
@@ -112,13 +111,13 @@ class LocalPolicy:
         return True
 
     def record_time(self, seconds: float, requests: int, steps: int) -> None:
-        self.passes.record(seconds if self._source.block_size else seconds / steps, requests)
+        self.passes.record(seconds / self._source.passes(steps), requests)
 
     def calibrate(self, surprise: float, drafts: int) -> None:
         """`surprise` is how many more of `drafts` first guesses held than their chances added up to."""
         least, most = _SHARPNESS_RANGE
         vote = min(1.0, _MOST_VOTES / drafts)
-        self.sharpness = min(max(self.sharpness * math.exp(_SHARPENING * vote * surprise), least), most)
+        self.logit_scale = min(max(self.logit_scale * math.exp(_SHARPENING * vote * surprise), least), most)
 
     def _sizes(self, batch: int, overrides: Overrides) -> list[int]:
         """`--mode ordinary` verifies at least a whole block, or a chain of the usual depth."""

@@ -95,7 +95,7 @@ class ModePolicy:
         batch = len(remaining) or 1
         return Measures(
             batch=batch,
-            chances=self.acceptance.chances,
+            probs=self.acceptance.probs,
             reach=self.reach.odds,
             target_step=functools.cache(self.target_steps.estimate),
             draft_step=functools.cache(functools.partial(draft_step, batch)),
@@ -110,7 +110,7 @@ class ModePolicy:
     ) -> list[int]:
         """As `tuner.worth_verifying`, for a pass that has `drafted` nodes already."""
         most = min((self.overrides.draft_tokens or MAX_NODES) - 1, self.overrides.depth or MAX_NODES)
-        offers = [(count, chances[:most]) for count, chances in offers]
+        offers = [(count, probs[:most]) for count, probs in offers]
         tokens = batch + (drafted * (costs.accept_length - 1) / (costs.draft_tokens - 1) if costs else 0)
         room = tuner.spare_rows(batch, self._config) - drafted
         return tuner.worth_verifying(offers, batch + drafted, tokens, room, self.target_steps.estimate)
@@ -130,7 +130,7 @@ class ModePolicy:
 
         def rate(nodes: int) -> float:
             ranks = nodes / drafts  # of each draft
-            accepted = sum(chance * min(max(ranks - rank, 0), 1) for rank, chance in enumerate(self.acceptance.chances))
+            accepted = sum(prob * min(max(ranks - rank, 0), 1) for rank, prob in enumerate(self.acceptance.probs))
             return (batch + accepted * drafts) / max(self.target_steps.estimate(batch + nodes), 1e-9)
 
         return max(larger, smaller, key=rate)

@@ -53,7 +53,7 @@ class Shape(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Measures:
     batch: int
-    chances: Sequence[float]  # as `Acceptance` has them
+    probs: Sequence[float]  # as `Acceptance` has them
     reach: float  # as `Reach` has it
     target_step: Callable[[int], float]  # by rows
     draft_step: Callable[[int], float]  # by width
@@ -69,9 +69,9 @@ def spare_rows(batch: int, config: SchedulerConfig) -> int:
     return config.verified_rows - max(config.max_running, batch)
 
 
-def accept_length(chances: Sequence[float], usable: Sequence[float]) -> float:
+def accept_length(probs: Sequence[float], usable: Sequence[float]) -> float:
     """L, for a draft whose nodes have these chances."""
-    return 1 + sum(map(operator.mul, chances, usable))
+    return 1 + sum(map(operator.mul, probs, usable))
 
 
 def sizes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[int]:
@@ -92,7 +92,7 @@ def shapes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[Sh
 def cost_model(shape: Shape, known: Measures, overrides: Overrides) -> CostModel:
     """With a width of 0, these are the paper's. A local source fills in if that pays, or if the mode is pinned."""
     size, width = shape
-    length = accept_length(known.chances[: size - 1], known.usable)
+    length = accept_length(known.probs[: size - 1], known.usable)
     waited_steps, ahead_steps = size - 1, size
     if width and overrides.depth:
         waited_steps, ahead_steps = overrides.depth, overrides.depth + 1
@@ -104,8 +104,8 @@ def cost_model(shape: Shape, known: Measures, overrides: Overrides) -> CostModel
         batch=known.batch,
         draft_tokens=size,
         accept_length=length,
-        first_hit=known.chances[0],
-        full_hit=known.chances[size - 2],
+        first_hit=known.probs[0],
+        full_hit=known.probs[size - 2],
         target_step=known.target_step,
         draft_step=known.draft_step(_waited_width(shape)),
         round_trip=known.round_trip,
@@ -173,13 +173,13 @@ def worth_verifying(
     An offer is a number of requests and their nodes' chances. The pass has `rows` so far, which promise `tokens`,
     and `room` for more.
     """
-    nodes = sorted((-chance, kind) for kind, (count, chances) in enumerate(offers) if count for chance in chances)
+    nodes = sorted((-prob, kind) for kind, (count, probs) in enumerate(offers) if count for prob in probs)
     depths, best_depths = [0] * len(offers), [0] * len(offers)
     first_seconds, most = max(seconds(rows), 1e-9), rows + room
     best = tokens / first_seconds
-    for minus_chance, kind in nodes:
+    for minus_prob, kind in nodes:
         count = offers[kind][0]
-        rows, tokens = rows + count, tokens - minus_chance * count
+        rows, tokens = rows + count, tokens - minus_prob * count
         if rows > most:
             break
         depths[kind] += 1

@@ -90,7 +90,7 @@ class RemoteProposer:
         self._had_draft.pop(request, None)
 
     def _offer(self, proposal: Proposal, states: list[DraftRequestState], most: int, nodes: int) -> Proposal:
-        source, hit_rate = Source.REMOTE, self._policy.acceptance.chances[0]
+        source, hit_rate = Source.REMOTE, self._policy.acceptance.probs[0]
         candidates = [
             Candidates(each.request, source, each.settled, tree, min(most, len(tree.tokens)), hit_rate)
             for each in states
@@ -104,7 +104,7 @@ class RemoteProposer:
         states = list(self._tips(request for request in probed if request.decoding and request.remaining >= 2))
         if not states:
             return proposal
-        offers = [(len(states), self._policy.acceptance.chances)]
+        offers = [(len(states), self._policy.acceptance.probs)]
         (depth,) = self._policy.worth_verifying(offers, round_.batch, proposal.budget, None)
         return self._offer(proposal, states, depth, depth * len(states)) if depth else proposal
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from spectre_jax.config.scheduler import SchedulerConfig
-from spectre_jax.core.draft_messages import IDLE_SECONDS, DraftJob, DraftOrder, DraftReply, Growth
+from spectre_jax.core.draft_messages import IDLE_SECONDS, DraftJob, DraftReply, DraftRequest, Growth
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.tree import NO_DRAFT
@@ -43,7 +43,7 @@ class DraftLink(Protocol):
     def context_length(self) -> int:
         """The drafter's."""
 
-    def send(self, order: DraftOrder) -> None:
+    def send(self, order: DraftRequest) -> None:
         """Never blocks, and never raises."""
 
     def receive(self, timeout: float) -> tuple[DraftReply, float] | None:
@@ -70,7 +70,7 @@ class DrafterStatus(Tally):
 
 @dataclasses.dataclass
 class _Pending:
-    order: DraftOrder
+    order: DraftRequest
     sent_at: float
     late: bool = False  # Nobody waits for it any more.
     failures: int = 0  # that it has cost the breaker
@@ -163,7 +163,7 @@ class Session:
 
     def order(self, jobs: list[DraftJob], growth: Growth | None = None) -> None:
         self._round_id += 1
-        self._pending = _Pending(DraftOrder(self._round_id, jobs, [], growth), self._clock())
+        self._pending = _Pending(DraftRequest(self._round_id, jobs, [], growth), self._clock())
         self._link.send(self._pending.order)
 
     def release(self, request_ids: list[int]) -> None:
@@ -171,7 +171,7 @@ class Session:
         for request_id in request_ids:
             self.states.pop(request_id, None)
         if request_ids:
-            self._link.send(DraftOrder(0, [], request_ids))
+            self._link.send(DraftRequest(0, [], request_ids))
 
     def collect(self, *, until: float) -> None:
         """Takes in the reply to the pending order, if it comes by the time `until` and by its own deadline."""

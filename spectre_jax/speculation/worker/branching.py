@@ -6,12 +6,12 @@ from spectre_jax.core.batch import Expansion
 from spectre_jax.core.draft_messages import Growth
 from spectre_jax.runner.model_runner import ModelRunner
 from spectre_jax.speculation.worker.draft_tree import GrowingTree
-from spectre_jax.speculation.worker.request_state import DraftRequest, DraftRequests
+from spectre_jax.speculation.worker.request_state import DraftState, DraftStates
 
 
 def grow(
-    runner: ModelRunner, requests: DraftRequests, jobs: list[tuple[DraftRequest, Growth, int]], own_load: int
-) -> list[DraftRequest]:
+    runner: ModelRunner, requests: DraftStates, jobs: list[tuple[DraftState, Growth, int]], own_load: int
+) -> list[DraftState]:
     """Runs one step for jobs, each with the steps that it has had. Returns those that had something to grow.
 
     Branches are the first thing to go when the drafter is needed: each request of its own users takes a row from
@@ -26,7 +26,9 @@ def grow(
         nodes = tree.choose(width, request.depth, growth.floor if steps_taken >= growth.least_steps else 0.0)
         request.steps = request.steps - 1 if nodes else 0
         if nodes:
-            expansions.append(Expansion(request.sequence, request.sampling, requests.sharpness(request.target), nodes))
+            expansions.append(
+                Expansion(request.sequence, request.sampling, requests.logit_scale(request.target), nodes)
+            )
             served.append((request, tree))
     guesses = iter(runner.grow(expansions) if expansions else ())
     for expansion, (_, tree) in zip(expansions, served, strict=True):

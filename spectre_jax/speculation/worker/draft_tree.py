@@ -8,20 +8,20 @@ import dataclasses
 import heapq
 import operator
 
-from spectre_jax.core.batch import DraftNode, Guesses
+from spectre_jax.core.batch import DraftNode, TopTokens
 from spectre_jax.core.tree import MAX_GROWN, MAX_SENT, ROOT, TokenTree
 
 _WORTH_A_ROW = 0.005  # the chance below which a side branch is not continued
 _WORTH_KEEPING = 0.001
 _CAN_WAIT = 0.8  # discounts a leaf for each level, since a deep one may get its turn in the next round
-_BY_CHANCE = operator.attrgetter("chance")
+_BY_PROB = operator.attrgetter("prob")
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class _Node:
     token: int
     odds: float = 1.0  # the chance of its token, after its parent's
-    chance: float = 1.0  # of the whole path from the root
+    prob: float = 1.0  # of the whole path from the root
     depth: int = 0
     ancestors: int = 0  # a bit for the slot of each
     slot: int | None = None  # of its KV, once the model has run it
@@ -57,23 +57,23 @@ class GrowingTree:
         The likeliest path's tip goes first whatever its chance, as in a chain. The rest are the likeliest leaves.
         """
         tip = self._spine()[-1]
-        sides = (n for n in self._leaves if n.chance >= _WORTH_A_ROW and n.depth < depth and n is not tip)
-        chosen = [tip] * (tip.depth < depth) + heapq.nlargest(width, sides, lambda n: n.chance * _CAN_WAIT**n.depth)
+        sides = (n for n in self._leaves if n.prob >= _WORTH_A_ROW and n.depth < depth and n is not tip)
+        chosen = [tip] * (tip.depth < depth) + heapq.nlargest(width, sides, lambda n: n.prob * _CAN_WAIT**n.depth)
         self._chosen = chosen[: min(width, MAX_GROWN - self._grown)]
-        if all(node.chance < floor for node in self._chosen):
+        if all(node.prob < floor for node in self._chosen):
             self._chosen = []
         return [
             DraftNode(node.token, node.depth, slot, node.ancestors | 1 << slot)
             for slot, node in enumerate(self._chosen, self._grown)
         ]
 
-    def attach(self, guesses: list[Guesses]) -> None:
+    def attach(self, guesses: list[TopTokens]) -> None:
         """Takes what the model expects after each of the nodes last chosen."""
         for node, options in zip(self._chosen, guesses, strict=True):
             node.slot, self._grown = self._grown, self._grown + 1
             for token, guess in options:
                 odds = min(guess, node.children[-1].odds if node.children else 1.0) if guess >= 0 else 0.0  # NaN too
-                wanted = not node.children or node.chance * odds >= _WORTH_KEEPING
+                wanted = not node.children or node.prob * odds >= _WORTH_KEEPING
                 if wanted and all(child.token != token for child in node.children):
                     node.children.append(_Node(token, odds))
             self._leaves.remove(node)
@@ -97,7 +97,7 @@ class GrowingTree:
         for node in nodes:
             nodes += node.children
             parents.update(dict.fromkeys(node.children, node))
-        ranked = sorted(nodes[1:], key=_BY_CHANCE, reverse=True)
+        ranked = sorted(nodes[1:], key=_BY_PROB, reverse=True)
         if len(ranked) > MAX_SENT:
             spine = set(self._spine())
             room = MAX_SENT - len(spine)
@@ -106,7 +106,7 @@ class GrowingTree:
         return TokenTree(
             tuple(node.token for node in ranked),
             tuple(numbers[parents[node]] for node in ranked),
-            tuple(node.chance for node in ranked),
+            tuple(node.prob for node in ranked),
         )
 
     def _spine(self) -> list[_Node]:
@@ -122,7 +122,7 @@ class GrowingTree:
             nodes += node.children
         run = sorted((node for node in nodes if node.slot is not None), key=lambda node: node.slot or 0)
         old_slots = [node.slot or 0 for node in run]
-        root.chance, root.depth, root.ancestors = 1.0, 0, 0
+        root.prob, root.depth, root.ancestors = 1.0, 0, 0
         for slot, node in enumerate(run):
             node.slot = slot
             _measure_children(node)
@@ -135,5 +135,5 @@ class GrowingTree:
 def _measure_children(parent: _Node) -> list[_Node]:
     ancestors = parent.ancestors | 1 << (parent.slot or 0)
     for child in parent.children:
-        child.chance, child.depth, child.ancestors = parent.chance * child.odds, parent.depth + 1, ancestors
+        child.prob, child.depth, child.ancestors = parent.prob * child.odds, parent.depth + 1, ancestors
     return parent.children

@@ -5,16 +5,16 @@ import dataclasses
 from collections.abc import Callable
 
 from spectre_jax.core.batch import Move
-from spectre_jax.core.draft_messages import DraftOrder, DraftReply, Growth
+from spectre_jax.core.draft_messages import DraftReply, DraftRequest, Growth
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.runner.model_runner import ModelRunner
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.speculation.worker import branching
-from spectre_jax.speculation.worker.request_state import DraftRequest, DraftRequests
+from spectre_jax.speculation.worker.request_state import DraftState, DraftStates
 
 
 @dataclasses.dataclass(frozen=True)
-class LendingStatus:
+class DraftingStatus:
     """This engine as a drafter."""
 
     targets: int
@@ -29,11 +29,11 @@ class _Task:
 
     round_id: int
     reply: Callable[[DraftReply], None]
-    todo: list[DraftRequest]
+    todo: list[DraftState]
     lost: frozenset[int]
     growth: Growth | None
     arrived_at: float
-    growing: list[DraftRequest]  # whose trees the reply will hold
+    growing: list[DraftState]  # whose trees the reply will hold
     steps: int = 0
     drafts: dict[int, TokenTree] = dataclasses.field(default_factory=dict)
     drafting_seconds: float = 0.0
@@ -57,7 +57,7 @@ class Drafter:
         isolates: bool = False,
     ) -> None:
         """`own_load` counts the requests of the engine's own users. Past `load_limit` of them, orders are refused."""
-        self.requests = DraftRequests(pool, runner.scheduler_config, isolates=isolates)
+        self.requests = DraftStates(pool, runner.scheduler_config, isolates=isolates)
         self._runner = runner
         self._config = runner.scheduler_config
         self._clock = clock
@@ -76,11 +76,11 @@ class Drafter:
         """Whether any target has requests here, and so will send more orders."""
         return any(self.requests.counts().values())
 
-    def status(self) -> LendingStatus:
+    def status(self) -> DraftingStatus:
         counts = self.requests.counts()
-        return LendingStatus(len(counts), sum(counts.values()), self._steps, self._refused)
+        return DraftingStatus(len(counts), sum(counts.values()), self._steps, self._refused)
 
-    def submit(self, target: int, order: DraftOrder, reply: Callable[[DraftReply], None]) -> None:
+    def submit(self, target: int, order: DraftRequest, reply: Callable[[DraftReply], None]) -> None:
         """An order that has jobs gets one reply, unless its target is forgotten first."""
         for request_id in order.released:
             self.requests.release(target, request_id)
@@ -134,12 +134,12 @@ class Drafter:
         self._steps += steps
         return steps
 
-    def _needs_work(self, request: DraftRequest) -> bool:
+    def _needs_work(self, request: DraftState) -> bool:
         return (request.steps > 0 or request.sequence.num_uncomputed > 1) and self.requests.holds(request)
 
-    def _next_batch(self, turn: int) -> list[DraftRequest]:
+    def _next_batch(self, turn: int) -> list[DraftState]:
         """Jobs that have their pages. One that can't get any, even in its target's turn, has no draft this round."""
-        batch: list[DraftRequest] = []
+        batch: list[DraftState] = []
         for target, task in self._tasks.items():
             wanted = [request for request in task.todo if self._needs_work(request)]
             wanted = wanted[: self._config.max_running - len(batch)]
@@ -153,7 +153,7 @@ class Drafter:
                 break
         return batch
 
-    def _prefill(self, batch: list[DraftRequest]) -> tuple[list[DraftRequest], int]:
+    def _prefill(self, batch: list[DraftState]) -> tuple[list[DraftState], int]:
         """Reads one chunk of the contexts, up to their last tokens, which start the drafting loop.
 
         Of several samples of one prompt, one reads a page while the others wait to reuse it.
@@ -173,7 +173,7 @@ class Drafter:
             self.requests.record_read(request, count)
         return list(counts), 1
 
-    def _draft(self, batch: list[DraftRequest]) -> tuple[list[DraftRequest], int]:
+    def _draft(self, batch: list[DraftState]) -> tuple[list[DraftState], int]:
         # A passenger that asked for more steps would hold up the target whose turn it is.
         most = max(request.steps for request in batch if request.target == batch[0].target)
         chains = (request for request in batch if not self._tasks[request.target].growth)
@@ -187,7 +187,7 @@ class Drafter:
             task.drafts[request.request_id], task.steps = TokenTree.chain(tokens), max(task.steps, len(tokens))
         return ready, max(map(len, drafted))
 
-    def _grow(self, batch: list[DraftRequest]) -> tuple[list[DraftRequest], int]:
+    def _grow(self, batch: list[DraftState]) -> tuple[list[DraftState], int]:
         start, own_load = self._clock(), self._own_load()
         tasks = ((request, self._tasks[request.target]) for request in batch if request.sequence.num_uncomputed == 1)
         jobs = [(request, task.growth, request.depth - request.steps) for request, task in tasks if task.growth]

@@ -23,7 +23,7 @@ _SHARPNESS_RANGE = (0.25, 32.0)
 
 
 @dataclasses.dataclass(eq=False)
-class DraftRequest:
+class DraftState:
     """A target's request, as the drafter holds it: the context, then the drafter's own guesses."""
 
     target: int
@@ -47,7 +47,7 @@ class DraftRequest:
         return len(self.sequence.tokens) + (self.tree.grown if self.tree else self.steps - 1)
 
 
-class DraftRequests:
+class DraftStates:
     """Request ids and cached prefixes belong to a target, and prefixes to a salt too, so none can detect another's."""
 
     def __init__(self, pool: PagePool, config: SchedulerConfig, *, isolates: bool) -> None:
@@ -55,18 +55,18 @@ class DraftRequests:
         self._isolates = isolates
         self._pool = pool
         self._config = config
-        self._held: dict[int, collections.OrderedDict[int, DraftRequest]] = {}  # by target; longest unused first
-        self._sharpness: dict[int, float] = {}
+        self._held: dict[int, collections.OrderedDict[int, DraftState]] = {}  # by target; longest unused first
+        self._logit_scale: dict[int, float] = {}
 
     def counts(self) -> dict[int, int]:
         """By target. Any thread may ask."""
         return {target: len(held) for target, held in self._held.copy().items()}
 
-    def sharpness(self, target: int) -> float:
+    def logit_scale(self, target: int) -> float:
         """Scales the drafter's scores, so that its first guesses hold for this target as often as it says."""
-        return self._sharpness.get(target, 1.0)
+        return self._logit_scale.get(target, 1.0)
 
-    def sync(self, target: int, job: DraftJob, now: float, moves: list[Move], *, grows: bool) -> DraftRequest | None:
+    def sync(self, target: int, job: DraftJob, now: float, moves: list[Move], *, grows: bool) -> DraftState | None:
         """Cuts to the common prefix and appends: the one rule for a hit and for every kind of rollback.
 
         It adds to `moves`, which the device must make before the pool is next asked for a page.
@@ -76,7 +76,7 @@ class DraftRequests:
             self.release(target, job.request_id)
             within_target = b" request %d;" % job.request_id if self._isolates else tenant_of(job.sampling.params)
             sequence = PagedSequence([], tenant=b"target %d" % target + within_target)
-            held[job.request_id] = DraftRequest(target, job.request_id, sequence, job.sampling)
+            held[job.request_id] = DraftState(target, job.request_id, sequence, job.sampling)
         request = held.get(job.request_id)
         if not (
             request and job.keep <= request.context_len and 0 < job.keep + len(job.tokens) < self._config.context_length
@@ -103,10 +103,10 @@ class DraftRequests:
             self.release(target, next(iter(held)))
         return request
 
-    def holds(self, request: DraftRequest) -> bool:
+    def holds(self, request: DraftState) -> bool:
         return self._held.get(request.target, collections.OrderedDict()).get(request.request_id) is request
 
-    def reserve(self, request: DraftRequest, spare: Collection[DraftRequest]) -> bool:
+    def reserve(self, request: DraftState, spare: Collection[DraftState]) -> bool:
         """Finds pages for its context and steps, if need be from requests that are not in `spare`."""
         sequence = request.sequence
         if not sequence.pages:
@@ -115,7 +115,7 @@ class DraftRequests:
             self.evict(shortfall, spare, request.target)
         return self._pool.reserve(sequence, request.slots)
 
-    def skip_cached(self, request: DraftRequest) -> bytes | None:
+    def skip_cached(self, request: DraftState) -> bytes | None:
         """Takes the pages of its context that others have published since it reserved its own.
 
         Returns the digest of the page that it reads next, if another request could read that for it.
@@ -132,16 +132,16 @@ class DraftRequests:
             self._pool.reserve(sequence, request.slots)  # It needs no more pages than it has just returned.
         return self._pool.next_digest(sequence) if can_reuse() else None
 
-    def record_read(self, request: DraftRequest, tokens: int) -> None:
+    def record_read(self, request: DraftState, tokens: int) -> None:
         request.sequence.computed += tokens
         self._pool.publish(request.sequence, request.settled)
 
-    def reserve_spare(self, request: DraftRequest, branches: int) -> bool:
+    def reserve_spare(self, request: DraftState, branches: int) -> bool:
         """Finds pages for branches, which are worth nobody's eviction."""
         most = self._config.pages_per_sequence * self._config.page_size
         return self._pool.reserve(request.sequence, min(request.slots + branches, most))
 
-    def evict(self, pages: int, spare: Collection[DraftRequest] = (), for_target: int | None = None) -> bool:
+    def evict(self, pages: int, spare: Collection[DraftState] = (), for_target: int | None = None) -> bool:
         """Frees so many pages, or none if it can't. The requests' tokens stay, so their targets needn't know."""
         candidates = {
             target: [request for request in held.values() if request.sequence.pages and request not in spare]
@@ -172,13 +172,11 @@ class DraftRequests:
             self._pool.release(request.sequence)
 
     def forget(self, target: int) -> None:
-        self._sharpness.pop(target, None)
+        self._logit_scale.pop(target, None)
         for request in self._held.pop(target, collections.OrderedDict()).values():
             self._pool.release(request.sequence)
 
-    def _eviction_order(
-        self, candidates: dict[int, list[DraftRequest]], for_target: int | None
-    ) -> Iterator[DraftRequest]:
+    def _eviction_order(self, candidates: dict[int, list[DraftState]], for_target: int | None) -> Iterator[DraftState]:
         """Each is the longest unused of the target that then has most pages.
 
         A target takes only from itself and from those that have more, so shares even out.
@@ -194,16 +192,16 @@ class DraftRequests:
             pages[victim.target] -= len(victim.sequence.pages)
             yield victim
 
-    def _drop_pages(self, request: DraftRequest) -> None:
+    def _drop_pages(self, request: DraftState) -> None:
         self._pool.release(request.sequence)
         request.tree = None
 
-    def _advance(self, request: DraftRequest, tree: GrowingTree, tokens: list[int]) -> list[Move]:
+    def _advance(self, request: DraftState, tree: GrowingTree, tokens: list[int]) -> list[Move]:
         """Keeps the KV of the path that `tokens` took through the tree, and of all below it."""
         advance, (least, most) = tree.advance(tokens), _SHARPNESS_RANGE
         vote = min(1.0, _MOST_VOTES / len(self._held[request.target]))
-        sharpness = self.sharpness(request.target) * math.exp(_SHARPENING * vote * advance.surprise)
-        self._sharpness[request.target] = min(max(sharpness, least), most)
+        logit_scale = self.logit_scale(request.target) * math.exp(_SHARPENING * vote * advance.surprise)
+        self._logit_scale[request.target] = min(max(logit_scale, least), most)
         moves = _close_up(request.sequence, advance.slots, self._config.page_size)
         request.sequence.computed += advance.computed
         return moves

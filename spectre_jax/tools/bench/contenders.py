@@ -11,7 +11,7 @@ from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.draft_messages import DraftReply
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.tree import TokenTree
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import build_engine
 from spectre_jax.engine.drafter_process import DrafterProcess
 from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
@@ -89,7 +89,7 @@ class Contenders:
     ) -> None:
         """Loads the target, and its drafter unless that runs already. `pin` gives each process a CPU core.
 
-        `remote_model` starts a drafter on the CPU, beside a `draft_model` that is shared. `hooks` are `Deployment`'s.
+        `remote_model` starts a drafter on the CPU, beside a `draft_model` that is shared. `hooks` are `build_engine`'s.
         The paper's modes need the drafter in a process. Without `needs_process`, it goes where a server's would.
         """
         check_links(options)  # A drafter may load before the target does.
@@ -103,8 +103,8 @@ class Contenders:
             options = dataclasses.replace(options, drafter=_start_drafter(remote_model, options, stack, pin=pin))
         elif pin:
             os.sched_setaffinity(0, two_cores()[0])
-        self.target = stack.enter_context(contextlib.closing(Deployment(model, options, progress=True, **hooks)))
-        if pin and self.target.model.placement.platform != "cpu":
+        self.target = stack.enter_context(contextlib.closing(build_engine(model, options, progress=True, **hooks)))
+        if pin and self.target.model.runtime.platform != "cpu":
             raise InputError("--pin is for models on a CPU: leave it out, or set JAX_PLATFORMS=cpu")
         self._stack = stack
         self._speculators: dict[str, Speculator | None] = {"plain": None}

@@ -11,7 +11,7 @@ from kernels_pallas.tree_attention.api import Backend
 from spectre_jax.core.errors import first_line
 from spectre_jax.platform.autotuning import check_kernel, describe, fastest
 from spectre_jax.platform.kernel_cases.attention import AttentionSizes
-from spectre_jax.platform.kernel_cases.case import AutotuneJob, Trial
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase
 from spectre_jax.tools.check import rivals
 from spectre_jax.tools.check.supervisor import Run
 from spectre_jax.tools.check.workload import Load
@@ -43,10 +43,10 @@ def compare_decode(
     (sequences,) = load.batches
     trial = functools.cache(lambda: sizes.trial("decode", [load.context - 1] * sequences, 1))
 
-    def show(name: str, measure: Callable[[Trial], float]) -> None:
+    def show(name: str, measure: Callable[[KernelCase], float]) -> None:
         run.say(f"  {_row(name, trial(), measure(trial()), bandwidth)}")
 
-    def show_rival(name: str, measure: Callable[[Trial], float]) -> None:
+    def show_rival(name: str, measure: Callable[[KernelCase], float]) -> None:
         try:
             show(name, measure)
         except Exception as error:  # Serving doesn't need it, so it is no failure.
@@ -55,19 +55,19 @@ def compare_decode(
 
     run.say(f"\nDecode attention, {sequences} × {load.context} tokens. The goal is {BANDWIDTH_GOAL:.0%}.")
     for kernel in (*kernels, Backend("xla")):
-        name, measure = f"ours, {describe(kernel)}", functools.partial(Trial.seconds, backend=kernel)
+        name, measure = f"ours, {describe(kernel)}", functools.partial(KernelCase.seconds, backend=kernel)
         run.part(f"decode attention, {name}", functools.partial(show, name, measure))
     for name, (lay_out, attend) in rivals.jax_attentions(jax.default_backend()).items():
         run.part(name, functools.partial(show_rival, name, functools.partial(_time_rival, lay_out, attend)))
 
 
-def _row(name: str, trial: Trial, seconds: float, bandwidth: float | None) -> str:
+def _row(name: str, trial: KernelCase, seconds: float, bandwidth: float | None) -> str:
     rate = trial.bytes_read / seconds
     share = f"{rate / bandwidth:6.0%} of the bandwidth" if bandwidth else ""
     return f"{name:<48}{seconds * 1e6:10.1f} µs{rate / 1e9:8.0f} GB/s{share}"
 
 
-def _time_rival(lay_out: Callable[..., Any], attend: Callable[..., jax.Array], trial: Trial) -> float:
+def _time_rival(lay_out: Callable[..., Any], attend: Callable[..., jax.Array], trial: KernelCase) -> float:
     queries, cache, batch = trial.args
     theirs = dataclasses.replace(
         trial,

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.platform.kernel_cases.case import normal, seconds_per_call
 from spectre_jax.tools.check.workload import Workload
 from spectre_jax.tools.preflight.hardware import Hardware
@@ -31,11 +31,11 @@ def versions() -> Iterator[str]:
     yield from (f"{name}={value}" for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name))
 
 
-def devices(placement: Placement) -> str:
+def devices(runtime: RuntimeConfig) -> str:
     device = jax.local_devices()[0]
     memory = f", {limit / 1e9:.1f} GB each for JAX" if (limit := memory_limit()) else ""
-    runtime = " ".join(device.client.platform_version.split())
-    return f"{jax.local_device_count()} × {device.device_kind}{memory}, {runtime}, in {placement.dtype}"
+    version = " ".join(device.client.platform_version.split())
+    return f"{jax.local_device_count()} × {device.device_kind}{memory}, {version}, in {runtime.dtype}"
 
 
 def memory_limit() -> int:
@@ -43,12 +43,12 @@ def memory_limit() -> int:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
 
 
-def measure(placement: Placement, workload: Workload) -> Hardware:
+def measure(runtime: RuntimeConfig, workload: Workload) -> Hardware:
     """The bandwidth is that of the faster of two ways to read a matrix once."""
-    dtype, side = placement.dtype, workload.probe_side
+    dtype, side = runtime.dtype, workload.probe_side
     matrix, vector = normal((workload.probe_bytes // 4096 // dtype.itemsize, 4096), dtype), normal((4096,), dtype)
     ways = (lambda vector, matrix: (matrix * vector).sum(axis=1), lambda vector, matrix: matrix @ vector)
     bandwidth = matrix.nbytes / min(seconds_per_call(way, vector, matrix) for way in ways)
     square = normal((side, side), dtype)
     flops = 2 * side**3 / seconds_per_call(jnp.matmul, square, square)
-    return Hardware(placement.platform, jax.local_devices()[0].device_kind, memory_limit(), bandwidth, flops)
+    return Hardware(runtime.platform, jax.local_devices()[0].device_kind, memory_limit(), bandwidth, flops)

@@ -6,7 +6,7 @@ import functools
 import jax
 
 from spectre_jax.config.model import ModelConfig
-from spectre_jax.layers.runtime_config import KERNEL_TYPES, Placement
+from spectre_jax.layers.runtime_config import KERNEL_TYPES, RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.platform.autotuning import describe
 from spectre_jax.runner.sizing import bytes_per_device
@@ -23,11 +23,11 @@ ROOFLINE_GOAL = 0.8  # a plain step, at batch 1
 VERIFY_GOAL = 1.15  # an 8-node verify against a plain step, at batch 1
 
 
-def check_model(run: Run, placement: Placement, workload: Workload, hardware: Hardware | None) -> None:
-    config = _fitting(workload.dense, placement, workload.steps)
-    model = functools.cache(lambda: random_decoder(config, placement))
-    kernels = ", ".join(f"{field} by {describe(getattr(placement, field))}" for field in KERNEL_TYPES)
-    run.say(f"\nA random {workload.name} with {config.num_layers} layers, on {placement.mesh.size} device(s)")
+def check_model(run: Run, runtime: RuntimeConfig, workload: Workload, hardware: Hardware | None) -> None:
+    config = _fitting(workload.dense, runtime, workload.steps)
+    model = functools.cache(lambda: random_decoder(config, runtime))
+    kernels = ", ".join(f"{field} by {describe(getattr(runtime, field))}" for field in KERNEL_TYPES)
+    run.say(f"\nA random {workload.name} with {config.num_layers} layers, on {runtime.mesh.size} device(s)")
     run.say(f"  {kernels}")
 
     run.say(
@@ -39,25 +39,25 @@ def check_model(run: Run, placement: Placement, workload: Workload, hardware: Ha
         f"The goals are {ROOFLINE_GOAL:.0%} of the roofline at batch 1, and at most {IDLE_GOAL:.0%} idle."
     )
     run.part("serving", lambda: _serve(run, model(), workload.served, hardware))
-    if placement.mesh.size > 1 and placement.platform == "gpu":
+    if runtime.mesh.size > 1 and runtime.platform == "gpu":
         run.say("\nThe same steps with --cuda-graph-collectives")
-        captured = jax.tree.structure(Decoder(config, dataclasses.replace(placement, graph_collectives=True)))
+        captured = jax.tree.structure(Decoder(config, dataclasses.replace(runtime, graph_collectives=True)))
         run.part(
             "steps with --cuda-graph-collectives",
             lambda: _time_steps(run, jax.tree.unflatten(captured, jax.tree.leaves(model())), workload.steps, hardware),
         )
-    elif jax.local_device_count() > placement.mesh.size == 1:
+    elif jax.local_device_count() > runtime.mesh.size == 1:
         run.say(f"  With --tp {jax.local_device_count()} it would time the collectives too.")
 
 
-def _fitting(config: ModelConfig, placement: Placement, load: Load) -> ModelConfig:
+def _fitting(config: ModelConfig, runtime: RuntimeConfig, load: Load) -> ModelConfig:
     """With few enough layers that the weights and the steps' KV leave room for the steps."""
     memory, tokens = memory_limit(), max(load.batches) * longest_context(load.batches, load.context)
 
     def needed(model: Decoder) -> float:
-        return bytes_per_device(model) + tokens * model.kv_bytes_per_token / placement.mesh.size
+        return bytes_per_device(model) + tokens * model.kv_bytes_per_token / runtime.mesh.size
 
-    while memory and config.num_layers > 1 and needed(Decoder(config, placement)) > 0.8 * memory:
+    while memory and config.num_layers > 1 and needed(Decoder(config, runtime)) > 0.8 * memory:
         config = dataclasses.replace(config, num_layers=config.num_layers // 2)
     return config
 

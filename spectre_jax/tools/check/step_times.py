@@ -13,7 +13,7 @@ from spectre_jax.core.batch import Candidates, Proposal, Source
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
 from spectre_jax.core.tree import TokenTree
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.platform.defaults import page_size_for
 from spectre_jax.platform.kernel_cases.case import normal
@@ -28,13 +28,13 @@ _GREEDY = SamplingMetadata(SamplingParams(temperature=0), 0)
 _REPEATS = 15
 
 
-def random_decoder(config: ModelConfig, placement: Placement) -> Decoder:
+def random_decoder(config: ModelConfig, runtime: RuntimeConfig) -> Decoder:
     def fill(like: jax.ShapeDtypeStruct) -> jax.Array:
         if like.ndim == 1:
             return jnp.ones(like.shape, like.dtype, device=like.sharding)
         return jax.device_put(normal(like.shape, like.dtype, like.shape[-1] ** -0.5), like.sharding)
 
-    return jax.tree.map(fill, Decoder(config, placement))
+    return jax.tree.map(fill, Decoder(config, runtime))
 
 
 def longest_context(batches: tuple[int, ...], context: int) -> int:
@@ -44,7 +44,7 @@ def longest_context(batches: tuple[int, ...], context: int) -> int:
 
 def step_seconds(model: Decoder, batches: tuple[int, ...], context: int) -> dict[int, tuple[float, float]]:
     """For each batch size, ascending: a plain step and a verify of `TREE`, from dispatch to having its tokens."""
-    nodes, page_size = 1 + len(TREE), page_size_for(EngineOptions(), model.placement.platform)
+    nodes, page_size = 1 + len(TREE), page_size_for(EngineOptions(), model.runtime.platform)
     longest = longest_context(batches, context)
     options = EngineOptions(
         drafter="any:1",

@@ -10,12 +10,12 @@ from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.errors import SpectreError, first_line
-from spectre_jax.layers.runtime_config import Placement
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.loading import DraftConfig, LocalModel, build_local, layers_of
 from spectre_jax.parallel.mesh import abstract_mesh, mesh_of
 from spectre_jax.platform.autotuning import autotune_jobs
-from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, place
+from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, runtime_config_for
 from spectre_jax.runner.layer_runs import is_in_runs
 from spectre_jax.runner.sizing import DoesNotFit, choose_scheduler_config, explaining_out_of_memory
 from spectre_jax.runner.step_memory import fit_pool_to_steps
@@ -76,13 +76,13 @@ def plan(
     except DoesNotFit as error:
         raise SpectreError(f"{error}. {_what_would_fit(config, draft, options)}") from error
 
-    portable = place(options, mesh_of(absent_devices(hardware, count)), hardware.platform)
+    portable = runtime_config_for(options, mesh_of(absent_devices(hardware, count)), hardware.platform)
     model = Decoder(config, with_first_kernels(config, options, portable))
     local = build_local(draft, config, with_first_kernels(layers_of(draft), options, portable)) if draft else None
     return Plan(model, scheduler_config, local)
 
 
-def with_first_kernels(config: ModelConfig, options: EngineOptions, portable: Placement) -> Placement:
+def with_first_kernels(config: ModelConfig, options: EngineOptions, portable: RuntimeConfig) -> RuntimeConfig:
     """Serving would time the candidates, which takes the hardware."""
     kernels: dict[str, Any] = {
         field: job.candidates[0] for field, job in autotune_jobs(config, options, portable).items()
@@ -119,9 +119,9 @@ def _target_keys(model: Decoder, config: SchedulerConfig) -> dict[str, Key]:
 def _config(
     config: ModelConfig, draft: DraftConfig | None, options: EngineOptions, hardware: Hardware, count: int
 ) -> SchedulerConfig:
-    placement = place(options, abstract_mesh(count), hardware.platform)
-    local = build_local(draft, config, placement) if draft else None
-    return choose_scheduler_config(Decoder(config, placement), options, usable_bytes(hardware), local=local)
+    runtime = runtime_config_for(options, abstract_mesh(count), hardware.platform)
+    local = build_local(draft, config, runtime) if draft else None
+    return choose_scheduler_config(Decoder(config, runtime), options, usable_bytes(hardware), local=local)
 
 
 def _what_would_fit(config: ModelConfig, draft: DraftConfig | None, options: EngineOptions) -> str:

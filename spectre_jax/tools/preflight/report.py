@@ -36,11 +36,11 @@ class DrafterReport:
             return None
         state, temporaries = local_state_spec(local, config), _temporary_bytes(rehearsal.local_programs)
         taps = 0 if isinstance(local, Decoder) else len(local.feature_layers)
-        features = config.step_nodes * taps * target.config.hidden_size * target.placement.dtype.itemsize
+        features = config.step_nodes * taps * target.config.hidden_size * target.runtime.dtype.itemsize
         # Programs run in turn, so only the largest temporaries count. Features live until the next step has its own.
         excess = max(temporaries.values()) - max(_temporary_bytes(rehearsal.programs).values())
         return cls(
-            algorithm=config.local.algorithm,
+            algorithm="STANDALONE" if isinstance(local, Decoder) else local.config.algorithm,
             weight_bytes=bytes_per_device(local),
             kv_bytes=bytes_per_device(state.caches),
             feature_bytes=features,
@@ -81,12 +81,12 @@ class Report:
     @classmethod
     def of(cls, rehearsal: Rehearsal, launches: Launches | None = None) -> Self:
         model, config, programs = rehearsal.model, rehearsal.scheduler_config, rehearsal.programs
-        placement, layers = model.placement, model.config.num_layers
-        kernels = {"attention": describe(placement.attention)}
+        runtime, layers = model.runtime, model.config.num_layers
+        kernels = {"attention": describe(runtime.attention)}
         if model.config.mixture or model.config.quantization:
-            kernels["grouped matmul"] = describe(placement.matmul)
+            kernels["grouped matmul"] = describe(runtime.matmul)
         if model.config.mixture:
-            kernels["routing"] = describe(placement.routing)
+            kernels["routing"] = describe(runtime.routing)
         state, launched = state_spec(model, config), launches.in_pass(layers) if launches else 0
         # The logits stay alive beside whatever a step needs for itself.
         logits = programs["logits"].memory_analysis().output_size_in_bytes
@@ -99,8 +99,8 @@ class Report:
             f"prefill of {config.prefill_chunk} tokens": (1, config.prefill_chunk, 1),
         }
         return cls(
-            devices=placement.mesh.size,
-            dtype=placement.dtype.name,
+            devices=runtime.mesh.size,
+            dtype=runtime.dtype.name,
             weight_dtype=model.blocks[0].attention.qkv.weight.get_value().dtype.name,
             kernels=kernels,
             weight_bytes=bytes_per_device(model),
@@ -120,7 +120,7 @@ class Report:
                 for name, (s, n, r) in steps.items()
             ],
             drafter=DrafterReport.of(rehearsal),
-            ep_size=placement.mesh.size // model.split.expert_cuts if model.config.mixture else None,
+            ep_size=runtime.mesh.size // model.sharded.expert_cuts if model.config.mixture else None,
             launches=launches,
         )
 

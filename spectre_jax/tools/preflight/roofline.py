@@ -30,15 +30,15 @@ class Workload:
     def __init__(self, model: Decoder, hardware: Hardware) -> None:
         config, head = model.config, model.output_layer
         stacks = [(block.experts.gate_up, block.experts.down) for block in model.blocks if block.experts is not None]
-        self._hardware, self._shards = hardware, model.placement.mesh.size
-        self._mixture, self._split = config.mixture, model.split
+        self._hardware, self._shards = hardware, model.runtime.mesh.size
+        self._mixture, self._split = config.mixture, model.sharded
         share = config.mixture.per_token / config.mixture.num_experts if config.mixture else 0.0
         self._weight_bytes, self._expert_bytes = bytes_per_device((model.blocks, head)), bytes_per_device(stacks)
         self._kv_bytes = model.kv_bytes_per_token / self._shards
         self._per_node, self._per_sample = _count(model.blocks) - (1 - share) * _count(stacks), _count(head)
-        if model.placement.matmul.fp8_products:  # They run at twice the rate.
+        if model.runtime.matmul.fp8_products:  # They run at twice the rate.
             self._per_node /= 2
-        self._per_key = config.num_layers * model.split.heads * 2 * config.head_dim
+        self._per_key = config.num_layers * model.sharded.heads * 2 * config.head_dim
 
     def seconds(self, *, sequences: int, nodes: int, sampled: int, context: int) -> dict[str, float]:
         """`nodes` and `sampled` count the whole batch, and `context` the tokens that each sequence attends to."""

@@ -12,7 +12,7 @@ from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.head_weights import Head
 from spectre_jax.models.drafters.loading import DraftConfig, build_local
 from spectre_jax.parallel.mesh import abstract_mesh
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.runner.sizing import choose_scheduler_config
 from spectre_jax.tools.bench.step_table import StepTable
 from spectre_jax.tools.preflight.hardware import Hardware, parse_hardware
@@ -77,8 +77,8 @@ def from_roofline(
 ) -> Cost:
     """A step takes `overhead` seconds, plus its roofline divided by `efficiency`. `local` shares the devices."""
     device, count = parse_hardware(hardware)
-    config, placement = read_config(model, options), place(options, abstract_mesh(count), device.platform)
-    decoder, source = Decoder(config, placement), build_local(local, config, placement) if local else None
+    config, runtime = read_config(model, options), runtime_config_for(options, abstract_mesh(count), device.platform)
+    decoder, source = Decoder(config, runtime), build_local(local, config, runtime) if local else None
     sizes = choose_scheduler_config(decoder, options, usable_bytes(device), drafts=drafts, local=source)
     seconds = _pass_seconds(decoder, device, efficiency, overhead)
     local_seconds = None
@@ -102,11 +102,11 @@ def _pass_seconds(model: Decoder, device: Hardware, efficiency: float, overhead:
 def _head_seconds(head: Head, device: Hardware, efficiency: float, layer_overhead: float) -> Callable[[Step], float]:
     """It drafts as a model of its layers and its vocabulary would. To extend its cache takes only projections."""
     layers = dataclasses.replace(head.config.layers, vocab_size=head.config.draft_vocab_size)
-    draft = _pass_seconds(Decoder(layers, head.placement), device, efficiency, layer_overhead * layers.num_layers)
+    draft = _pass_seconds(Decoder(layers, head.runtime), device, efficiency, layer_overhead * layers.num_layers)
     keys_and_values = 2 * layers.num_layers * layers.num_kv_heads * layers.head_dim
     weights = layers.hidden_size * (head.config.num_taps * head.config.target_hidden_size + keys_and_values)
-    weights //= head.placement.mesh.size
-    reading = weights * head.placement.dtype.itemsize / device.bytes_per_second
+    weights //= head.runtime.mesh.size
+    reading = weights * head.runtime.dtype.itemsize / device.bytes_per_second
 
     def seconds(step: Step) -> float:
         if step.kind != "extend":

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable
 from typing import NamedTuple
 
-from spectre_jax.core.batch import Guesses
+from spectre_jax.core.batch import TopTokens
 from spectre_jax.core.tree import MAX_DRAFT, ROOT, TokenTree
 
 
@@ -15,15 +15,15 @@ class _Node(NamedTuple):
     parent: int
 
 
-def grow_tree(guess: Callable[[int, int], Guesses], root: int, *, depth: int, width: int, fan: int) -> TokenTree:
+def grow_tree(guess: Callable[[int, int], TopTokens], root: int, *, depth: int, width: int, fan: int) -> TokenTree:
     """`guess` takes a node's depth and its token. Only the `width` likeliest nodes of each depth get children."""
     nodes: list[_Node] = []
     frontier = [_Node(-1.0, ROOT, root, ROOT)]
     for level in range(depth):
         first = len(nodes)
         for above in frontier:
-            for token, chance in guess(level, above.token)[:fan]:
-                nodes.append(_Node(above.negated_chance * chance, len(nodes), token, above.number))
+            for token, prob in guess(level, above.token)[:fan]:
+                nodes.append(_Node(above.negated_chance * prob, len(nodes), token, above.number))
         frontier = heapq.nsmallest(width, nodes[first:])
     kept = [node for node in sorted(nodes)[:MAX_DRAFT] if node.negated_chance < 0]
     ranks = {ROOT: ROOT} | {node.number: rank for rank, node in enumerate(kept)}

@@ -6,12 +6,12 @@ import gc
 from collections.abc import Sequence
 
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.core.batch import DraftNode, Expansion, Guesses
+from spectre_jax.core.batch import DraftNode, Expansion, TopTokens
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import PagedSequence, SamplingMetadata
 from spectre_jax.core.tree import MAX_NODES
-from spectre_jax.engine.build import Deployment
+from spectre_jax.engine.build import build_engine
 from spectre_jax.engine.draft_placement import open_drafter
 from spectre_jax.engine.engine import Engine
 from spectre_jax.frontend.generation import stream
@@ -45,7 +45,7 @@ def record(
                 check_length(prompts[-1], context - params.max_new_tokens)
 
     plain = dataclasses.replace(options, mode="plain")
-    with contextlib.closing(Deployment(model, plain, progress=True, precheck=encode)) as target:
+    with contextlib.closing(build_engine(model, plain, progress=True, precheck=encode)) as target:
         jobs = [(each, dataclasses.replace(params, seed=seed, ignore_eos=True)) for seed, each in enumerate(prompts)]
         outputs = {each.index: each.output_ids for each in stream(target, jobs)}
     del target
@@ -55,7 +55,7 @@ def record(
     own = EngineOptions(
         dtype=options.dtype, tp_size=options.draft_tp_size, max_running_requests=1, context_length=length
     )
-    with contextlib.closing(Deployment(options.draft_model, own, draft_address=("127.0.0.1", 0))) as drafter:
+    with contextlib.closing(build_engine(options.draft_model, own, draft_address=("127.0.0.1", 0))) as drafter:
         answers = [
             _guess_along(drafter.loop.engine, prompt, outputs[seed], SamplingMetadata(each, seed, len(prompt)))
             for seed, (prompt, each) in enumerate(jobs)
@@ -68,7 +68,7 @@ def _guess_along(idle: Engine, prompt: list[int], output: list[int], sampling: S
     """The answer goes through the drafter as trees without branches."""
     runner, config = idle.runner, idle.runner.scheduler_config
     tokens = [min(token, config.vocab_size - 1) for token in prompt + output]
-    sequence, guesses = PagedSequence(tokens), list[Guesses]()
+    sequence, guesses = PagedSequence(tokens), list[TopTokens]()
     idle.pool.reserve(sequence, len(tokens))
     while unread := min(config.prefill_chunk, len(prompt) - 1 - sequence.computed):
         runner.prefill({sequence: unread})
@@ -79,5 +79,5 @@ def _guess_along(idle: Engine, prompt: list[int], output: list[int], sampling: S
         guesses += runner.grow([Expansion(sequence, sampling, 1.0, nodes)])
         sequence.computed += len(path)
     idle.pool.roll_back(sequence, 0)
-    rounded = [[(token, round(chance, 6)) for token, chance in each] for each in guesses]
+    rounded = [[(token, round(prob, 6)) for token, prob in each] for each in guesses]
     return Answer(prompt=prompt, output=output, guesses=rounded)

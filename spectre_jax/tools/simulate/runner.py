@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from spectre_jax.core.batch import NO_SOURCE, Batch, Expansion, Guesses, Move, Proposal, RunnerOutput, VerifiedNodes
+from spectre_jax.core.batch import NO_SOURCE, Batch, Expansion, Move, Proposal, RunnerOutput, TopTokens, VerifiedNodes
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
 from spectre_jax.core.tree import NO_DRAFT, TokenTree
 from spectre_jax.tools.simulate.costs import Cost, Step
@@ -21,7 +21,7 @@ class Model(Protocol):
 
     def next_token(self, sampling: SamplingMetadata, position: int, previous: int) -> int: ...
 
-    def guesses(self, sampling: SamplingMetadata, position: int, previous: int, sharpness: float) -> Guesses: ...
+    def guesses(self, sampling: SamplingMetadata, position: int, previous: int, logit_scale: float) -> TopTokens: ...
 
 
 @dataclasses.dataclass
@@ -56,8 +56,8 @@ class SimulatedRunner:
     def dispatch(self, batch: Batch) -> SimulatedStep:
         if self.cost.host_seconds:
             self._world.sleep(self.cost.host_seconds)
-        self._tokens |= {request.slot: list(request.sequence.tokens) for request in batch.admitted}
-        tokens = {request: self._tokens[request.slot] for request in batch.sampled}
+        self._tokens |= {request.index: list(request.sequence.tokens) for request in batch.admitted}
+        tokens = {request: self._tokens[request.index] for request in batch.sampled}
         contexts = [len(tokens[request]) - 1 for request in batch.decodes] + [chunk.start for chunk in batch.prefills]
         kind = "prefill" if any(chunk.end - chunk.start > 1 for chunk in batch.prefills) else "decode"
         start, local = self._world.now, batch.proposal.local
@@ -69,7 +69,7 @@ class SimulatedRunner:
             self._world.sleep_until(max(start, self._free_at))
         self._queue(kind, contexts, batch.num_nodes, batch.num_rows)
         ends_at = self._free_at
-        if self.scheduler_config.local_algorithm not in (None, "STANDALONE"):
+        if self.scheduler_config.extends_every_step:
             self._queue_extend(contexts, batch.num_nodes)
         elif self.scheduler_config.local and (chunks := batch.prefills):
             self._queue_extend([each.start for each in chunks], sum(each.end - each.start for each in chunks))
@@ -83,7 +83,7 @@ class SimulatedRunner:
             output.drafted.append(len(draft))
             output.sources.append(source)
             path = draft.follow(new[:-1])
-            nodes += [(source, rank, chance, rank in path) for rank, chance in enumerate(draft.chances)]
+            nodes += [(source, rank, prob, rank in path) for rank, prob in enumerate(draft.probs)]
         if nodes:
             output.nodes = VerifiedNodes(*map(np.array, zip(*nodes, strict=True)))
         return SimulatedStep(batch, output, ends_at, self._world, local_seconds=output.local_seconds)
@@ -115,12 +115,12 @@ class SimulatedRunner:
             drafts.append(tokens[1:])
         return drafts
 
-    def grow(self, expansions: list[Expansion]) -> list[Guesses]:
+    def grow(self, expansions: list[Expansion]) -> list[TopTokens]:
         rows = sum(len(expansion.nodes) for expansion in expansions)
         self._run("tree", [expansion.sequence for expansion in expansions], rows, rows)
         return [
-            self.model.guesses(sampling, len(sequence.tokens) + sampling.skipped + node.depth, node.token, sharpness)
-            for sequence, sampling, sharpness, nodes in expansions
+            self.model.guesses(sampling, len(sequence.tokens) + sampling.skipped + node.depth, node.token, logit_scale)
+            for sequence, sampling, logit_scale, nodes in expansions
             for node in nodes
         ]
 
@@ -142,13 +142,13 @@ class SimulatedRunner:
         count = len(local.requests)
         steps = min(local.steps, config.local_depth(count))
         # A draft model's first pass is the one in which it catches up.
-        passes = 1 if config.local.block_size else steps - (config.local.algorithm == "STANDALONE")
+        passes = config.local.passes(steps) - config.local.catch_up_passes
         step = self._local_step([len(tokens[request]) for request in requests], count)
         self._occupy(passes * self.cost.local_seconds(step))
 
         def tree(request: Request, known: list[int]) -> TokenTree:
-            def guess(depth: int, token: int) -> Guesses:
-                return self.model.guesses(request.sampling, len(known) + depth, token, local.sharpness)
+            def guess(depth: int, token: int) -> TopTokens:
+                return self.model.guesses(request.sampling, len(known) + depth, token, local.logit_scale)
 
             depth = min(steps, proposal.max_depth, request.max_len - len(known) - 1)
             return grow_tree(guess, known[-1], depth=depth, width=config.local_width(count), fan=proposal.max_fan)
@@ -156,10 +156,7 @@ class SimulatedRunner:
         return [tree(request, tokens[request]) for request in requests]
 
     def _local_step(self, contexts: list[int], count: int) -> Step:
-        config, padded = self.scheduler_config, self.scheduler_config.local_bucket(count)
-        rows = sampled = padded * config.local_width(count)
-        if config.local and config.local.block_size:
-            rows, sampled = padded * config.local.block_size, padded * config.local_depth(count)
+        rows, sampled = self.scheduler_config.local_pass_size(count)
         return Step("draft", rows, sampled, len(contexts), sum(contexts) // len(contexts))
 
     def _queue_extend(self, contexts: list[int], rows: int) -> None:

@@ -31,9 +31,7 @@ def select_drafts(
     counts = {request: len(tree) for request, (_, tree) in offers.items()}
     if sum(counts.values()) > proposal.budget:
         nodes = [
-            (-chance, rank, request)
-            for request, (_, tree) in offers.items()
-            for rank, chance in enumerate(tree.chances)
+            (-prob, rank, request) for request, (_, tree) in offers.items() for rank, prob in enumerate(tree.probs)
         ]
         nodes.sort(key=lambda node: node[:2])
         counts = collections.Counter(request for *_, request in nodes[: proposal.budget])
@@ -50,15 +48,15 @@ def _fill_in(
     for request in local.requests:
         source, held = offers.get(request, (Source.LOCAL, NO_DRAFT))
         if source is not Source.REMOTE and len(committed[request]) + 1 < request.max_len:
-            promised[request] = sum(held.chances[: local.size])
+            promised[request] = sum(held.probs[: local.size])
     if min(promised.values(), default=local.enough) < local.enough:
         for request, tree in zip(promised, draft_locally(list(promised)), strict=True):
-            if sum(tree.chances[: min(local.size, local.max_nodes)]) > promised[request]:
+            if sum(tree.probs[: min(local.size, local.max_nodes)]) > promised[request]:
                 offers[request] = (Source.LOCAL, _first(tree, local.max_nodes))
 
 
 def _first(tree: TokenTree, count: int) -> TokenTree:
-    return tree if count >= len(tree) else TokenTree(tree.tokens[:count], tree.parents[:count], tree.chances[:count])
+    return tree if count >= len(tree) else TokenTree(tree.tokens[:count], tree.parents[:count], tree.probs[:count])
 
 
 def _reroot(
@@ -68,12 +66,12 @@ def _reroot(
     if (tip := tree.tip(committed[offered.base :])) is None:
         return None
     max_depth = min(proposal.max_depth, offered.request.max_len - len(committed) - 1, MAX_DEPTH - lag)
-    tip_chance = tree.chances[tip] if tree.chances and tip != ROOT else 1.0
+    tip_chance = tree.probs[tip] if tree.probs and tip != ROOT else 1.0
     kept = {tip: (ROOT, 0)}  # each node's new number and its depth
     children = collections.Counter[int]()
     tokens: list[int] = []
     parents: list[int] = []
-    chances: list[float] = []
+    probs: list[float] = []
     for node, parent in enumerate(tree.parents[:width]):
         if parent not in kept or len(tokens) == min(MAX_DRAFT, max(1, offered.max_nodes)):
             continue
@@ -83,6 +81,6 @@ def _reroot(
             kept[node] = (len(tokens), depth + 1)
             tokens.append(tree.tokens[node])
             parents.append(number)
-            chance = tree.chances[node] / max(tip_chance, 1e-30) if tree.chances else offered.hit_rate ** len(tokens)
-            chances.append(min(chance, chances[-1] if chances else 1.0))
-    return TokenTree(tuple(tokens), tuple(parents), tuple(chances))
+            prob = tree.probs[node] / max(tip_chance, 1e-30) if tree.probs else offered.hit_rate ** len(tokens)
+            probs.append(min(prob, probs[-1] if probs else 1.0))
+    return TokenTree(tuple(tokens), tuple(parents), tuple(probs))

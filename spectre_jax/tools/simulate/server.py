@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import cast
 
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.core.draft_messages import DraftOrder, DraftReply
+from spectre_jax.core.draft_messages import DraftReply, DraftRequest
 from spectre_jax.engine.engine import Engine
 from spectre_jax.runner.model_runner import ModelRunner
 from spectre_jax.speculation.speculator import Speculator
@@ -45,7 +45,7 @@ class SimulatedLink:
         self._one_way = round_trip / 2
         self._replies = Mailbox[tuple[DraftReply, float]](world)
 
-    def send(self, order: DraftOrder, delay: float = 0.0) -> None:
+    def send(self, order: DraftRequest, delay: float = 0.0) -> None:
         submit = functools.partial(self.server.engine.drafter.submit, self._target, order, self.reply)
         self.server.inbox.put(submit, self._one_way + delay)
 

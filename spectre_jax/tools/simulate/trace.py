@@ -44,13 +44,13 @@ class Trace(pydantic.BaseModel):
         Real traces do better on both counts, by prompt lookup and by spending nodes where the drafter is in doubt.
         """
         draw = random.Random(0)
-        chances = [acceptance, *((1 - acceptance) * _NEXT_GUESS * (1 - _NEXT_GUESS) ** n for n in range(MAX_FAN - 1))]
+        probs = [acceptance, *((1 - acceptance) * _NEXT_GUESS * (1 - _NEXT_GUESS) ** n for n in range(MAX_FAN - 1))]
 
         def answer() -> Answer:
             tokens = draw.choices(range(MAX_FAN, _ASSUMED_VOCAB), k=prompt_tokens + new_tokens)
-            ranks = draw.choices(range(MAX_FAN + 1), [*chances, max(0.0, 1 - sum(chances))], k=new_tokens)
+            ranks = draw.choices(range(MAX_FAN + 1), [*probs, max(0.0, 1 - sum(probs))], k=new_tokens)
             output = tokens[prompt_tokens:]
-            guesses = [list(enumerate(chances, token - rank)) for token, rank in zip(output, ranks, strict=True)]
+            guesses = [list(enumerate(probs, token - rank)) for token, rank in zip(output, ranks, strict=True)]
             return Answer.model_construct(prompt=tokens[:prompt_tokens], output=output, guesses=guesses)
 
         return cls(format=1, source="assumed, and independent", answers=[answer() for _ in range(answers)])

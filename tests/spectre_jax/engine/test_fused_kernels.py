@@ -27,14 +27,14 @@ def speculate(target_model, draft_model, **options):
     with contextlib.closing(deploy(target_model, draft_model=draft_model, **TREES | SMALLEST | options)) as engine:
         completions = complete(engine, [(ids, SamplingParams(temperature=0, max_new_tokens=TOKENS)) for ids in PROMPTS])
         assert engine.loop.engine.stats.accepted > 4
-        return [each.output_ids for each in completions], engine.model.placement
+        return [each.output_ids for each in completions], engine.model.runtime
 
 
 @pytest.mark.parametrize(("backend", "kernel"), [("pallas", "tpu"), ("triton", "triton")])
 def test_trees_on_eight_devices_give_the_tokens_of_transformers(target_model, draft_model, backend, kernel):
-    tokens, placement = speculate(target_model, draft_model, attention_backend=backend, tp_size=8)
-    assert placement.attention.name == placement.rope.name == kernel
-    assert placement.merge.name == placement.norm.name == ("xla" if kernel == "tpu" else kernel)
+    tokens, runtime = speculate(target_model, draft_model, attention_backend=backend, tp_size=8)
+    assert runtime.attention.name == runtime.rope.name == kernel
+    assert runtime.merge.name == runtime.norm.name == ("xla" if kernel == "tpu" else kernel)
     assert tokens == [reference_greedy(target_model, ids, TOKENS) for ids in PROMPTS]
 
 

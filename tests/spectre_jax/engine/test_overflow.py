@@ -41,7 +41,7 @@ def test_overflow_stays_in_its_request_on_each_kernel(models, tmp_path, backend,
     with contextlib.closing(
         deploy(target, draft_model=models[1], attention_backend=backend, **TREES | SIZES)
     ) as engine:
-        assert engine.model.placement.attention.name == kernel
+        assert engine.model.runtime.attention.name == kernel
         assert_overflow_stays_in_its_request(engine, models[0])
 
 

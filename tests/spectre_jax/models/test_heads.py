@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kernels_pallas.tree_attention.batch import RaggedBatch
-from spectre_jax.layers.attention import CACHE_AXES, Nodes
+from spectre_jax.layers.attention import CACHE_AXES, ForwardBatch
 from spectre_jax.models.drafters.head_weights import fit_head, load_head
 from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.parallel.mesh import sharding
@@ -93,16 +93,16 @@ def load_both(folder, target_folder, devices, layout, overrides):
     assert fitted.config.algorithm == LAYOUTS[layout]
     return (
         target,
-        load_head(fitted, target.config, target.placement, progress=False),
+        load_head(fitted, target.config, target.runtime, progress=False),
         open_reference(folder, target_folder),
     )
 
 
 def empty_caches(model):
     """Full of NaN, so that reading a slot that was never written shows."""
-    layers = model.split.config
-    cache = np.full((PAGES, model.split.kv_heads, PAGE_SIZE, 2 * layers.head_dim), np.nan, np.float32)
-    return [jax.device_put(cache, sharding(model.placement.mesh, *CACHE_AXES))] * layers.num_layers
+    layers = model.sharded.config
+    cache = np.full((PAGES, model.sharded.kv_heads, PAGE_SIZE, 2 * layers.head_dim), np.nan, np.float32)
+    return [jax.device_put(cache, sharding(model.runtime.mesh, *CACHE_AXES))] * layers.num_layers
 
 
 def addresses(row, slots):
@@ -112,7 +112,7 @@ def addresses(row, slots):
 @functools.cache
 def features_of(target_folder, devices, layers):
     target, slots = load_target(target_folder, devices), np.arange(len(TOKENS))
-    nodes = Nodes(
+    nodes = ForwardBatch(
         TOKENS, slots, addresses(0, slots), RaggedBatch(np.array([len(slots)]), TABLE[:1], slots + 1, 0 * slots)
     )
     return jax.jit(type(target).with_features, static_argnums=3)(target, nodes, empty_caches(target), layers)[1]
@@ -187,7 +187,7 @@ def test_eagle3_head_matches_its_authors_package_at_two_depths(target_folder, tm
         for depth in range(2):
             slots = roots + 2 * depth  # As in a tree, a node's slot is not its position.
             batch = RaggedBatch(*map(jnp.array, ([1, 0, 1], TABLE, roots + 1, [2 * depth] * 2)))
-            nodes = Nodes(TOKENS[roots + depth + 1], roots + depth, addresses(np.array(ROWS), slots), batch)
+            nodes = ForwardBatch(TOKENS[roots + depth + 1], roots + depth, addresses(np.array(ROWS), slots), batch)
             carry, caches = head(target, carry, nodes, [jnp.nan_to_num(caches[0], nan=9.0)] if depth else caches)
             logits.append(head.logits(target, carry))
         return jnp.stack(logits)

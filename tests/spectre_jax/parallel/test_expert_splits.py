@@ -43,7 +43,7 @@ def test_an_engine_on_the_gpu_kernels_gives_the_tokens_of_transformers(model, tp
     prompts, params = [prompt(1), prompt(11)], SamplingParams(temperature=0, max_new_tokens=8)
     with contextlib.closing(deploy(model, max_running_requests=2, chunked_prefill_size=4, **options)) as engine:
         completions = complete(engine, [(ids, params) for ids in prompts])
-        assert engine.model.placement.routing.name == engine.model.placement.matmul.name == "triton"
+        assert engine.model.runtime.routing.name == engine.model.runtime.matmul.name == "triton"
     assert [each.output_ids for each in completions] == [reference_greedy(model, ids, 8) for ids in prompts]
 
 
@@ -55,8 +55,8 @@ def test_fp8_experts_are_cut_with_their_scales(fp8, tp_size, ep_size, backend):
 
 def test_int8_experts_give_the_same_logits_in_a_mixed_split_as_on_one_device(model):
     whole = forward.logits(model, prompt(40), quantization="int8")
-    split = forward.logits(model, prompt(40), quantization="int8", tp_size=8, ep_size=4, moe_runner_backend="triton")
-    np.testing.assert_allclose(split, whole, atol=5e-4)
+    sharded = forward.logits(model, prompt(40), quantization="int8", tp_size=8, ep_size=4, moe_runner_backend="triton")
+    np.testing.assert_allclose(sharded, whole, atol=5e-4)
 
 
 def test_bfloat16_is_as_near_to_transformers_on_the_gpu_kernels_in_a_mixed_split(model):

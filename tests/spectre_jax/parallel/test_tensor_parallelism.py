@@ -75,10 +75,10 @@ def test_tokens_and_logprobs_are_the_same_on_a_split_and_padded_vocabulary(tmp_p
         dict(json_schema={"type": "string", "minLength": 200}, stop_token_ids=[258]),
     ]
     jobs = [(prompt(5), SamplingParams(seed=7, max_new_tokens=120, ignore_eos=True, **one)) for one in options]
-    with contextlib.closing(deploy(model)) as whole, contextlib.closing(deploy(model, tp_size=4)) as split:
-        assert answers(split, jobs) == answers(whole, jobs)
+    with contextlib.closing(deploy(model)) as whole, contextlib.closing(deploy(model, tp_size=4)) as sharded:
+        assert answers(sharded, jobs) == answers(whole, jobs)
         params = SamplingParams(seed=1, max_new_tokens=9, ignore_eos=True, logprobs=20, logit_bias={258: 4.0})
-        (scored,) = complete(split, [(prompt(5), params)])
+        (scored,) = complete(sharded, [(prompt(5), params)])
     expected = scipy.special.log_softmax(reference_logits(model, prompt(5) + scored.output_ids)[4:-1], axis=1)
     for token, logprob, row in zip(scored.output_ids, scored.logprobs, expected, strict=True):
         assert logprob.value == pytest.approx(row[token], abs=1e-3)

@@ -11,7 +11,7 @@ from spectre_jax import SpectreError
 from spectre_jax.platform.autotuning import autotune
 from spectre_jax.platform.kernel_cases import attention
 from spectre_jax.platform.kernel_cases.attention import AttentionSizes
-from spectre_jax.platform.kernel_cases.case import AutotuneJob, Trial
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase
 
 SIZES = AttentionSizes(4, 2, 64, 32, jnp.dtype("bfloat16"))
 SMALL, LARGE = Backend("triton", True, 16), Backend("triton", True, 32)
@@ -24,7 +24,7 @@ def timed(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     caplog.set_level(logging.INFO, "spectre_jax")
     kernels = []
-    monkeypatch.setattr(Trial, "seconds", lambda _, kernel: kernels.append(kernel) or 1 / kernel.block_slots)
+    monkeypatch.setattr(KernelCase, "seconds", lambda _, kernel: kernels.append(kernel) or 1 / kernel.block_slots)
     return kernels
 
 

@@ -17,7 +17,7 @@ from kernels_pallas.tree_attention.batch import RaggedBatch
 from spectre_jax import SamplingParams
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.batch import Source
-from spectre_jax.layers.attention import Nodes
+from spectre_jax.layers.attention import ForwardBatch
 from spectre_jax.models.decoder import prompt_logits
 from spectre_jax.models.drafters.head_weights import BlockHead, fit_head, load_head
 from spectre_jax.models.drafters.loading import open_draft
@@ -65,7 +65,7 @@ def assert_logits(model, folder):
 @pytest.mark.parametrize("options", [{}, dict(tp_size=4, ep_size=2)], ids=["one device", "four"])
 def test_bfloat16_weights_give_float32s_logits(mixed, options):
     model = forward.load(mixed, **options)
-    assert model.placement.packs_bfloat16
+    assert model.runtime.packs_bfloat16
     assert_logits(model, mixed)
 
 
@@ -81,7 +81,7 @@ def test_int8_gives_the_logits_of_its_widened_weights(mixed):
 
 
 def test_float32_weights_are_not_rounded_even_if_their_config_says_bfloat16(target_model, monkeypatch):
-    assert not forward.load(target_model).placement.packs
+    assert not forward.load(target_model).runtime.packs
     monkeypatch.setattr(cpu_kernels, "_is_bfloat16", lambda _: True)
     assert_logits(forward.load(target_model), target_model)
 
@@ -98,7 +98,7 @@ def test_new_weights_are_packed_too_and_rounding_them_is_logged(target, drafter,
 def test_pair_gives_the_tokens_of_transformers_and_shares_the_cores(target, drafter):
     sizes = dict(max_running_requests=1, chunked_prefill_size=4)
     with contextlib.closing(deploy(target, draft_model=drafter, **sizes)) as engine:
-        assert engine.local_model.placement.packs_bfloat16
+        assert engine.local_model.runtime.packs_bfloat16
         with drafting(engine) as stats:
             (answer,) = complete(engine, [(prompt(20), GREEDY)])
     assert answer.output_ids == reference_greedy(target, prompt(20), 16, eos_token_id=None)
@@ -121,11 +121,11 @@ def test_head_gives_what_it_does_in_float32(layout, tmp_path):
             caches = head.write_context(features, slots, slots, caches)
             hidden = head(model, jnp.array([7]), jnp.array([5]), table, jnp.array([True]), caches)[0][0, :5]
             return head.logits(model, hidden) + head.markov_bias(slots) + head.confidence(hidden, slots)[:, None]
-        nodes = Nodes(slots, slots, slots, RaggedBatch(jnp.array([5]), table, slots + 1, 0 * slots))
+        nodes = ForwardBatch(slots, slots, slots, RaggedBatch(jnp.array([5]), table, slots + 1, 0 * slots))
         return head.logits(model, head(model, head.fuse(features), nodes, caches)[0])
 
     models = [forward.load(deep, dtype=dtype) for dtype in ("auto", "float32")]
-    heads = [load_head(checkpoint, model.config, model.placement, progress=False) for model in models]
+    heads = [load_head(checkpoint, model.config, model.runtime, progress=False) for model in models]
     assert weight_bytes(heads[0]) < 0.7 * weight_bytes(heads[1])
     np.testing.assert_allclose(*map(draft, heads, models), atol=2e-4)
 
@@ -143,7 +143,7 @@ def test_without_a_compiler_it_says_so_and_runs_in_float32(target, tmp_path, mon
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CC", str(tmp_path / "absent"))
     model = forward.load(target)
-    assert not model.placement.packs
+    assert not model.runtime.packs
     assert "runs in float32 instead" in caplog.text
     assert_logits(model, target)
 

@@ -13,7 +13,7 @@ from spectre_jax.engine.draft_placement import footprints
 from spectre_jax.engine.drafter_process import drafter_options
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.platform.devices import Machine, divide, has_spare, start_jax
 from spectre_jax.runner.sizing import choose_scheduler_config
 from tests.support.configs import QWEN3_06B, QWEN3_32B, QWEN3_235B
@@ -48,7 +48,9 @@ def test_with_no_card_spare_both_models_fit_on_the_last_one_with_pools_alike(tar
     assert sum(shares) < 0.95
 
     def pool(config, options, share, drafts):
-        model = Decoder(ModelConfig.from_json(config), place(options, abstract_mesh(options.tp_size), "gpu"))
+        model = Decoder(
+            ModelConfig.from_json(config), runtime_config_for(options, abstract_mesh(options.tp_size), "gpu")
+        )
         sizes = choose_scheduler_config(model, options, share * machine.device_bytes, drafts=drafts)
         return sizes.num_pages * sizes.page_size
 

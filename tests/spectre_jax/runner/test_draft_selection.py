@@ -28,7 +28,9 @@ TREE = TokenTree((10, 11, 12, 13, 12, 14), (-1, -1, 0, 0, 1, 2))
 
 def offer(slot, tree, committed=(), *, max_nodes=31, room=99, source=Source.REMOTE, hit_rate=0.5):
     tokens = [0] * BASE + list(committed)
-    request = Request(slot, PagedSequence(tokens), SamplingMetadata(SamplingParams(), 0), len(tokens) + room, slot=slot)
+    request = Request(
+        slot, PagedSequence(tokens), SamplingMetadata(SamplingParams(), 0), len(tokens) + room, index=slot
+    )
     return Candidates(request, source, BASE, tree, max_nodes, hit_rate)
 
 
@@ -36,9 +38,9 @@ def on_device(*candidates, budget=99, **bounds):
     """The source and the draft of each slot whose candidates hold."""
     length, max_length, recent = np.zeros(4, np.int32), np.zeros(4, np.int32), np.zeros((4, MAX_DEPTH), np.int32)
     for request, *_ in candidates:
-        length[request.slot], max_length[request.slot] = len(request.sequence.tokens), request.max_len
+        length[request.index], max_length[request.index] = len(request.sequence.tokens), request.max_len
         for position, token in enumerate(request.sequence.tokens):
-            recent[request.slot, position % MAX_DEPTH] = token
+            recent[request.index, position % MAX_DEPTH] = token
     state = RequestState(length, max_length, length, length, length, recent, length)
     counts, sources, nodes = map(
         np.asarray, SELECT(state, pack_proposal(Proposal(candidates, budget, **bounds), 8, CONFIG))
@@ -57,8 +59,8 @@ def draft_of(candidates, **bounds):
     return on_device(candidates, **bounds).get(0, (None, None))[1]
 
 
-def chain(*chances):
-    return TokenTree(tuple(range(len(chances))), tuple(range(-1, len(chances) - 1)), chances)
+def chain(*probs):
+    return TokenTree(tuple(range(len(probs))), tuple(range(-1, len(probs) - 1)), probs)
 
 
 def sizes(*candidates, budget):
@@ -100,9 +102,9 @@ def test_trees_without_chances_share_the_budget_evenly():
     assert sizes(*(offer(slot, TokenTree.chain(range(9))) for slot in range(3)), budget=9) == [3, 3, 3]
 
 
-@pytest.mark.parametrize("chances", [(math.nan, 0.5, 0.2), (0.1, 0.9, math.inf), (-1.0, 0.0, 7.0)])
-def test_chances_that_make_no_sense_still_give_the_start_of_the_tree(chances):
-    assert draft_of(offer(0, chain(*chances)), budget=2) == TokenTree.chain([0, 1])
+@pytest.mark.parametrize("probs", [(math.nan, 0.5, 0.2), (0.1, 0.9, math.inf), (-1.0, 0.0, 7.0)])
+def test_chances_that_make_no_sense_still_give_the_start_of_the_tree(probs):
+    assert draft_of(offer(0, chain(*probs)), budget=2) == TokenTree.chain([0, 1])
 
 
 def test_second_source_stands_in_only_where_the_first_has_rolled_back():
@@ -113,14 +115,14 @@ def test_second_source_stands_in_only_where_the_first_has_rolled_back():
 
 def random_offer(rng, slot):
     """Its chances are powers of two, so that float32 and float64 rank them alike."""
-    tokens, parents, chances = [], [], []
+    tokens, parents, probs = [], [], []
     for node in range(rng.choice([1, 5, 40, 256])):
         parent = max(-1, node - rng.choice([1, 1, 1, 2, 5, 30]))
         taken = {token for token, other in zip(tokens, parents, strict=True) if other == parent}
         tokens.append(rng.choice([token for token in range(51) if token not in taken]))
         parents.append(parent)
-        chances.append((chances[parent] if parent >= 0 else 1.0) / rng.choice([1, 1, 1, 2]))
-    tree = TokenTree(tuple(tokens), tuple(parents), tuple(chances) * rng.randint(0, 1))
+        probs.append((probs[parent] if parent >= 0 else 1.0) / rng.choice([1, 1, 1, 2]))
+    tree = TokenTree(tuple(tokens), tuple(parents), tuple(probs) * rng.randint(0, 1))
     path = rng.choice([(), tree.paths()[0], rng.choice(tree.paths()[:40])])
     committed = [min(tokens[node], 49) for node in path] + [9] * (rng.random() < 0.1)
     return offer(slot, tree, committed, max_nodes=rng.choice([1, 3, 31]), room=rng.choice([1, 3, 99, 99]))
@@ -134,6 +136,6 @@ def test_device_and_simulator_choose_the_same_nodes():
         bounds = dict(budget=rng.randint(0, 40), max_depth=rng.choice([2, 31, 31]), max_fan=rng.choice([1, 2, 31]))
         committed = {each.request: each.request.sequence.tokens for each in candidates}
         expected = selection.select_drafts(Proposal(candidates, **bounds), committed, CONFIG)
-        assert on_device(*candidates, **bounds) == {request.slot: draft for request, draft in expected.items()}, seed
+        assert on_device(*candidates, **bounds) == {request.index: draft for request, draft in expected.items()}, seed
         chosen += sum(len(tree) for _, tree in expected.values())
     assert chosen > 500

@@ -68,7 +68,7 @@ def test_drafter_that_loops_on_the_host_gives_the_tokens_of_transformers(runner,
 
 
 def test_head_gets_the_hidden_states_of_transformers_from_inside_the_runs(model, folder):
-    head = build_local(parse_head_config(head_config(folder, "specforge-eagle3")), model.config, model.placement)
+    head = build_local(parse_head_config(head_config(folder, "specforge-eagle3")), model.config, model.runtime)
     assert {layer % 2 for layer in head.feature_layers} == {0, 1}
     config = choose_scheduler_config(model, OPTIONS, local=head)
     programs = Compilation(model, config, head, [(name, 4) for name in ("embed", *KINDS, "final_norm")]).result()

@@ -32,7 +32,7 @@ def runner(request, target_model):
 
 def advance(runner, sequence, draft=None):
     """One step of a request in slot 0: its prefill, or a verify of `draft`."""
-    request, length = Request(0, sequence, GREEDY, 200, slot=0), len(sequence.tokens)
+    request, length = Request(0, sequence, GREEDY, 200, index=0), len(sequence.tokens)
     if draft:
         batch = Batch([request], proposal=Proposal([Candidates(request, Source.REMOTE, length, draft, 7, 0.5)], 7))
     else:
@@ -76,10 +76,10 @@ def test_each_bud_of_a_large_tree_sees_its_own_path(runner, target_model):
         guesses = runner.grow([Expansion(sequence, GREEDY, 2.0, nodes)])
         for node, options in zip(nodes, guesses, strict=True):
             path = [token for slot, token in enumerate(slots) if node.mask >> slot & 1]
-            chances = scipy.special.softmax(2 * reference_logits(target_model, sequence.tokens[:-1] + path)[-1])
-            best = np.argsort(-chances)[:4]
+            probs = scipy.special.softmax(2 * reference_logits(target_model, sequence.tokens[:-1] + path)[-1])
+            best = np.argsort(-probs)[:4]
             assert [token for token, _ in options] == best.tolist()
-            assert [chance for _, chance in options] == pytest.approx(chances[best], rel=1e-2)
+            assert [prob for _, prob in options] == pytest.approx(probs[best], rel=1e-2)
         tree.attach([[(token, 0.45 - 0.1 * rank) for rank, (token, _) in enumerate(each)] for each in guesses])
 
 

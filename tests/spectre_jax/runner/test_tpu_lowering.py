@@ -14,7 +14,7 @@ from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.head_config import parse_head_config
 from spectre_jax.models.drafters.loading import build_local, layers_of
 from spectre_jax.parallel.mesh import abstract_mesh
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.runner.sizing import choose_scheduler_config
 from spectre_jax.tools.preflight.rehearsal import local_keys, with_first_kernels
 from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head, dspark_head
@@ -36,7 +36,7 @@ def tpu_mesh():
 
 
 def on_tpu(config):
-    return with_first_kernels(config, OPTIONS, place(OPTIONS, tpu_mesh(), "tpu"))
+    return with_first_kernels(config, OPTIONS, runtime_config_for(OPTIONS, tpu_mesh(), "tpu"))
 
 
 def lowered(lowering):
@@ -100,7 +100,7 @@ def scalar_bytes(call):
 def test_kernels_take_at_most_half_of_scalar_memory_and_write_kv_without_a_scatter(context, options):
     config = ModelConfig.from_json(QWEN3_235B | {"num_hidden_layers": 1, "max_position_embeddings": context})
     options = dataclasses.replace(OPTIONS, **options)
-    model = Decoder(config, with_first_kernels(config, options, place(options, tpu_mesh(), "tpu")))
+    model = Decoder(config, with_first_kernels(config, options, runtime_config_for(options, tpu_mesh(), "tpu")))
     sizes = choose_scheduler_config(model, options, 100e9, drafts=True)
     assert sizes.context_length == context
     lowerings, pool_values = lowerings_for(model, sizes), sizes.num_pages * sizes.page_size * 2 * config.head_dim

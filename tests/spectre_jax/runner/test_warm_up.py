@@ -12,7 +12,7 @@ from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.head_config import parse_head_config
 from spectre_jax.models.drafters.loading import build_local
 from spectre_jax.parallel.mesh import make_mesh
-from spectre_jax.platform.defaults import place
+from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.runner import model_runner
 from spectre_jax.runner.lowerings import lowerings_for
 from spectre_jax.runner.model_runner import ModelRunner
@@ -29,9 +29,9 @@ class StandInWorker:
 
     def __init__(self, draft=None, *, drafts=False, serves=True, **options):
         options = EngineOptions(**options)
-        placement, target = place(options, make_mesh(1), "gpu"), ModelConfig.from_json(TARGET)
+        runtime, target = runtime_config_for(options, make_mesh(1), "gpu"), ModelConfig.from_json(TARGET)
         parse = parse_head_config if draft and is_head(draft) else ModelConfig.from_json
-        model, local = Decoder(target, placement), draft and build_local(parse(draft), target, placement)
+        model, local = Decoder(target, runtime), draft and build_local(parse(draft), target, runtime)
         config = choose_scheduler_config(model, options, 79e9, drafts=drafts, local=local)
         self.scheduler_config = dataclasses.replace(config, serves=serves)
         self.programs = lowerings_for(model, self.scheduler_config, local)

@@ -50,25 +50,25 @@ class Sampler:
     def _trace(self, logits, settings):
         inputs = (logits, jnp.asarray(self.positions), settings)
         tokens = sample(*inputs, "vocab")
-        guessed, chances = guesses(*inputs, jnp.full(ROWS, 1.5), "vocab", count=GUESSES)
-        return tokens, guessed, chances, sampler._candidate_scores(*inputs, "vocab", count=GUESSES)[2]
+        guessed, probs = guesses(*inputs, jnp.full(ROWS, 1.5), "vocab", count=GUESSES)
+        return tokens, guessed, probs, sampler._candidate_scores(*inputs, "vocab", count=GUESSES)[2]
 
     def check(self, logits, settings):
         """Holds the results to the bisection's. Returns them, and whether the candidates were enough."""
         logits = logits.astype(np.float32)
-        tokens, guessed, chances, settled = jax.device_get(self._program(logits, settings))
+        tokens, guessed, probs, settled = jax.device_get(self._program(logits, settings))
         # One row without a top-k sends the whole batch to the bisection.
         neighbour = settings_for([NO_TOP_K], np.random.default_rng(0))
         spoiled = Settings(*(np.append(ours[:-1], its[-1]) for ours, its in zip(settings, neighbour, strict=True)))
         expected = jax.device_get(self._program(logits, spoiled))
         np.testing.assert_array_equal(tokens[:-1], expected[0][:-1])
         np.testing.assert_array_equal(guessed[:-1], expected[1][:-1])
-        np.testing.assert_allclose(chances[:-1], expected[2][:-1], rtol=1e-4, atol=1e-30)
-        return tokens, guessed, chances, settled
+        np.testing.assert_allclose(probs[:-1], expected[2][:-1], rtol=1e-4, atol=1e-30)
+        return tokens, guessed, probs, settled
 
     def check_with_sorting(self, logits, settings):
         """Also holds them to NumPy's. Returns whether the candidates were enough."""
-        tokens, guessed, chances, settled = self.check(logits, settings)
+        tokens, guessed, probs, settled = self.check(logits, settings)
         noise = np.asarray(gumbel_noise(settings.seed_high, settings.seed_low, self.positions, self.vocab))
         for row, options in enumerate(zip(settings.temperature, settings.top_k, *settings[4:], strict=True)):
             scores = reference_scores(logits[row].astype(np.float32), noise[row], *options)
@@ -76,7 +76,7 @@ class Sampler:
             weights = np.exp(1.5 * (options[0] or 1) * (scores.astype(np.float64) - scores.max()))
             assert tokens[row] == best[0]
             np.testing.assert_array_equal(guessed[row], np.where(np.isfinite(scores[best]), best, 0))
-            np.testing.assert_allclose(chances[row], weights[best] / weights.sum(), rtol=1e-3, atol=1e-30)
+            np.testing.assert_allclose(probs[row], weights[best] / weights.sum(), rtol=1e-3, atol=1e-30)
         return settled
 
 

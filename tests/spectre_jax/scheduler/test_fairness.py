@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectre_jax.config.scheduler import LocalSource
+from spectre_jax.config.scheduler import LocalDrafterConfig
 from spectre_jax.speculation.policy.tuner import Overrides
 from tests.support.simulation import VOCAB, Simulation, plain_decoding
 
@@ -64,7 +64,9 @@ def test_a_short_request_gets_its_first_token_within_a_few_steps(seed, host_step
     seed=st.integers(0, 2**32),
     pages=st.sampled_from([110, 200, 4000]),
     host_step=st.sampled_from([0.0, 0.5]),
-    local=st.sampled_from([None, LocalSource("STANDALONE", 1), LocalSource("EAGLE3", 1)]),
+    local=st.sampled_from(
+        [None, LocalDrafterConfig(1), LocalDrafterConfig(1, reads_hidden_states=True, hash_lookahead=1)]
+    ),
 )
 def test_nothing_starves_under_an_endless_overload_of_short_requests(seed, pages, host_step, local):
     """The smallest pool holds little more than the longest prompt. The audit checks each page that is read."""
@@ -170,6 +172,6 @@ def test_each_page_of_a_request_that_waits_for_kv_is_hashed_once(arrivals):
             if arrivals:
                 simulation.submit([[1]], 1)
             simulation.step()
-        assert waiting.slot is None
+        assert waiting.index is None
         assert_all_end_right(simulation)
     assert sha256.call_count == 500 // PAGE + 99 // PAGE  # its prompt's, and those of the other's output

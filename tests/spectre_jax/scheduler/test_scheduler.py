@@ -88,7 +88,7 @@ def test_waiting_tokens_follow_arrivals_admissions_preemptions_and_aborts():
         simulation.add(rng.choices(range(99), k=rng.randint(1, 12)), 20)
         simulation.target.abort(rng.choice(simulation.requests))
         simulation.step()
-        waiting = [each for each in simulation.requests if each.slot is None and not each.finished]
+        waiting = [each for each in simulation.requests if each.index is None and not each.finished]
         assert simulation.target.status().waiting_tokens == sum(each.sampling.prompt_len for each in waiting)
         most = max(most, len(waiting))
     assert most > 2

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from spectre_jax.config.scheduler import LocalSource
+from spectre_jax.config.scheduler import LocalDrafterConfig
 from tests.support.simulation import Simulation, plain_decoding
 
-HEAD = LocalSource("EAGLE3", 1)
+HEAD = LocalDrafterConfig(1, reads_hidden_states=True, hash_lookahead=1)
 
 
 def run(simulation):
@@ -75,7 +75,7 @@ def test_samples_go_on_when_the_first_is_aborted(local, steps):
     assert all(request.sequence.tokens == plain_decoding(request) for request in others)
 
 
-@pytest.mark.parametrize("local", [None, HEAD, LocalSource("STANDALONE", 1)])
+@pytest.mark.parametrize("local", [None, HEAD, LocalDrafterConfig(1)])
 @pytest.mark.parametrize("seed", range(4))
 def test_samples_among_aborts_and_preemptions_give_plain_tokens(local, seed):
     rng = random.Random(seed)

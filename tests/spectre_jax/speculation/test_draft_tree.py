@@ -18,7 +18,7 @@ def guesses(path):
     ]
 
 
-def chance(context, path):
+def prob(context, path):
     return math.prod(dict(guesses(context + path[:at]))[token] for at, token in enumerate(path))
 
 
@@ -53,7 +53,7 @@ def test_first_nodes_of_a_draft_are_the_likeliest_of_all_paths():
     every = [()]
     for path in every:
         every += [(*path, token) for token, _ in guesses((0, *path))] if len(path) < 6 else []
-    best = sorted(every[1:], key=lambda path: -chance((0,), path))
+    best = sorted(every[1:], key=lambda path: -prob((0,), path))
     assert paths(Model().grow(8, width=8, depth=6))[:15] == best[:15]
 
 
@@ -69,8 +69,8 @@ def test_what_hangs_below_the_committed_tokens_is_kept_and_grown_further(seed):
     model, rng = Model(), random.Random(seed)
     for _ in range(30):
         before = paths(model.grow(rng.randint(1, 5), width=rng.choice([1, 4, 8])))
-        chances = [chance(model.context, path) for path in before]
-        assert all(earlier >= later - 1e-12 for earlier, later in itertools.pairwise(chances))
+        probs = [prob(model.context, path) for path in before]
+        assert all(earlier >= later - 1e-12 for earlier, later in itertools.pairwise(probs))
         taken = rng.choice(before[:12]) + rng.choice([(), (), (99,), (99, 3)])
         model.commit(taken)
         below = {path[len(taken) :] for path in before if path[: len(taken)] == taken and path != taken}
@@ -80,7 +80,7 @@ def test_what_hangs_below_the_committed_tokens_is_kept_and_grown_further(seed):
 def test_growth_stops_at_its_depth_its_floor_and_its_room():
     assert max(map(len, paths(Model().grow(20, width=4, depth=3)))) == 3
     spine = tuple(Model().grow(20, width=1, floor=0.1).spine())
-    assert chance((0,), spine) < 0.1 <= chance((0,), spine[:-1])
+    assert prob((0,), spine) < 0.1 <= prob((0,), spine[:-1])
     model = Model()
     assert len(model.grow(200, width=16, depth=200)) <= MAX_SENT
     assert model.tree.grown == MAX_GROWN

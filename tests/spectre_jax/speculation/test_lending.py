@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from spectre_jax.core.batch import Batch
-from spectre_jax.core.draft_messages import DraftJob, DraftOrder
+from spectre_jax.core.draft_messages import DraftJob, DraftRequest
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.transport import wire
@@ -21,7 +21,7 @@ def job(request_id, tokens, steps=4, keep=0):
 def ask(engine, target, *jobs, released=(), round_id=1):
     """Runs an order to its end, and returns its reply."""
     replies = []
-    engine.drafter.submit(target, DraftOrder(round_id, list(jobs), list(released)), replies.append)
+    engine.drafter.submit(target, DraftRequest(round_id, list(jobs), list(released)), replies.append)
     while engine.drafter.busy:
         engine.step()
     return replies[0] if jobs else None
@@ -45,7 +45,7 @@ def test_own_users_get_a_round_for_each_k_draft_steps(options, pattern):
     simulation.add([1], 99, drafter)
 
     def order_again(_=None):
-        drafter.drafter.submit(0, DraftOrder(1, [job(0, [1], steps=5)], []), order_again)
+        drafter.drafter.submit(0, DraftRequest(1, [job(0, [1], steps=5)], []), order_again)
 
     order_again()
     for _ in pattern:
@@ -121,7 +121,7 @@ def test_drafter_reads_a_prompt_about_once_for_all_of_its_samples(chunk):
 def test_small_order_does_not_wait_for_a_large_one():
     drafter, answered = Simulation("plain").drafter, {}
     for target, jobs in enumerate([[job(key, range(400)) for key in range(20)], [job(0, [1])]]):
-        order = DraftOrder(1, jobs, [])
+        order = DraftRequest(1, jobs, [])
         drafter.drafter.submit(target, order, lambda _, t=target: answered.update({t: len(drafter.runner.calls)}))
     while drafter.busy:
         drafter.step()
@@ -131,7 +131,7 @@ def test_small_order_does_not_wait_for_a_large_one():
 def test_jobs_of_several_targets_share_a_call():
     drafter, replies = Simulation("plain").drafter, []
     for target in range(4):
-        drafter.drafter.submit(target, DraftOrder(1, [job(0, [target])], []), replies.append)
+        drafter.drafter.submit(target, DraftRequest(1, [job(0, [target])], []), replies.append)
     drafter.step()
     assert [(len(reply.drafts[0]), reply.load) for reply in replies] == [(4, 3)] * 4
 
@@ -170,7 +170,7 @@ def test_salt_scopes_a_drafters_prefixes_and_only_its_digest_is_sent():
     drafter, read = Simulation("plain").drafter, []
     for request_id, salt in enumerate(["secret", "other", None, "secret", None]):
         sampling = SamplingMetadata(SamplingParams(cache_salt=salt), 0)
-        order = wire.encode_order(DraftOrder(1, [DraftJob(request_id, 0, list(range(41)), 4, sampling)], []))
+        order = wire.encode_order(DraftRequest(1, [DraftJob(request_id, 0, list(range(41)), 4, sampling)], []))
         assert b"secret" not in order.SerializeToString()
         assert order.jobs[0].sampling.salt_digest == (hashlib.sha256(salt.encode()).digest() if salt else b"")
         ask(drafter, 0, *wire.decode_order(order).jobs)

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectre_jax.config.scheduler import LocalSource
+from spectre_jax.config.scheduler import LocalDrafterConfig
 from spectre_jax.core.batch import Source
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
 from tests.support.simulation import PAPER, Simulation, plain_decoding
 
-MODEL, BLOCK = LocalSource("STANDALONE", 2), LocalSource("DFLASH", 4, 16, 15)
+MODEL, BLOCK = LocalDrafterConfig(2), LocalDrafterConfig(4, reads_hidden_states=True, block_size=16, block_depth=15)
 TUNED = Overrides(looks_up=False)
 BUCKETS = tuple(2**power for power in range(10))
 

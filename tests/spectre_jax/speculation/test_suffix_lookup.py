@@ -168,19 +168,19 @@ def test_chances_are_learnt_apart_for_another_seed(monkeypatch):
         is_own = random.Random(f"{seed} {position}").random() < 0.2
         return random.Random(f"{seed if is_own else ''}/{position}").randrange(1000)
 
-    def first_chances(request):
+    def first_probs(request):
         calls = simulation.target.runner.calls
         offers = [each for batch in calls for each in batch.proposal.candidates if each.request is request]
-        return [each.tree.chances[0] for each in offers if each.source == Source.LOOKUP]
+        return [each.tree.probs[0] for each in offers if each.source == Source.LOOKUP]
 
     monkeypatch.setattr("tests.support.simulation.next_token", strays)
     simulation = simulate()
     for seed in (1, 2):
         answer(simulation, new_tokens=600, seed=seed)
-    chances = first_chances(simulation.requests[-1])[-100:]
-    assert sum(chances) / len(chances) == pytest.approx(0.8**2, abs=0.08)  # Neither of the two strays.
+    probs = first_probs(simulation.requests[-1])[-100:]
+    assert sum(probs) / len(probs) == pytest.approx(0.8**2, abs=0.08)  # Neither of the two strays.
     answer(simulation, new_tokens=600, seed=2)
-    assert min(first_chances(simulation.requests[-1])) > 0.95
+    assert min(first_probs(simulation.requests[-1])) > 0.95
 
 
 def test_own_text_is_preferred_to_a_weaker_match_elsewhere(monkeypatch):

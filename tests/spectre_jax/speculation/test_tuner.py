@@ -76,8 +76,8 @@ def test_pinned_shape_is_what_gets_verified():
 
 
 def test_drafts_shrink_as_the_batch_grows():
-    chances = [0.8**rank for rank in range(1, 32)]
-    known = Measures(1, chances, 1.0, cpu, lambda _: 0.01, 0.0)
+    probs = [0.8**rank for rank in range(1, 32)]
+    known = Measures(1, probs, 1.0, cpu, lambda _: 0.01, 0.0)
     sizes = [tune(dataclasses.replace(known, batch=n), CONFIG, Overrides(), None).draft_tokens for n in (1, 4, 16)]
     assert sizes[0] > sizes[1] > sizes[2] == 2
 

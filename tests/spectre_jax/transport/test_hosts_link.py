@@ -15,8 +15,8 @@ from spectre_jax import SpectreError
 from spectre_jax.core.batch import Call
 from spectre_jax.transport import hosts_pb2 as pb
 from spectre_jax.transport import wire
-from spectre_jax.transport.follower import Leader
-from spectre_jax.transport.leader import METHOD, SERVICE, Followers
+from spectre_jax.transport.follower import LeaderLink
+from spectre_jax.transport.leader import METHOD, SERVICE, FollowerLinks
 from tests.support.processes import free_port_pair
 
 pytestmark = pytest.mark.timeout(120)  # A follower that has lost its leader waits here for ever.
@@ -30,9 +30,9 @@ def job():
     port, failures = free_port_pair(), queue.SimpleQueue()
     with (
         concurrent.futures.ThreadPoolExecutor() as pool,
-        contextlib.closing(Followers("127.0.0.1", port, 3, TERMS)) as followers,
+        contextlib.closing(FollowerLinks("127.0.0.1", port, 3, TERMS)) as followers,
     ):
-        yield followers, lambda rank: pool.submit(Leader, f"127.0.0.1:{port}", rank, TERMS, failures.put), failures
+        yield followers, lambda rank: pool.submit(LeaderLink, f"127.0.0.1:{port}", rank, TERMS, failures.put), failures
 
 
 def test_every_follower_gets_the_calls_in_order_and_a_stray_host_is_turned_away(job):
@@ -87,7 +87,7 @@ def test_neither_side_waits_for_ever_for_the_other(job):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(SpectreError, match="no leader answered"):
-            Leader(f"127.0.0.1:{silent.getsockname()[1]}", 1, TERMS, print, seconds=0.1)
+            LeaderLink(f"127.0.0.1:{silent.getsockname()[1]}", 1, TERMS, print, seconds=0.1)
 
 
 @contextlib.contextmanager
@@ -97,9 +97,9 @@ def guarded(token="open-sesame"):
     address = f"127.0.0.1:{port}"
     with (
         concurrent.futures.ThreadPoolExecutor() as pool,
-        contextlib.closing(Followers("127.0.0.1", port, 2, TERMS, token)) as followers,
+        contextlib.closing(FollowerLinks("127.0.0.1", port, 2, TERMS, token)) as followers,
     ):
-        yield followers, address, lambda own, at=address: pool.submit(Leader, at, 1, TERMS, print, token=own)
+        yield followers, address, lambda own, at=address: pool.submit(LeaderLink, at, 1, TERMS, print, token=own)
 
 
 def stream_to(channel, messages):

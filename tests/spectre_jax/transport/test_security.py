@@ -16,7 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from spectre_jax import SamplingParams, SpectreError
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.core.draft_messages import DraftJob, DraftOrder, DraftReply
+from spectre_jax.core.draft_messages import DraftJob, DraftReply, DraftRequest
 from spectre_jax.transport.access import check_links
 from spectre_jax.transport.client import GrpcLink
 from spectre_jax.transport.ports import private_socket, unix_address
@@ -50,7 +50,7 @@ def echoing(**security):
 
 def gets_through(address, **security):
     with contextlib.closing(GrpcLink(address, "same", **security)) as link:
-        link.send(DraftOrder(5, [DraftJob(1, 1, [], 1, None)], []))
+        link.send(DraftRequest(5, [DraftJob(1, 1, [], 1, None)], []))
         return link.receive(60) is not None
 
 

@@ -185,13 +185,13 @@ def test_link_that_moves_gives_the_checkpoint_that_it_first_named(layouts, tmp_p
 
 
 def test_small_file_that_changes_after_it_was_read_is_refused(layouts, target_model, tmp_path):
-    placement = forward.load(target_model).placement
+    runtime = forward.load(target_model).runtime
     for name in ("config.json", f"{FILE}.index.json", "tokenizer.json"):
         folder = shutil.copytree(layouts["sharded"][0], tmp_path / name)
         checkpoint = open_checkpoint(str(folder))
         (folder / name).write_text((folder / name).read_text() + "\n")
         with pytest.raises(InputError, match=f"{name} changed while"):
-            load_decoder(checkpoint, placement, progress=False)
+            load_decoder(checkpoint, runtime, progress=False)
     write_tokenizer(folder, swap=True)
     with pytest.raises(InputError, match="changed while"):
         Tokenizer(checkpoint)
@@ -201,7 +201,7 @@ def test_head_that_changes_is_refused(target_model, tmp_path):
     target, file = forward.load(target_model), tmp_path / FILE
     head = fit_head(open_draft(write_head(tmp_path, target_model, "zlab-dflash")), open_checkpoint(target_model))
     with midway(lambda: rename_in(file, file)), pytest.raises(InputError, match="changed while"):
-        load_head(head, target.config, target.placement, progress=False)
+        load_head(head, target.config, target.runtime, progress=False)
 
 
 def test_served_folder_whose_writer_has_stopped_between_shards_is_refused(layouts, tmp_path):

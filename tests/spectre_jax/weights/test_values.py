@@ -86,7 +86,7 @@ def test_head_with_a_nan_is_refused(target_model, tmp_path):
     folder = with_values(write_head(tmp_path / "head", target_model, "zlab-dflash"), "fc.weight", torch.nan)
     head, target = fit_head(open_draft(folder), open_checkpoint(target_model)), forward.load(target_model)
     with pytest.raises(InputError, match=r"fc\.weight in .* holds NaN"):
-        load_head(head, target.config, target.placement, progress=False)
+        load_head(head, target.config, target.runtime, progress=False)
     with pytest.raises(InputError, match=r"fc\.weight in .* holds NaN"):
         convert(folder, str(tmp_path / "out"), EngineOptions())
 
