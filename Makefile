@@ -14,13 +14,16 @@ OFFLINE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(ISOLATE)
 WHOLE_MODELS = $(OFFLINE) .venv-compilers/bin/pytest --numprocesses=2 --dist=loadgroup $(PYTEST_FLAGS)
 NEWEST_JAX = $(OFFLINE) .venv-newest/bin/pytest --numprocesses=2 --dist=loadfile --layers=2 $(PYTEST_FLAGS)
 
-.PHONY: demo test test-real-weights test-gpu test-gpu-compiler test-tpu-compiler test-newest lint proto
+.PHONY: demo test test-all test-real-weights test-gpu test-gpu-compiler test-tpu-compiler test-newest lint proto
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m benchmarks.speedup --show --num-prompts 3
 
 test: .venv/installed
-	.venv/bin/pytest --numprocesses=2 --dist=loadfile -m 'not real_weights' $(PYTEST_FLAGS)
+	.venv/bin/pytest --numprocesses=2 --dist=loadfile -m 'not slow and not real_weights' $(PYTEST_FLAGS)
+
+test-all: test
+	.venv/bin/pytest --numprocesses=2 --dist=loadfile -m 'slow and not real_weights' $(PYTEST_FLAGS)
 
 test-real-weights: .venv/installed
 	.venv/bin/pytest --full-compile tests/spectre_jax/test_real_weights.py $(PYTEST_FLAGS)

@@ -76,13 +76,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _compile_cache(tmp_path_factory):
-    """One for the whole run. JAX compiles again if it meets an entry that another process is still writing."""
+def _compile_cache(pytestconfig, tmp_path_factory):
+    """Keeps compiled programs between runs. JAX compiles again if it meets an entry that is still being written."""
     import jax
 
-    private = tmp_path_factory.getbasetemp()
-    run = private.parent if "PYTEST_XDIST_WORKER" in os.environ else private
-    folder = str(run / "compiled")
+    folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(pytestconfig.rootpath / ".pytest_cache" / "compiled")
     os.environ.update(JAX_COMPILATION_CACHE_DIR=folder, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
     # Kernel choices stay with each worker. The hub's downloads stay where they are.
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
