@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from kernels_pallas.cpu import library
-from spectre_jax.runner.sizing import cache_folder
+from spectre_jax.platform.host import cache_folder
 
 _NATIVE = library.supported()
 # Without AVX-512, its tiles still run, each vector as several narrower ones.
