@@ -11,19 +11,19 @@ HEAD_PACKAGES = dflash==0.1.0 specforge==0.2.0 speculators==0.9.0
 # Without root, use "unshare -rn".
 ISOLATE ?= unshare -n
 OFFLINE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(ISOLATE)
-WHOLE_MODELS = $(OFFLINE) .venv-compilers/bin/pytest --numprocesses=2 --dist=loadgroup $(PYTEST_FLAGS)
-NEWEST_JAX = $(OFFLINE) .venv-newest/bin/pytest --numprocesses=2 --dist=loadfile --layers=2 $(PYTEST_FLAGS)
+WITH_COMPILERS = $(OFFLINE) .venv-newest/bin/pytest --numprocesses=2 --dist=loadgroup $(PYTEST_FLAGS)
+ON_CPU = .venv/bin/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS)
 
-.PHONY: demo test test-all test-real-weights test-gpu test-gpu-compiler test-tpu-compiler test-newest lint proto
+.PHONY: demo test test-all test-real-weights test-gpu test-gpu-compiler test-tpu-compiler lint proto
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m benchmarks.speedup --show --num-prompts 3
 
 test: .venv/installed
-	.venv/bin/pytest --numprocesses=2 --dist=loadfile -m 'not slow and not real_weights' $(PYTEST_FLAGS)
+	$(ON_CPU) -m 'not slow and not real_weights'
 
 test-all: test
-	.venv/bin/pytest --numprocesses=2 --dist=loadfile -m 'slow and not real_weights' $(PYTEST_FLAGS)
+	$(ON_CPU) -m 'slow and not real_weights'
 
 test-real-weights: .venv/installed
 	.venv/bin/pytest --full-compile tests/spectre_jax/test_real_weights.py $(PYTEST_FLAGS)
@@ -31,15 +31,12 @@ test-real-weights: .venv/installed
 test-gpu: .venv-gpu/installed
 	.venv-gpu/bin/pytest --gpu --numprocesses=4 tests/gpu tests/kernels_pallas $(PYTEST_FLAGS)
 
-test-gpu-compiler: .venv-compilers/installed
-	$(WHOLE_MODELS) tests/compilers -m 'not libtpu'
+# The kernels' own tests run here too, since this environment has the newest JAX.
+test-gpu-compiler: .venv-newest/installed
+	$(WITH_COMPILERS) tests/compilers tests/kernels_pallas -m 'not libtpu'
 
-test-newest: .venv-newest/installed
-	$(NEWEST_JAX) tests/kernels_pallas tests/compilers -m 'not libtpu'
-
-test-tpu-compiler: .venv-compilers/libtpu .venv-newest/libtpu
-	$(WHOLE_MODELS) tests/compilers -m libtpu
-	$(NEWEST_JAX) tests/compilers -m libtpu
+test-tpu-compiler: .venv-newest/libtpu
+	$(WITH_COMPILERS) tests/compilers -m libtpu
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -54,7 +51,7 @@ proto: .venv/installed
 .venv/installed: PACKAGES = '.[dev]'
 .venv-gpu/installed: PACKAGES = '.[dev,cuda]'
 .venv/installed .venv-gpu/installed: WITHOUT_DEPENDENCIES = $(HEAD_PACKAGES)
-.venv-compilers/installed .venv-newest/installed: PACKAGES = '.[test]' '$(CUDA_COMPILER)'
+.venv-newest/installed: PACKAGES = '.[test]' '$(CUDA_COMPILER)'
 .venv-newest/installed: override PYTHON = $(NEWEST_PYTHON)
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
@@ -62,6 +59,6 @@ proto: .venv/installed
 	$(if $(WITHOUT_DEPENDENCIES),$*/bin/pip install --quiet --no-deps $(WITHOUT_DEPENDENCIES))
 	touch $@
 
-.venv-compilers/libtpu .venv-newest/libtpu: %/libtpu: %/installed
-	$*/bin/pip install --quiet --editable '.[tpu]'
+.venv-newest/libtpu: .venv-newest/installed
+	.venv-newest/bin/pip install --quiet --editable '.[tpu]'
 	touch $@

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TextIO
 from unittest import mock
 
-import jax
 import numpy as np
 
 from launch import cli
@@ -17,7 +16,8 @@ from spectre_jax.compile import program_cache
 from spectre_jax.core.batch import Batch, Call
 from spectre_jax.engine.engine import Engine
 from spectre_jax.models.decoder import Block
-from spectre_jax.runner.model_runner import ModelRunner, PendingStep
+from spectre_jax.runner.model_runner import ModelRunner
+from spectre_jax.runner.results import PendingStep
 from spectre_jax.runner.worker import ModelWorker
 from spectre_jax.tools.bench.timeline import TimedStep
 
@@ -75,9 +75,8 @@ class StandInDevice:
         stack.enter_context(mock.patch.object(ModelRunner, "dispatch", recorded_dispatch))
 
 
-def _skip_block(_block: Block, *inputs: jax.Array) -> tuple[jax.Array, ...]:
-    residual, update, cache, _ = inputs
-    return residual, update, cache
+def _skip_block(_block: Block, stream: Any, state: Any, _metadata: Any) -> tuple[Any, Any]:
+    return stream, state
 
 
 def _never(*_: object) -> bool:

@@ -45,7 +45,6 @@ def pytest_addoption(parser):
     parser.addoption("--require-hub", action="store_true", help="fail, not skip, if real weights can't be had")
     parser.addoption("--full-compile", action="store_true", help="compile every program as a user's server does")
     parser.addoption("--gpu", action="store_true", help="run tests/gpu and tests/kernels_pallas on an NVIDIA GPU")
-    parser.addoption("--layers", type=int, help="in tests/compilers, cut each model to this many layers")
 
 
 def pytest_configure(config):
@@ -143,5 +142,5 @@ def plain(target_model):
     """An engine with no drafter, for the others to be compared with."""
     from tests.support.engines import deploy
 
-    with contextlib.closing(deploy(target_model)) as deployment:
+    with contextlib.closing(deploy(target_model, warm=True)) as deployment:
         yield deployment

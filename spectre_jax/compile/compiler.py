@@ -5,48 +5,46 @@ import contextlib
 import gc
 import importlib
 import threading
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
 
 from spectre_jax import logs
 from spectre_jax.compile.program_cache import ProgramCache
-from spectre_jax.config.scheduler import SchedulerConfig
-from spectre_jax.models.decoder import Decoder
-from spectre_jax.models.drafters.loading import LocalModel
+from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.platform.host import cores
-from spectre_jax.runner.lowerings import Key, Lowering, for_any_pool, lowerings_for
-
-__all__ = ["Compilation", "Key", "compile_programs", "lowerings_for"]
 
 _MOST_THREADS = 8  # Each may take gigabytes of the host's memory.
-_WHOLE_MODELS = ("draft", "local_draft", "forward", "local_extend")  # the slowest to compile, so they start first
 _TRACING = threading.Lock()  # It holds the GIL anyway, and this way a block that programs share is traced once.
 _LIBTPU = threading.Lock()  # It has crashed when two threads compiled at once.
+
+
+class Lowerable(Protocol):
+    @property
+    def options(self) -> dict[str, Any]:
+        """Returns the compiler's options."""
+
+    @property
+    def description(self) -> object:
+        """Returns what tells it apart from the other programs of its engine, without tracing."""
+
+    def __call__(self) -> Any:
+        """Traces and lowers it."""
 
 
 class Compilation:
     """Compiles on threads of its own, or loads from the cache, while the caller does something else."""
 
-    def __init__(
-        self,
-        model: Decoder,
-        config: SchedulerConfig,
-        local: LocalModel | None = None,
-        keys: Iterable[Key] | None = None,
-    ) -> None:
-        """The models' parameters may be abstract. Without `keys`, it is every program that the engine needs."""
-        runtime, lowerings = model.runtime, lowerings_for(model, config, local)
-        models = [(each.config, each.runtime) for each in (model, local) if each is not None]
-        self._description = repr((models, for_any_pool(config)))
+    def __init__(self, runtime: RuntimeConfig, description: object, programs: Mapping[Any, Lowerable]) -> None:
+        """The `repr` of `description` must settle all that the `programs` share. They start in the order given."""
+        self._description = repr(description)
         self._cache = ProgramCache(list(runtime.mesh.devices.flat))
         self._compiling = _LIBTPU if runtime.platform == "tpu" else contextlib.nullcontext()
         if runtime.platform == "gpu":
             _register_gpu_kernels()
         self._threads = concurrent.futures.ThreadPoolExecutor(min(cores(), _MOST_THREADS), "spectre-compile")
-        ordered = sorted(lowerings if keys is None else keys, key=lambda key: key[0] not in _WHOLE_MODELS)
-        self._futures = {key: self._threads.submit(self._program, key, lowerings[key]) for key in ordered}
+        self._futures = {key: self._threads.submit(self._program, each) for key, each in programs.items()}
 
-    def result(self, *, progress: bool = False) -> dict[Key, Any]:
+    def result(self, *, progress: bool = False) -> dict[Any, Any]:
         programs = {}
         with (
             contextlib.closing(self),
@@ -62,8 +60,8 @@ class Compilation:
         """Drops the programs that no thread has begun."""
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _program(self, key: Key, lowering: Lowering) -> Any:
-        name = self._cache.name((self._description, key, lowering.shapes, lowering.options))
+    def _program(self, lowering: Lowerable) -> Any:
+        name = self._cache.name((self._description, lowering.description))
         with self._compiling:
             program = self._cache.load(name)
         if program is None:
@@ -72,12 +70,6 @@ class Compilation:
             with self._compiling:
                 program = self._cache.compile(name, lowered, lowering.options)
         return program
-
-
-def compile_programs(
-    model: Decoder, config: SchedulerConfig, local: LocalModel | None = None, *, progress: bool = False
-) -> dict[Key, Any]:
-    return Compilation(model, config, local).result(progress=progress)
 
 
 @contextlib.contextmanager

@@ -1,17 +1,20 @@
 """What we ask of XLA, on each platform."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from spectre_jax.layers.runtime_config import RuntimeConfig
 
-# XLA's older CPU emitters compile these in about half the time, and the code is as fast. With layers it is the reverse.
-_OF_MANY_SMALL_KERNELS = ("embed", "prepare", "select", "penalize", "sample", "logprobs", "guess", "update")
+# XLA's older CPU emitters compile a program of many small kernels in half the time. With layers it is the reverse.
+# Releases from 0.11 on may lack the option.
+SMALL_KERNELS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+TRIVIAL_KERNELS = SMALL_KERNELS | {"xla_backend_optimization_level": 0}  # LLVM's passes would gain nothing.
 
 
-def compiler_options(runtime: RuntimeConfig, program: str) -> dict[str, Any]:
+def compiler_options(runtime: RuntimeConfig, on_cpu: Mapping[str, Any]) -> dict[str, Any]:
     if runtime.platform == "tpu":
         # For tpu7x, XLA would build a SparseCore program for every all-reduce and large gather. That takes most of the
         # compile time, and frees the TensorCore for nothing: whatever comes next in a step needs their result.
@@ -20,7 +23,7 @@ def compiler_options(runtime: RuntimeConfig, program: str) -> dict[str, Any]:
             "xla_tpu_offload_gather_to_sparsecore": "false",
         }
     if runtime.platform == "cpu":
-        return _for_cpu(program)
+        return {"xla_cpu_parallel_codegen_split_count": 1, **on_cpu}  # We compile on every core anyway.
 
     # Once arguments pass 80% of a GPU, as our weights and KV do, XLA would recompute values to save memory in vain.
     options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
@@ -45,12 +48,3 @@ def _captured_with_collectives() -> str:
     except jax.errors.JaxRuntimeError:
         return kinds
     return newer
-
-
-def _for_cpu(program: str) -> dict[str, Any]:
-    options: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": 1}  # We compile on every core anyway.
-    if program in _OF_MANY_SMALL_KERNELS and jax.__version_info__ < (0, 11):  # Later releases may lack the option.
-        options["xla_cpu_use_fusion_emitters"] = False
-    if program == "embed":  # It does so little that LLVM's passes gain nothing.
-        options["xla_backend_optimization_level"] = 0
-    return options

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from spectre_jax.core.tree import MAX_DRAFT, MAX_GROWN, MAX_NODES, MAX_SENT
 
-_WIDEST_LOCAL_STEP = 128  # rows, up to which a wider tree costs a small model next to nothing
+_WIDEST_LOCAL_STEP = 128  # tokens, up to which a wider tree costs a small model next to nothing
 _COPIED_PAGES = 8
-_LARGEST_DOUBLED = 64  # rows, up to which a step's time is mostly that of reading the weights
+_LARGEST_DOUBLED = 64  # tokens, up to which a step's time is mostly that of reading the weights
 
 
 def buckets_up_to(nodes: int, first: Sequence[int]) -> tuple[int, ...]:
@@ -31,9 +31,13 @@ class LocalDrafterConfig:
     block_size: int = 0  # the tokens in its pass, if one pass drafts every depth
     block_depth: int = 0  # the draft tokens that such a pass predicts
 
+    @property
+    def drafts_in_one_pass(self) -> bool:
+        return self.block_size > 0
+
     def passes(self, steps: int) -> int:
         """Returns how many passes of its model a tree of this depth takes."""
-        return 1 if self.block_size else steps
+        return 1 if self.drafts_in_one_pass else steps
 
     @property
     def catch_up_passes(self) -> int:
@@ -50,7 +54,7 @@ class SchedulerConfig:
     max_running: int
     prefill_chunk: int
     draft_tokens: int  # γ, the positions verified for a request, in a full batch. A smaller one has room for more.
-    buckets: tuple[int, ...]  # the node counts that a step is padded to, ascending
+    buckets: tuple[int, ...]  # the token counts that a step is padded to, ascending
     drafts: bool = False  # whether it can draft for targets
     local: LocalDrafterConfig | None = None
     serves: bool = True  # whether it takes requests of its own; one that only drafts needs far fewer programs
@@ -62,27 +66,27 @@ class SchedulerConfig:
 
     @functools.cached_property
     def verified_rows(self) -> int:
-        """The most tokens that a step can sample."""
+        """Returns the most logit rows that a step can sample from."""
         return self.bucket(self.max_running * self.draft_tokens)
 
     @property
     def scored_rows(self) -> int:
-        """The most nodes that a step can have logits for. A drafter needs them for its branches."""
+        """Returns the most logit rows of any pass. An engine that drafts for others needs more, for its branches."""
         branches = min(self.step_nodes, max(16, 4 * self.max_running)) if self.drafts else 1
         return max(self.verified_rows, self.bucket(branches))
 
     @property
     def has_trees(self) -> bool:
-        """Whether it verifies or grows any, and so moves KV in most steps."""
+        """Tells whether it verifies or grows trees, and so moves KV in most steps."""
         return self.draft_tokens > 1 or self.drafts
 
     @property
     def most_moves(self) -> int:
-        """Of KV, in one call. Without trees they only copy the last pages of prompts, so one size will do."""
+        """Returns the most KV moves in a call. Without trees they only copy prompts' last pages, in one size."""
         return self.scored_rows if self.has_trees else _COPIED_PAGES * self.page_size
 
     def kept_nodes(self, nodes: int) -> int:
-        """The rows in which a pass keeps its hidden states for prompt logprobs. With two sizes, two programs do."""
+        """Returns the size to which a pass pads its hidden states for prompt logprobs. Two sizes need two programs."""
         return self.scored_rows if nodes <= self.scored_rows else self.step_nodes
 
     @property
@@ -91,17 +95,17 @@ class SchedulerConfig:
 
     @property
     def pages_per_sequence(self) -> int:
-        # A tree's side branches take slots, but no positions.
+        # A tree's side branches take KV slots, but no positions.
         return -(-(self.context_length + self.tree_slots) // self.page_size)
 
     @property
     def no_kv_slot(self) -> int:
-        """A KV slot past the end of the cache, where writes are skipped."""
+        """Returns a KV slot past the end of the cache, where writes are skipped."""
         return self.num_pages * self.page_size
 
     @functools.cached_property
     def candidate_shapes(self) -> dict[int, int]:
-        """How many nodes a tree of candidates may have, for each count of trees that a step is padded to."""
+        """Returns how many nodes a tree of candidates may have, for each count of trees that a step is padded to."""
         most = max(8, self.max_running)
         counts = sorted({min(count, most) for count in (8, 32, most)})
         return {count: min(max(8192 // count, 64), MAX_SENT) for count in counts}
@@ -121,7 +125,7 @@ class SchedulerConfig:
 
     @functools.cached_property
     def local_buckets(self) -> tuple[int, ...]:
-        """The counts of requests that the local source's drafting is padded to."""
+        """Returns the counts of requests that the local drafter's batch is padded to."""
         powers = (1 << bits for bits in range(2, self.max_running.bit_length() + 2))
         return tuple(sorted({min(count, self.max_running) for count in (1, *powers)}))
 
@@ -133,9 +137,9 @@ class SchedulerConfig:
         return max(1, min(self.local.width, _WIDEST_LOCAL_STEP // self.local_bucket(requests)))
 
     def local_depth(self, requests: int) -> int:
-        """The deepest tree. A block gets logits for as many rows as a verify can; other nodes need a bit in a mask."""
+        """Returns the deepest tree. A block is limited by a verify's logit rows, and other trees by a mask's bits."""
         assert self.local
-        if self.local.block_size:
+        if self.local.drafts_in_one_pass:
             return min(self.local.block_depth, MAX_DRAFT, max(2, self.verified_rows // self.local_bucket(requests)))
         return min(MAX_DRAFT, 1 + MAX_DRAFT // self.local_width(requests))
 
@@ -143,28 +147,33 @@ class SchedulerConfig:
         """Returns the tokens and the logit rows in one of the local drafter's passes, with padding."""
         assert self.local
         padded, width = self.local_bucket(requests), self.local_width(requests)
-        if self.local.block_size:
+        if self.local.drafts_in_one_pass:
             return padded * self.local.block_size, padded * self.local_depth(requests)
         return padded * width, padded * width
 
     def local_slots(self, steps: int) -> int:
-        """The most KV slots past a request's last token that drafting writes to."""
+        """Returns the most KV slots past a request's last token that drafting writes to."""
         assert self.local
-        return self.local.block_size - 1 if self.local.block_size else min(MAX_DRAFT, (steps - 1) * self.local.width)
+        if self.local.drafts_in_one_pass:
+            return self.local.block_size - 1
+        return min(MAX_DRAFT, (steps - 1) * self.local.width)
 
     def bucket(self, count: int) -> int:
         return self.buckets[bisect.bisect_left(self.buckets, count)]
 
     @functools.cached_property
     def coarse_buckets(self) -> tuple[int, ...]:
-        """The buckets of the programs that take little of a step's time: the powers of two, and each kind's largest."""
+        """Returns the buckets of the programs that take little time: the powers of two, and each kind's largest."""
         largest = (self.verified_rows, self.scored_rows, self.step_nodes)
         return tuple(size for size in self.buckets if size.bit_count() == 1 or size in largest)
+
+    def coarse_buckets_for(self, most: int) -> list[int]:
+        return [size for size in self.coarse_buckets if size <= self.coarse_bucket(most)]
 
     def coarse_bucket(self, count: int) -> int:
         return self.coarse_buckets[bisect.bisect_left(self.coarse_buckets, count)]
 
     def barely_passed(self, count: int) -> int:
-        """The bucket that `count` overflows by less than half the way to the next, or 0."""
+        """Returns the bucket that `count` overflows by less than half the way to the next, or 0."""
         index = bisect.bisect_left(self.buckets, count)
         return self.buckets[index - 1] if index and 2 * count < self.buckets[index - 1] + self.buckets[index] else 0

@@ -14,7 +14,7 @@ from spectre_jax.core.request import Logprob, PagedSequence, Request, SamplingMe
 from spectre_jax.core.tree import MAX_DRAFT, TokenTree
 
 NO_SOURCE = -1
-Move = tuple[int, int]  # of one token's KV, between two slots of the cache
+Move = tuple[int, int]  # of one token's KV, between two KV slots
 
 
 class Source(enum.IntEnum):
@@ -33,23 +33,23 @@ class Candidates(NamedTuple):
     base: int  # the request's length at the tree's root
     tree: TokenTree
     max_nodes: int  # to verify
-    hit_rate: float  # For a tree without chances: the n-th node on offer is given this to the n-th power.
+    hit_rate: float  # In a tree without probabilities, the n-th node on offer gets this to the n-th power.
 
 
 class LocalDraft(NamedTuple):
-    """What the local source is to draft before a pass. It never takes the place of a remote drafter's draft."""
+    """What the local drafter is to draft before a pass. It never takes the place of a remote drafter's draft."""
 
     requests: Sequence[Request]
     steps: int  # the depth of its trees
     size: int  # Two drafts for a request are compared by the tokens that this many of their nodes promise.
     max_nodes: int = MAX_DRAFT  # to verify for a request
-    enough: float = math.inf  # The source doesn't run if every request has a draft that promises so many tokens.
+    enough: float = math.inf  # The drafter doesn't run if every request has a draft that promises so many tokens.
     logit_scale: float = 1.0  # as in `Expansion`
     timed: bool = False  # whether the host waits for it, to learn its time
 
 
 class Proposal(NamedTuple):
-    """A step's candidates. Of several for one request, the first that foresaw its committed tokens counts."""
+    """A step's candidates. If a request has several, the first that predicted its committed tokens counts."""
 
     candidates: Sequence[Candidates] = ()
     budget: int = 0  # draft nodes, for the whole batch
@@ -67,7 +67,7 @@ class PrefillChunk(NamedTuple):
 
 
 class Copies(NamedTuple):
-    """Of KV between requests with the same prompt, in the target's cache and in the local source's."""
+    """Copies of KV between requests with the same prompt, in the target's cache and in the local drafter's."""
 
     before: list[Move]  # the step's pass
     after: list[Move]
@@ -77,10 +77,10 @@ class ScoredSpan(NamedTuple):
     """The positions of a prefill chunk whose logits give prompt logprobs."""
 
     request: Request
-    slot: int
+    request_index: int
     start: int
     end: int
-    from_last: int  # nodes that follow `start` in the step. Only the device knows how many drafts precede it.
+    from_last: int  # tokens that follow `start` in the step. Only the device knows how many drafts precede it.
 
 
 @dataclasses.dataclass(slots=True)
@@ -106,7 +106,7 @@ class Batch:
         scored: Sequence[ScoredSpan] = (),
         copies: Copies | None = None,
     ) -> None:
-        """Only the final chunk may stop short of its prompt's end. A new page is (slot, column, page)."""
+        """Only the final chunk may stop short of its prompt's end. A new page is (request index, column, page)."""
         self.decodes = decodes
         self.prefills = prefills
         self.proposal = proposal or Proposal()
@@ -119,6 +119,7 @@ class Batch:
         # The device may find fewer nodes to verify than the budget allows, so these two are upper bounds.
         nodes = len(decodes) + self.proposal.budget + sum(chunk.end - chunk.start for chunk in prefills)
         self.num_nodes = max(nodes, len(decodes) + len(prefills))  # A bucket holds no more sequences than nodes.
+        # These are logit rows.
         self.num_rows = len(self.sampled) + self.proposal.budget
 
 
@@ -141,15 +142,15 @@ class RunnerOutput:
 
     tokens: list[list[int]]  # the accepted draft tokens and then the target's own; none for a request that had ended
     drafted: list[int]  # nodes verified
-    sources: list[int]  # of the candidates that held, even if none of them was verified; or NO_SOURCE
+    sources: list[int]  # of the draft that was still valid, even if no node of it was verified; or NO_SOURCE
     nodes: VerifiedNodes | None = None  # None if nothing was proposed
     logprobs: dict[int, Sequence[Logprob]] = dataclasses.field(default_factory=dict)
     prompt_logprobs: dict[Request, LogprobTable] = dataclasses.field(default_factory=dict)  # for `Batch.scored`
-    not_finite: set[int] = dataclasses.field(default_factory=set)  # whose logits after their `tokens` were unsound
+    not_finite: set[int] = dataclasses.field(default_factory=set)  # whose logits after `tokens` had a NaN or +inf
     errors: dict[int, SpectreError] = dataclasses.field(default_factory=dict)
     # Filled in by the scheduler: how many of its tokens a request took, where that is not all of them.
     cut_to: dict[int, int] = dataclasses.field(default_factory=dict)
-    local_seconds: float = 0.0  # of the local source's drafting, if that was timed
+    local_seconds: float = 0.0  # of the local drafter's drafting, if that was timed
 
 
 class DraftNode(NamedTuple):
@@ -166,11 +167,11 @@ class Expansion(NamedTuple):
 
     sequence: PagedSequence
     sampling: SamplingMetadata
-    logit_scale: float  # multiplies the scores, before a softmax makes chances of them
+    logit_scale: float  # multiplies the scores, before a softmax makes probabilities of them
     nodes: list[DraftNode]
 
 
-TopTokens = list[tuple[int, float]]  # tokens that may follow a node, with their chances, likeliest first
+TopTokens = list[tuple[int, float]]  # tokens that may follow a node, with their probabilities, likeliest first
 
 
 class Call(NamedTuple):

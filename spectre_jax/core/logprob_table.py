@@ -47,7 +47,7 @@ class LogprobTable(Sequence[Logprob]):
 
     @property
     def is_finite(self) -> bool:
-        """Whether every position's own logprob is a number. A NaN anywhere in a row of logits spoils it."""
+        """Tells whether every position's own logprob is a number. A NaN anywhere in a row of logits spoils it."""
         return bool(np.isfinite(self._rows[:, 0].view(np.float32)).all())
 
     def _read(self, row: np.ndarray) -> Logprob:

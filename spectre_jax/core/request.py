@@ -29,19 +29,19 @@ class PagedSequence:
 
     @property
     def num_uncomputed(self) -> int:
-        """Tokens that the model has yet to see. It is 1 while decoding."""
+        """Counts the tokens that the model has yet to see. It is 1 while decoding."""
         return len(self.tokens) - self.computed
 
 
 def common_prefix(left: list[int], right: list[int], known: int = 0) -> int:
-    """How many leading tokens two lists share, given that they share the first `known`."""
+    """Returns how many leading tokens two lists share, given that they share the first `known`."""
     end = min(len(left), len(right))
     return next((index for index in range(known, end) if left[index] != right[index]), end)
 
 
 @dataclasses.dataclass(frozen=True)
 class Logprob:
-    """Of one token, by the model's own logits unless the request's `logprobs_mode` is "scaled"."""
+    """One token's logprob, from the model's own logits unless the request's `logprobs_mode` is "scaled"."""
 
     value: float
     top: tuple[tuple[int, float], ...] = ()  # token ids and their logprobs, likeliest first
@@ -50,10 +50,10 @@ class Logprob:
 
 class Grammar(Protocol):
     def masks(self, output: list[int], tree: TokenTree) -> dict[int, np.ndarray]:
-        """The tokens that may follow each node, and ROOT, as uint32 bits. A node that is free or ruled out has none."""
+        """Returns the tokens that may follow each node and ROOT, as uint32 bits. A free or invalid node has no mask."""
 
     def failure(self, tokens: list[int]) -> SpectreError | None:
-        """Why the last of the step's `tokens` was chosen without the mask that it needed, if it was."""
+        """Returns why the last of the step's `tokens` was chosen without the mask that it needed, if it was."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -85,25 +85,25 @@ class SamplingMetadata:
 
     @functools.cached_property
     def penalized(self) -> bool:
-        """Whether its logits are changed by penalties, a bias or a ban on stopping early."""
+        """Tells whether its logits are changed by penalties, a bias or a ban on stopping early."""
         params = self.params
         penalties = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
         return bool(penalties or params.logit_bias or params.min_new_tokens)
 
     @functools.cached_property
     def special(self) -> bool:
-        """Whether a step needs more programs for it than the sampler."""
+        """Tells whether a step needs more programs for it than the sampler."""
         return self.penalized or self.grammar is not None or self.params.logprobs is not None
 
     @property
     def needs_raw_logits(self) -> bool:
-        """Whether it reports logprobs from before its penalties or grammar, which change the logits in place."""
+        """Tells whether it reports logprobs from before its penalties or grammar, which change the logits in place."""
         is_raw = self.params.logprobs is not None and self.params.logprobs_mode == "raw"
         return is_raw and (self.penalized or self.grammar is not None)
 
     @property
     def scored_positions(self) -> range:
-        """Those whose logits give the prompt's logprobs. Each scores the token after it."""
+        """Returns the positions whose logits give the prompt's logprobs. Each scores the token after it."""
         start = self.params.logprob_start_len
         return range(0) if start is None else range(start, self.prompt_len - 1)
 
@@ -129,7 +129,7 @@ class Request:
 
     @property
     def unscored(self) -> range:
-        """The positions that a pass must still compute for their logits, even if their KV is cached."""
+        """Returns the positions that a pass must still compute for their logits, even if their KV is cached."""
         return self.sampling.scored_positions[self.scored :]
 
     @property

@@ -4,22 +4,25 @@ import functools
 import logging
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import LOCAL_ALGORITHMS, EngineOptions
 from spectre_jax.core.errors import InputError
+from spectre_jax.engine import multihost
 from spectre_jax.engine.drafter_process import drafter_options
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.head_config import HeadConfig
-from spectre_jax.models.drafters.loading import DraftCheckpoint, DraftConfig, open_draft
+from spectre_jax.models.drafters.loading import DraftCheckpoint, DraftConfig, fit_to_target, open_draft
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform import devices
 from spectre_jax.platform.cpu import runs_on_cpu_kernels
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.platform.devices import Footprint
 from spectre_jax.runner.sizing import footprint
+from spectre_jax.transport.leader import FollowerLinks
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 
@@ -27,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_drafter(name: str, target: Checkpoint, tokenizer: Tokenizer, options: EngineOptions) -> DraftCheckpoint:
-    """Refuses one that can't draft for this target."""
+    """Opens a drafter's checkpoint, and refuses one that can't draft for this target."""
     draft = open_draft(name)
     check_drafter(draft.config, target.config, options, name, target.name)
     if isinstance(draft, Checkpoint) and Tokenizer(draft).fingerprint != tokenizer.fingerprint:
@@ -39,7 +42,7 @@ def open_drafter(name: str, target: Checkpoint, tokenizer: Tokenizer, options: E
 
 
 def check_drafter(draft: DraftConfig, target: ModelConfig, options: EngineOptions, name: str, target_name: str) -> None:
-    """All that the two configs can tell."""
+    """Refuses a drafter whose config doesn't fit the target's, or the flags."""
     algorithm = options.speculative_algorithm if options.speculative_algorithm in LOCAL_ALGORITHMS else None
     if not isinstance(draft, HeadConfig):
         if algorithm not in (None, "STANDALONE"):
@@ -52,28 +55,43 @@ def check_drafter(draft: DraftConfig, target: ModelConfig, options: EngineOption
     draft.check_target(target, name, target_name)
 
 
-def start_devices(
-    options: EngineOptions, target: Checkpoint, draft: DraftCheckpoint | None, ranks_without: Sequence[int] = ()
-) -> devices.Division | None:
-    """Starts JAX on the devices that the target is to have. Returns their division, if `draft` gets a process.
+class ProcessDrafter(NamedTuple):
+    """A draft model that is to run in a child process."""
 
-    It can share the target's devices only if no other host is without it.
-    """
+    checkpoint: Checkpoint
+    variables: dict[str, str]  # for its environment, which gives it its devices
+
+
+def start_devices(
+    options: EngineOptions, target: Checkpoint, tokenizer: Tokenizer, followers: FollowerLinks | None
+) -> tuple[DraftCheckpoint | None, ProcessDrafter | None]:
+    """Starts JAX on the target's devices. Returns the drafter that shares them, or else the one that gets a process."""
+    if not (options.speculates and options.draft_model):
+        devices.start_jax({})
+        return None, None
+    draft = open_drafter(options.draft_model, target, tokenizer, options)
+    ranks_without = multihost.ranks_without(draft, followers) if followers else []
     is_shared = not isinstance(draft, Checkpoint) or options.shares_devices
-    if draft and ranks_without and (is_shared or devices.is_slice(options)):
+    if ranks_without and (is_shared or devices.is_slice(options)):
         raise InputError(
             f"{draft.name} runs on the devices of all hosts, so the host of rank {ranks_without[0]} needs it too, "
             "as its --draft-model"
         )
-    if not isinstance(draft, Checkpoint) or is_shared:
-        devices.start_jax({})
-        return None
+    if isinstance(draft, Checkpoint) and not is_shared and (division := _divide(options, target, draft, ranks_without)):
+        return None, ProcessDrafter(draft, division.drafter)
+    devices.start_jax({})
+    return fit_to_target(draft, target), None
+
+
+def _divide(
+    options: EngineOptions, target: Checkpoint, draft: Checkpoint, ranks_without: Sequence[int]
+) -> devices.Division | None:
+    """Gives a draft model devices of its own and starts JAX on the rest, if the flags ask or a device is spare."""
     own = options.tp_size // options.nnodes
     compresses = options.draft_prompt_share < 1 or options.draft_prompt_cap  # Only a drafter process heeds these.
     is_free = not (options.needs_draft_process or compresses or ranks_without)
     machine = None if is_free and devices.is_slice(options) else devices.find_machine(options)
     if machine is None or (is_free and not _has_spare(machine, own, target, options)):
-        devices.start_jax({})
         return None
 
     needs = functools.partial(footprints, target.config, draft.config, options, machine.device_bytes)
@@ -96,7 +114,7 @@ def _has_spare(machine: devices.Machine, own: int, target: Checkpoint, options: 
 def footprints(
     target: ModelConfig, draft: ModelConfig, options: EngineOptions, card_bytes: float
 ) -> tuple[Footprint, Footprint]:
-    """Of a target and its drafter process, on a GPU that they share."""
+    """Estimates the needs of a target and its drafter process, on a GPU that they share."""
 
     def of(config: ModelConfig, own: EngineOptions, *, drafts: bool) -> Footprint:
         model = Decoder(config, runtime_config_for(own, abstract_mesh(own.tp_size), "gpu"))

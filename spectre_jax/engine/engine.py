@@ -8,8 +8,8 @@ from typing import Any
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.batch import Batch, Proposal, Source
 from spectre_jax.core.request import FIRST_WEIGHT_VERSION, EngineOutput, Request
-from spectre_jax.runner.model_runner import ModelRunner, PendingStep
-from spectre_jax.scheduler.page_pool import PagePool
+from spectre_jax.runner.model_runner import ModelRunner
+from spectre_jax.runner.results import PendingStep
 from spectre_jax.scheduler.scheduler import Scheduler
 from spectre_jax.speculation.history import REMEMBERED, Pass
 from spectre_jax.speculation.policy.estimates import Timings
@@ -24,6 +24,8 @@ _DEFAULTS = EngineOptions()
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Status:
+    """What an engine is doing, for /metrics and /server_info."""
+
     running: int
     waiting: int
     waiting_tokens: int  # in the prompts of those that wait
@@ -45,7 +47,7 @@ class Status:
     branches: int  # in the latest round
     waited_seconds: float  # for drafts, so far
     drafters: list[DrafterStatus]
-    lending: DraftingStatus
+    lending: DraftingStatus  # its drafting for targets
 
 
 @dataclasses.dataclass(slots=True)
@@ -68,13 +70,12 @@ class Engine:
         config = runner.scheduler_config
         self.runner = runner
         self.speculator = speculator
-        self.pool = PagePool(
-            config.num_pages, config.page_size, lookahead=config.local.hash_lookahead if config.local else 0
-        )
+        self.scheduler = Scheduler(config)
+        self.pool = self.scheduler.cache.pool
         load_limit = config.max_running if options.draft_load_limit is None else options.draft_load_limit
         self._isolates = options.disable_radix_cache
         self.drafter = Drafter(runner, self.pool, clock, lambda: self._own_load, load_limit, isolates=self._isolates)
-        self.scheduler = Scheduler(self.pool, config, reclaim=self.drafter.requests.evict)
+        self.scheduler.cache.reclaim = self.drafter.requests.evict
         self.stats = RoundStats() if speculator is None else speculator.stats
         self.priority_steps = options.draft_priority_steps
         # Called on the engine's thread with one list for each step, so it must be cheap and never block.
@@ -94,7 +95,7 @@ class Engine:
         return self.drafter.busy or self._own_load > 0 or bool(self._in_flight or self._pending_swap)
 
     def status(self) -> Status:
-        """Any thread may ask. Its figures may be a step apart."""
+        """Any thread may call it, and its figures may then be a step apart."""
         page_size, speculator, stats = self.runner.scheduler_config.page_size, self.speculator, self.stats
         return Status(
             running=len(self.scheduler.running),
@@ -122,7 +123,7 @@ class Engine:
         )
 
     def history(self, since: float = 0.0) -> dict[str, Any]:
-        """The passes and the orders that began after `since`, as JSON. Any thread may ask."""
+        """Returns the passes and the RPC records that began after `since`, as JSON. Any thread may call it."""
         sessions = self.speculator.sessions if self.speculator else []
         return {
             "now": self._clock(),
@@ -235,10 +236,10 @@ class Engine:
         return batch
 
     def _can_run_ahead(self, current: _InFlight) -> bool:
-        """Whether to schedule the next step without waiting for this one's tokens."""
+        """Tells whether to schedule the next step without waiting for this one's tokens."""
         if not self.runner.scheduler_config.overlaps:
             return False
-        if self.drafter.has_targets:  # Their orders would wait behind two of our passes.
+        if self.drafter.has_targets:  # Their draft requests would wait behind two of our passes.
             return False
         if not (self._passes and overlap_pays(self._host_steps.estimate(), self._passes[-1].seconds)):
             return False

@@ -1,5 +1,6 @@
 """One model on several hosts. Only the leader schedules, since what a step holds depends on when drafts arrive."""
 
+import collections
 import functools
 import hashlib
 import importlib.metadata
@@ -10,6 +11,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -17,8 +19,8 @@ from spectre_jax.compile.jax_cache import repairing_jax_cache
 from spectre_jax.compile.program_cache import source_digest
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError, first_line, split_address
-from spectre_jax.models.drafters.head_weights import HeadCheckpoint, fit_head, take_head_inventory
-from spectre_jax.models.drafters.loading import DraftCheckpoint, open_draft
+from spectre_jax.models.drafters.head_weights import HeadCheckpoint, take_head_inventory
+from spectre_jax.models.drafters.loading import DraftCheckpoint, fit_to_target, open_draft
 from spectre_jax.platform.devices import start_jax
 from spectre_jax.runner.sizing import explaining_out_of_memory
 from spectre_jax.runner.worker import ModelWorker
@@ -35,6 +37,7 @@ from spectre_jax.weights.staging import stage_weights
 logger = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 5
+_MESSAGES_IN_A_STEP = 2  # with a grammar, whose masks come in the second. Any other step is one.
 
 
 def open_to_followers(checkpoint: Checkpoint, options: EngineOptions, token: str | None) -> FollowerLinks:
@@ -83,19 +86,18 @@ def follow(
             join_jax(options)
             start_jax({})
             plan = read_worker_config(leader.worker_config())
-            if isinstance(draft, HeadCheckpoint) and plan.local_runtime:
-                draft = fit_head(draft, checkpoint)
+            if draft and plan.local_runtime:
+                draft = fit_to_target(draft, checkpoint)
             leader.report_weights(weights_fingerprint(checkpoint, draft if plan.local_runtime else None))
-            *_, worker = start_worker(checkpoint, draft, plan, progress=True)
+            worker = start_worker(checkpoint, draft, plan, progress=True)
             on_ready()
             logger.info("following the leader, with %d device(s)", options.tp_size // options.nnodes)
-            previous = None
-            for call in leader.calls(functools.partial(_stage_weights, leader, worker, checkpoint, options)):
-                result = worker.call(call)
-                if call.program in ("sample", "draft", "guess"):
-                    # A device's error shows only to one who waits. Waiting a step behind keeps the device fed.
-                    jax.block_until_ready(previous)
-                    previous = result
+            unfinished = collections.deque[list[Any]]()
+            for calls in leader.calls(functools.partial(_stage_weights, leader, worker, checkpoint, options)):
+                unfinished.append(worker.run(calls))
+                # A device's error shows only to one who waits. Waiting a whole step behind keeps the device fed.
+                if len(unfinished) > _MESSAGES_IN_A_STEP:
+                    jax.block_until_ready(unfinished.popleft())
     except Exception as error:
         if not isinstance(error, SpectreError):
             logger.exception("this host failed")
@@ -105,12 +107,12 @@ def follow(
 
 
 def ranks_without(draft: DraftCheckpoint, followers: FollowerLinks) -> list[int]:
-    """The followers that could not run this model or head on their devices."""
+    """Returns the followers that could not run this model or head on their devices."""
     return sorted(rank for rank, digest in followers.draft_models.items() if digest != _digest(draft))
 
 
 def weights_fingerprint(target: Checkpoint, local: DraftCheckpoint | None) -> str:
-    """Of all that the hosts' devices share. It downloads the weights if need be, and reads only a sample of them."""
+    """Fingerprints all weights that the hosts share. It downloads them if need be, and reads only a sample."""
 
     def of(checkpoint: DraftCheckpoint) -> str:
         if isinstance(checkpoint, HeadCheckpoint):
@@ -123,7 +125,7 @@ def weights_fingerprint(target: Checkpoint, local: DraftCheckpoint | None) -> st
 def _stage_weights(
     leader: LeaderLink, worker: ModelWorker, served: Checkpoint, options: EngineOptions, source: str | None
 ) -> None:
-    """On a thread of its own, since the old weights serve meanwhile."""
+    """Reads new weights on a thread of its own, since the old ones serve meanwhile."""
 
     def stage(source: str) -> None:
         try:
@@ -144,7 +146,7 @@ def _bypass_proxy(host: str) -> None:
 
 
 def _open_own_draft(options: EngineOptions) -> DraftCheckpoint | None:
-    """A follower needs it only if the leader puts it on the target's devices."""
+    """A follower needs its draft model only if the leader puts it on the target's devices."""
     try:
         return open_draft(options.draft_model) if options.draft_model else None
     except InputError as error:

@@ -1,4 +1,4 @@
-"""The attention layer. Shapes are named as in `kernels_pallas.tree_attention.batch`."""
+"""Attention over a paged KV cache. Shapes are named as in `kernels_pallas.tree_attention.batch`."""
 
 import functools
 from collections.abc import Callable
@@ -7,34 +7,26 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from kernels_pallas.kv_cache.api import move_kv, rope_and_store
 from kernels_pallas.kv_cache.rotation import Rotation
 from kernels_pallas.tree_attention.api import attend_packed
-from kernels_pallas.tree_attention.batch import RaggedBatch, Tiles, make_tiles
+from kernels_pallas.tree_attention.batch import Tiles, make_tiles
 from spectre_jax.config.model import Rope
+from spectre_jax.layers.batch import ForwardBatch
 from spectre_jax.layers.linear import projection
 from spectre_jax.layers.norm import RMSNorm
 from spectre_jax.layers.runtime_config import RuntimeConfig
-from spectre_jax.parallel.mesh import spec
+from spectre_jax.layers.state import Pool, TokenMixer
+from spectre_jax.parallel.mesh import sharding, spec
 from spectre_jax.parallel.sharded_sizes import ShardedSizes
 
 CACHE_AXES = (None, "heads", None, None)
 
 
-class ForwardBatch(NamedTuple):
-    """A step's input: a flat, ragged batch of nodes."""
-
-    tokens: Array  # [T]
-    positions: Array  # [T]
-    slot_mapping: Array  # [T], where each node's KV goes; past the cache's end for padding
-    batch: RaggedBatch
-
-
 class AttentionMetadata(NamedTuple):
-    """What every layer needs, computed once a step."""
+    """What every attention layer needs of a batch. It is computed once for the pass."""
 
     angles: tuple[Array, Array]
     slot_mapping: Array
@@ -43,21 +35,21 @@ class AttentionMetadata(NamedTuple):
 
     @classmethod
     def of(
-        cls, nodes: ForwardBatch, sharded: ShardedSizes, runtime: RuntimeConfig, *, decode_only: bool = False
+        cls, batch: ForwardBatch, sharded: ShardedSizes, runtime: RuntimeConfig, *, decode_only: bool = False
     ) -> "AttentionMetadata":
         shards = runtime.mesh.size
         tile_size = runtime.attention.tile_size(
-            1 if decode_only else len(nodes.tokens),
-            len(nodes.batch.node_counts),
+            1 if decode_only else len(batch.tokens),
+            len(batch.ragged.node_counts),
             sharded.heads // shards,
             sharded.kv_heads // shards,
         )
-        angles = rope_angles(nodes.positions, sharded.config.rope)
-        live = jnp.arange(len(nodes.tokens)) < nodes.batch.node_counts.sum()
-        return cls(angles, nodes.slot_mapping, make_tiles(nodes.batch, tile_size), live)
+        angles = rope_angles(batch.positions, sharded.config.rope)
+        live = jnp.arange(len(batch.tokens)) < batch.ragged.node_counts.sum()
+        return cls(angles, batch.slot_mapping, make_tiles(batch.ragged, tile_size), live)
 
 
-class Attention(nnx.Module):
+class Attention(TokenMixer):
     def __init__(self, sharded: ShardedSizes, runtime: RuntimeConfig) -> None:
         config = sharded.config
         # Fused by KV head, as its G queries, its key and its value, so that a shard holds whole groups.
@@ -66,18 +58,28 @@ class Attention(nnx.Module):
         self._init_rest(sharded, runtime)
 
     def _init_rest(self, sharded: ShardedSizes, runtime: RuntimeConfig) -> None:
-        """Everything but the input's projection, which draft heads lay out differently."""
+        """Builds all but the input's projection, which draft heads lay out differently."""
         config = sharded.config
         head_dim, hidden = config.head_dim, config.hidden_size
         self.out = projection((hidden, sharded.heads * head_dim), ("hidden", "heads"), runtime, config.out_bias, config)
         self.q_norm = RMSNorm(head_dim, config.rms_norm_eps, runtime) if config.qk_norm else None
         self.k_norm = RMSNorm(head_dim, config.rms_norm_eps, runtime) if config.qk_norm else None
+        self.kv_heads = sharded.kv_heads
         self.head_dim = head_dim
         self.eps = config.rms_norm_eps
         self.runtime = runtime
 
+    def state_spec(self, pool: Pool) -> jax.ShapeDtypeStruct:
+        shape = (pool.num_pages, self.kv_heads, pool.page_size, 2 * self.head_dim)
+        return jax.ShapeDtypeStruct(shape, self.runtime.kv_dtype, sharding=sharding(self.runtime.mesh, *CACHE_AXES))
+
+    def commit(self, states: list[Array], moves: Array) -> list[Array]:
+        """A rejected token's KV is simply overwritten later, so only an accepted one's has to move."""
+        move, cache_spec = functools.partial(move_kv, kernel=self.runtime.rope), spec(*CACHE_AXES)
+        return self.runtime.on_each_device(move, (cache_spec, spec(), spec()), cache_spec)(states, *moves)
+
     def _project(self, x: Array) -> Array:
-        """Each KV head's queries, key and value: `[T, K, (G + 2) * D]`."""
+        """Returns each KV head's queries, key and value: `[T, K, (G + 2) * D]`."""
         return self.qkv(x)
 
     def __call__(self, x: Array, cache: Array, metadata: AttentionMetadata) -> tuple[Array, Array]:
@@ -98,25 +100,13 @@ class Attention(nnx.Module):
     ) -> Any:
         """Calls `function(qkv, cache, rotation, other)` on each device's heads. Its results are split by head too."""
         q_norm, k_norm = (None if norm is None else norm.weight[...] for norm in (self.q_norm, self.k_norm))
-        by_head = spec(None, "heads")
-        return jax.shard_map(
-            function,
-            mesh=self.runtime.mesh,
-            in_specs=(by_head, spec(*CACHE_AXES), spec(), spec()),
-            out_specs=(spec(*CACHE_AXES), by_head),
-            check_vma=False,
-        )(qkv.reshape(*qkv.shape[:2], -1, self.head_dim), cache, Rotation(*angles, q_norm, k_norm, self.eps), other)
-
-
-def move_slots(caches: list[Array], moves: Array, runtime: RuntimeConfig) -> list[Array]:
-    """Copies KV within every layer's cache. `moves [2, R]` has the sources above the destinations."""
-    move, cache_spec = functools.partial(move_kv, kernel=runtime.rope), spec(*CACHE_AXES)
-    in_specs = (cache_spec, spec(), spec())
-    on_each = jax.shard_map(move, mesh=runtime.mesh, in_specs=in_specs, out_specs=cache_spec, check_vma=False)
-    return on_each(caches, *moves)
+        by_head, cache_spec = spec(None, "heads"), spec(*CACHE_AXES)
+        on_each = self.runtime.on_each_device(function, (by_head, cache_spec, spec(), spec()), (cache_spec, by_head))
+        rotation = Rotation(*angles, q_norm, k_norm, self.eps)
+        return on_each(qkv.reshape(*qkv.shape[:2], -1, self.head_dim), cache, rotation, other)
 
 
 def rope_angles(positions: Array, rope: Rope) -> tuple[Array, Array]:
-    """Cosines and sines `[T, D / 2]` for `positions [T]`."""
+    """Returns the cosines and sines `[T, D / 2]` for `positions [T]`."""
     angles = positions[:, None].astype(jnp.float32) * np.array(rope.frequencies, np.float32)
     return rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)

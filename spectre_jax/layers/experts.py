@@ -5,7 +5,6 @@ its own experts, by its own part of their width, and one all-reduce adds up the 
 MLP. No token moves.
 """
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
@@ -44,7 +43,7 @@ class Stack(nnx.Module):
         self.backend = runtime.matmul
 
     def __call__(self, x: Array, groups: Groups, share: float, *, gated: bool = False) -> Array:
-        """On one device. A `gated` stack takes the tokens, and any other the rows of `groups`."""
+        """Multiplies on one device. A `gated` stack takes the tokens, and any other takes the rows of `groups`."""
         weights, scales = self.weight[...], None if self.scales is None else self.scales[...]
         if not self.is_packed:
             return grouped_matmul(x, weights, groups, self.backend, scales, share=share, gather=gated, gated=gated)
@@ -64,14 +63,10 @@ class Experts(nnx.Module):
         self.runtime = runtime
 
     def __call__(self, x: Array, live: Array) -> Array:
-        """`x [T, hidden]`. A node that isn't `live [T]` is padding, and costs no expert any work."""
-        return jax.shard_map(
-            self._on_device,
-            mesh=self.runtime.mesh,
-            in_specs=(spec(), spec(), spec(), spec("experts"), spec("experts")),
-            out_specs=spec(),
-            check_vma=False,
-        )(x, live, self.router(x, jnp.float32), self.gate_up, self.down)
+        """Takes `x [T, hidden]`. A token that isn't `live [T]` is padding, and costs no expert any work."""
+        in_specs = (spec(), spec(), spec(), spec("experts"), spec("experts"))
+        on_each = self.runtime.on_each_device(self._on_device, in_specs, spec())
+        return on_each(x, live, self.router(x, jnp.float32), self.gate_up, self.down)
 
     def _on_device(self, x: Array, live: Array, scores: Array, gate_up: Stack, down: Stack) -> Array:
         mixture, backend, here = self.mixture, self.runtime.matmul, self.sharded.experts_here

@@ -16,7 +16,7 @@ from spectre_jax.parallel.mesh import TENSOR, sharding, spec
 
 
 class Packed(nnx.Param):
-    """uint32 `[matrices, panels, words, 16]`. Each device packs its own shard of `unpacked` into whole matrices."""
+    """A weight in the CPU kernel's layout, uint32 `[matrices, panels, words, 16]`. Each device packs its own shard."""
 
     unpacked: jax.ShapeDtypeStruct  # the parameter that it stands for
 
@@ -24,7 +24,7 @@ class Packed(nnx.Param):
 def packed_param(
     shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: RuntimeConfig, dtype: str, *, stacked: bool = False
 ) -> Packed:
-    """For `[*out, in]`, of which a shard is one matrix; or if `stacked` for `[matrices, out, in]`."""
+    """The `shape` is `[*out, in]`, and a shard of it is one matrix. If `stacked`, it is `[matrices, out, in]`."""
     unpacked = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding(runtime.mesh, *axes))
     *outputs, inputs = unpacked.sharding.shard_shape(shape)
     split_axis = next((axis for axis in axes if spec(axis)[0] == TENSOR), None)
@@ -38,7 +38,7 @@ def packed_param(
 
 
 class Linear(nnx.Module):
-    """`[T, in]` to `[T, *out]`, with the weight stored output-major as `[*out, in]`."""
+    """Maps `[T, in]` to `[T, *out]`, with the weight stored output-major as `[*out, in]`."""
 
     def __init__(
         self, shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: RuntimeConfig, bias: bool = False
@@ -64,7 +64,7 @@ class Linear(nnx.Module):
         return (y if self.bias is None else y + self.bias[...]).astype(dtype)
 
     def rows(self, tokens: Array) -> Array:
-        """The weight as an embedding table: `[T]` to `[T, in]`."""
+        """Uses the weight as an embedding table, from `[T]` to `[T, in]`."""
         return self.weight[...].at[tokens].get(mode="clip")
 
 
@@ -96,13 +96,9 @@ class QuantizedLinear(nnx.Module):
             y = matmul(x, weight.reshape(-1, x.shape[1]), scales.reshape(len(scales), -1), self.runtime.matmul)
             return lax.psum(y.reshape(len(x), *weight.shape[:-1]), spec(inputs)[0] or ())
 
-        y = jax.shard_map(
-            on_device,
-            mesh=self.runtime.mesh,
-            in_specs=(spec(None, inputs), spec(*self.axes), spec(inputs, *outputs)),
-            out_specs=spec(None, *outputs),
-            check_vma=False,
-        )(x, self.weight[...], self.scales[...])
+        in_specs = (spec(None, inputs), spec(*self.axes), spec(inputs, *outputs))
+        on_each = self.runtime.on_each_device(on_device, in_specs, spec(None, *outputs))
+        y = on_each(x, self.weight[...], self.scales[...])
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -128,17 +124,13 @@ class PackedLinear(nnx.Module):
             y = packed_matmul(x, weight, math.prod(own), None if scales is None else scales.reshape(1, len(scales), -1))
             return self._sum(y.reshape(len(x), *own), inputs)
 
-        y = jax.shard_map(
-            on_device,
-            mesh=self.runtime.mesh,
-            in_specs=(spec(None, inputs), self.weight_spec, spec(inputs, *outputs)),
-            out_specs=spec(None, *outputs),
-            check_vma=False,
-        )(x, self.weight[...], None if self.scales is None else self.scales[...])
+        in_specs = (spec(None, inputs), self.weight_spec, spec(inputs, *outputs))
+        on_each = self.runtime.on_each_device(on_device, in_specs, spec(None, *outputs))
+        y = on_each(x, self.weight[...], None if self.scales is None else self.scales[...])
         return (y if self.bias is None else y + self.bias[...]).astype(dtype or x.dtype)
 
     def rows(self, tokens: Array) -> Array:
-        """The weight as an embedding table that is split by its rows: `[T]` to `[T, in]`."""
+        """Uses the weight as an embedding table that is split by its rows, from `[T]` to `[T, in]`."""
         (count, depth), mesh = self.shard_shape, self.runtime.mesh
 
         def on_device(tokens: Array, weight: Array) -> Array:
@@ -146,13 +138,11 @@ class PackedLinear(nnx.Module):
             is_here = shards == lax.axis_index(TENSOR)
             return self._sum(jnp.where(is_here[:, None], packed_rows(weight[0], rows, depth), 0), self.axes[0])
 
-        look_up = jax.shard_map(
-            on_device, mesh=mesh, in_specs=(spec(), self.weight_spec), out_specs=spec(), check_vma=False
-        )
+        look_up = self.runtime.on_each_device(on_device, (spec(), self.weight_spec), spec())
         return look_up(tokens, self.weight[...])
 
     def _sum(self, parts: Array, axis: str | None) -> Array:
-        """Over the devices that `axis` is split between."""
+        """Adds up the parts of the devices between which `axis` is split."""
         return lax.psum(parts, TENSOR) if spec(axis)[0] and self.runtime.mesh.size > 1 else parts
 
 
@@ -163,14 +153,14 @@ def _scales(shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: Runti
 def linear(
     shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: RuntimeConfig, bias: bool = False
 ) -> Linear | PackedLinear:
-    """A matrix that is never quantized."""
+    """Builds a matrix that is never quantized."""
     return (PackedLinear if runtime.packs_bfloat16 else Linear)(shape, axes, runtime, bias)
 
 
 def projection(
     shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: RuntimeConfig, bias: bool, config: ModelConfig
 ) -> Linear | PackedLinear | QuantizedLinear:
-    """One of a block's matrices, which are all that a quantized model keeps in 8 bits."""
+    """Builds one of a block's matrices. Those are all that a quantized model keeps in 8 bits."""
     if not config.quantization:
         return linear(shape, axes, runtime, bias)
     if runtime.packs_int8:

@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 from flax import nnx
 from jax import Array
 
@@ -22,7 +21,6 @@ class RMSNorm(nnx.Module):
         return rms_norm(x, self.weight[...], self.eps)
 
     def after_adding(self, residual: Array, update: Array) -> tuple[Array, Array]:
-        """The sum of two `[T, size]`, and its norm. Every device computes both in full."""
+        """Returns the sum of two `[T, size]`, and its norm. Every device computes both in full."""
         fused = functools.partial(add_and_norm, eps=self.eps, kernel=self.runtime.norm)
-        on_each = jax.shard_map(fused, mesh=self.runtime.mesh, in_specs=spec(), out_specs=spec(), check_vma=False)
-        return on_each(residual, update, self.weight[...])
+        return self.runtime.on_each_device(fused, spec(), spec())(residual, update, self.weight[...])

@@ -1,6 +1,8 @@
 """Where and how a model runs: its devices, its dtypes, and the back end of each op."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +36,7 @@ class RuntimeConfig:
     norm: Kernel = XLA  # the residual's addition, with the norm that follows it
     routing: Kernel = XLA  # of tokens to experts
     fp8_kv: bool = False
-    ep_size: int | None = None  # None is the best for the model at up to `max_running` requests
+    ep_size: int | None = None  # None picks the fastest for the model, at up to `max_running` requests
     max_running: int = 1
     graph_collectives: bool = False  # whether CUDA graphs capture all-reduces too
     packs_bfloat16: bool = False  # whether unquantized matrices stay bfloat16, packed for the CPU's kernel
@@ -50,6 +52,10 @@ class RuntimeConfig:
 
     def sharded_sizes(self, config: ModelConfig) -> ShardedSizes:
         return ShardedSizes.of(config, self.mesh.size, self.ep_size, self.max_running, self.platform)
+
+    def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """Returns `function` as a `shard_map`: it sees one device's shards, and makes its own collectives."""
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     def param(self, shape: tuple[int, ...], *axes: str | None, dtype: str | None = None) -> nnx.Param:
         kind = self.dtype if dtype is None else jnp.dtype(dtype)

@@ -1,23 +1,26 @@
 """The decoder that every family shares. Shapes are named as in `kernels_pallas.tree_attention.batch`."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from kernels_pallas.tree_attention.batch import RaggedBatch
 from spectre_jax.config.model import ModelConfig
-from spectre_jax.layers.attention import Attention, AttentionMetadata, ForwardBatch
+from spectre_jax.layers.attention import Attention, AttentionMetadata
+from spectre_jax.layers.batch import ForwardBatch, forward_batch
 from spectre_jax.layers.experts import Experts
 from spectre_jax.layers.linear import Linear, PackedLinear, linear, projection
 from spectre_jax.layers.norm import RMSNorm
 from spectre_jax.layers.runtime_config import RuntimeConfig
+from spectre_jax.layers.state import PoolSizes, StatefulModel, TokenMixer
 from spectre_jax.parallel.sharded_sizes import ShardedSizes
 
-Stream = tuple[Array, Array]  # the residual stream `[T, hidden]`, as a sum that is yet to be taken
+# The residual stream `[T, hidden]`, as two parts that are yet to be added. The next norm's kernel adds them.
+Stream = tuple[Array, Array]
 
 _PAGE_SIZE = 16
 
@@ -34,51 +37,52 @@ class MLP(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(
-        self, sharded: ShardedSizes, runtime: RuntimeConfig, sparse: bool, attention: type[Attention] = Attention
-    ) -> None:
+    """A token mixer and then an MLP or experts, each behind a norm."""
+
+    def __init__(self, sharded: ShardedSizes, runtime: RuntimeConfig, mixer: TokenMixer, *, sparse: bool) -> None:
         config = sharded.config
         self.attention_norm = RMSNorm(config.hidden_size, config.rms_norm_eps, runtime)
-        self.attention = attention(sharded, runtime)
+        self.attention = mixer
         self.mlp_norm = RMSNorm(config.hidden_size, config.rms_norm_eps, runtime)
         self.mlp = None if sparse else MLP(sharded, runtime)
         self.experts = Experts(sharded, runtime) if sparse else None
 
-    @jax.jit  # A step traces one block of each structure, and not every block.
-    def __call__(
-        self, residual: Array, update: Array, cache: Array, metadata: AttentionMetadata
-    ) -> tuple[Array, Array, Array]:
-        """The stream enters, and leaves, as a sum that is yet to be taken: each norm's kernel does one addition."""
-        residual, x = self.attention_norm.after_adding(residual, update)
-        attended, cache = self.attention(x, cache, metadata)
-        residual, x = self.mlp_norm.after_adding(residual, attended)
+    @jax.jit  # A pass traces one block of each structure, and not every block.
+    def __call__(self, stream: Stream, state: Any, metadata: AttentionMetadata) -> tuple[Stream, Any]:
+        residual, x = self.attention_norm.after_adding(*stream)
+        mixed, state = self.attention(x, state, metadata)
+        residual, x = self.mlp_norm.after_adding(residual, mixed)
         if self.experts is not None:
-            return residual, self.experts(x, metadata.live), cache
+            return (residual, self.experts(x, metadata.live)), state
         assert self.mlp is not None
-        return residual, self.mlp(x), cache
+        return (residual, self.mlp(x)), state
 
 
 def run_blocks(
-    blocks: Iterable[Block], stream: Stream, caches: list[Array], metadata: AttentionMetadata
-) -> tuple[Stream, list[Array], list[Array]]:
-    """Returns the stream after the last block, its sum as it enters each block, and the blocks' caches."""
-    residual, update = stream
+    blocks: Iterable[Block], stream: Stream, states: list[Any], metadata: AttentionMetadata
+) -> tuple[Stream, list[Array], list[Any]]:
+    """Returns the stream after the last block, its sum as it enters each block, and the blocks' new states."""
     entering, written = [], []
-    for block, cache in zip(blocks, caches, strict=True):
-        entering.append(residual + update)
-        residual, update, cache = block(residual, update, cache, metadata)
-        written.append(cache)
-    return (residual, update), entering, written
+    for block, state in zip(blocks, states, strict=True):
+        entering.append(stream[0] + stream[1])
+        stream, state = block(stream, state, metadata)
+        written.append(state)
+    return stream, entering, written
 
 
-class Decoder(nnx.Module):
+class Decoder(StatefulModel):
     def __init__(self, config: ModelConfig, runtime: RuntimeConfig) -> None:
         if runtime.widens:
             config = dataclasses.replace(config, quantization=None)
         sharded, sparse = runtime.sharded_sizes(config), config.mixture.layers if config.mixture else ()
         table = ((sharded.vocab_size, config.hidden_size), ("vocab", "hidden"))
         self.embedding = linear(*table, runtime)
-        self.blocks = nnx.List([Block(sharded, runtime, layer in sparse) for layer in range(config.num_layers)])
+        self.blocks = nnx.List(
+            [
+                Block(sharded, runtime, Attention(sharded, runtime), sparse=layer in sparse)
+                for layer in range(config.num_layers)
+            ]
+        )
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, runtime)
         self.head = None if config.tied_embeddings else linear(*table, runtime)
         self.config = config
@@ -90,54 +94,39 @@ class Decoder(nnx.Module):
         return self.embedding if self.head is None else self.head
 
     @property
-    def kv_bytes_per_token(self) -> int:
-        """Over all layers and devices."""
-        elements = self.config.num_layers * self.sharded.kv_heads * 2 * self.config.head_dim
-        return elements * self.runtime.kv_dtype.itemsize
+    def mixers(self) -> list[TokenMixer]:
+        return [block.attention for block in self.blocks]
 
     def __call__(
-        self, nodes: ForwardBatch, caches: list[Array], *, decode_only: bool = False
-    ) -> tuple[Array, list[Array]]:
-        """Returns hidden states `[T, hidden]`, and each layer's cache with the nodes' KV written in.
+        self, batch: ForwardBatch, states: list[Any], *, feature_layers: Sequence[int] = (), decode_only: bool = False
+    ) -> tuple[Array, list[Array], list[Any]]:
+        """Returns the hidden states `[T, hidden]`, the stream as it enters each of `feature_layers`, and the states.
 
-        `decode_only` promises at most one node for each sequence, which allows the smallest tiles.
+        `decode_only` promises at most one token for each sequence, which allows the smallest tiles.
         """
-        hidden, _, caches = self._run(nodes, caches, decode_only)
-        return hidden, caches
+        stream, metadata = self.embed(batch, decode_only=decode_only)
+        stream, entering, states = run_blocks(self.blocks, stream, states, metadata)
+        return self.final_norm(stream), [entering[layer] for layer in feature_layers], states
 
-    def with_features(
-        self, nodes: ForwardBatch, caches: list[Array], layers: tuple[int, ...]
-    ) -> tuple[Array, Array, list[Array]]:
-        """Also returns the residual stream as it enters each of `layers`, side by side: `[T, len(layers) * hidden]`."""
-        hidden, entering, caches = self._run(nodes, caches, decode_only=False)
-        return hidden, jnp.concatenate([entering[layer] for layer in layers], axis=1), caches
-
-    def _run(
-        self, nodes: ForwardBatch, caches: list[Array], decode_only: bool
-    ) -> tuple[Array, list[Array], list[Array]]:
-        stream, metadata = self.embed(nodes, decode_only=decode_only)
-        stream, entering, caches = run_blocks(self.blocks, stream, caches, metadata)
-        return self.final_norm(stream), entering, caches
-
-    def embed(self, nodes: ForwardBatch, *, decode_only: bool = False) -> tuple[Stream, AttentionMetadata]:
-        metadata = AttentionMetadata.of(nodes, self.sharded, self.runtime, decode_only=decode_only)
-        update = self.embedding.rows(nodes.tokens)
+    def embed(self, batch: ForwardBatch, *, decode_only: bool = False) -> tuple[Stream, AttentionMetadata]:
+        metadata = AttentionMetadata.of(batch, self.sharded, self.runtime, decode_only=decode_only)
+        update = self.embedding.rows(batch.tokens)
         return (jnp.zeros_like(update), update), metadata
 
     def final_norm(self, stream: Stream) -> Array:
         return self.norm.after_adding(*stream)[1]
 
     def logits(self, hidden: Array) -> Array:
-        """`[R, hidden]` to float32 `[R, vocab]`, with -inf for the padding that evens out the shards."""
+        """Maps `[R, hidden]` to float32 `[R, vocab]`, with -inf for the padding that evens out the shards."""
         logits = self.output_layer(hidden, jnp.float32)
         return jnp.where(jnp.arange(self.sharded.vocab_size) < self.config.vocab_size, logits, -jnp.inf)
 
 
 @jax.jit
 def prompt_logits(model: Decoder, tokens: Array) -> Array:
-    """`[T]` to `[T, vocab]`."""
-    config, slots, pages = model.config, jnp.arange(len(tokens)), -(-len(tokens) // _PAGE_SIZE)
-    batch = RaggedBatch(jnp.array([len(tokens)]), jnp.arange(pages)[None], slots + 1, 0 * slots)
-    cache = jnp.zeros((pages, model.sharded.kv_heads, _PAGE_SIZE, 2 * config.head_dim), model.runtime.kv_dtype)
-    hidden, _ = model(ForwardBatch(tokens, slots, slots, batch), [cache] * config.num_layers)
-    return model.logits(hidden)[:, : config.vocab_size]
+    """Returns the logits `[T, vocab]` of a whole prompt `[T]`, outside any engine."""
+    pool = PoolSizes(-(-len(tokens) // _PAGE_SIZE), _PAGE_SIZE, max_running=1)
+    page_table, positions = jnp.arange(pool.num_pages)[None], jnp.arange(len(tokens))
+    batch = forward_batch(pool, page_table, jnp.array([len(tokens)]), tokens, positions)
+    states = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), model.state_specs(pool))
+    return model.logits(model(batch, states)[0])[:, : model.config.vocab_size]

@@ -4,14 +4,15 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-# Words. XLA may hand a kernel the address of a part instead of a copy, and Mosaic GPU refuses one that isn't aligned.
-_ALIGNMENT = 64
+# XLA may hand a kernel the address of a part instead of a copy, and Mosaic GPU refuses one that isn't aligned.
+_ALIGNMENT = 64  # words
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,22 +27,31 @@ class Layout:
         starts = itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
-    def empty(self) -> np.ndarray:
-        return np.zeros(self._spans[-1].stop, np.int32)
+    @property
+    def size(self) -> int:
+        return self._spans[-1].stop
 
     def allocate(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """A buffer of zeros, and views of its parts."""
-        buffer = self.empty()
+        """Returns a buffer of zeros, and views of its parts."""
+        buffer = np.zeros(self.size, np.int32)
         return buffer, self.split(buffer)
 
     def split(self, buffer: Any) -> dict[str, Any]:
         spans = zip(self.shapes.items(), self._spans, strict=True)
         return {name: buffer[span].reshape(shape) for (name, shape), span in spans}
 
-    def join(self, parts: dict[str, Array]) -> Array:
-        """Undoes `sharded`, on the device."""
-        *flat, last = (parts[name].astype(jnp.int32).ravel() for name in self.shapes)
-        return jnp.concatenate([*(jnp.pad(part, (0, -part.size % _ALIGNMENT)) for part in flat), last])
+    def join(self, parts: Sequence[Any]) -> Any:
+        """Undoes `split`, on the host or on the device. A part that is too small is padded with zeros."""
+        if isinstance(parts[0], np.ndarray):
+            buffer, views = self.allocate()
+            for view, part in zip(views.values(), parts, strict=True):
+                view[tuple(map(slice, part.shape))] = part
+            return buffer
+        flat = []
+        for shape, part in zip(self.shapes.values(), parts, strict=True):
+            whole = jnp.pad(part, [(0, size - own) for size, own in zip(shape, part.shape, strict=True)]).ravel()
+            flat.append(jnp.pad(whole.astype(jnp.int32), (0, -whole.size % _ALIGNMENT)))
+        return jnp.concatenate(flat)[: self.size]
 
 
 def as_float(bits: Array) -> Array:

@@ -1,9 +1,11 @@
-"""Turns batches into calls of the compiled programs, and their results into tokens."""
+"""Turns the scheduler's batches into calls of the compiled programs."""
 
+import collections
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from spectre_jax.core.batch import (
@@ -20,83 +22,57 @@ from spectre_jax.core.batch import (
 )
 from spectre_jax.core.params import MAX_LISTED_LOGPROBS
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
-from spectre_jax.core.tree import MAX_DRAFT
-from spectre_jax.runner import local_inputs, packing, warm_up
-from spectre_jax.runner.device_state import pack_updates
-from spectre_jax.runner.draft_selection import pack_proposal
-from spectre_jax.runner.grammar_masks import grammar_masks
-from spectre_jax.runner.pending_step import PendingStep, read_output
-from spectre_jax.runner.prompt_scoring import scoring_calls
-from spectre_jax.runner.step_inputs import pack_step
-from spectre_jax.runner.warm_up import NO_BUFFER
-from spectre_jax.runner.worker import ModelWorker
+from spectre_jax.runner.programs import inputs, local, passes, remote, requests, sampling, selection
+from spectre_jax.runner.results import PendingStep, grammar_masks, read_output
+from spectre_jax.runner.worker import SWAP_WEIGHTS, ModelWorker
 from spectre_jax.sampling.masks import mask_chunks
 from spectre_jax.sampling.penalties import pack_loads
 
-_TIMED_STEPS = 4  # of the local source, in one call
+_TIMED_STEPS = 4  # of the local drafter, in one call
+
+Results = dict[str, list[Any]]  # by program, in the order of the calls
 
 
 class ModelRunner:
     """The device runs calls in the order in which they are made. The caller has reserved the pages."""
 
-    def __init__(self, worker: ModelWorker, announce: Callable[[Call], None] = lambda _: None) -> None:
-        """`announce` passes each call on to the other hosts."""
+    def __init__(self, worker: ModelWorker, announce: Callable[[Sequence[Call]], None] = lambda _: None) -> None:
+        """`announce` passes calls on to the other hosts, as one message."""
         self.worker = worker
-        self.scheduler_config = worker.scheduler_config
+        self.scheduler_config = config = worker.programs.config
+        self._programs = worker.programs
         self._announce = announce
-        self._has_draft_model = self.scheduler_config.catches_up
-        self._listed = np.zeros((self.scheduler_config.max_running, MAX_LISTED_LOGPROBS), np.int32)  # by slot
+        self._listed = np.zeros((config.max_running, MAX_LISTED_LOGPROBS), np.int32)  # by request index
 
     def dispatch(self, batch: Batch) -> PendingStep:
-        """Queues a step, and waits for nothing. If it `awaits_masks`, `sample` must be the next to queue anything."""
-        config = self.scheduler_config
-        for buffer in pack_updates(batch.admitted, batch.new_pages, config):
-            self._call("update", 0, buffer)
-        self._load_options(batch.admitted)
-        self._copy(batch.copies.before)
-        if batch.proposal.candidates:
-            trees = config.candidate_bucket(len(batch.proposal.candidates))
-            self._call("select", trees, pack_proposal(batch.proposal, trees, config))
-        local_seconds = self._draft_locally(batch) if config.local else 0.0
+        """Queues a step without waiting. If it `awaits_masks`, `sample` must be the next to queue anything."""
+        config, proposal = self.scheduler_config, batch.proposal
+        calls = [*self._start_requests(batch), *self._copy(batch.copies.before)]
+        if proposal.candidates:
+            trees = config.candidate_bucket(len(proposal.candidates))
+            calls.append(selection.select.call(trees, selection.pack_proposal(proposal, trees, config)))
+        step = PendingStep(batch, [index for index, request in enumerate(batch.sampled) if request.sampling.special])
+        if proposal.local and proposal.local.timed:
+            self._run(calls)
+            step.local_seconds, calls = self._time_local_draft(batch), []
+        elif config.local:
+            calls += self._draft_locally(batch)
 
-        special = [index for index, request in enumerate(batch.sampled) if request.sampling.special]
-        step = PendingStep(batch, special, *self._forward(batch, config.bucket(batch.num_nodes)))
-        step.local_seconds = local_seconds
+        size = config.bucket(batch.num_nodes)
+        calls += [inputs.prepare.call(size, inputs.pack_step(batch, size, config)), *self._forward(size)]
         if batch.sampled:
-            self._call("logits", config.coarse_bucket(batch.num_rows))
-            step.awaits_masks = any(batch.sampled[index].sampling.grammar for index in special)
-            if not step.awaits_masks:
-                self.sample(step)
-        else:
-            self._score_prompts(step)
-            self._extend_local(batch)
+            calls.append(passes.logits.call(config.coarse_bucket(batch.num_rows)))
+            step.awaits_masks = any(batch.sampled[index].sampling.grammar for index in step.special)
+        if not step.awaits_masks:
+            calls += self._finish(step)
+        results = self._run(calls)
+        (step.rows,), (step.result,) = results[inputs.prepare.name], results[self._programs.passes[size][-1].name]
+        self._fetch(step, results)
         return step
 
     def sample(self, step: PendingStep) -> None:
         """Queues the rest of a step. A grammar's masks need the tokens of every earlier step to be committed."""
-        batch, size = step.batch, self.scheduler_config.coarse_bucket(step.batch.num_rows)
-        special = [batch.sampled[index].sampling for index in step.special]
-        if any(sampling.penalized for sampling in special):
-            self._call("penalize", size)
-        if step.awaits_masks:
-            requests = {index: batch.sampled[index] for index in step.special}
-            masks, step.errors = grammar_masks(requests, step.rows, self.scheduler_config.vocab_size)
-            for buffer in mask_chunks(masks, size, self.scheduler_config.vocab_size):
-                self._call("mask", size, buffer)
-        step.result = self._call("sample", size)
-        step.result.copy_to_host_async()
-        for anew in sorted({each.needs_raw_logits for each in special if each.params.logprobs is not None}):
-            if anew:
-                self._call("logits", size)
-            step.logprobs[anew] = self._call("logprobs", size)
-            step.logprobs[anew].copy_to_host_async()
-        self._score_prompts(step)
-        # An accepted chain lies where plain decoding would have put it already.
-        proposal = batch.proposal
-        if proposal.max_fan > 1 and (proposal.local or not all(each.tree.is_chain for each in proposal.candidates)):
-            self._call("compact", size)
-        self._extend_local(batch)
-        self._copy(batch.copies.after)
+        self._fetch(step, self._run(list(self._finish(step))))
         step.awaits_masks = False
 
     def wait(self, step: PendingStep) -> None:
@@ -107,146 +83,193 @@ class ModelRunner:
     def collect(self, step: PendingStep) -> RunnerOutput:
         return read_output(step)
 
+    def _run(self, calls: Sequence[Call]) -> Results:
+        """The other hosts hear of all the calls first, since any of them may wait in a collective."""
+        results = collections.defaultdict(list)
+        if calls:
+            self._announce(calls)
+        for call, result in zip(calls, self.worker.run(calls), strict=True):
+            if result is not None:
+                results[call.program].append(result)
+        return results
+
+    def _start_requests(self, batch: Batch) -> Iterator[Call]:
+        """Uploads the step's new pages and requests, with the penalties and listed token ids of any that has them."""
+        for buffer in requests.pack_updates(batch.admitted, batch.new_pages, self.scheduler_config):
+            yield requests.update.call(0, buffer)
+        for request in batch.admitted:
+            for buffer in pack_loads(request) if request.sampling.penalized else ():
+                yield sampling.load_penalties.call(0, buffer)
+            if listed := request.sampling.params.token_ids_logprob:
+                self._listed[request.index, : len(listed)] = listed
+        if any(request.sampling.params.token_ids_logprob for request in batch.admitted):
+            yield sampling.set_listed.call(0, self._listed.flatten())
+
+    def _forward(self, size: int) -> list[Call]:
+        return [program.call(size) for program in self._programs.passes[size]]
+
+    def _commit(self, size: int) -> list[Call]:
+        return [program.call(size) for program in self._programs.commits]
+
+    def _finish(self, step: PendingStep) -> Iterator[Call]:
+        """Yields all that follows a step's logits."""
+        config, batch, proposal = self.scheduler_config, step.batch, step.batch.proposal
+        size = config.coarse_bucket(batch.num_rows)
+        if batch.sampled:
+            yield from self._sample(step, size)
+        if batch.scored:  # It replaces the step's logits, so it comes after all that reads those.
+            yield from self._score_prompts(batch)
+        # An accepted chain lies where plain decoding would have put it already.
+        if proposal.max_fan > 1 and (proposal.local or not all(each.tree.is_chain for each in proposal.candidates)):
+            yield from self._commit(size) if batch.sampled else ()
+        # The drafter comes last, so that the step's tokens don't wait for it.
+        if config.extends_every_step:
+            yield local.local_extend.call(config.bucket(batch.num_nodes), local.pack_next_token(batch.prefills))
+        elif config.catches_up and (chunks := [chunk for chunk in batch.prefills if chunk.end > chunk.start]):
+            size = config.coarse_bucket(sum(chunk.end - chunk.start for chunk in chunks))
+            yield local.local_catch_up.call(size, local.pack_chunks(chunks, size, config))
+        yield from self._copy(batch.copies.after)
+
+    def _sample(self, step: PendingStep, size: int) -> Iterator[Call]:
+        special: dict[int, Request] = {index: step.batch.sampled[index] for index in step.special}
+        if any(request.sampling.penalized for request in special.values()):
+            yield sampling.penalize.call(size)
+        if step.awaits_masks:
+            vocab_size = self.scheduler_config.vocab_size
+            masks, step.errors = grammar_masks(special, step.rows, vocab_size)
+            yield from (sampling.mask.call(size, buffer) for buffer in mask_chunks(masks, size, vocab_size))
+        yield sampling.sample.call(size)
+        for needs_raw_logits in step.logprob_kinds:
+            if needs_raw_logits:
+                yield passes.logits.call(size)
+            yield sampling.logprobs.call(size)
+
+    def _score_prompts(self, batch: Batch) -> Iterator[Call]:
+        """Prompt logprobs go a block at a time, so the device never holds more logits than in a verify."""
+        config, spans = self.scheduler_config, batch.scored
+        from_last = np.concatenate([span.from_last - np.arange(span.end - span.start) for span in spans])
+        tokens = np.concatenate([span.request.sequence.tokens[span.start + 1 : span.end + 1] for span in spans])
+        indices = np.concatenate([np.full(span.end - span.start, span.request_index) for span in spans])
+        for first in range(0, len(tokens), config.verified_rows):
+            block = slice(first, first + config.verified_rows)
+            size, picked = config.coarse_bucket(len(tokens[block])), np.zeros(config.scored_rows, np.int32)
+            picked[: len(tokens[block])] = from_last[block]
+            yield passes.pick.call(config.kept_nodes(config.bucket(batch.num_nodes)), picked)
+            yield passes.logits.call(size)
+            yield sampling.set_result.call(size, sampling.pack_prompt_rows(tokens[block], indices[block], size))
+            yield sampling.logprobs.call(size)
+
+    def _fetch(self, step: PendingStep, results: Results) -> None:
+        """Starts to copy to the host what `collect` will read."""
+        if sampled := results[sampling.sample.name]:
+            step.result = sampled[0]
+            step.result.copy_to_host_async()
+        if tables := results[sampling.logprobs.name]:
+            for table in tables:
+                table.copy_to_host_async()
+            step.logprobs = dict(zip(step.logprob_kinds, tables, strict=False))
+            step.prompt_logprobs = tables[len(step.logprobs) :]
+
+    def _copy(self, moves: list[Move]) -> Iterator[Call]:
+        """Copies KV between requests, in the target's cache and in the local drafter's."""
+        config, size = self.scheduler_config, self.scheduler_config.most_moves
+        for start in range(0, len(moves), size):
+            yield passes.set_moves.call(size, passes.pack_moves(moves[start : start + size], size, config))
+            yield from self._commit(size)
+            if config.local:
+                yield local.local_compact.call(size)
+
+    def _draft_locally(self, batch: Batch, count: int = 0) -> Iterator[Call]:
+        config = self.scheduler_config
+        for catch_up in batch.catch_ups:
+            size = config.coarse_bucket(catch_up.num_nodes)
+            yield local.local_catch_up.call(size, local.pack_catch_up(catch_up, size, config))
+        if draft := batch.proposal.local:
+            count = count or config.local_bucket(len(draft.requests))
+            yield local.local_draft.call(count, local.pack_local_draft(batch.proposal, draft, count, config))
+
+    def _time_local_draft(self, batch: Batch, count: int = 0) -> float:
+        start = time.perf_counter()
+        (drafts,) = self._run(list(self._draft_locally(batch, count)))[local.local_draft.name]
+        drafts.counts.block_until_ready()
+        return time.perf_counter() - start
+
+    # Drafting for remote targets.
+
     def prefill(self, chunks: dict[PagedSequence, int]) -> None:
-        """For a drafter: computes the KV of each sequence's next tokens."""
-        nodes = self.scheduler_config.bucket(sum(chunks.values()))
-        self._call("forward", nodes, packing.pack_prefill(chunks, nodes, self.scheduler_config)).block_until_ready()
+        """Computes the KV of so many of each sequence's next tokens."""
+        size = self.scheduler_config.bucket(sum(chunks.values()))
+        upload = remote.set_inputs.call(size, remote.pack_prefill(chunks, size, self.scheduler_config))
+        calls = [upload, *self._forward(size)]
+        self._run(calls)[calls[-1].program][0].block_until_ready()
 
     def grow(self, expansions: list[Expansion]) -> list[TopTokens]:
-        """For a drafter: what may follow each node."""
-        count = sum(len(expansion.nodes) for expansion in expansions)
-        nodes, rows = self.scheduler_config.bucket(count), self.scheduler_config.coarse_bucket(count)
-        self._call("forward", nodes, packing.pack_expansions(expansions, nodes, self.scheduler_config))
-        self._call("logits", rows)
-        tokens, probs = np.asarray(self._call("guess", rows, packing.pack_guess(expansions, rows)))[:, :count]
+        """Returns the draft tokens that may follow each node."""
+        config, count = self.scheduler_config, sum(len(expansion.nodes) for expansion in expansions)
+        size, rows = config.bucket(count), config.coarse_bucket(count)
+        calls = [remote.set_inputs.call(size, remote.pack_expansions(expansions, size, config)), *self._forward(size)]
+        calls += [passes.logits.call(rows), remote.top_tokens.call(rows, remote.pack_sampling(expansions, rows))]
+        tokens, probs = np.asarray(self._run(calls)[remote.top_tokens.name][0])[:, :count]
         pairs = zip(tokens.tolist(), probs.view(np.float32).tolist(), strict=True)
         return [list(zip(*pair, strict=True)) for pair in pairs]
 
+    def draft(self, jobs: list[tuple[PagedSequence, SamplingMetadata, int]]) -> list[list[int]]:
+        """Continues each sequence, which has one uncomputed token, by a chain of its number of steps, at least one."""
+        config, rows = self.scheduler_config, self.scheduler_config.coarse_bucket(len(jobs))
+        longest_first = sorted(jobs, key=lambda job: -job[2])  # A ragged batch has its padding at the end.
+        roots = [Expansion(each, own, 1.0, [DraftNode(each.tokens[-1], 0, 0, 1)]) for each, own, _ in longest_first]
+        calls = [remote.set_inputs.call(rows, remote.pack_expansions(roots, rows, config))]
+        from_roots = remote.pack_sampling(roots, rows)
+        for depth in range(longest_first[0][2]):
+            buffer = remote.pack_chain_step(from_roots, depth, sum(steps > depth + 1 for *_, steps in jobs), rows)
+            calls += [*self._forward(rows), passes.logits.call(rows), remote.extend_chains.call(rows, buffer)]
+        by_depth = self._run(calls)[remote.extend_chains.name]
+        for tokens in by_depth:
+            tokens.copy_to_host_async()
+        chains = dict(zip((root.sequence for root in roots), np.transpose(by_depth).tolist(), strict=False))
+        return [chains[sequence][:steps] for sequence, _, steps in jobs]
+
     def move(self, moves: list[Move]) -> None:
-        """For a drafter. No move may read what an earlier one writes."""
-        config = self.scheduler_config
+        """Moves KV within the cache. No move may read what an earlier one writes."""
+        config, calls = self.scheduler_config, []
         for start in range(0, len(moves), config.scored_rows):
             chunk = moves[start : start + config.scored_rows]
             size = config.coarse_bucket(len(chunk))
-            self._call("compact", size, packing.pack_moves(chunk, size, config))
+            calls += [passes.set_moves.call(size, passes.pack_moves(chunk, size, config)), *self._commit(size)]
+        self._run(calls)
 
-    def draft(self, jobs: list[tuple[PagedSequence, SamplingMetadata, int]]) -> list[list[int]]:
-        """For a drafter: continues each sequence, which has one uncomputed token, by its number of steps."""
-        rows = self.scheduler_config.coarse_bucket(len(jobs))
-        if ("draft", rows) not in self.worker.programs:
-            return self._draft_by_passes(jobs)
-        order = sorted(range(len(jobs)), key=lambda index: -jobs[index][2])
-        buffer = packing.pack_draft([jobs[index] for index in order], rows, self.scheduler_config)
-        by_job = np.asarray(self._call("draft", rows, buffer)).T[np.argsort(order)]
-        return [tokens[:steps].tolist() for tokens, (_, _, steps) in zip(by_job, jobs, strict=True)]
-
-    def _draft_by_passes(self, jobs: list[tuple[PagedSequence, SamplingMetadata, int]]) -> list[list[int]]:
-        """Where a pass is several programs, the host has to loop. A chain is a tree with one node at each depth."""
-        chains = [sequence.tokens[-1:] for sequence, _, _ in jobs]
-        for depth in range(max(steps for _, _, steps in jobs)):
-            growing = [(job, chain) for job, chain in zip(jobs, chains, strict=True) if depth < job[2]]
-            expansions = [
-                Expansion(sequence, sampling, 1.0, [DraftNode(chain[-1], depth, depth, (2 << depth) - 1)])
-                for (sequence, sampling, _), chain in growing
-            ]
-            for (_, chain), guesses in zip(growing, self.grow(expansions), strict=True):
-                chain.append(guesses[0][0])
-        return [chain[1:] for chain in chains]
+    # Start-up and weight updates.
 
     def swap_weights(self) -> None:
-        """Every host's worker has the new ones staged."""
-        self._call("swap_weights", 0)
+        """Every host's worker must have the new ones staged."""
+        self._run([SWAP_WEIGHTS])
 
     def warm_up(self) -> None:
-        """Runs every program once, so that a lack of memory shows now, and first calls' set-up is done with."""
-        for call in warm_up.every_program(self.scheduler_config, self.worker.programs):
-            if (result := self._call(*call)) is not None:
-                result.block_until_ready()
+        """Runs every program, so that a lack of memory shows now, and no request pays for a first call."""
+        for call in self._programs.warm_up_calls():
+            jax.block_until_ready(self._run([call])[call.program])
         self.worker.wait()
 
     def time_passes(self) -> dict[int, float]:
-        """After `warm_up`: the seconds of a step with no live node, for each bucket that a verify can have."""
+        """Returns the seconds of an idle step, for each bucket that a verify can have. Call it after `warm_up`."""
         config, timed = self.scheduler_config, {}
-        for size in (size for size in config.coarse_buckets if size <= config.verified_rows):
+        for size in config.coarse_buckets_for(config.verified_rows):
             start = time.perf_counter()
-            for call in warm_up.idle_pass(size, config):
-                self._call(*call)
-            self._call("logits", size)
-            self._call("sample", size).block_until_ready()
+            calls = [inputs.prepare.idle_call(config, size), *self._forward(size)]
+            calls += [local.local_extend.idle_call(config, size)] if config.extends_every_step else []
+            calls += [passes.logits.call(size), sampling.sample.call(size)]
+            self._run(calls)[sampling.sample.name][0].block_until_ready()
             timed[size] = time.perf_counter() - start
         sizes = [size for size in config.buckets if size <= config.verified_rows]
         return dict(zip(sizes, np.interp(sizes, list(timed), list(timed.values())).tolist(), strict=True))
 
     def time_local_passes(self) -> dict[int, float]:
-        """After `warm_up`: the seconds of one of the local source's passes, by the count of requests."""
+        """Returns the seconds of one pass of the local drafter, by the count of requests. Call it after `warm_up`."""
         config, seconds = self.scheduler_config, {}
-        for count in config.local_buckets if config.local else ():
-            is_block = config.local and config.local.block_size
-            steps = min(config.local_depth(count), MAX_DRAFT if is_block else _TIMED_STEPS)
-            local = LocalDraft((), steps, 1, timed=True)
-            catch_ups = [CatchUp(num_nodes=count)] if self._has_draft_model else []
-            elapsed = self._draft_locally(Batch(proposal=Proposal(local=local), catch_ups=catch_ups), count)
-            seconds[count] = elapsed if is_block else elapsed / steps
+        assert config.local
+        for count in config.local_buckets:
+            steps = min(config.local_depth(count), max(_TIMED_STEPS, config.local.block_depth))
+            catch_ups = [CatchUp(num_nodes=count)] if config.catches_up else []
+            batch = Batch(proposal=Proposal(local=LocalDraft((), steps, 1)), catch_ups=catch_ups)
+            seconds[count] = self._time_local_draft(batch, count) / config.local.passes(steps)
         return seconds
-
-    def _load_options(self, admitted: Sequence[Request]) -> None:
-        """Those that only some requests have."""
-        for request in admitted:
-            for buffer in pack_loads(request) if request.sampling.penalized else ():
-                self._call("load_penalties", 0, buffer)
-            if listed := request.sampling.params.token_ids_logprob:
-                self._listed[request.index, : len(listed)] = listed
-        if any(request.sampling.params.token_ids_logprob for request in admitted):
-            self._call("list_tokens", 0, self._listed.flatten())
-
-    def _score_prompts(self, step: PendingStep) -> None:
-        """It replaces the step's logits, so it comes after all that reads those."""
-        batch, config = step.batch, self.scheduler_config
-        for call in scoring_calls(batch.scored, config.bucket(batch.num_nodes), config) if batch.scored else ():
-            result = self._call(*call)
-            if call.program == "logprobs":
-                result.copy_to_host_async()
-                step.prompt_logprobs.append(result)
-
-    def _draft_locally(self, batch: Batch, count: int = 0) -> float:
-        """Returns the seconds that it took, if it is to be timed. Otherwise it waits for nothing."""
-        config, local, start = self.scheduler_config, batch.proposal.local, time.perf_counter()
-        for catch_up in batch.catch_ups:
-            nodes = config.coarse_bucket(catch_up.num_nodes)
-            self._call("local_extend", nodes, local_inputs.pack_catch_up(catch_up, nodes, config))
-        if not local:
-            return 0.0
-        count = count or config.local_bucket(len(local.requests))
-        drafted = self._call("local_draft", count, local_inputs.pack_local_draft(batch.proposal, local, count, config))
-        if not local.timed:
-            return 0.0
-        drafted.block_until_ready()
-        return time.perf_counter() - start
-
-    def _extend_local(self, batch: Batch) -> None:
-        """Comes last in a step, so that its tokens don't wait for it."""
-        config = self.scheduler_config
-        if config.extends_every_step:
-            self._call("local_extend", config.bucket(batch.num_nodes), local_inputs.pack_next_token(batch.prefills))
-        elif self._has_draft_model and (chunks := [chunk for chunk in batch.prefills if chunk.end > chunk.start]):
-            nodes = config.coarse_bucket(sum(chunk.end - chunk.start for chunk in chunks))
-            self._call("local_extend", nodes, local_inputs.pack_chunks(chunks, nodes, config))
-
-    def _copy(self, moves: list[Move]) -> None:
-        """In the target's cache and in the local source's."""
-        config = self.scheduler_config
-        for start in range(0, len(moves), config.most_moves):
-            buffer = packing.pack_moves(moves[start : start + config.most_moves], config.most_moves, config)
-            self._call("compact", config.most_moves, buffer)
-            if config.local:
-                self._call("local_compact", config.most_moves, buffer)
-
-    def _forward(self, batch: Batch, nodes: int) -> tuple[Any, Any]:
-        """Returns the step's `LogitRows` and its hidden states."""
-        rows = self._call("prepare", nodes, pack_step(batch, nodes, self.scheduler_config))
-        return rows, self._call("forward", nodes)
-
-    def _call(self, program: str, bucket: int, buffer: np.ndarray = NO_BUFFER) -> Any:
-        call = Call(program, bucket, buffer)
-        self._announce(call)
-        return self.worker.call(call)

@@ -12,16 +12,17 @@ import jax.numpy as jnp
 
 from kernels_pallas.triton_offsets import MOST_ELEMENTS, is_reachable
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.config.scheduler import LocalDrafterConfig, SchedulerConfig, buckets_up_to
+from spectre_jax.config.scheduler import SchedulerConfig, buckets_up_to
 from spectre_jax.core.errors import InputError, SpectreError, first_line
-from spectre_jax.core.tree import MAX_DRAFT, MAX_FAN, MAX_GROWN, MAX_NODES
+from spectre_jax.core.tree import MAX_GROWN, MAX_NODES
 from spectre_jax.layers.runtime_config import RuntimeConfig
+from spectre_jax.layers.state import PoolSizes
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.models.drafters.loading import LocalModel, feature_layers
+from spectre_jax.models.drafters.base import LocalDrafter, TreeShape
 from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, PLATFORM_DEFAULTS, PlatformDefaults, page_size_for
 from spectre_jax.platform.devices import Footprint
 from spectre_jax.platform.host import host_bytes
-from spectre_jax.runner.device_state import state_spec
+from spectre_jax.runner.programs.program_set import ProgramSet
 
 _CPU_POOL_BYTES = 1 << 30
 _CPU_PREFILL_CHUNK = 128
@@ -42,12 +43,12 @@ def choose_scheduler_config(
     device_bytes: float | None = None,
     *,
     drafts: bool = False,
-    local: LocalModel | None = None,
+    local: LocalDrafter | None = None,
 ) -> SchedulerConfig:
     """`device_bytes` is what JAX may use of each device, for hardware that isn't here to be asked.
 
-    A `local` source shares that memory, and its KV pool holds as many tokens as the target's. The steps' memory is an
-    estimate, which `step_memory` replaces with the compiler's figure.
+    A `local` drafter shares that memory, and its KV pool holds as many tokens as the target's. The steps' memory is an
+    estimate, which `fit_pool_to_steps` replaces with the compiler's figure.
     """
     steps = _without_pool(model, options, device_bytes, drafts, local)
     return with_pool(steps, model, options, local, device_bytes)
@@ -57,7 +58,7 @@ def with_pool(
     steps: SchedulerConfig,
     model: Decoder,
     options: EngineOptions,
-    local: LocalModel | None,
+    local: LocalDrafter | None,
     device_bytes: float | None,
     temporary_bytes: int | None = None,
 ) -> SchedulerConfig:
@@ -101,8 +102,28 @@ def with_pool(
     return dataclasses.replace(steps, num_pages=num_pages, context_length=min(context, capacity))
 
 
-def static_share(model: Decoder, local: LocalModel | None, config: SchedulerConfig) -> float:
-    """The `mem_fraction_static` that the weights and the pool come to, rounded up. On a CPU, of the hosts' memory."""
+def fit_pool_to_steps(
+    model: Decoder,
+    options: EngineOptions,
+    estimated: SchedulerConfig,
+    local: LocalDrafter | None = None,
+    device_bytes: float | None = None,
+) -> SchedulerConfig:
+    """Sizes the pool by what the compiler says that the largest steps need.
+
+    The estimate from `choose_scheduler_config` stands on a CPU, and where an option sizes the pool.
+    """
+    if model.runtime.platform == "cpu" or options.max_total_tokens or options.mem_fraction_static is not None:
+        return estimated
+    programs = ProgramSet(model, estimated, local)
+    keys = [key for key, lowering in programs.largest().items() if lowering.program.sizes_pool]
+    analyses = [program.memory_analysis() for program in programs.compile(keys).result().values()]
+    temporary_bytes = max((each.temp_size_in_bytes for each in analyses if each), default=None)
+    return with_pool(estimated, model, options, local, device_bytes, temporary_bytes)
+
+
+def static_share(model: Decoder, local: LocalDrafter | None, config: SchedulerConfig) -> float:
+    """Returns the `mem_fraction_static` that the weights and the pool come to. A CPU's memory is its host's."""
     runtime, shards = model.runtime, model.runtime.mesh.size
     memory = host_bytes() * jax.process_count() if runtime.platform == "cpu" else shards * _bytes_limit(runtime)
     token_bytes = sum(each.kv_bytes_per_token for each in (model, local) if each is not None)
@@ -111,7 +132,7 @@ def static_share(model: Decoder, local: LocalModel | None, config: SchedulerConf
 
 
 def footprint(model: Decoder, options: EngineOptions, card_bytes: float, *, drafts: bool) -> Footprint:
-    """For dividing a card before JAX has started, and so before the compiler can be asked."""
+    """Estimates a process's needs, for dividing a card before JAX has started and the compiler can be asked."""
     steps = _without_pool(model, options, card_bytes * GPU_MEMORY_SHARE, drafts, None)
     weight_bytes, token_bytes = bytes_per_device(model), model.kv_bytes_per_token / model.runtime.mesh.size
     most_tokens = _most_pages(steps, options, steps.context_length) * steps.page_size
@@ -121,14 +142,14 @@ def footprint(model: Decoder, options: EngineOptions, card_bytes: float, *, draf
 
 
 def _without_pool(
-    model: Decoder, options: EngineOptions, device_bytes: float | None, drafts: bool, local: LocalModel | None
+    model: Decoder, options: EngineOptions, device_bytes: float | None, drafts: bool, local: LocalDrafter | None
 ) -> SchedulerConfig:
     config, runtime = model.config, model.runtime
     defaults = PLATFORM_DEFAULTS[runtime.platform]
     max_running = options.max_running_requests or defaults.max_running
     prefill_chunk = options.chunked_prefill_size or _prefill_chunk(runtime, device_bytes)
     draft_tokens = (options.draft_tokens or defaults.draft_tokens) if options.speculates else 1
-    source = None if local is None else _local_source(local, options, defaults)
+    source = None if local is None else local.plan(_tree_shape(options, defaults))
     if source and source.block_depth and not options.draft_tokens:
         # Room for a whole block: for every request if all rounds speculate, and otherwise for one.
         sharing = 1 if options.mode == "ordinary" else max_running
@@ -161,21 +182,17 @@ def _prefill_chunk(runtime: RuntimeConfig, device_bytes: float | None) -> int:
 
 
 def _most_pages(steps: SchedulerConfig, options: EngineOptions, context: int) -> int:
-    """Those that were asked for, or else all that the running requests could fill."""
+    """Returns the pages that were asked for, or else all that the running requests could fill."""
     if options.max_total_tokens:
         return options.max_total_tokens // steps.page_size
     longest = context + (MAX_GROWN if steps.drafts else MAX_NODES if steps.local else steps.draft_tokens)
     return steps.max_running * -(-longest // steps.page_size)
 
 
-def _local_source(local: LocalModel, options: EngineOptions, defaults: PlatformDefaults) -> LocalDrafterConfig:
-    branches, steps = options.speculative_branches, options.speculative_num_steps
+def _tree_shape(options: EngineOptions, defaults: PlatformDefaults) -> TreeShape:
+    branches = options.speculative_branches
     width = 1 if options.verifies_chains else options.speculative_eagle_topk or (branches and branches + 1)
-    if not isinstance(local, Decoder) and (head := local.config).block_size:
-        return LocalDrafterConfig(min(width or MAX_FAN, MAX_FAN), True, 0, head.block_size, head.depth)
-    fits = MAX_DRAFT // max(1, (steps or 1) - 1)  # Each node that is run takes a bit of a mask.
-    is_eagle = not isinstance(local, Decoder)
-    return LocalDrafterConfig(min(width or defaults.local_width, fits), is_eagle, int(is_eagle))
+    return TreeShape(width, defaults.local_width, options.speculative_num_steps)
 
 
 def _bytes_limit(runtime: RuntimeConfig) -> int:
@@ -196,43 +213,52 @@ def explaining_out_of_memory() -> Iterator[None]:
 
 
 def _buckets(most_nodes: int, runtime: RuntimeConfig, *, verifies: bool) -> tuple[int, ...]:
-    """From the smallest that is worth a program of its own."""
+    """They start from the smallest that is worth a program of its own."""
     if runtime.platform != "cpu":
         return buckets_up_to(most_nodes, [8])
-    if runtime.packs:  # Past two rows, each may cost the kernel its arithmetic. So a verify gets finer sizes.
+    if runtime.packs:  # Past two tokens, each may cost the kernel its arithmetic. So a verify gets finer sizes.
         sizes = sorted({*buckets_up_to(most_nodes, [1]), *((3, 6) if verifies else ())})
         return tuple(sizes[: bisect.bisect_left(sizes, most_nodes) + 1])
     if runtime.dtype == jnp.float32:
-        return buckets_up_to(most_nodes, [1, 4] if most_nodes > 1 else [1])  # 2 rows take as long as 4.
+        return buckets_up_to(most_nodes, [1, 4] if most_nodes > 1 else [1])  # 2 tokens take as long as 4.
     return buckets_up_to(most_nodes, [4])  # XLA has no fast bfloat16 product with a single row.
 
 
 def bytes_per_device(arrays: Any) -> int:
-    """Of a tree of sharded arrays, which may be abstract."""
+    """Takes a tree of sharded arrays, which may be abstract."""
     leaves = jax.tree.leaves(arrays)
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 
 
-def reserve_bytes(
-    model: Decoder, config: SchedulerConfig, local: LocalModel | None, device_bytes: float, temporary_bytes: int | None
-) -> int:
-    """What steps need beside the weights and KV. Programs run in turn, so only the largest `temporary_bytes` count.
+def request_state_bytes(model: Decoder, config: SchedulerConfig, local: LocalDrafter | None = None) -> int:
+    """Counts a device's state that doesn't grow with the KV pool."""
+    no_pool = dataclasses.replace(config, num_pages=0, local=None if local is None else config.local)
+    return bytes_per_device(list(ProgramSet(model, no_pool, local).state_specs().values()))
 
-    Without the compiler's figure for those, it takes an estimate.
+
+def reserve_bytes(
+    model: Decoder,
+    config: SchedulerConfig,
+    local: LocalDrafter | None,
+    device_bytes: float,
+    temporary_bytes: int | None,
+) -> int:
+    """Returns what steps need beside the weights and KV.
+
+    Programs run in turn, so only the largest `temporary_bytes` count. Without that figure, it takes an estimate.
     """
     if temporary_bytes is None:
         temporary_bytes = _estimated_temporary_bytes(model, config)
-    requests, penalties, _ = state_spec(model, config)
     stream = config.step_nodes * model.config.hidden_size * model.runtime.dtype.itemsize
     # The last step's logits and features live until this one has its own. Features are in parts before they are joined.
     # The stream's two parts are freed by the end of a pass, and the states kept for prompt logprobs take their place.
-    results = 2 * _logit_bytes(model, config) + (2 + 3 * len(feature_layers(local))) * stream
+    results = 2 * _logit_bytes(model, config) + (2 + 3 * (0 if local is None else len(local.feature_layers))) * stream
     slack = max(_SLACK_BYTES, int(_TPU_SLACK * device_bytes) if model.runtime.platform == "tpu" else 0)
-    return bytes_per_device((requests, penalties)) + results + temporary_bytes + slack
+    return request_state_bytes(model, config, local) + results + temporary_bytes + slack
 
 
 def rounded_pages(pages: int, needed: int) -> int:
-    """At most 3% fewer, so that a small change in the memory at hand finds the same programs in the cache.
+    """Rounds down by at most 3%, so that a small change in the memory at hand finds the same programs in the cache.
 
     It doesn't go below the pages that are `needed`, unless it starts there.
     """
@@ -241,15 +267,13 @@ def rounded_pages(pages: int, needed: int) -> int:
     return max(rounded, needed) if pages >= needed else rounded
 
 
-def reachable_pages(pages: int, page_size: int, model: Decoder, local: LocalModel | None) -> int:
-    """The most of these pages for which a GPU's kernels can address each layer's cache. Only FP8 can lose any."""
+def reachable_pages(pages: int, page_size: int, model: Decoder, local: LocalDrafter | None) -> int:
+    """Cuts the pool to a size at which a GPU's kernels can address each layer's cache. Only FP8 can lose pages."""
     runtime = model.runtime
     if runtime.platform != "gpu":
         return pages
-    splits = [each.sharded for each in (model, local) if each is not None]
-    page_elements = [
-        page_size * sharded.kv_heads * 2 * sharded.config.head_dim // runtime.mesh.size for sharded in splits
-    ]
+    caches = [each.state_specs(PoolSizes(1, page_size)) for each in (model, local) if each is not None]
+    page_elements = {leaf.size // runtime.mesh.size for leaf in jax.tree.leaves(caches) if leaf.size}
     for elements in sorted(page_elements):  # Cutting the pool for a narrow cache may bring a wider one out of reach.
         if not is_reachable(pages * elements, runtime.kv_dtype.itemsize):
             pages = MOST_ELEMENTS // elements
@@ -261,7 +285,7 @@ def _logit_bytes(model: Decoder, config: SchedulerConfig) -> int:
 
 
 def _estimated_temporary_bytes(model: Decoder, config: SchedulerConfig) -> int:
-    """The larger of the sampler's copies of the logits, and a layer's activations."""
+    """Returns the larger of the sampler's copies of the logits, and a layer's activations."""
     shape, shards = model.config, model.runtime.mesh.size
     width = 4 * shape.hidden_size + 3 * model.sharded.mlp_width // shards
     if shape.mixture:

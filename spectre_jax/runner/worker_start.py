@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from spectre_jax.compile.compiler import Compilation
 from spectre_jax.config.scheduler import LocalDrafterConfig, SchedulerConfig
 from spectre_jax.layers.runtime_config import KERNEL_TYPES, RuntimeConfig
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.models.drafters.loading import DraftCheckpoint, LocalModel, build_local, load_local
+from spectre_jax.models.drafters.base import LocalDrafter
+from spectre_jax.models.drafters.loading import DraftCheckpoint, build_local, load_local
 from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.platform.cpu import load_cpu_kernels
+from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.worker import ModelWorker
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.loader import load_decoder
 
 logger = logging.getLogger(__name__)
 
-Models = tuple[Decoder, LocalModel | None]
+Models = tuple[Decoder, LocalDrafter | None]
 
 
 class WorkerConfig(NamedTuple):
@@ -64,18 +65,21 @@ def read_worker_config(text: str) -> WorkerConfig:
 
 def start_worker(
     target: Checkpoint, draft: DraftCheckpoint | None, plan: WorkerConfig, *, progress: bool
-) -> tuple[Decoder, LocalModel | None, ModelWorker]:
-    """`draft` is loaded only if the leader has placed it on the target's devices."""
+) -> ModelWorker:
+    """Compiling needs only the weights' shapes, so it goes on while they load.
+
+    `draft` is loaded only if the leader has placed it on the target's devices.
+    """
     if any(runtime and runtime.packs for runtime in (plan.runtime, plan.local_runtime)):
         load_cpu_kernels()  # A follower has yet to.
     model, local = expected = abstract_models(target, draft, plan.runtime, plan.local_runtime)
-    with contextlib.closing(Compilation(model, plan.scheduler_config, local)) as compilation:
+    with contextlib.closing(ProgramSet(model, plan.scheduler_config, local).compile()) as compilation:
         model, local = loaded = _load_models(target, draft, plan, progress=progress)
         # A checkpoint may hold an output layer, though its config says that the embedding serves as one. Or it may
         # not be bfloat16, though its config says so.
         is_as_expected = _configs(loaded) == _configs(expected)
-        programs = compilation.result(progress=progress) if is_as_expected else None
-    return model, local, ModelWorker(model, plan.scheduler_config, local, progress=progress, programs=programs)
+        executables = compilation.result(progress=progress) if is_as_expected else None
+    return ModelWorker(ProgramSet(model, plan.scheduler_config, local), executables, progress=progress)
 
 
 def abstract_models(

@@ -7,7 +7,7 @@ from spectre_jax.core.tree import MAX_NODES
 
 
 def accepted_rows(sampled: Array, tokens: Array, parents: Array) -> Array:
-    """Which rows lie on the path that plain decoding would have taken. All arguments are `[R]`.
+    """Tells which logit rows lie on the path that plain decoding would have taken. All arguments are `[R]`.
 
     Row `i` holds `tokens[i]`, and the target sampled `sampled[i]` to follow it. A root is its own parent.
     """

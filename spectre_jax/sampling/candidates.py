@@ -9,12 +9,12 @@ Axis = str | tuple[()]  # A collective over no axes changes nothing.
 
 
 def first_token(logits: Array, axis: Axis) -> Array | int:
-    """The id of this shard's first column."""
+    """Returns the id of this shard's first column."""
     return lax.axis_index(axis) * logits.shape[1] if axis else 0
 
 
 def top_logits(logits: Array, count: int, axis: Axis = ()) -> tuple[Array, Array]:
-    """The `count` highest logits `[R, count]` over all shards, in falling order, and their token ids.
+    """Returns the `count` highest logits `[R, count]` over all shards, in falling order, and their token ids.
 
     A narrower vocabulary gives all that it has. Ties come in any order, a NaN comes out as +inf, and the id of a
     -inf means nothing.
@@ -31,7 +31,7 @@ def top_logits(logits: Array, count: int, axis: Axis = ()) -> tuple[Array, Array
 
 
 def _top_by_blocks(logits: Array, count: int) -> tuple[Array, Array]:
-    """`lax.top_k` may sort its whole input. The highest values lie in the `count` blocks with the highest maxima."""
+    """Searches only the `count` blocks with the highest maxima, since `lax.top_k` may sort its whole input."""
     rows, width = logits.shape
     # At this size the two stages have about as much to sort as each other.
     size = 2 ** round(math.log2(width / count) / 2)

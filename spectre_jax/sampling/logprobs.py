@@ -9,9 +9,9 @@ from spectre_jax.core.params import MAX_LISTED_LOGPROBS, MAX_TOP_LOGPROBS, Sampl
 
 
 def logprob_table(logits: Array, chosen: Array, listed: Array, temperatures: Array, axis: str) -> Array:
-    """Inside a `shard_map`. The rows of a `LogprobTable` at their widest, for `chosen [R]` and `listed [R, N]`.
+    """Returns the rows of a `LogprobTable` at their widest, for `chosen [R]` and `listed [R, N]`.
 
-    Each row's logits are first divided by its entry of `temperatures [R]`.
+    It runs inside a `shard_map`. Each row's logits are first divided by its entry of `temperatures [R]`.
     """
     width = logits.shape[1]
     first_token = lax.axis_index(axis) * width
@@ -36,7 +36,7 @@ def logprob_table(logits: Array, chosen: Array, listed: Array, temperatures: Arr
 
 
 def cut_table(table: np.ndarray, params: SamplingParams) -> LogprobTable:
-    """The columns of a `logprob_table` that a request has asked for."""
+    """Returns the columns of a `logprob_table` that a request has asked for."""
     listed, listed_at = params.token_ids_logprob, table.shape[1] - MAX_LISTED_LOGPROBS
     rows = table[:, : min(1 + 2 * (params.logprobs or 0), listed_at)]
     if listed:

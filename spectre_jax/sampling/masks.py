@@ -10,7 +10,7 @@ _MASKS_PER_CALL = 32  # A whole batch's would be megabytes, for what is often on
 
 
 def pack_masks(masks: list[tuple[int, np.ndarray]], rows: int, vocab_size: int) -> np.ndarray:
-    """Each line is a row's number and then its mask. Padding has a row that is out of range."""
+    """Returns a flat table in which each line is a logit row's number and then its mask. Padding is out of range."""
     words = -(-vocab_size // 32)
     table = np.full((min(rows, _MASKS_PER_CALL), 1 + words), rows, np.int32)
     for line, (row, mask) in zip(table, masks, strict=False):
@@ -26,6 +26,6 @@ def apply_masks(logits: Array, buffer: Array) -> Array:
 
 
 def mask_chunks(masks: list[tuple[int, np.ndarray]], rows: int, vocab_size: int) -> Iterator[np.ndarray]:
-    """Rows' masks, in chunks of one shape."""
+    """Packs logit rows' masks into buffers of one shape."""
     for start in range(0, len(masks), _MASKS_PER_CALL):
         yield pack_masks(masks[start : start + _MASKS_PER_CALL], rows, vocab_size)

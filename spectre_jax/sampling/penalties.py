@@ -5,7 +5,7 @@ also counts the tokens on its own path, so a verify sees what plain decoding wou
 
 The functions on arrays run inside a `shard_map` whose `axis` splits the vocabulary.
 
-    M  slots        V  tokens in a shard of the vocabulary        R  sampled rows
+    M  request indices        V  tokens in a shard of the vocabulary        R  logit rows
 """
 
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ class PenaltyState(NamedTuple):
 
 
 def pack_loads(request: Request) -> Iterator[np.ndarray]:
-    """A request's row of the state, in chunks of one shape. The first clears the row."""
+    """Packs a request's row of the state into buffers of one shape. The first clears the row."""
     sampling, params = request.sampling, request.sampling.params
     history = np.array(request.sequence.tokens)
     prompt, output = history[: sampling.prompt_len], history[sampling.prompt_len :]
@@ -63,39 +63,39 @@ def pack_loads(request: Request) -> Iterator[np.ndarray]:
 
 
 def load_penalties(state: PenaltyState, buffer: Array, axis: str) -> PenaltyState:
-    slot, clears, length = buffer[:3]
+    index, clears, length = buffer[:3]
     tokens, counts, biases = buffer[_HEADER:].reshape(3, -1)
     columns = _columns(tokens, state.counts.shape[1], axis)
 
     def load(table: Array, values: Array) -> Array:
-        row = jnp.where(clears, 0, table[slot]).at[columns].set(values, mode="drop")
-        return lax.dynamic_update_index_in_dim(table, row, slot, 0)
+        row = jnp.where(clears, 0, table[index]).at[columns].set(values, mode="drop")
+        return lax.dynamic_update_index_in_dim(table, row, index, 0)
 
     return PenaltyState(
         load(state.counts, counts),
         load(state.biases, lax.bitcast_convert_type(biases, jnp.float32)),
-        state.counted.at[slot].set(length),
-        state.settings.at[slot].set(buffer[3:_HEADER]),
+        state.counted.at[index].set(length),
+        state.settings.at[index].set(buffer[3:_HEADER]),
     )
 
 
 def count_tokens(state: PenaltyState, length: Array, recent: Array, axis: str) -> PenaltyState:
     """Adds the tokens that were committed since the last call, from the ring buffer `recent [M, N]`."""
-    slots = jnp.arange(len(length))[:, None]
+    indices = jnp.arange(len(length))[:, None]
     positions = state.counted[:, None] + jnp.arange(recent.shape[1])
-    tokens = jnp.where(positions < length[:, None], recent[slots, positions % recent.shape[1]], _NO_TOKEN)
-    counts = state.counts.at[slots, _columns(tokens, state.counts.shape[1], axis)].add(1, mode="drop")
+    tokens = jnp.where(positions < length[:, None], recent[indices, positions % recent.shape[1]], _NO_TOKEN)
+    counts = state.counts.at[indices, _columns(tokens, state.counts.shape[1], axis)].add(1, mode="drop")
     return state._replace(counts=counts, counted=jnp.maximum(state.counted, length))
 
 
 def apply_penalties(
-    logits: Array, state: PenaltyState, slots: Array, applies: Array, positions: Array, paths: Array, axis: str
+    logits: Array, state: PenaltyState, indices: Array, applies: Array, positions: Array, paths: Array, axis: str
 ) -> Array:
     """Changes the rows of `logits [R, V]` for which `applies [R]` holds.
 
     `paths [R, N]` has the draft tokens that lead to each row, among -1s.
     """
-    settings = state.settings[slots]
+    settings = state.settings[indices]
     may_stop = (positions >= settings[:, 0])[:, None]
     repetition, frequency, presence = lax.bitcast_convert_type(settings[:, 1:], jnp.float32).T[..., None]
 
@@ -112,15 +112,15 @@ def apply_penalties(
     repeats = (paths[:, :, None] == paths[:, None, :]).sum(axis=2)
     on_paths = penalized(
         logits.at[rows, columns].get(mode="clip"),
-        state.counts.at[slots[:, None], columns].get(mode="clip") + repeats,
-        state.biases.at[slots[:, None], columns].get(mode="clip"),
+        state.counts.at[indices[:, None], columns].get(mode="clip") + repeats,
+        state.biases.at[indices[:, None], columns].get(mode="clip"),
     )
     # The logits are overwritten in place, so the cells above must have been read by then.
     on_paths, logits = lax.optimization_barrier((on_paths, logits))
-    return penalized(logits, state.counts[slots], state.biases[slots]).at[rows, columns].set(on_paths, mode="drop")
+    return penalized(logits, state.counts[indices], state.biases[indices]).at[rows, columns].set(on_paths, mode="drop")
 
 
 def _columns(tokens: Array, width: int, axis: str) -> Array:
-    """Where tokens lie in this shard. The others get a column that is out of range."""
+    """Returns where the tokens lie in this shard. The others get a column that is out of range."""
     columns = tokens - lax.axis_index(axis) * width
     return jnp.where(columns < 0, width, columns)

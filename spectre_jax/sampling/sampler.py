@@ -13,18 +13,23 @@ numbers for each row then cross between devices, and never the logits.
 """
 
 import functools
+import operator
+import struct
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
+from spectre_jax.core.params import SamplingParams
+from spectre_jax.parallel.mesh import TENSOR, spec
 from spectre_jax.sampling.candidates import Axis, first_token, top_logits
 
 MAX_CANDIDATE_TOP_K = 64
-# The others are room for ties at the cut, of which bfloat16 logits have many.
+# Twice the largest top-k leaves room for ties at the cut, of which bfloat16 logits have many.
 CANDIDATES = 2 * MAX_CANDIDATE_TOP_K
 # Top-p compares two float32 sums, which each way adds in its own order. Rounding can't move their ratio further.
 _TOP_P_ROUNDING = 4 * CANDIDATES * 2.0**-24
@@ -35,14 +40,46 @@ Result = TypeVar("Result")
 
 
 class Settings(NamedTuple):
-    """Sampling options for R rows. Each is `[R]`."""
+    """The sampling options of R logit rows. Each is `[R]`.
+
+    Every field after the seed is filled from the field of `SamplingParams` that has its name.
+    """
 
     seed_high: Array  # uint32
     seed_low: Array  # uint32
-    top_k: Array  # int32; 0 or less keeps every token
+    top_k: Array  # 0 or less keeps every token
     temperature: Array
     top_p: Array
     min_p: Array
+
+
+SETTINGS_WIDTH = len(Settings._fields)
+_OPTIONS = Settings._fields[2:]
+_GREEDY_PARAMS = SamplingParams(temperature=0.0)
+_TYPE_CODES = "II" + "".join("f" if isinstance(getattr(_GREEDY_PARAMS, name), float) else "i" for name in _OPTIONS)
+_options_of = operator.attrgetter(*_OPTIONS)
+
+
+def pack_settings(params: SamplingParams, seed: int) -> np.ndarray:
+    """Returns one row of `Settings`, with each field as the int32 that has its bits."""
+    if not params.temperature:  # Leaving out a greedy row's filters spares the whole batch their cost.
+        params, seed = _GREEDY_PARAMS, 0
+    return np.frombuffer(struct.pack(_TYPE_CODES, seed >> 32, seed & 0xFFFFFFFF, *_options_of(params)), np.int32)
+
+
+GREEDY = pack_settings(_GREEDY_PARAMS, 0)
+
+
+def unpack_settings(packed: Array) -> Settings:
+    """Takes `[R, SETTINGS_WIDTH]`."""
+    return Settings(*(lax.bitcast_convert_type(packed[:, at], np.dtype(code)) for at, code in enumerate(_TYPE_CODES)))
+
+
+def by_vocab(mesh: Any, function: Callable[..., Result], logits: Array, *others: Any) -> Result:
+    """Calls a function that takes an `axis` on each device's part of the logits, and on all of the `others`."""
+    in_specs = (spec(None, "vocab"), *[spec()] * len(others))
+    on_shard = functools.partial(function, axis=TENSOR)
+    return jax.shard_map(on_shard, mesh=mesh, in_specs=in_specs, out_specs=spec(), check_vma=False)(logits, *others)
 
 
 def sample(logits: Array, positions: Array, settings: Settings, axis: Axis = ()) -> Array:
@@ -64,23 +101,23 @@ def sample(logits: Array, positions: Array, settings: Settings, axis: Axis = ())
 
 
 def is_sound(logits: Array, axis: Axis = ()) -> Array:
-    """Whether each row is free of NaN and +inf. A -inf only rules out its token."""
+    """Tells whether each row is free of NaN and +inf. A -inf only rules out its token."""
     return lax.psum(logits.sum(axis=1), axis) < jnp.inf  # A CPU's `max` may skip a NaN, which a sum never does.
 
 
-def guesses(
+def top_draft_tokens(
     logits: Array,
     positions: Array,
     settings: Settings,
     logit_scale: Array,
+    token_ids: Array | None = None,
     axis: Axis = (),
     *,
     count: int,
-    token_ids: Array | None = None,
 ) -> tuple[Array, Array]:
-    """A drafter's `count` best tokens `[R, count]`, the first being `sample`'s, and the chance of each.
+    """Returns a drafter's `count` best tokens `[R, count]`, the first being `sample`'s, and the probability of each.
 
-    The noise is known, so the only doubt is how the target's logits differ from these. The chances are thus a
+    The noise is known, so the only doubt is how the target's logits differ from these. Each probability is thus a
     softmax of the noisy scores in units of logits, whatever the temperature, times `logit_scale [R]`.
     A head that covers only part of the vocabulary gives `token_ids`, the token of each column over all shards.
     """
@@ -128,14 +165,14 @@ def _is_greedy(settings: Settings) -> Array:
 
 
 def divisor(settings: Settings) -> Array:
-    """What each row's logits are divided by: the temperature, or 1 if the choice is greedy."""
+    """Returns what each row's logits are divided by: the temperature, or 1 if the choice is greedy."""
     return jnp.where(_is_greedy(settings), 1.0, settings.temperature)
 
 
 def _prefer_candidates(
     settings: Settings, from_candidates: Callable[[], tuple[Result, Array]], from_vocabulary: Callable[[], Result]
 ) -> Result:
-    """`from_candidates` also says whether it settled every row. All shards see the same, so they branch alike."""
+    """Falls back to the vocabulary unless `from_candidates` says that it settled every row. All shards branch alike."""
     attempt = jax.jit(from_candidates)  # so that it is traced once
 
     def unsettled() -> tuple[Result, Array]:
@@ -149,7 +186,7 @@ def _prefer_candidates(
 def _candidate_scores(
     logits: Array, positions: Array, settings: Settings, axis: Axis, *, count: int, token_ids: Array | None = None
 ) -> tuple[Array, Array, Array]:
-    """`_scores` for the candidates alone `[R, C]`, their ids, and whether that settles every row.
+    """Returns `_scores` for the candidates alone `[R, C]`, their ids, and whether that settles every row.
 
     A greedy row needs its `count` highest logits among them, and a sampled row all that its top-k keeps.
     """
@@ -183,7 +220,7 @@ def _candidate_scores(
 
 
 def _scores(logits: Array, positions: Array, settings: Settings, axis: Axis, token_ids: Array | None = None) -> Array:
-    """`[R, vocab]`: filtered logits plus noise, or a greedy row's plain logits. The highest is the token."""
+    """Returns `[R, vocab]`: filtered logits plus noise, or a greedy row's plain logits. The highest is the token."""
     greedy = _is_greedy(settings)
     first = first_token(logits, axis)
 
@@ -197,7 +234,7 @@ def _scores(logits: Array, positions: Array, settings: Settings, axis: Axis, tok
 
 
 def _best(scores: Array, axis: Axis) -> tuple[Array, Array]:
-    """Each row's first token with the highest score, and that score."""
+    """Returns each row's first token with the highest score, and that score."""
     best = scores.max(axis=1)
     token = jnp.argmax(scores, axis=1).astype(jnp.int32) + first_token(scores, axis)
     highest = lax.pmax(best, axis)
@@ -212,7 +249,7 @@ def gumbel_noise(
     first: Array | int = 0,
     token_ids: Array | None = None,
 ) -> Array:
-    """`[R, tokens]`, for the columns from `first` on."""
+    """Returns the noise `[R, tokens]` of the columns from `first` on."""
     return _noise_of(seed_high, seed_low, positions, _tokens_at(first + jnp.arange(tokens), token_ids))
 
 
@@ -249,7 +286,7 @@ def truncate(logits: Array, settings: Settings, axis: Axis = ()) -> Array:
 
 
 def _highest_cut(logits: Array, enough: Callable[[Array], Array], axis: Axis) -> Array:
-    """The highest value `[R, 1]` for which `enough(logits >= value)` holds, given `logits <= 0`.
+    """Returns the highest value `[R, 1]` for which `enough(logits >= value)` holds, given `logits <= 0`.
 
     It bisects the value's bits, since non-negative floats order as their bit patterns do. That is exact, and
     avoids sorting the vocabulary, which is slow on a TPU and across shards.

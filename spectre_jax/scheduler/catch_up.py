@@ -28,7 +28,7 @@ def plan_catch_ups(
     most_unseen: int,
     config: SchedulerConfig,
 ) -> list[CatchUp]:
-    """The passes that read the output of `drafting`, or of all `decodes` if one of them is too far behind.
+    """Returns the passes that read the output of `drafting`, or of all `decodes` if one of them is too far behind.
 
     A step in flight can add `unseen` tokens to each request, and `most_unseen` to all of them together.
     """

@@ -46,11 +46,11 @@ class PagePool:
             sequence.digests.append(digest)
             sequence.computed += self._page_size
 
-    def reserve(self, sequence: PagedSequence, slots: int) -> bool:
-        """Grows a sequence to hold `slots` slots. If the pool can't, it takes nothing and returns False."""
-        if slots <= len(sequence.pages) * self._page_size:
+    def reserve(self, sequence: PagedSequence, positions: int) -> bool:
+        """Grows a sequence to hold so many positions. If the pool can't, it takes nothing and returns False."""
+        if positions <= len(sequence.pages) * self._page_size:
             return True
-        missing = self._pages_for(slots) - len(sequence.pages)
+        missing = self._pages_for(positions) - len(sequence.pages)
         if missing > self.free_pages:
             return False
         for _ in range(missing):
@@ -59,12 +59,12 @@ class PagePool:
             sequence.pages.append(page)
         return True
 
-    def shortfall(self, sequence: PagedSequence, slots: int) -> int:
-        """The pages that must be freed before `reserve` can succeed."""
-        return max(0, self._pages_for(slots) - len(sequence.pages) - self.free_pages)
+    def shortfall(self, sequence: PagedSequence, positions: int) -> int:
+        """Returns how many pages must be freed before `reserve` can succeed."""
+        return max(0, self._pages_for(positions) - len(sequence.pages) - self.free_pages)
 
     def count_to_release(self, sequences: Iterable[PagedSequence], pages: int) -> int | None:
-        """How many of `sequences`, from the first, must be released to free so many pages. None if all are too few."""
+        """Returns how many of `sequences`, from the first, must go to free so many pages; None if all are too few."""
         holders = collections.Counter[int]()
         for count, sequence in enumerate(sequences, 1):
             holders.update(sequence.pages)
@@ -88,7 +88,7 @@ class PagePool:
     def roll_back(self, sequence: PagedSequence, length: int) -> None:
         """Forgets the KV past `length` tokens, and returns the pages that this empties.
 
-        It works in place, in the middle of a page: later tokens overwrite the stale slots. Only a published
+        It works in place, in the middle of a page: later tokens overwrite the stale KV slots. Only a published
         page can't be overwritten, so a cut into one gives up all of it.
         """
         if length < len(sequence.digests) * self._page_size:
@@ -117,7 +117,7 @@ class PagePool:
             self._blank.append(self._evict())
 
     def next_digest(self, sequence: PagedSequence) -> bytes:
-        """Of the first page that the sequence has not published."""
+        """Returns the digest of the first page that the sequence has not published."""
         index, known = len(sequence.digests), sequence.known_digests
         if known and index < len(known):
             return known[index]
@@ -133,5 +133,5 @@ class PagePool:
         del self._page_of[self._digest_of.pop(page)]
         return page
 
-    def _pages_for(self, slots: int) -> int:
-        return -(-slots // self._page_size)
+    def _pages_for(self, positions: int) -> int:
+        return -(-positions // self._page_size)

@@ -7,9 +7,9 @@ there, so its KV is copied from a *sibling*: a running request with the same pro
 from collections.abc import Iterable
 
 from spectre_jax.config.scheduler import SchedulerConfig
-from spectre_jax.core.batch import Copies, Move, PrefillChunk, ScoredSpan
-from spectre_jax.core.request import PagedSequence, Request
-from spectre_jax.scheduler.page_pool import PagePool
+from spectre_jax.core.batch import Copies, PrefillChunk, ScoredSpan
+from spectre_jax.core.request import Request
+from spectre_jax.scheduler.cache_manager import CacheManager
 
 # Starting a request takes the host about 2 us for each page of its prompt, cached or not, while the others wait.
 _STARTED_PAGES = 2048  # in a step, after which further requests wait for the next
@@ -17,12 +17,12 @@ _TOKENS_PER_PAGE_OF_PENALTIES = 6  # Loading so many for the penalties takes as 
 
 
 class Prefills:
-    def __init__(self, pool: PagePool, config: SchedulerConfig, budget: int) -> None:
+    def __init__(self, cache: CacheManager, config: SchedulerConfig, budget: int) -> None:
         self.budget = budget  # tokens that the step still has room for
         self.chunks: list[PrefillChunk] = []
         self.copies = Copies([], [])
         self._started_pages = 0
-        self._pool = pool
+        self._cache = cache
         self._config = config
 
     def add(self, request: Request) -> None:
@@ -37,24 +37,24 @@ class Prefills:
         request.in_flight = 1
         self.chunks.append(PrefillChunk(request, start, sequence.computed, request.decoding))
         if sequence.computed > start:  # Even this step may reuse them: a layer stores all of its KV before it attends.
-            self._pool.publish(sequence, sequence.computed)
+            self._cache.publish(sequence)
 
     def can_take(self, request: Request, running: Iterable[Request]) -> bool:
-        """Whether a waiting request can start in this step."""
+        """Tells whether a waiting request can start in this step."""
         if self._started_pages >= _STARTED_PAGES:
             return False
         if not self.follows_sibling(request):
             return self.budget > 0
         if not self._config.extends_every_step:
             return True
-        # A head's KV depends on the sampled token, so each request runs its own last token, after the copy. One
-        # step's wait is worth it if there is KV to copy, and the sibling will still be there.
+        # The drafter's KV may depend on the sampled token, so each request runs its own last token, after the copy.
+        # One step's wait is worth it if there is KV to copy, and the sibling will still be there.
         has_partial_page = (request.sampling.prompt_len - 1) % self._config.page_size > 0
         waits = has_partial_page and self.chunks[-1].request.remaining > 1
         return self.budget > 0 and (not waits or self._earlier_sibling(request, running) is not None)
 
     def start(self, request: Request, running: Iterable[Request]) -> None:
-        """For a request that has just been given its pages. It copies what it can from a sibling."""
+        """Copies what it can from a sibling, for a request that has just been given its pages."""
         length = request.sampling.prompt_len
         self._started_pages += len(request.sequence.pages)
         if request.sampling.penalized:
@@ -62,12 +62,12 @@ class Prefills:
         if self.follows_sibling(request) and not self._config.extends_every_step:
             # Its chunk is empty, so it samples from the last node before it. No copy may read what another writes.
             source = next(chunk.request for chunk in reversed(self.chunks) if chunk.end > chunk.start)
-            self.copies.after.extend(self._copy(source.sequence, request.sequence, length))
+            self.copies.after.extend(self._cache.copy(source.sequence, request.sequence, length))
         elif sibling := self._earlier_sibling(request, running):
-            self.copies.before.extend(self._copy(sibling.sequence, request.sequence, length - 1))
+            self.copies.before.extend(self._cache.copy(sibling.sequence, request.sequence, length - 1))
 
     def score(self) -> list[ScoredSpan]:
-        """The parts of the chunks that give prompt logprobs. None is given twice, even after a preemption."""
+        """Returns the parts of the chunks that give prompt logprobs. None is given twice, even after a preemption."""
         spans = []
         nodes_left = sum(chunk.end - chunk.start for chunk in self.chunks)
         for request, start, end, _ in self.chunks:
@@ -80,29 +80,16 @@ class Prefills:
         return spans
 
     def follows_sibling(self, request: Request) -> bool:
-        """Whether the latest chunk ends a sibling's prompt."""
+        """Tells whether the latest chunk ends a sibling's prompt."""
         if not self.chunks:
             return False
         latest = self.chunks[-1]
         return latest.is_last and latest.end == request.sampling.prompt_len and _can_share(latest.request, request)
 
     def _earlier_sibling(self, request: Request, running: Iterable[Request]) -> Request | None:
-        """One whose prompt an earlier step has computed."""
+        """Returns a sibling whose prompt an earlier step has computed."""
         siblings = (other for other in running if other.decoding and _can_share(other, request))
         return next((other for other in siblings if all(chunk.request is not other for chunk in self.chunks)), None)
-
-    def _copy(self, source: PagedSequence, destination: PagedSequence, end: int) -> list[Move]:
-        """The moves that bring `destination` up to `end` computed tokens."""
-        moves: list[Move] = []
-        page_size = self._config.page_size
-        while destination.computed < end:
-            column = destination.computed // page_size
-            count = min(page_size, end - destination.computed)
-            old = source.pages[column] * page_size
-            new = destination.pages[column] * page_size
-            moves += zip(range(old, old + count), range(new, new + count), strict=True)
-            destination.computed += count
-        return moves
 
 
 def _can_share(running: Request, new: Request) -> bool:

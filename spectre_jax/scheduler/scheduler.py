@@ -1,49 +1,43 @@
 """Continuous batching: which requests run in the next step."""
 
 import logging
-from collections.abc import Callable
 
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Batch, CatchUp, LocalDraft, Proposal, RunnerOutput
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.request import EngineOutput, Request
+from spectre_jax.scheduler.cache_manager import CacheManager
 from spectre_jax.scheduler.catch_up import plan_catch_ups, record_catch_ups
-from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.scheduler.prefills import Prefills
 from spectre_jax.scheduler.waiting import WaitingQueue
 
 logger = logging.getLogger(__name__)
 
-_PREFILL_SHARE = 0.75  # of the nodes that decodes leave, which drafts can't take from a prompt
+_PREFILL_SHARE = 0.75  # of the tokens that decodes leave in a step. Drafts can't take these from a prompt.
 _OVERTAKING_RATIO = 2  # A prompt overtakes one that has at least this many times its tokens left.
 
 
 class Scheduler:
-    """Decodes go first, and drafts and prefill chunks share what is left. Submissions take turns at both chunks and
-    slots, so that neither a long prompt nor a large `n` holds up a short request, and nothing starves.
+    """Decodes go first, and drafts and prefill chunks share what is left.
+
+    Submissions take turns at both chunks and request indices, so that neither a long prompt nor a large `n` holds up a
+    short request, and nothing starves.
 
     It may schedule a step while the one before is in flight. It then knows only the most that a request can have
-    grown by, and reserves pages for that. A request that ends gives up its slot and pages at once: the device runs
-    steps in order, so whoever gets them writes after the step in flight has.
+    grown by, and reserves pages for that.
     """
 
-    def __init__(
-        self, pool: PagePool, config: SchedulerConfig, reclaim: Callable[[int], bool] = lambda _: False
-    ) -> None:
-        """`reclaim` frees so many of the pages that something less urgent holds, or else none, and says which."""
-        self._pool = pool
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.cache = CacheManager(config)
         self._config = config
-        self._reclaim = reclaim
-        self._free_indices = list(reversed(range(config.max_running)))
-        self._has_draft_model = config.catches_up
         self._latest = Batch()
-        self.waiting = WaitingQueue(config.max_running, self._uncached_tokens)
+        self.waiting = WaitingQueue(config.max_running, self.cache.uncached_tokens)
         self.running: list[Request] = []  # oldest first
         self.preemptions = 0
 
     @property
     def has_work(self) -> bool:
-        """Whether a request runs, or may start."""
+        """Tells whether a request runs, or may start."""
         return bool(self.running or self.waiting.next_in_turn())
 
     def add(self, request: Request) -> None:
@@ -59,27 +53,27 @@ class Scheduler:
         request.finished = True
 
     def decoding(self, *, overlapped: bool) -> list[Request]:
-        """The requests that the next step decodes, but for any that must be preempted.
+        """Returns the requests that the next step decodes, unless some have to be preempted.
 
-        `overlapped` says that a step is in flight. A request to which that must give its last token is left out.
+        `overlapped` says that a step is in flight. A request that is sure to end in that step is left out.
         """
         return [
             each for each in self.running if each.decoding and len(each.sequence.tokens) + overlapped < each.max_len
         ]
 
     def reserve_ahead(self) -> bool:
-        """Whether the next step has its pages, whatever the step in flight accepts, and preempts nothing.
+        """Reserves the next step's pages, whatever the step in flight accepts.
 
-        If not, it must wait for that step.
+        It returns False if that would take a preemption, and then the next step must wait.
         """
-        if self._preemption_for_a_slot():
+        if self._preemption_for_an_index():
             return False
         page_size = self._config.page_size
         for request in self.running:
             sequence = request.sequence
             longest = len(sequence.tokens) + request.in_flight
             is_short = request.decoding and longest > len(sequence.pages) * page_size
-            if is_short and not self._reserve(request, min(longest, request.max_len)):
+            if is_short and not self.cache.reserve(request, min(longest, request.max_len)):
                 return False
         return True
 
@@ -88,13 +82,13 @@ class Scheduler:
         newcomer = None
         if not overlapped:
             self._make_room_to_decode()
-            if preemption := self._preemption_for_a_slot():
+            if preemption := self._preemption_for_an_index():
                 newcomer, victim = preemption
                 self._preempt(victim)
         decodes = self.decoding(overlapped=overlapped)
-        unseen = {request: request.in_flight for request in decodes} if overlapped and self._has_draft_model else {}
+        unseen = {request: request.in_flight for request in decodes} if overlapped and self._config.catches_up else {}
         proposal = self._reserve_drafts(decodes, proposal, overlapped)
-        catch_ups = self._catch_ups(decodes, proposal.local, unseen) if self._has_draft_model else []
+        catch_ups = self._catch_ups(decodes, proposal.local, unseen) if self._config.catches_up else []
 
         running_before = len(self.running)
         room = self._config.step_nodes - len(decodes)
@@ -105,7 +99,14 @@ class Scheduler:
             proposal = self._give_way(proposal, len(decodes) + sum(chunk.end - chunk.start for chunk in chunks))
         admitted = self.running[running_before:]
         self._latest = Batch(
-            decodes, chunks, proposal, admitted, self._new_pages(), catch_ups, prefills.score(), prefills.copies
+            decodes,
+            chunks,
+            proposal,
+            admitted,
+            self.cache.new_pages(self.running),
+            catch_ups,
+            prefills.score(),
+            prefills.copies,
         )
         return self._latest
 
@@ -133,7 +134,7 @@ class Scheduler:
                 sequence = request.sequence
                 sequence.computed = len(sequence.tokens) - 1
                 if sequence.computed // page_size > len(sequence.digests):
-                    self._pool.publish(sequence, sequence.computed)
+                    self.cache.publish(sequence)
             if output.finish_reason or output.error:
                 result.cut_to[index] = len(output.tokens)
                 self.finish(request)
@@ -157,26 +158,21 @@ class Scheduler:
     def _make_room_to_decode(self) -> None:
         """Preempts the youngest until the rest fit. One request always fits, so the oldest always advances."""
         for request in list(self.running):
-            while request.decoding and not self._reserve(request, len(request.sequence.tokens)):
-                if not self._free_spare_pages():
+            while request.decoding and not self.cache.reserve(request, len(request.sequence.tokens)):
+                if not self.cache.trim(self.running):
                     self._preempt(self.running[-1])
 
-    def _free_spare_pages(self) -> bool:
-        """Takes back the pages that were reserved for drafts, and says whether there were any."""
-        before = self._pool.free_pages
-        for request in self.running:
-            self._pool.roll_back(request.sequence, len(request.sequence.tokens))
-            request.pages_sent = min(request.pages_sent, len(request.sequence.pages))
-        return self._pool.free_pages > before
-
     def _reserve_drafts(self, decodes: list[Request], proposal: Proposal, overlapped: bool) -> Proposal:
-        """Returns the candidates that have pages. A guess is not worth a preemption."""
+        """Returns the candidates that have pages. A draft is not worth a preemption."""
         page_size, most_nodes = self._config.page_size, dict.fromkeys(decodes, 0)
 
-        def reserve(request: Request, nodes: int, slots: int) -> bool:
+        def reserve(request: Request, nodes: int, kv_slots: int) -> bool:
             longest = len(request.sequence.tokens) + request.in_flight * overlapped
-            has_pages = longest + slots <= len(request.sequence.pages) * page_size
-            if not (request.decoding and (has_pages or self._reserve(request, min(longest, request.max_len) + slots))):
+            has_pages = longest + kv_slots <= len(request.sequence.pages) * page_size
+            if not (
+                request.decoding
+                and (has_pages or self.cache.reserve(request, min(longest, request.max_len) + kv_slots))
+            ):
                 return False
             if nodes > most_nodes[request]:
                 most_nodes[request] = nodes
@@ -185,8 +181,8 @@ class Scheduler:
         candidates = [each for each in proposal.candidates if reserve(each.request, each.max_nodes, each.max_nodes)]
         if local := proposal.local:
             nodes = min(local.max_nodes, proposal.budget)
-            slots = max(nodes, self._config.local_slots(local.steps))
-            requests = [request for request in local.requests if reserve(request, nodes, slots)]
+            kv_slots = max(nodes, self._config.local_slots(local.steps))
+            requests = [request for request in local.requests if reserve(request, nodes, kv_slots)]
             local = local._replace(requests=requests, max_nodes=nodes) if requests and nodes else None
         budget = min(proposal.budget, sum(most_nodes.values()))
         for request, nodes in most_nodes.items():
@@ -194,7 +190,7 @@ class Scheduler:
         return proposal._replace(candidates=candidates, budget=budget, local=local)
 
     def _give_way(self, proposal: Proposal, others: int) -> Proposal:
-        """The least likely drafts make room for the step's `others` nodes, or spare it a larger bucket."""
+        """The least likely drafts make room for the step's `others` tokens, or spare it a larger bucket."""
         budget = min(proposal.budget, self._config.step_nodes - others)
         if proposal.elastic and (bucket := self._config.barely_passed(others + budget)) >= others:
             budget = bucket - others
@@ -206,8 +202,8 @@ class Scheduler:
         return plan_catch_ups(decodes, local.requests if local else (), unseen, self._latest.num_rows, self._config)
 
     def _prefill(self, budget: int, newcomer: Request | None) -> Prefills:
-        """Short prompts overtake the leader. If that costs it over half of a step, it goes first in the next."""
-        prefills = Prefills(self._pool, self._config, budget)
+        """Short prompts overtake the one whose turn it is. If that costs it over half of a step, it goes first next."""
+        prefills = Prefills(self.cache, self._config, budget)
         if newcomer:
             self._advance(newcomer, prefills)
         for find in (self._oldest_prefill, self.waiting.next_in_turn):
@@ -220,7 +216,7 @@ class Scheduler:
             has_lost_turn, was_passed = 2 * prefills.budget < budget, bool(prefills.chunks)
             while prefills.budget and (request := self._leader()) and self._advance(request, prefills):
                 pass
-            # One that still waits may have lost its slot to an overtaker.
+            # One that still waits may have lost its request index to a shorter one.
             leader.was_overtaken |= not leader.decoding and (has_lost_turn or (was_passed and leader.index is None))
         return prefills
 
@@ -228,11 +224,11 @@ class Scheduler:
         return next((each for each in self.running if not each.decoding), None)
 
     def _leader(self) -> Request | None:
-        """The request whose turn it is to prefill."""
+        """Returns the request whose turn it is to prefill."""
         return self._oldest_prefill() or self.waiting.next_in_turn()
 
     def _overtaker(self, leader: Request) -> Request | None:
-        """The shortest prompt of another submission, if it is much shorter than what is left of the leader's.
+        """Returns the shortest prompt of another submission, if it is much shorter than what is left of the leader's.
 
         Prompts of like length keep their order, so that each can reuse the prefix that the one before it computes.
         """
@@ -244,32 +240,29 @@ class Scheduler:
         if shortest is None:
             return None
         # A prompt that is nearly all cached has little to compute, but may still wait long for its pages.
-        left = leader.pages_wanted * self._config.page_size if self._lacks_pages(leader) else self._size(leader)
+        left = leader.pages_wanted * self._config.page_size if self.cache.lacks_pages(leader) else self._size(leader)
         return shortest if _OVERTAKING_RATIO * self._size(shortest) <= left else None
 
     def _size(self, request: Request) -> int:
         return self.waiting.size(request) if request.index is None else request.sequence.num_uncomputed
 
     def _would_starve_next(self, overtaker: Request) -> bool:
-        """Whether the request that is next in turn lacks only the pages that later ones have taken."""
+        """Tells whether the request that is next in turn lacks only the pages that later ones have taken."""
         passed = self.waiting.next_in_turn()
-        if passed is None or passed is overtaker or not self._lacks_pages(passed):
+        if passed is None or passed is overtaker or not self.cache.lacks_pages(passed):
             return False
         taken = sum([len(each.sequence.pages) for each in self.running if each.submission > passed.submission])
-        return self._pool.free_pages + taken >= passed.pages_wanted
+        return self.cache.pool.free_pages + taken >= passed.pages_wanted
 
-    def _lacks_pages(self, request: Request) -> bool:
-        return request.pages_wanted > self._pool.free_pages
-
-    def _preemption_for_a_slot(self) -> tuple[Request, Request] | None:
-        """A request that lacks nothing but a slot, and the one that is to give it up."""
-        leader = self._leader() if self.waiting and not self._free_indices else None
+    def _preemption_for_an_index(self) -> tuple[Request, Request] | None:
+        """Returns a request that lacks nothing but a request index, and the one that is to give its own up."""
+        leader = self._leader() if self.waiting and not self.cache.has_free_index else None
         if leader is None or (leader.was_overtaken and leader.index is not None):
             return None
         for newcomer in (self._overtaker(leader), leader):
-            if newcomer and newcomer.index is None and not self._lacks_pages(newcomer):
+            if newcomer and newcomer.index is None and not self.cache.lacks_pages(newcomer):
                 victim = self.waiting.victim_for(newcomer, self.running)
-                if victim and self._size(newcomer) <= self._pool.free_pages * self._config.page_size:
+                if victim and self._size(newcomer) <= self.cache.pool.free_pages * self._config.page_size:
                     return newcomer, victim
         return None
 
@@ -287,34 +280,15 @@ class Scheduler:
 
     def _admit(self, request: Request, prefills: Prefills) -> bool:
         """Starts a waiting request if its whole prompt fits, so that no prefill stalls half done."""
-        pool, sequence = self._pool, request.sequence
-        if not (self._free_indices and prefills.can_take(request, self.running)):
-            return False
-        if self._lacks_pages(request) and not self._reclaim(request.pages_wanted - pool.free_pages):
-            return False
-        self._reuse_prefix(request)
-        if not self._reserve(request, len(sequence.tokens)):
-            shortfall = pool.shortfall(sequence, len(sequence.tokens))
-            pool.release(sequence)
-            request.pages_wanted = pool.free_pages + shortfall
+        sequence = request.sequence
+        if not (self.cache.has_free_index and prefills.can_take(request, self.running) and self.cache.admit(request)):
             return False
         prefills.start(request, self.running)
         if not request.has_output:
             request.cached_tokens = min(sequence.computed, len(sequence.tokens) - 1)
-        request.index, request.pages_wanted = self._free_indices.pop(), 0
         self.waiting.start(request)
         self.running.append(request)
         return True
-
-    def _reuse_prefix(self, request: Request) -> None:
-        self._pool.reuse_prefix(request.sequence, request.unscored.start if request.unscored else None)
-
-    def _uncached_tokens(self, request: Request) -> int:
-        """Of a waiting request."""
-        self._reuse_prefix(request)
-        tokens = request.sequence.num_uncomputed
-        self._pool.release(request.sequence)
-        return tokens
 
     def _preempt(self, request: Request) -> None:
         self._evict(request)
@@ -322,26 +296,6 @@ class Scheduler:
         self.preemptions += 1
 
     def _evict(self, request: Request) -> None:
-        assert request.index is not None
         self.running.remove(request)
-        self._pool.release(request.sequence)
-        self._free_indices.append(request.index)
-        request.index = None
+        self.cache.release(request)
         request.decoding = False
-        request.pages_sent = 0
-
-    def _new_pages(self) -> list[tuple[int, int, int]]:
-        """The entries that the device's page table lacks."""
-        entries = []
-        for request in self.running:
-            pages = request.sequence.pages
-            if request.pages_sent < len(pages) and request.index is not None:
-                entries += [(request.index, column, pages[column]) for column in range(request.pages_sent, len(pages))]
-                request.pages_sent = len(pages)
-        return entries
-
-    def _reserve(self, request: Request, tokens: int) -> bool:
-        pool, sequence = self._pool, request.sequence
-        if pool.reserve(sequence, tokens):
-            return True
-        return self._reclaim(pool.shortfall(sequence, tokens)) and pool.reserve(sequence, tokens)

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 
 from spectre_jax.core.request import Request
 
-# A submission is owed this fraction of the slots before a later one gets any. So an RL group's samples start together,
-# and share their prefill.
+# A submission is owed this fraction of the request indices before a later one gets any. So an RL group's samples
+# start together, and share their prefill.
 _SHARES = 8
 _AGE = operator.attrgetter("number")
 _SIZE = operator.attrgetter("size", "number")
@@ -29,13 +29,13 @@ class _Submission:
 
 
 class WaitingQueue:
-    """Nothing here takes time in proportion to the queue's length, but for moving a list's pointers."""
+    """No method's time follows the queue's length, apart from moving a list's pointers."""
 
-    def __init__(self, slots: int, uncached_tokens: Callable[[Request], int]) -> None:
+    def __init__(self, max_running: int, uncached_tokens: Callable[[Request], int]) -> None:
         self.tokens = 0  # in the waiting requests' prompts
         self.holds_new = False  # whether submissions of which no request has started must wait
-        self._slots = slots
-        self._share = max(1, slots // _SHARES)
+        self._max_running = max_running
+        self._share = max(1, max_running // _SHARES)
         self._uncached_tokens = uncached_tokens
         self._length = 0
         self._submissions: dict[int, _Submission] = {}  # that have a request waiting or running
@@ -89,7 +89,7 @@ class WaitingQueue:
             del self._submissions[submission.number]
 
     def next_in_turn(self) -> Request | None:
-        """From the oldest submission that has less than its share of the slots, or else the one that has the fewest."""
+        """Offers a request of the oldest submission that runs less than its share, or else of the least busy."""
         fewest = None
         for submission in self._started if self.holds_new else self._by_age:
             if submission.running < self._share:
@@ -99,14 +99,14 @@ class WaitingQueue:
         return fewest.waiting[0] if fewest else None
 
     def next_beside(self, request: Request) -> Request | None:
-        """The next of a running request's submission, unless that has an equal share of the slots already."""
+        """Offers the next request of a running one's submission, unless that runs an equal share already."""
         submission = self._submissions[request.submission]
-        if submission.waiting and submission.running < max(self._share, self._slots // len(self._by_age)):
+        if submission.waiting and submission.running < max(self._share, self._max_running // len(self._by_age)):
             return submission.waiting[0]
         return None
 
     def smallest(self, besides: int) -> Request | None:
-        """From the submission with the least `size`, other than the one numbered `besides`."""
+        """Offers a request of the submission with the least `size`, other than the one numbered `besides`."""
         if self.holds_new or all(submission.number == besides for submission in self._by_age[:2]):
             return None
         for submission in list(self._unsized):
@@ -114,11 +114,11 @@ class WaitingQueue:
         return next(submission.waiting[0] for submission in self._by_size if submission.number != besides)
 
     def size(self, request: Request) -> int:
-        """The tokens that an offered request has to prefill, and one for each request that waits behind it."""
+        """Returns the tokens that an offered request has to prefill, and one for each request that waits behind it."""
         return self._measure(self._submissions[request.submission])
 
     def victim_for(self, newcomer: Request, running: list[Request]) -> Request | None:
-        """The youngest request of the submission with the most slots, if the newcomer's has none and is owed one."""
+        """Returns the youngest request of the busiest submission, if the newcomer's runs none and is owed one."""
         own = self._submissions[newcomer.submission]
         if own.running:
             return None
@@ -133,7 +133,7 @@ class WaitingQueue:
         return submission.size
 
     def _unlist(self, submission: _Submission) -> None:
-        """It comes before each change to a submission's waiting requests, and `_list` after."""
+        """Call it before each change to a submission's waiting requests, and `_list` afterwards."""
         if not submission.waiting:
             return
         for by_age in (self._by_age, self._started)[: 1 + submission.has_started]:

@@ -7,7 +7,7 @@ import re
 
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.runner.lowerings import lowerings_for
+from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.tools.preflight import hlo
 from spectre_jax.tools.preflight.hardware import parse_hardware
 from spectre_jax.tools.preflight.rehearsal import plan
@@ -18,7 +18,7 @@ def test_the_slices_of_a_steps_inputs_that_reach_a_kernel_are_aligned_on_an_h100
     model, sizes, _ = plan(
         ModelConfig.from_json(QWEN3_06B | {"num_hidden_layers": 1}), EngineOptions(), *parse_hardware("h100:1")
     )
-    text = lowerings_for(model, sizes)["forward", 160]().compile().as_text()
+    text = ProgramSet(model, sizes).lowerings["forward", 160]().compile().as_text()
     assert "tree_attention_hopper" in text
     starts = [
         int(found[1])

@@ -11,13 +11,13 @@ import jax
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as ragged_paged_attention
 
-from spectre_jax.compile.compiler import lowerings_for
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import mesh_of
 from spectre_jax.platform.autotuning import autotune_jobs
 from spectre_jax.platform.defaults import runtime_config_for
+from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.sizing import choose_scheduler_config
 from spectre_jax.tools.check import rivals
 from spectre_jax.tools.check.workload import workload_for
@@ -83,14 +83,14 @@ def test_every_candidate_kernel_and_rival_compiles_on_its_trials(kind, monkeypat
 
 
 @pytest.mark.parametrize("kind", ["v6e", "h100"])
-def test_programs_that_preflight_leaves_out_compile_too(kind):
+def test_programs_that_draft_for_other_targets_compile_too(kind):
     options = EngineOptions(drafter="any:1", max_running_requests=2, chunked_prefill_size=8, max_total_tokens=40960)
     config = ModelConfig.from_json(QWEN3_32B | {"num_hidden_layers": 1})
     runtime = runtime_config_for(options, mesh_of(absent_devices(HARDWARE[kind], 8)))
     kernels = {field: job.candidates[0] for field, job in autotune_jobs(config, options, runtime).items()}
     model = Decoder(config, dataclasses.replace(runtime, **kernels))
-    lowerings = lowerings_for(model, choose_scheduler_config(model, options, 16e9, drafts=True))
-    for name in ("update", "load_penalties", "mask", "logprobs", "draft", "guess", "compact"):
+    lowerings = ProgramSet(model, choose_scheduler_config(model, options, 16e9, drafts=True)).lowerings
+    for name in ("extend_chains", "top_tokens"):
         lower = lowerings[min(key for key in lowerings if key[0] == name)]
         gathered = [each for each in hlo.instructions(lower().compile().as_text()) if "all-gather" in each.op]
         assert all(max(each.sizes) < config.vocab_size for each in gathered), name

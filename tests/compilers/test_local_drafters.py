@@ -9,12 +9,10 @@ import re
 import jax
 import pytest
 
-from spectre_jax.compile.compiler import lowerings_for
 from spectre_jax.config.model import ModelConfig, is_head
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.drafters.head_config import parse_head_config
-from spectre_jax.runner.device_state import state_spec
-from spectre_jax.runner.local_extend import local_state_spec
+from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.sizing import bytes_per_device
 from spectre_jax.sampling.sampler import CANDIDATES
 from spectre_jax.tools.preflight import hlo
@@ -29,7 +27,6 @@ PAIRS = {
     "EAGLE-3 on h100:8": (QWEN3_32B, EAGLE3_HEAD),
     "DSpark on h100:8": (QWEN3_32B, dspark_head(QWEN3_32B, num_layers=2)),
 }
-WITH_FEWER_LAYERS = ("DFlash on h100:1",)  # the pairs that --layers has time for
 WITH_FORWARD = ("DFlash on h100:1", "EAGLE-3 on h100:8")  # The target's pass is alike for every head.
 TARGET_LAYERS = 4  # the fewest that have every layer a head reads by default
 DRAFT_MODEL_LAYERS = 2
@@ -74,23 +71,23 @@ class Program:
 
 
 class Pair:
-    def __init__(self, name, layers):
+    def __init__(self, name):
         (target, draft), (self.hardware, self.devices) = PAIRS[name], parse_hardware(name.split()[-1])
         self.whole, self.is_head = self._plan(target, draft), is_head(draft)
-        self.layers = min(draft["num_hidden_layers"], layers or math.inf) if self.is_head else DRAFT_MODEL_LAYERS
+        self.layers = draft["num_hidden_layers"] if self.is_head else DRAFT_MODEL_LAYERS
         draft = draft | {"num_hidden_layers": self.layers, "num_target_layers": TARGET_LAYERS}
         model, config, local = cut = self._plan(target | {"num_hidden_layers": TARGET_LAYERS}, draft)
 
-        lowerings, keys = lowerings_for(*cut), local_keys(config)
+        lowerings, keys = ProgramSet(*cut).lowerings, local_keys(config)
         if self.is_head:  # XLA merges small products that share an input, as a head's keys and values do.
             keys["small local_extend"] = ("local_extend", config.buckets[0])
-        caches = local_state_spec(local, config).caches
+        caches = local.state_specs(config)
         self.programs = {
             program: Program(lowerings[key]().compile(), (model, local), caches) for program, key in keys.items()
         }
         if name in WITH_FORWARD:
             forward = lowerings["forward", config.verified_rows]().compile()
-            self.programs["forward"] = Program(forward, model, state_spec(model, config).caches)
+            self.programs["forward"] = Program(forward, model, model.state_specs(config))
 
     def _plan(self, target, draft):
         draft = parse_head_config(draft) if is_head(draft) else ModelConfig.from_json(draft)
@@ -104,10 +101,7 @@ def elements(array):
 
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in PAIRS])
 def pair(request):
-    layers = request.config.getoption("--layers")
-    if layers and request.param not in WITH_FEWER_LAYERS:
-        pytest.skip("compiled only without --layers")
-    return Pair(request.param, layers)
+    return Pair(request.param)
 
 
 def test_every_layer_that_attends_calls_the_pallas_kernel(pair):
@@ -125,7 +119,7 @@ def test_every_layer_that_attends_calls_the_pallas_kernel(pair):
 
 
 def test_only_activations_and_the_samplers_candidates_cross_between_devices(pair):
-    config, hidden = pair.whole.scheduler_config, pair.whole.local.sharded.config.hidden_size
+    config, hidden = pair.whole.scheduler_config, pair.whole.drafter.as_model.hidden_size
     for name, program in pair.programs.items():
         assert not [each.op for each in program.unfused if re.match(".*all-to-all|collective|reduce-sc", each.op)]
         gathered = {max(each.sizes) for each in program.unfused if each.op in ("all-gather", "all-gather-start")}
@@ -159,7 +153,7 @@ def test_weights_are_read_only_by_products_and_embedding_lookups(pair):
 
 def test_whole_pair_fits(pair):
     model, config, local = pair.whole
-    held = bytes_per_device((model, local, state_spec(model, config), local_state_spec(local, config)))
+    held = bytes_per_device((model, local, *ProgramSet(*pair.whole).state_specs().values()))
     memories = [program.memory for program in pair.programs.values()]
     results = sum(memory.output_size_in_bytes - memory.alias_size_in_bytes for memory in memories)
     logits = config.verified_rows * config.vocab_size * 4 / pair.devices

@@ -6,6 +6,7 @@ import pytest
 
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
+from spectre_jax.core.params import MAX_TOP_LOGPROBS
 from spectre_jax.sampling.sampler import CANDIDATES
 from spectre_jax.tools.preflight import hlo
 from spectre_jax.tools.preflight.hardware import parse_hardware
@@ -21,9 +22,9 @@ pytestmark = pytest.mark.timeout(1800)
 
 
 class Compiled:
-    def __init__(self, hardware, layers):
-        self.layers = layers or TARGETS[hardware]["num_hidden_layers"]
-        self.config = TARGETS[hardware] | {"num_hidden_layers": self.layers}
+    def __init__(self, hardware):
+        self.config = TARGETS[hardware]
+        self.layers = self.config["num_hidden_layers"]
         self.rehearsal = rehearse(ModelConfig.from_json(self.config), EngineOptions(), *parse_hardware(hardware))
         self.kernels = ("hopper", "triton") if hardware.startswith("h100") else ("tpu", "tpu")
         self.programs = {name: hlo.instructions(p.as_text()) for name, p in self.rehearsal.programs.items()}
@@ -32,7 +33,7 @@ class Compiled:
 
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in TARGETS])
 def compiled(request):
-    return Compiled(request.param, request.config.getoption("--layers"))
+    return Compiled(request.param)
 
 
 def kernel_calls(instructions, name):
@@ -62,9 +63,11 @@ def test_no_weight_kv_or_logit_crosses_between_devices(compiled):
         assert not [op for _, _, op, _ in instructions if re.match(".*all-to-all|collective|reduce-sc", op)]
         gathered = [max(each.sizes) for each in instructions if each.op in ("all-gather", "all-gather-start")]
         # For each row, a logit and an id of each of the 8 shards' candidates.
-        assert gathered == ([512 * 2 * 8 * CANDIDATES] if name == "sampling" else [])
+        # Logprobs gather the 20 likeliest of each shard in the same way.
+        expected = {"sample": {512 * 2 * 8 * CANDIDATES}, "logprobs": {512 * 8 * MAX_TOP_LOGPROBS}}
+        assert gathered == [*expected.get(name, ())] * (2 if name == "logprobs" else 1), name
     assert compiled.config["vocab_size"] > 64 * (2 * 8 * CANDIDATES)
-    reduced = [each.sizes for each in compiled.programs["sampling"] if each.op.startswith("all-reduce")]
+    reduced = [each.sizes for each in compiled.programs["sample"] if each.op.startswith("all-reduce")]
     assert max(max(each) for each in reduced) == 512  # a number for each row
 
 

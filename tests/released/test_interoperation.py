@@ -6,6 +6,8 @@ import pytest
 
 from tests.released import seeds, servers, surface
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def released_code(tmp_path_factory):

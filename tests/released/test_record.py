@@ -69,14 +69,17 @@ def test_protocol_keeps_its_fields_and_methods(record):
     assert losses(record["protocol"], surface.protocol()) == []
 
 
+@pytest.mark.slow
 def test_routes_keep_their_statuses_and_fields(record, target):
     assert losses(record["routes"], surface.routes(target)) == []
 
 
+@pytest.mark.slow
 def test_metrics_keep_their_types_and_labels(record, target, drafter):
     assert losses(record["metrics"], surface.metrics(target, drafter)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", seeds.CASES)
 def test_seeds_keep_their_tokens_with_a_drafter(record, target, case):
     # That schema dictates nearly every token, and the drafter doesn't apply it: its drafts are verified, but all fail.
@@ -84,21 +87,25 @@ def test_seeds_keep_their_tokens_with_a_drafter(record, target, case):
     check_with_drafts(lambda: seeds.answers_from_server(target, case), record["tokens"][case], counted)
 
 
+@pytest.mark.slow
 def test_several_choices_keep_their_tokens(record, target):
     check_with_drafts(lambda: seeds.answers_of_choices(target), record["tokens"]["n=3"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", seeds.CASES)
 def test_seeds_keep_their_tokens_on_two_devices(record, llm, case):
     assert seeds.tokens_from_llm(llm, case) == record["tokens"][case]
 
 
+@pytest.mark.slow
 def test_file_of_answers_resumes(record, target_model, tmp_path):
     first, second = record["answers"]
     kept, added = answers.generate(servers.ROOT, target_model, tmp_path, [first])
     assert (kept, json.loads(added)["output_ids"]) == (first, json.loads(second)["output_ids"])
 
 
+@pytest.mark.slow
 def test_logprobs_keep_their_value_and_pairs(llm):
     (completion,) = llm.generate(seeds.PROMPT, SamplingParams(temperature=0, max_new_tokens=1, logprobs=2))
     (logprob,) = completion.logprobs

@@ -2,13 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 import random
 import time
+from unittest import mock
 
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.request import PagedSequence
 from spectre_jax.engine.build import build_engine
 from spectre_jax.frontend.generation import stream
+from spectre_jax.runner.model_runner import ModelRunner
+from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.proposer import RoundStats
 
@@ -17,20 +21,63 @@ SMALL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.it
 TUNED = dict(speculative_num_draft_tokens=None, speculative_branches=None)
 
 
-def deploy(model, draft_port=None, **options):
-    address = None if draft_port is None else ("127.0.0.1", draft_port)
-    return build_engine(model, EngineOptions(**SMALL | options), draft_address=address)
+class CompiledOnDemand(dict):
+    """Stands in for a `Compilation`, and for its result."""
+
+    def __init__(self, compile_keys):
+        self._compile_keys = compile_keys
+
+    def __missing__(self, key):
+        self.update(self._compile_keys([key]).result())
+        return self[key]
+
+    def __bool__(self):
+        return True
+
+    def result(self, **_):
+        return self
+
+    def close(self):
+        pass
 
 
 @contextlib.contextmanager
-def pair(target_model, draft_model, drafter_options=None, **options):
+def compiling_on_demand():
+    """An engine that is built in here skips its warm-up, and compiles only the programs that the test comes to use."""
+    compile_keys = ProgramSet.compile
+
+    def compile_later(programs, keys=None):
+        return CompiledOnDemand(functools.partial(compile_keys, programs))
+
+    def constant(seconds, sizes):
+        return lambda runner: dict.fromkeys(getattr(runner.scheduler_config, sizes), seconds)
+
+    times = dict(time_passes=constant(1e-3, "buckets"), time_local_passes=constant(1e-4, "local_buckets"))
+    with (
+        mock.patch.object(ProgramSet, "compile", compile_later),
+        mock.patch.multiple(ModelRunner, warm_up=lambda _: None, **times),
+    ):
+        yield
+
+
+def deploy(model, draft_port=None, warm=None, **options):
+    """An engine is `warm`, as a user's is, by default only where a slow step could change what it does."""
+    address, options = None if draft_port is None else ("127.0.0.1", draft_port), EngineOptions(**SMALL | options)
+    if warm is None:
+        warm = address or options.drafter or (options.speculates and options.mode != "ordinary")
+    with contextlib.nullcontext() if warm else compiling_on_demand():
+        return build_engine(model, options, draft_address=address)
+
+
+@contextlib.contextmanager
+def pair(target_model, draft_model, drafter_options=None, warm=True, **options):
     """A target and its drafter, over gRPC but in this process, so that a test can look inside both.
 
-    It uses the paper's method, unless `options` has TUNED.
+    It uses the paper's method, unless `options` has TUNED. A pair that isn't `warm` needs a patient target.
     """
-    with contextlib.closing(deploy(draft_model, draft_port=0, **drafter_options or {})) as drafter:
+    with contextlib.closing(deploy(draft_model, draft_port=0, warm=warm, **drafter_options or {})) as drafter:
         options = dict(mode="ordinary", drafter=f"127.0.0.1:{drafter.draft_port}", speculative_branches=0) | options
-        with contextlib.closing(deploy(target_model, **options)) as target:
+        with contextlib.closing(deploy(target_model, warm=warm, **options)) as target:
             yield target, drafter
 
 

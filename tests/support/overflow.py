@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from spectre_jax.frontend.jobs import make_job
-from spectre_jax.runner.step_inputs import LogitRows
+from spectre_jax.runner.programs.inputs import LogitRows
 from tests.support.checkpoints import edit_tensors, reference_greedy, reference_logits, write_checkpoint
 from tests.support.engines import assert_every_page_free, complete, prompt
 from tests.support.jobs import GREEDY
@@ -50,7 +50,8 @@ def outputs_of(deployment, ids, params):
 def assert_overflow_stays_in_its_request(deployment, target):
     """BAD stands in a prompt just past a page that another request reuses, and in drafts. Unused slots hold NaN."""
     runner, verified = deployment.loop.engine.runner, []
-    runner.worker._caches = [cache * jnp.nan for cache in runner.worker._caches]
+    for register in runner.worker.programs.layer_states:
+        runner.worker.registers[register] *= jnp.nan
     collect = runner.collect
 
     def note_drafts(step):

@@ -6,7 +6,7 @@ import copy
 import numpy as np
 
 from spectre_jax.core.batch import Source
-from spectre_jax.runner.step_inputs import LogitRows
+from spectre_jax.runner.programs.inputs import LogitRows
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
@@ -21,11 +21,11 @@ def drafting(target, *, remote=False, overlap=None, mode=Mode.ORDINARY, looks_up
     policy.target_steps = copy.deepcopy(target.policy.target_steps)
     policy.local = copy.deepcopy(target.policy.local)
     with contextlib.ExitStack() as stack:
-        links = target.connect_drafters(stack) if remote else []
+        links = target.drafters.connect(stack) if remote else []
         eventually(lambda: not engine.busy and all(link.connection for link in links))
         stack.callback(setattr, engine, "speculator", engine.speculator)
         stack.callback(eventually, lambda: not engine.busy)
-        engine.speculator = target.make_speculator(links, policy)
+        engine.speculator = target.drafters.speculator(links, policy, target.scheduler_config)
         if overlap is not None:
             vars(engine)["_can_run_ahead"] = lambda _: overlap and engine.scheduler.reserve_ahead()
             stack.callback(vars(engine).pop, "_can_run_ahead")

@@ -6,15 +6,21 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from kernels_pallas.tree_attention.batch import RaggedBatch, windowed
+from kernels_pallas.tree_attention.batch import windowed
 from spectre_jax.config.model import ModelConfig
-from spectre_jax.layers.attention import AttentionMetadata, ForwardBatch, rope_angles
+from spectre_jax.config.scheduler import LocalDrafterConfig
+from spectre_jax.core.tree import MAX_FAN
+from spectre_jax.layers.attention import AttentionMetadata, rope_angles
+from spectre_jax.layers.batch import ForwardBatch, forward_batch
 from spectre_jax.layers.linear import linear
 from spectre_jax.layers.norm import RMSNorm
 from spectre_jax.layers.runtime_config import RuntimeConfig
+from spectre_jax.layers.state import Pool, PoolSizes, TokenMixer
 from spectre_jax.models.decoder import Block, Decoder
+from spectre_jax.models.drafters.base import Committed, TreeShape
 from spectre_jax.models.drafters.head import HeadAttention, HeadBase, padded
 from spectre_jax.models.drafters.head_config import HeadConfig, LayerMask
+from spectre_jax.models.drafters.trees import DraftBatch, Frontier, TopTokens, Trees
 
 
 class BlockHead(HeadBase):
@@ -22,23 +28,67 @@ class BlockHead(HeadBase):
         super().__init__(config, target, runtime)
         layers, rank, table = config.layers, config.markov_rank, ("vocab", None)
         self.hidden_norm = RMSNorm(layers.hidden_size, layers.rms_norm_eps, runtime)
-        self.blocks = nnx.List([Block(self.sharded, runtime, False, HeadAttention) for _ in range(layers.num_layers)])
+        mixers = [HeadAttention(self.sharded, runtime) for _ in range(layers.num_layers)]
+        self.blocks = nnx.List([Block(self.sharded, runtime, mixer, sparse=False) for mixer in mixers])
         self.markov_w1 = linear((self.sharded.vocab_size, rank), table, runtime) if rank else None
         self.markov_w2 = linear((padded(config.draft_vocab_size, runtime), rank), table, runtime) if rank else None
         inputs = layers.hidden_size + (rank if config.confidence_with_markov else 0)
         self.confidence_proj = linear((1, inputs), (None, None), runtime, True) if config.has_confidence else None
 
-    def write_context(self, features: Array, positions: Array, slot_mapping: Array, caches: list[Array]) -> list[Array]:
-        """Stores every layer's KV for the target's `features [T, taps * H]`. A slot past the cache's end is skipped."""
-        context = self.hidden_norm(self._project_features(features))
-        angles = rope_angles(positions, self.config.layers.rope)
+    @property
+    def mixers(self) -> list[TokenMixer]:
+        return [block.attention for block in self.blocks]
+
+    def plan(self, wanted: TreeShape) -> LocalDrafterConfig:
+        width = min(wanted.width or MAX_FAN, MAX_FAN)  # A wider tree costs no further pass.
+        size, depth = self.config.block_size, self.config.depth
+        return LocalDrafterConfig(width, reads_hidden_states=True, block_size=size, block_depth=depth)
+
+    def extend(self, target: Decoder, committed: Committed, states: list[Array]) -> tuple[None, list[Array]]:
+        """Every layer's keys and values come straight from the target's features."""
+        context, batch = self.hidden_norm(self._project_features(committed.features)), committed.batch
+        angles = rope_angles(batch.positions, self.config.layers.rope)
         written = []
-        for block, cache in zip(self.blocks, caches, strict=True):
+        for block, cache in zip(self.blocks, states, strict=True):
             assert isinstance(block.attention, HeadAttention)
             # XLA merges products that share an input, and on a GPU would concatenate their weights at every step.
             context = lax.optimization_barrier(context)
-            written.append(block.attention.write(context, angles, slot_mapping, cache))
-        return written
+            written.append(block.attention.write(context, angles, batch.slot_mapping, cache))
+        return None, written
+
+    def draft(
+        self, target: Decoder, batch: DraftBatch, latest: Array, states: list[Array]
+    ) -> tuple[Trees, list[Array]]:
+        """One pass gives every depth. Only a Markov head makes a depth's tokens depend on their parent."""
+        requests, deepest, config = len(batch.live), batch.deepest, self.config
+        hidden, states = self(target, batch.last_tokens, batch.length - 1, batch.page_table, batch.live, states)
+        hidden = hidden[:, :deepest]
+        logits = self.logits(target, hidden.reshape(requests * deepest, -1))
+        if not config.markov_rank:
+            every_depth = batch.top_tokens(logits, jnp.tile(jnp.arange(deepest), requests), self.token_ids())
+
+        def top_tokens(depth: Array | int, previous: Array) -> TopTokens:
+            """Ranks what follows the tokens `previous [R, N]`, which stand at `depth`."""
+            copies = previous.shape[1]
+
+            def at_depth(values: Array) -> Array:
+                return jnp.repeat(values.reshape(requests, deepest, -1)[:, depth], copies, axis=0)
+
+            if config.markov_rank:
+                top = batch.top_tokens(at_depth(logits) + self.markov_bias(previous.ravel()), depth, self.token_ids())
+                tokens, probs = (part.reshape(-1, MAX_FAN) for part in top)
+            else:
+                tokens, probs = map(at_depth, every_depth)
+            if config.has_confidence:
+                # The confidence head has learnt how far the target agrees, and only the scores know the noise.
+                first = (probs[:, 0] + self.confidence(at_depth(hidden), previous.ravel())) / 2
+                probs = jnp.minimum(probs, first[:, None]).at[:, 0].set(first)
+            return TopTokens(tokens.reshape(requests, copies, -1), probs.reshape(requests, copies, -1))
+
+        def expand(frontier: Frontier, _: None) -> tuple[TopTokens, None]:
+            return top_tokens(frontier.depth, frontier.tokens), None
+
+        return batch.grow(top_tokens(0, batch.last_tokens[:, None]), expand, None)[0], states
 
     def __call__(
         self, target: Decoder, anchors: Array, positions: Array, page_table: Array, live: Array, caches: list[Array]
@@ -46,40 +96,34 @@ class BlockHead(HeadBase):
         """Runs a block for each of `anchors [R]`, the newest committed tokens, at `positions [R]`.
 
         Returns normed states `[R, depth, H]`, of which `[:, j]` predicts the token j + 1 after the anchor. A block's KV
-        goes to the B slots from its anchor's on. A request that isn't `live [R]` writes nothing.
+        goes to the B positions from its anchor's on. A request that isn't `live [R]` writes nothing.
         """
         config, (num_pages, _, page_size, _) = self.config, caches[0].shape
         order = jnp.argsort(~live, stable=True)  # A ragged batch has its padding at the end.
         anchors, positions, page_table, live = anchors[order], positions[order], page_table[order], live[order]
 
-        rows = jnp.arange(config.block_size)
-        tokens = jnp.where(rows == 0, anchors[:, None], config.mask_token_id).ravel()
-        slots = positions[:, None] + rows
-        pages = jnp.take_along_axis(page_table, slots // page_size, axis=1, mode="fill", fill_value=num_pages)
-        slot_mapping = (jnp.where(live[:, None], pages, num_pages) * page_size + slots % page_size).ravel()
-        metadata = {}
+        tokens = jnp.where(jnp.arange(config.block_size) == 0, anchors[:, None], config.mask_token_id)
+        pool, metadata = PoolSizes(num_pages, page_size), {}
         for mask in dict.fromkeys(config.masks):
-            batch = _block_batch(mask, slots, page_table, live, page_size)
-            metadata[mask] = AttentionMetadata.of(
-                ForwardBatch(tokens, slots.ravel(), slot_mapping, batch), self.sharded, self.runtime
-            )
+            batch = _block_batch(pool, mask, tokens, positions, page_table, live)
+            metadata[mask] = AttentionMetadata.of(batch, self.sharded, self.runtime)
 
-        x = self._embed(target, tokens) * config.embedding_scale
-        residual, written = jnp.zeros_like(x), []
+        embedded = self._embed(target, tokens.ravel()) * config.embedding_scale
+        stream, written = (jnp.zeros_like(embedded), embedded), []
         for block, mask, cache in zip(self.blocks, config.masks, caches, strict=True):
-            residual, x, cache = block(residual, x, cache, metadata[mask])
+            stream, cache = block(stream, cache, metadata[mask])
             written.append(cache)
-        hidden = self.norm((residual + x).reshape(*slots.shape, -1)[:, config.first_row :])
+        hidden = self.norm((stream[0] + stream[1]).reshape(*tokens.shape, -1)[:, config.first_row :])
         return hidden[jnp.argsort(order)], written
 
     def markov_bias(self, previous: Array) -> Array:
-        """What the logits gain after the tokens `previous [N]`: float32 `[N, draft vocab]`."""
+        """Returns what the logits gain after the tokens `previous [N]`: float32 `[N, draft vocab]`."""
         assert self.markov_w1 is not None
         assert self.markov_w2 is not None
         return self.markov_w2(self.markov_w1.rows(previous), jnp.float32)
 
     def confidence(self, hidden: Array, previous: Array) -> Array:
-        """The chance `[N]` that a row's token is accepted if all before it are. `previous [N]` is the token before."""
+        """Returns the probability `[N]` that the token after `previous [N]` is accepted, if all before it are."""
         assert self.confidence_proj is not None
         if self.config.confidence_with_markov:
             assert self.markov_w1 is not None
@@ -87,16 +131,20 @@ class BlockHead(HeadBase):
         return jax.nn.sigmoid(self.confidence_proj(hidden, jnp.float32)[:, 0])
 
 
-def _block_batch(mask: LayerMask, slots: Array, page_table: Array, live: Array, page_size: int) -> RaggedBatch:
-    """What each row sees, for blocks in `slots [R, B]`."""
-    requests, size = slots.shape
+def _block_batch(
+    pool: Pool, mask: LayerMask, tokens: Array, starts: Array, page_table: Array, live: Array
+) -> ForwardBatch:
+    """Lays out blocks `tokens [R, B]` that begin at the positions `starts [R]`, for a layer with this mask."""
+    requests, size = tokens.shape
     ahead = np.arange(size) - np.arange(size)[:, None]  # of each key, from each query
     seen = ahead <= 0 if mask.causal else np.ones((size, size), bool)
     if mask.window and not mask.anchored:
         seen &= ahead < mask.window
-    ancestors = (seen << np.arange(size)).sum(axis=1).astype(np.uint32).view(np.int32)
-    prefix = jnp.repeat(slots[:, 0], size)
-    batch = RaggedBatch(jnp.where(live, size, 0), page_table, prefix, jnp.tile(ancestors, requests))
+    ancestors = jnp.tile((seen << np.arange(size)).sum(axis=1).astype(np.uint32).view(np.int32), requests)
+    prefix, positions = jnp.repeat(starts, size), (starts[:, None] + jnp.arange(size)).ravel()
+    counts = jnp.where(live, size, 0)
+    batch = forward_batch(pool, page_table, counts, tokens.ravel(), positions, prefix=prefix, ancestors=ancestors)
     if mask.window is None:
         return batch
-    return windowed(batch, prefix - mask.window if mask.anchored else slots.ravel() - mask.window + 1, page_size)
+    first_seen = prefix - mask.window if mask.anchored else positions - mask.window + 1
+    return batch._replace(ragged=windowed(batch.ragged, first_seen, pool.page_size))

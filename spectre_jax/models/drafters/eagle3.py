@@ -1,17 +1,24 @@
 """EAGLE-3: one layer, whose row p pairs the target's features at p with token p + 1, and predicts token p + 2."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from kernels_pallas.tree_attention.batch import windowed
 from spectre_jax.config.model import ModelConfig
-from spectre_jax.layers.attention import AttentionMetadata, ForwardBatch, rope_angles
+from spectre_jax.config.scheduler import LocalDrafterConfig
+from spectre_jax.layers.attention import AttentionMetadata, rope_angles
+from spectre_jax.layers.batch import ForwardBatch, forward_batch
 from spectre_jax.layers.norm import RMSNorm
 from spectre_jax.layers.runtime_config import RuntimeConfig
+from spectre_jax.layers.state import TokenMixer
 from spectre_jax.models.decoder import MLP, Decoder
+from spectre_jax.models.drafters.base import Committed, TreeShape
 from spectre_jax.models.drafters.head import HeadAttention, HeadBase
 from spectre_jax.models.drafters.head_config import HeadConfig
+from spectre_jax.models.drafters.trees import DraftBatch, Frontier, TopTokens, Trees
 
 
 class Eagle3Head(HeadBase):
@@ -27,7 +34,7 @@ class Eagle3Head(HeadBase):
         self.mlp = MLP(self.sharded, runtime)
 
     def fuse(self, features: Array) -> Array:
-        """The target's `features [T, taps * its width]` as the first depth's carry, `[T, H]`."""
+        """Turns the target's `features [T, taps * its width]` into the first depth's carry, `[T, H]`."""
         if self.input_norm is not None:
             features = self.input_norm(features)
         if self.config.fc_norm:
@@ -35,39 +42,62 @@ class Eagle3Head(HeadBase):
             features = jnp.concatenate([norm(tap) for norm, tap in zip(self.fc_norms, taps, strict=True)], axis=1)
         return self._project_features(features)
 
-    def write_context(
-        self,
-        target: Decoder,
-        fused: Array,
-        next_tokens: Array,
-        positions: Array,
-        slot_mapping: Array,
-        caches: list[Array],
-    ) -> list[Array]:
-        """Stores the KV of rows whose output isn't needed. A slot past the cache's end is skipped."""
-        (cache,) = caches
-        paired = self._pair(target, next_tokens, self.carry_norm(fused))
-        return [self.attention.write(paired, rope_angles(positions, self.config.layers.rope), slot_mapping, cache)]
+    @property
+    def mixers(self) -> list[TokenMixer]:
+        return [self.attention]
+
+    def plan(self, wanted: TreeShape) -> LocalDrafterConfig:
+        """A page's last row pairs with the token after the page, so the page's hash must cover that one too."""
+        return LocalDrafterConfig(wanted.width_by_depth, reads_hidden_states=True, hash_lookahead=1)
+
+    def extend(self, target: Decoder, committed: Committed, states: list[Array]) -> tuple[Array, list[Array]]:
+        (cache,), batch, fused = states, committed.batch, self.fuse(committed.features)
+        paired = self._pair(target, committed.next_tokens, self.carry_norm(fused))
+        angles = rope_angles(batch.positions, self.config.layers.rope)
+        return fused, [self.attention.write(paired, angles, batch.slot_mapping, cache)]
+
+    def draft(
+        self, target: Decoder, batch: DraftBatch, latest: Array, states: list[Array]
+    ) -> tuple[Trees, list[Array]]:
+        context = batch.length - 1  # Its cache lies one position behind the target's.
+
+        def top_tokens(carry: Array, depth: Array | int) -> TopTokens:
+            return batch.top_tokens(self.logits(target, carry), depth, self.token_ids())
+
+        def expand(frontier: Frontier, so_far: tuple[Array, list[Array]]) -> tuple[TopTokens, Any]:
+            carries, states = so_far
+            above = jnp.take_along_axis(carries, frontier.parents[:, :, None], axis=1)
+            inputs = batch.inputs(frontier, context)
+            carry, states = self(target, above.reshape(len(inputs.tokens), -1), inputs, states)
+            return top_tokens(carry, frontier.depth), (carry.reshape(above.shape), states)
+
+        # `extend` has stored the roots' KV already.
+        counts = jnp.ones_like(context)
+        roots = forward_batch(batch.config, batch.page_table, counts, batch.last_tokens, context - 1, stores=False)
+        carry, states = self(target, latest, roots, states)
+        carries = jnp.repeat(carry[:, None], batch.width, axis=1)
+        trees, (_, states) = batch.grow(top_tokens(carry, 0), expand, (carries, states))
+        return trees, states
 
     def __call__(
-        self, target: Decoder, carry: Array, nodes: ForwardBatch, caches: list[Array]
+        self, target: Decoder, carry: Array, batch: ForwardBatch, caches: list[Array]
     ) -> tuple[Array, list[Array]]:
-        """Pairs `carry [T, H]` with the nodes' tokens, and returns the carry for the next depth.
+        """Pairs `carry [T, H]` with the batch's tokens, and returns the carry for the next depth.
 
         A window is counted back from each node's `prefix`, so a drafted node sees the context that its root sees.
         """
         (cache,), (mask,) = caches, self.config.masks
         if mask.window:
-            nodes = nodes._replace(batch=windowed(nodes.batch, nodes.batch.prefix - mask.window, cache.shape[2]))
+            batch = batch._replace(ragged=windowed(batch.ragged, batch.ragged.prefix - mask.window, cache.shape[2]))
         normed = self.carry_norm(carry)
-        metadata = AttentionMetadata.of(nodes, self.sharded, self.runtime)
-        attended, cache = self.attention(self._pair(target, nodes.tokens, normed), cache, metadata)
+        metadata = AttentionMetadata.of(batch, self.sharded, self.runtime)
+        attended, cache = self.attention(self._pair(target, batch.tokens, normed), cache, metadata)
         x = (normed if self.config.norm_before_residual else carry) + attended
         x = x + self.mlp(self.mlp_norm(x))
         return self.norm(x) if self.config.norm_output else x, [cache]
 
     def logits(self, target: Decoder, hidden: Array) -> Array:
-        """Of a carry `[N, H]` that `__call__` returned."""
+        """Takes a carry `[N, H]` that `__call__` returned."""
         return super().logits(target, hidden if self.config.norm_output else self.norm(hidden))
 
     def _pair(self, target: Decoder, tokens: Array, normed_carry: Array) -> Array:

@@ -1,7 +1,8 @@
-"""What every draft head has. H is a head's width; other shapes are as in `kernels_pallas.tree_attention.batch`."""
+"""The parts that every draft head has. H is a head's width."""
+
+import dataclasses
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array, lax
 
 from kernels_pallas.kv_cache.api import rope_and_store
@@ -12,13 +13,14 @@ from spectre_jax.layers.linear import linear
 from spectre_jax.layers.norm import RMSNorm
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.drafters.base import LocalDrafter
 from spectre_jax.models.drafters.head_config import HeadConfig
 from spectre_jax.parallel.mesh import sharding
 from spectre_jax.parallel.sharded_sizes import ShardedSizes
 
 
 def padded(size: int, runtime: RuntimeConfig) -> int:
-    """The least size that every device gets an equal part of."""
+    """Rounds a size up so that every device gets an equal part."""
     return -(-size // runtime.mesh.size) * runtime.mesh.size
 
 
@@ -45,8 +47,10 @@ class HeadAttention(Attention):
         return self._by_head(store, self.kv(x), cache, angles, slot_mapping)[0]
 
 
-class HeadBase(nnx.Module):
-    """The target is an argument wherever its embedding or output layer may be needed, so neither is held twice."""
+class HeadBase(LocalDrafter):
+    """A small drafter that reads the target's hidden states, and may borrow its embedding and output layer."""
+
+    config: HeadConfig
 
     def __init__(self, config: HeadConfig, target: ModelConfig, runtime: RuntimeConfig) -> None:
         sharded, hidden = runtime.sharded_sizes(config.layers), config.layers.hidden_size
@@ -58,22 +62,27 @@ class HeadBase(nnx.Module):
         self.output_layer = linear((draft_vocab, hidden), table, runtime) if config.own_output_layer else None
         self.draft_tokens = runtime.param((draft_vocab,), None, dtype="int32") if config.reduced_vocab else None
         self.feature_layers = config.feature_layers(target.num_layers)
+        self.algorithm = config.algorithm
         self.config = config
         self.sharded = sharded
         self.runtime = runtime
 
     @property
-    def kv_bytes_per_token(self) -> int:
-        """Over all layers and devices."""
-        layers = self.config.layers
-        return layers.num_layers * self.sharded.kv_heads * 2 * layers.head_dim * self.runtime.kv_dtype.itemsize
+    def as_model(self) -> ModelConfig:
+        return dataclasses.replace(self.config.layers, vocab_size=self.config.draft_vocab_size)
+
+    @property
+    def extend_weights(self) -> int:
+        config, layers = self.config, self.config.layers
+        keys_and_values = 2 * layers.num_layers * layers.num_kv_heads * layers.head_dim
+        return layers.hidden_size * (config.num_taps * config.target_hidden_size + keys_and_values)
 
     def token_ids(self) -> Array | None:
-        """The target's token for each column of the logits, or None if the head has the whole vocabulary."""
+        """Returns the target's token for each column of the logits, or None if the head has the whole vocabulary."""
         return None if self.draft_tokens is None else self.draft_tokens[...]
 
     def logits(self, target: Decoder, hidden: Array) -> Array:
-        """`[N, H]` to float32 `[N, draft vocab]`, with -inf for the padding that evens out the shards."""
+        """Maps `[N, H]` to float32 `[N, draft vocab]`, with -inf for the padding that evens out the shards."""
         config = self.config
         layer = target.output_layer if self.output_layer is None else self.output_layer
         logits = layer(hidden, jnp.float32) * config.output_multiplier

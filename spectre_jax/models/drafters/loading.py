@@ -1,26 +1,16 @@
-"""A source of drafts on the target's own devices: a small model, or a head."""
+"""Opens a drafter's checkpoint, tells which kind it is, and builds or loads that kind."""
 
 from spectre_jax.config.model import ModelConfig, is_head
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.drafters.base import LocalDrafter
 from spectre_jax.models.drafters.head_config import HeadConfig, parse_head_config
-from spectre_jax.models.drafters.head_weights import (
-    Head,
-    HeadCheckpoint,
-    build_head,
-    load_head,
-    open_head,
-)
-from spectre_jax.weights.checkpoint import (
-    Checkpoint,
-    config_file,
-    open_model,
-    take_snapshot,
-)
+from spectre_jax.models.drafters.head_weights import HeadCheckpoint, build_head, fit_head, load_head, open_head
+from spectre_jax.models.drafters.standalone import DraftModel
+from spectre_jax.weights.checkpoint import Checkpoint, config_file, open_model, take_snapshot
 from spectre_jax.weights.loader import load_decoder
 from spectre_jax.weights.text_files import read_json
 
-LocalModel = Decoder | Head
 DraftConfig = ModelConfig | HeadConfig
 DraftCheckpoint = Checkpoint | HeadCheckpoint
 
@@ -41,17 +31,19 @@ def layers_of(config: DraftConfig) -> ModelConfig:
     return config.layers if isinstance(config, HeadConfig) else config
 
 
-def feature_layers(local: LocalModel | None) -> tuple[int, ...]:
-    """The target's layers whose hidden states it reads."""
-    return () if local is None or isinstance(local, Decoder) else local.feature_layers
+def fit_to_target(draft: DraftCheckpoint, target: Checkpoint) -> DraftCheckpoint:
+    """Settles what a drafter borrows from its target, and so its size."""
+    return fit_head(draft, target) if isinstance(draft, HeadCheckpoint) else draft
 
 
-def build_local(config: DraftConfig, target: ModelConfig, runtime: RuntimeConfig) -> LocalModel:
-    """With abstract weights. It is split over the target's devices as the target is, so any count of them will do."""
-    return build_head(config, target, runtime) if isinstance(config, HeadConfig) else Decoder(config, runtime)
+def build_local(config: DraftConfig, target: ModelConfig, runtime: RuntimeConfig) -> LocalDrafter:
+    """Builds a drafter with abstract weights. It is sharded as the target is, so any count of devices will do."""
+    if isinstance(config, HeadConfig):
+        return build_head(config, target, runtime)
+    return DraftModel(Decoder(config, runtime))
 
 
-def load_local(draft: DraftCheckpoint, target: ModelConfig, runtime: RuntimeConfig, *, progress: bool) -> LocalModel:
+def load_local(draft: DraftCheckpoint, target: ModelConfig, runtime: RuntimeConfig, *, progress: bool) -> LocalDrafter:
     if isinstance(draft, HeadCheckpoint):
         return load_head(draft, target, runtime, progress=progress)
-    return load_decoder(draft, runtime, progress=progress)
+    return DraftModel(load_decoder(draft, runtime, progress=progress))

@@ -8,6 +8,7 @@ import math
 import queue
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.config.scheduler import SchedulerConfig
@@ -18,7 +19,10 @@ from spectre_jax.core.request import EngineOutput, PagedSequence, Request, Sampl
 from spectre_jax.engine.engine import Engine
 from spectre_jax.engine.loop import EngineLoop
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.runner.model_runner import ModelRunner, PendingStep
+from spectre_jax.runner.model_runner import ModelRunner
+from spectre_jax.runner.programs import passes
+from spectre_jax.runner.programs.program_set import ProgramSet
+from spectre_jax.runner.results import PendingStep
 from spectre_jax.runner.sizing import choose_scheduler_config
 from spectre_jax.runner.worker import ModelWorker
 from spectre_jax.tools.bench.timeline import Pace, TimedStep, steady_pace
@@ -35,6 +39,15 @@ class _Watch:
     seen_by_engine: float = math.inf
 
 
+class _TimedWorker(ModelWorker):
+    pass_queued = 0.0
+
+    def call(self, call: Call) -> Any:
+        if call.program == passes.logits.name:  # It comes straight after the pass.
+            self.pass_queued = time.monotonic()
+        return super().call(call)
+
+
 class _WatchedRunner(ModelRunner):
     """A step is ready when either of two threads first sees it so.
 
@@ -42,16 +55,16 @@ class _WatchedRunner(ModelRunner):
     through the very gap that is being measured.
     """
 
-    def __init__(self, worker: ModelWorker, watcher: concurrent.futures.Executor) -> None:
-        super().__init__(worker, self._before_call)
+    def __init__(self, worker: _TimedWorker, watcher: concurrent.futures.Executor) -> None:
+        super().__init__(worker)
         self._watcher = watcher
         self._watches: dict[Batch, _Watch] = {}
-        self._forward_queued = 0.0
+        self._worker = worker
 
     def dispatch(self, batch: Batch) -> PendingStep:
         step = super().dispatch(batch)
         seen = self._watcher.submit(self._time_when_ready, step)
-        self._watches[batch] = _Watch(self._forward_queued, len(batch.decodes), seen)
+        self._watches[batch] = _Watch(self._worker.pass_queued, len(batch.decodes), seen)
         return step
 
     def wait(self, step: PendingStep) -> None:
@@ -63,20 +76,16 @@ class _WatchedRunner(ModelRunner):
             for watch in list(self._watches.values())
         ]
 
-    def _before_call(self, call: Call) -> None:
-        if call.program == "logits":  # It comes straight after `forward`.
-            self._forward_queued = time.monotonic()
-
     def _time_when_ready(self, step: PendingStep) -> float:
         super().wait(step)
         return time.monotonic()
 
 
 def serve_batches(model: Decoder, load: Load) -> Iterator[tuple[int, Pace]]:
-    """Plain decoding, with Qwen3's sampling settings. A batch is smaller than asked if its KV doesn't fit."""
+    """Decodes plainly, with Qwen3's sampling settings. A batch is smaller than asked if its KV doesn't fit."""
     config, numbers = _scheduler_config(model, load), itertools.count()
     with concurrent.futures.ThreadPoolExecutor(1) as watcher:
-        runner = _WatchedRunner(ModelWorker(model, config), watcher)
+        runner = _WatchedRunner(_TimedWorker(ProgramSet(model, config)), watcher)
         runner.warm_up()
         with contextlib.closing(EngineLoop(Engine(runner, None, time.monotonic))) as loop:
             for batch in dict.fromkeys(min(batch, config.max_running) for batch in load.batches):
@@ -86,7 +95,7 @@ def serve_batches(model: Decoder, load: Load) -> Iterator[tuple[int, Pace]]:
 
 
 def _scheduler_config(model: Decoder, load: Load) -> SchedulerConfig:
-    """With room for every request to its end, so that none is preempted, and with few buckets to compile."""
+    """Leaves room for every request to its end, so that none is preempted, and has few buckets to compile."""
     longest, most = load.context + load.new_tokens, max(load.batches)
     options = EngineOptions(
         max_running_requests=most,

@@ -18,9 +18,9 @@ from spectre_jax.models.decoder import Decoder
 from spectre_jax.platform.defaults import page_size_for
 from spectre_jax.platform.kernel_cases.case import normal
 from spectre_jax.runner.model_runner import ModelRunner
+from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.sizing import choose_scheduler_config
 from spectre_jax.runner.worker import ModelWorker
-from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.scheduler.scheduler import Scheduler
 
 TREE = TokenTree(tuple(range(1, 8)), (-1, -1, 0, 0, 1, 2, 5))  # With its root, 8 nodes.
@@ -38,12 +38,12 @@ def random_decoder(config: ModelConfig, runtime: RuntimeConfig) -> Decoder:
 
 
 def longest_context(batches: tuple[int, ...], context: int) -> int:
-    """That the first request reaches in `step_seconds`, should every draft be accepted."""
+    """Returns the length that the first request reaches in `step_seconds`, should every draft be accepted."""
     return context + (2 + len(TREE)) * (_REPEATS + 1) * len(batches)
 
 
 def step_seconds(model: Decoder, batches: tuple[int, ...], context: int) -> dict[int, tuple[float, float]]:
-    """For each batch size, ascending: a plain step and a verify of `TREE`, from dispatch to having its tokens."""
+    """Times a plain step and a verify of `TREE`, from dispatch to having the tokens. The batch sizes must ascend."""
     nodes, page_size = 1 + len(TREE), page_size_for(EngineOptions(), model.runtime.platform)
     longest = longest_context(batches, context)
     options = EngineOptions(
@@ -57,8 +57,8 @@ def step_seconds(model: Decoder, batches: tuple[int, ...], context: int) -> dict
     config = choose_scheduler_config(model, options)
     needed = {config.bucket(batch * size) for batch in batches for size in (1, nodes)}
     config = dataclasses.replace(config, buckets=tuple(sorted(needed)))
-    runner = ModelRunner(ModelWorker(model, config))
-    scheduler = Scheduler(PagePool(config.num_pages, config.page_size), config)
+    runner = ModelRunner(ModelWorker(ProgramSet(model, config)))
+    scheduler = Scheduler(config)
 
     def timed(*, verifies: bool) -> float:
         requests = scheduler.running if verifies else []

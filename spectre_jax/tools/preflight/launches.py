@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Self
 
-from spectre_jax.compile.compiler import lowerings_for
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
+from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.tools.preflight.hardware import Hardware
 from spectre_jax.tools.preflight.hlo import Instruction, device_operations
 from spectre_jax.tools.preflight.rehearsal import plan
@@ -37,8 +37,8 @@ class Launches:
 def forward_operations(
     config: ModelConfig, options: EngineOptions, hardware: Hardware, devices: int, layers: int
 ) -> tuple[int, list[Instruction]]:
-    """The rows of the step nearest to 64, and what its pass launches in a model of so many `layers`."""
+    """Returns the bucket nearest to 64, and what its pass launches in a model of so many `layers`."""
     mixture = config.mixture and dataclasses.replace(config.mixture, layers=tuple(range(layers)))
     planned = plan(dataclasses.replace(config, num_layers=layers, mixture=mixture), options, hardware, devices)
     rows = min(planned.scheduler_config.buckets, key=lambda bucket: abs(bucket - _ROWS))
-    return rows, device_operations(lowerings_for(*planned)["forward", rows]().compile().as_text())
+    return rows, device_operations(ProgramSet(*planned).lowerings["forward", rows]().compile().as_text())

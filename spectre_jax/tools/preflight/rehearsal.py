@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 
 import jax
 
-from spectre_jax.compile.compiler import Compilation, Key
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.models.drafters.loading import DraftConfig, LocalModel, build_local, layers_of
+from spectre_jax.models.drafters.base import LocalDrafter
+from spectre_jax.models.drafters.loading import DraftConfig, build_local, layers_of
 from spectre_jax.parallel.mesh import abstract_mesh, mesh_of
 from spectre_jax.platform.autotuning import autotune_jobs
 from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, runtime_config_for
-from spectre_jax.runner.layer_runs import is_in_runs
-from spectre_jax.runner.sizing import DoesNotFit, choose_scheduler_config, explaining_out_of_memory
-from spectre_jax.runner.step_memory import fit_pool_to_steps
+from spectre_jax.runner.programs import local
+from spectre_jax.runner.programs.program_set import Key, ProgramSet
+from spectre_jax.runner.sizing import DoesNotFit, choose_scheduler_config, explaining_out_of_memory, fit_pool_to_steps
 from spectre_jax.tools.preflight.hardware import DEVICE_COUNTS, HARDWARE, Hardware
 from spectre_jax.tools.preflight.topology import absent_devices
 
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
 
     model: Decoder
     scheduler_config: SchedulerConfig
-    local: LocalModel | None
+    drafter: LocalDrafter | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Rehearsal:
     hardware: Hardware
     model: Decoder  # with abstract weights
     scheduler_config: SchedulerConfig
-    local: LocalModel | None  # a drafter on the same devices
+    drafter: LocalDrafter | None  # on the same devices
     programs: dict[str, Any]  # the compiled "prefill" and "verify" passes, then the other programs of a step
     local_programs: dict[str, Any]  # the drafter's
 
 
 def usable_bytes(hardware: Hardware) -> float:
-    """What JAX may allocate on a device."""
+    """Returns what JAX may allocate on a device."""
     return hardware.memory_bytes * (_TPU_MEMORY_SHARE if hardware.platform == "tpu" else GPU_MEMORY_SHARE)
 
 
@@ -52,17 +52,18 @@ def rehearse(
     config: ModelConfig, options: EngineOptions, hardware: Hardware, count: int, draft: DraftConfig | None = None
 ) -> Rehearsal:
     """Raises SpectreError if the models don't fit, which takes no compiler to find out, or don't compile."""
-    model, sizes, local = plan(config, options, hardware, count, draft)
+    model, sizes, drafter = plan(config, options, hardware, count, draft)
     try:
         with explaining_out_of_memory():
-            sizes = fit_pool_to_steps(model, options, sizes, local, usable_bytes(hardware))
-            groups = (_target_keys(model, sizes), local_keys(sizes))
+            sizes = fit_pool_to_steps(model, options, sizes, drafter, usable_bytes(hardware))
+            program_set = ProgramSet(model, sizes, drafter)
+            groups = (_target_keys(program_set), local_keys(sizes))
             keys = dict.fromkeys(key for group in groups for key in group.values())
-            compiled = Compilation(model, sizes, local, keys).result()
+            compiled = program_set.compile(keys).result()
     except jax.errors.JaxRuntimeError as error:
         raise SpectreError(f"the steps don't compile for {hardware.name}: {first_line(error)}") from error
     programs, local_programs = ({name: compiled[key] for name, key in group.items()} for group in groups)
-    return Rehearsal(hardware, model, sizes, local, programs, local_programs)
+    return Rehearsal(hardware, model, sizes, drafter, programs, local_programs)
 
 
 def plan(
@@ -78,12 +79,12 @@ def plan(
 
     portable = runtime_config_for(options, mesh_of(absent_devices(hardware, count)), hardware.platform)
     model = Decoder(config, with_first_kernels(config, options, portable))
-    local = build_local(draft, config, with_first_kernels(layers_of(draft), options, portable)) if draft else None
-    return Plan(model, scheduler_config, local)
+    drafter = build_local(draft, config, with_first_kernels(layers_of(draft), options, portable)) if draft else None
+    return Plan(model, scheduler_config, drafter)
 
 
 def with_first_kernels(config: ModelConfig, options: EngineOptions, portable: RuntimeConfig) -> RuntimeConfig:
-    """Serving would time the candidates, which takes the hardware."""
+    """Takes each op's first candidate, since timing them as serving does takes the hardware."""
     kernels: dict[str, Any] = {
         field: job.candidates[0] for field, job in autotune_jobs(config, options, portable).items()
     }
@@ -91,41 +92,36 @@ def with_first_kernels(config: ModelConfig, options: EngineOptions, portable: Ru
 
 
 def local_keys(config: SchedulerConfig) -> dict[str, Key]:
-    """The drafter's largest programs."""
+    """Returns the local drafter's largest programs."""
     if config.local is None:
         return {}
-    # Trees narrow as the batch grows, so the most requests need not make the most rows.
-    rows = {count: count * (config.local.block_size or config.local_width(count)) for count in config.local_buckets}
-    requests = max(rows, key=lambda count: (rows[count], count))
-    return {"local_draft": ("local_draft", requests), "local_extend": ("local_extend", config.step_nodes)}
+    # Trees narrow as the batch grows, so the most requests need not make the largest pass.
+    requests = max(config.local_buckets, key=lambda count: (config.local_pass_size(count)[0], count))
+    buckets = {local.local_draft.name: requests, local.local_extend.name: config.step_nodes}
+    return {name: (name, bucket) for name, bucket in buckets.items()}
 
 
-def _target_keys(model: Decoder, config: SchedulerConfig) -> dict[str, Key]:
-    """ "prefill" is the largest pass that is one program, and "long prefill" a run of layers of the largest of all."""
-    rows = config.verified_rows
-    whole = max(size for size in config.buckets if not is_in_runs(model, config, size))
-    return {
-        "prefill": ("forward", whole),
-        **({"long prefill": ("layers", config.step_nodes)} if whole < config.step_nodes else {}),
-        "verify": ("forward", rows),
-        "logits": ("logits", rows),
-        "sampling": ("sample", rows),
-        "selection": ("select", config.candidate_bucket(config.max_running)),
-        "layout": ("prepare", rows),
-        "penalties": ("penalize", rows),
-    }
+def _target_keys(programs: ProgramSet) -> dict[str, Key]:
+    """Returns the largest bucket of each of the target's programs, by name.
+
+    The pass that is one program is there twice: as "prefill" at its largest, and as "verify".
+    """
+    largest = programs.largest()
+    keys = {key[0]: key for key, lowering in largest.items() if local.DRAFTER_STATE not in lowering.program.reads}
+    name, bucket = keys.pop(programs.passes[programs.config.verified_rows][0].name)
+    return {"prefill": (name, bucket), "verify": (name, programs.config.verified_rows), **keys}
 
 
 def _config(
     config: ModelConfig, draft: DraftConfig | None, options: EngineOptions, hardware: Hardware, count: int
 ) -> SchedulerConfig:
     runtime = runtime_config_for(options, abstract_mesh(count), hardware.platform)
-    local = build_local(draft, config, runtime) if draft else None
-    return choose_scheduler_config(Decoder(config, runtime), options, usable_bytes(hardware), local=local)
+    drafter = build_local(draft, config, runtime) if draft else None
+    return choose_scheduler_config(Decoder(config, runtime), options, usable_bytes(hardware), local=drafter)
 
 
 def _what_would_fit(config: ModelConfig, draft: DraftConfig | None, options: EngineOptions) -> str:
-    """The fewest devices of each kind that hold the weights and one whole context."""
+    """Names the fewest devices of each kind that hold the weights and one whole context."""
     whole = dataclasses.replace(options, context_length=options.context_length or config.max_positions, ep_size=None)
 
     def fits(hardware: Hardware, count: int) -> bool:

@@ -4,11 +4,8 @@ import collections
 import dataclasses
 from typing import Any, Self
 
-from spectre_jax.models.decoder import Decoder
 from spectre_jax.platform.autotuning import describe
-from spectre_jax.runner.device_state import state_spec
-from spectre_jax.runner.local_extend import local_state_spec
-from spectre_jax.runner.sizing import bytes_per_device
+from spectre_jax.runner.sizing import bytes_per_device, request_state_bytes
 from spectre_jax.tools.preflight.hlo import instructions
 from spectre_jax.tools.preflight.launches import Launches
 from spectre_jax.tools.preflight.rehearsal import Rehearsal, usable_bytes
@@ -31,21 +28,23 @@ class DrafterReport:
 
     @classmethod
     def of(cls, rehearsal: Rehearsal) -> Self | None:
-        local, config, target = rehearsal.local, rehearsal.scheduler_config, rehearsal.model
-        if local is None or config.local is None:
+        local, config, target = rehearsal.drafter, rehearsal.scheduler_config, rehearsal.model
+        if local is None:
             return None
-        state, temporaries = local_state_spec(local, config), _temporary_bytes(rehearsal.local_programs)
-        taps = 0 if isinstance(local, Decoder) else len(local.feature_layers)
+        temporaries, taps = _temporary_bytes(rehearsal.local_programs), len(local.feature_layers)
         features = config.step_nodes * taps * target.config.hidden_size * target.runtime.dtype.itemsize
         # Programs run in turn, so only the largest temporaries count. Features live until the next step has its own.
         excess = max(temporaries.values()) - max(_temporary_bytes(rehearsal.programs).values())
         return cls(
-            algorithm="STANDALONE" if isinstance(local, Decoder) else local.config.algorithm,
+            algorithm=local.algorithm,
             weight_bytes=bytes_per_device(local),
-            kv_bytes=bytes_per_device(state.caches),
+            kv_bytes=bytes_per_device(local.state_specs(config)),
             feature_bytes=features,
             temporary_bytes=temporaries,
-            step_bytes=2 * features + bytes_per_device(state.latest) + max(0, excess),
+            step_bytes=2 * features
+            + request_state_bytes(target, config, local)
+            - request_state_bytes(target, config)
+            + max(0, excess),
         )
 
     @property
@@ -87,7 +86,7 @@ class Report:
             kernels["grouped matmul"] = describe(runtime.matmul)
         if model.config.mixture:
             kernels["routing"] = describe(runtime.routing)
-        state, launched = state_spec(model, config), launches.in_pass(layers) if launches else 0
+        launched = launches.in_pass(layers) if launches else 0
         # The logits stay alive beside whatever a step needs for itself.
         logits = programs["logits"].memory_analysis().output_size_in_bytes
         tokens, context = config.num_pages * config.page_size, min(_ROOFLINE_CONTEXT, config.context_length)
@@ -101,13 +100,11 @@ class Report:
         return cls(
             devices=runtime.mesh.size,
             dtype=runtime.dtype.name,
-            weight_dtype=model.blocks[0].attention.qkv.weight.get_value().dtype.name,
+            weight_dtype=model.config.quantization.dtype if model.config.quantization else runtime.dtype.name,
             kernels=kernels,
             weight_bytes=bytes_per_device(model),
-            kv_bytes=bytes_per_device(state.caches),
-            step_bytes=logits
-            + bytes_per_device([state.requests, state.penalties])
-            + max(_temporary_bytes(programs).values()),
+            kv_bytes=bytes_per_device(model.state_specs(config)),
+            step_bytes=logits + request_state_bytes(model, config) + max(_temporary_bytes(programs).values()),
             usable_bytes=int(usable_bytes(rehearsal.hardware)),
             kv_tokens=tokens,
             context_length=config.context_length,

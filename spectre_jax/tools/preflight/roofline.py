@@ -55,7 +55,7 @@ class Workload:
 
 
 def roofline(step: str, model: Decoder, hardware: Hardware, launches: float = 0, **sizes: int) -> Roofline:
-    """`sizes` are those of `Workload.seconds`."""
+    """The `sizes` are those of `Workload.seconds`."""
     seconds = Workload(model, hardware).seconds(**sizes)
     bound = max(seconds, key=seconds.__getitem__)
     launching = launches * LAUNCH_SECONDS

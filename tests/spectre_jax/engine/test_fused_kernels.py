@@ -12,6 +12,8 @@ from tests.support import forward
 from tests.support.checkpoints import load_reference, reference_greedy, reference_logits
 from tests.support.engines import complete, deploy, prompt
 
+pytestmark = pytest.mark.slow
+
 PROMPTS, TOKENS = [prompt(2), prompt(27)], 14
 TREES = dict(draft_placement="shared", mode="ordinary", speculative_eagle_topk=2, speculative_num_steps=2)
 SMALLEST = dict(max_running_requests=1, chunked_prefill_size=4, context_length=64, max_total_tokens=128, page_size=32)

@@ -17,6 +17,8 @@ from tests.support.jobs import MIXED, SCORED
 from tests.support.logprobs import assert_logprobs
 from tests.support.sources import drafting, recorded_drafts
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_late_replies")]
+
 PROMPTS = [prompt(19), prompt(33)]
 GREEDY = SamplingParams(temperature=0, max_new_tokens=24, ignore_eos=True)
 SEEDED = dataclasses.replace(GREEDY, temperature=0.3, seed=1)
@@ -33,7 +35,9 @@ def deep_model(tmp_path_factory):
 def remote(tmp_path_factory):
     """It must be wrong at times, or no request would roll back for a head to fill in."""
     disturbed = write_deep_target(tmp_path_factory.mktemp("disturbed"), noise=0.04)
-    with contextlib.closing(deploy(disturbed, draft_port=0, max_running_requests=2, chunked_prefill_size=8)) as each:
+    with contextlib.closing(
+        deploy(disturbed, draft_port=0, warm=False, max_running_requests=2, chunked_prefill_size=8)
+    ) as each:
         yield each
 
 
@@ -46,7 +50,9 @@ def head(request, deep_model, tmp_path_factory):
 def deploy_head(deep_model, head, remote, **options):
     algorithm, folder = head
     flags = dict(speculative_algorithm=algorithm, speculative_draft_model_path=folder, speculative_eagle_topk=2)
-    return contextlib.closing(deploy(deep_model, drafter=f"127.0.0.1:{remote.draft_port}", **flags, **SIZES | options))
+    return contextlib.closing(
+        deploy(deep_model, drafter=f"127.0.0.1:{remote.draft_port}", warm=False, **flags, **SIZES | options)
+    )
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,8 @@ from tests.support.overflow import (
     write_overflowing_pair,
 )
 
+pytestmark = pytest.mark.slow
+
 TREES = dict(draft_placement="shared", mode="ordinary", speculative_eagle_topk=2, speculative_num_steps=2)
 
 
@@ -45,9 +47,12 @@ def test_overflow_stays_in_its_request_on_each_kernel(models, tmp_path, backend,
         assert_overflow_stays_in_its_request(engine, models[0])
 
 
+@pytest.mark.usefixtures("no_late_replies")
 def test_overflow_stays_in_its_request_with_experts_on_two_devices_and_a_remote_drafter(tmp_path):
     target, drafter = write_overflowing_pair(tmp_path, **MOE)
-    with pair(target, drafter, SIZES, tp_size=2, **SIZES | TUNED | dict(speculative_num_draft_tokens=4)) as (engine, _):
+    with pair(
+        target, drafter, SIZES, warm=False, tp_size=2, **SIZES | TUNED | dict(speculative_num_draft_tokens=4)
+    ) as (engine, _):
         assert_overflow_stays_in_its_request(engine, target)
 
 

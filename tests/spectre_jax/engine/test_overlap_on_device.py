@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import random
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -71,13 +72,12 @@ def request_for(deployment, number, job):
     return Request(number, PagedSequence(list(tokens)), sampling, len(tokens) + params.max_new_tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tp_size", [1, 2])
-def test_any_mix_of_arrivals_aborts_stops_preemption_and_late_drafts_gives_plain_tokens(
-    target_model, plain, monkeypatch, tp_size
-):
+@mock.patch("spectre_jax.speculation.policy.threshold.CostModel.overlaps", True)
+@mock.patch("spectre_jax.engine.engine.overlap_pays", mock.Mock(return_value=True))
+def test_any_mix_of_arrivals_aborts_stops_preemption_and_late_drafts_gives_plain_tokens(target_model, plain, tp_size):
     expected = [complete(plain, [job])[0] for job in JOBS]
-    monkeypatch.setattr("spectre_jax.speculation.policy.threshold.CostModel.overlaps", True)
-    monkeypatch.setattr("spectre_jax.engine.engine.overlap_pays", lambda *_: True)
     seen = collections.Counter()
 
     @settings(max_examples=8, derandomize=True, deadline=None, database=None, phases=["generate"])
@@ -113,7 +113,7 @@ def test_any_mix_of_arrivals_aborts_stops_preemption_and_late_drafts_gives_plain
         seen.update(preempted=engine.scheduler.preemptions)
 
     options = dict(speculative_algorithm="NGRAM", max_total_tokens=144, page_size=4, tp_size=tp_size)
-    with contextlib.closing(deploy(target_model, **options)) as deployment:
+    with contextlib.closing(deploy(target_model, warm=False, **options)) as deployment:
         run()
     assert min(seen["aborted"], seen["preempted"]) > 0, seen
     assert min(seen["overlapped"], seen["accepted"]) > 200, seen

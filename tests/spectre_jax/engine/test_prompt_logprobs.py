@@ -54,19 +54,20 @@ def test_device_holds_the_logits_of_one_block_and_other_requests_make_no_extra_c
     def calls(**options):
         with mock.patch.object(runner, "_announce") as announce:
             complete(plain, [(prompt(200, str(options)), dataclasses.replace(GREEDY, max_new_tokens=1, **options))])
-        return [call.args[0] for call in announce.call_args_list]
+        return [call for message in announce.call_args_list for call in message.args[0]]
 
     assert {call.program for call in calls()} == {"update", "prepare", "forward", "logits", "sample"}
     rows = [call.bucket for call in calls(logprob_start_len=0) if call.program == "logits"]
     assert max(rows) == runner.scheduler_config.max_running < runner.scheduler_config.prefill_chunk
 
 
+@pytest.mark.slow
 def test_pass_in_runs_of_layers_on_two_devices_is_scored_before_and_after_a_weight_update(tmp_path):
     model, trained = (
         write_checkpoint(tmp_path / str(n), noise=n, num_hidden_layers=11, vocab_size=265) for n in (0, 0.1)
     )
     with contextlib.closing(deploy(model, tp_size=2, max_running_requests=1, chunked_prefill_size=4)) as deployment:
-        assert ("layers", 4) in deployment.loop.engine.runner.worker.programs
+        assert ("layers_0", 4) in deployment.loop.engine.runner.worker.programs.lowerings
         assert_scores(deployment, model, SCORED[:3])
         deployment.client.ask(UpdateWeights(trained)).result(120)
         assert_scores(deployment, trained, SCORED[:1])

@@ -26,6 +26,7 @@ def expected_rows(model, params, completion):
     return scipy.special.log_softmax(rows / (params.temperature or 1), axis=1)
 
 
+@pytest.mark.slow
 def test_scaled_and_raw_requests_share_a_speculating_batch(target_model, draft_model):
     scaled = [dataclasses.replace(params, logprobs_mode="scaled") for params in (RAW, SAMPLED, PENALIZED)]
     batch = [*scaled, PENALIZED, SAMPLED, scaled[2]]

@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 
-import jax
 import pytest
 
 from spectre_jax.core.batch import Source
-from spectre_jax.frontend.generation import stream
 from spectre_jax.speculation.policy.threshold import Mode
 from tests.support.checkpoints import reference_greedy, write_checkpoint
+from tests.support.compiling import nothing_compiled
 from tests.support.engines import answers, assert_every_page_free, complete, deploy, prompt
 from tests.support.jobs import GREEDY, MIXED, SCORED
 from tests.support.logprobs import assert_logprobs
@@ -77,11 +76,12 @@ def test_drafts_are_the_small_models_own_from_a_copied_page(shared, draft_model,
         assert draft == reference_greedy(draft_model, tokens, len(draft), eos_token_id=None)
 
 
+@pytest.mark.slow
 def test_a_model_that_drafts_for_itself_is_always_right_when_sampling(moe_model):
     """On 8 devices, which its 4 KV heads don't divide. So the drafter draws the target's noise, shard by shard."""
     options = dict(tp_size=8, max_running_requests=2, chunked_prefill_size=8, speculative_eagle_topk=2)
-    with contextlib.closing(deploy(moe_model, draft_model=moe_model, **options)) as target:
-        assert target.drafter_process is None  # No device is spare.
+    with contextlib.closing(deploy(moe_model, draft_model=moe_model, warm=False, **options)) as target:
+        assert target.drafters.process is None  # No device is spare.
         jobs = [(prompt(9), GREEDY), *MIXED[:3]]
         with drafting(target, mode=Mode.PLAIN):
             expected = answers(target, jobs)
@@ -93,6 +93,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_when_sampling(moe_model)
             assert not shape or stats.accepted == stats.drafted_by[Source.LOCAL]
 
 
+@pytest.mark.slow
 def test_a_drafter_with_more_embeddings_never_offers_a_token_that_the_target_lacks(target_model, plain, tmp_path):
     larger = write_checkpoint(tmp_path, vocab_size=800, num_attention_heads=3, num_key_value_heads=3, head_dim=32)
     options = dict(speculative_draft_model_path=larger, max_running_requests=1, chunked_prefill_size=4)
@@ -106,6 +107,7 @@ def test_a_drafter_with_more_embeddings_never_offers_a_token_that_the_target_lac
 
 
 @EITHER_WAY
+@pytest.mark.usefixtures("no_late_replies")
 def test_it_fills_in_for_the_requests_that_roll_back(shared, plain, overlap):
     with drafting(shared, remote=True, overlap=None if overlap else False, mode=Mode.PARALLEL, draft_tokens=4) as stats:
         for _ in range(20):  # Drafts can be late on a busy machine.
@@ -129,15 +131,6 @@ def test_a_repeated_answer_is_looked_up_where_that_promises_more(shared):
 
 
 def test_nothing_compiles_while_it_drafts(shared):
-    events = []
-
-    def listener(event, *_, **__):
-        events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        with drafting(shared, looks_up=True):
-            list(stream(shared, MIXED))
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
-    assert events == []
+    with nothing_compiled(), drafting(shared, looks_up=True) as stats:
+        complete(shared, MIXED)
+    assert stats.accepted

@@ -20,7 +20,18 @@ from spectre_jax.frontend.jobs import make_job
 from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.transport import wire
 from tests.support.checkpoints import reference_greedy, reference_logits, write_checkpoint
-from tests.support.engines import answers, assert_every_page_free, complete, deploy, eventually, pair, prompt, set_mode
+from tests.support.compiling import nothing_compiled
+from tests.support.engines import (
+    answers,
+    assert_every_page_free,
+    complete,
+    deploy,
+    eventually,
+    pair,
+    pool_of,
+    prompt,
+    set_mode,
+)
 from tests.support.jobs import GREEDY, MIXED
 
 pytestmark = pytest.mark.usefixtures("no_late_replies")
@@ -66,6 +77,7 @@ def test_requests_without_a_seed_differ(plain):
     assert first != second
 
 
+@pytest.mark.slow
 def test_speculative_samples_fit_the_targets_distribution(engines, target_model):
     """The joint distribution of three tokens, of which the last two come from a verify."""
     set_mode(engines[0], "ordinary")
@@ -100,6 +112,7 @@ def test_penalties_match_their_definitions(perfect, target_model):
     assert stats.accepted
 
 
+@pytest.mark.slow
 def test_schema_holds_for_drafted_tokens_too(perfect, plain):
     """The drafter knows no schema, and within a string most of its guesses are allowed."""
     schema = {"type": "array", "items": {"type": "string", "maxLength": 9}, "minItems": 3, "maxItems": 3}
@@ -164,26 +177,18 @@ def test_three_turn_chat_reuses_the_same_prefixes_with_and_without_a_drafter(eng
     assert stats.accepted
 
 
-def test_nothing_compiles_after_warm_up(target_model, draft_model):
-    events = []
-
-    def listener(event, *_, **__):
-        events.append(event)
-
+@pytest.mark.slow  # Clearing JAX's caches slows the tests after it.
+def test_nothing_compiles_after_warm_up(engines):
+    target, drafter = engines
     jax.clear_caches()
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        with pair(target_model, draft_model) as (target, drafter):
-            assert any("compile" in event for event in events)
-            events.clear()
-            for mode in MODES:
-                set_mode(target, mode)
-                for jobs in (MIXED, MIXED[:1], MIXED[3:4], MIXED[4:]):
-                    complete(target, jobs)
-            complete(drafter, MIXED)
-            assert events == []
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
+    with pytest.raises(AssertionError), nothing_compiled():
+        jax.jit(lambda: 1)()
+    with nothing_compiled():
+        for mode in MODES:
+            set_mode(target, mode)
+            for jobs in (MIXED, MIXED[:1], MIXED[3:4], MIXED[4:]):
+                complete(target, jobs)
+        complete(drafter, MIXED)
 
 
 def test_drafting_runs_while_the_target_is_inside_a_verify(engines, monkeypatch):
@@ -235,13 +240,16 @@ def test_drafter_serves_its_own_users_meanwhile(engines, plain, draft_model):
 
 
 @pytest.mark.parametrize("mode", ["ordinary", "parallel"])
-def test_preemption_on_both_sides_changes_no_token(target_model, draft_model, plain, mode):
+def test_preemption_on_both_sides_changes_no_token(engines, plain, mode):
     jobs = [(prompt(14, seed), dataclasses.replace(GREEDY, temperature=1, seed=seed)) for seed in range(6)]
-    with pair(target_model, draft_model, dict(max_total_tokens=96), max_total_tokens=96, mode=mode) as both:
-        assert answers(both[0], jobs) == answers(plain, jobs)
-        assert both[0].loop.engine.scheduler.preemptions
-        assert both[0].loop.engine.stats.accepted
-        assert_every_page_free(*both)
+    target, drafter = (each.loop.engine for each in engines)
+    stats, preemptions = set_mode(engines[0], mode), target.scheduler.preemptions
+    assert_every_page_free(*engines)
+    with pool_of(target, pages=6), pool_of(drafter, pages=6):
+        assert answers(engines[0], jobs) == answers(plain, jobs)
+    assert target.scheduler.preemptions > preemptions
+    assert stats.accepted
+    assert_every_page_free(*engines)
 
 
 def test_abort_during_chunked_prefill_frees_both_sides(engines, monkeypatch):
@@ -263,21 +271,22 @@ def test_abort_during_chunked_prefill_frees_both_sides(engines, monkeypatch):
     assert updates == ["ran"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "drafter_sizes", [dict(vocab_size=258), dict(vocab_size=384, max_position_embeddings=40)], ids=str
 )
 def test_drafter_may_differ_in_padding_and_context(target_model, plain, tmp_path, drafter_sizes):
     """The drafter is unrelated to the target, but is right where the noise decides."""
     jobs = [*MIXED, ([263, 262, 5], GREEDY), (prompt(5), dataclasses.replace(GREEDY, temperature=10_000, seed=1))]
-    with pair(target_model, write_checkpoint(tmp_path, "llama", **drafter_sizes)) as both:
+    with pair(target_model, write_checkpoint(tmp_path, "llama", **drafter_sizes), warm=False) as both:
         assert answers(both[0], jobs) == answers(plain, jobs)
         assert both[0].loop.engine.stats.accepted
         assert_every_page_free(*both)
 
 
-def test_engine_failure_reaches_running_and_later_requests(target_model, monkeypatch):
+def test_engine_failure_reaches_running_and_later_requests(target_model):
     with contextlib.closing(deploy(target_model)) as engine:
-        monkeypatch.setattr(engine.loop.engine.runner, "dispatch", lambda *_: 1 / 0)
+        engine.loop.engine.runner.dispatch = lambda *_: 1 / 0
         for _ in range(2):
             with pytest.raises(SpectreError, match="the engine failed: division by zero"):
                 complete(engine, MIXED)

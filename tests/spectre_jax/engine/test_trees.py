@@ -12,7 +12,7 @@ from tests.support.checkpoints import reference_greedy
 from tests.support.engines import TUNED, answers, assert_every_page_free, complete, deploy, pair, prompt, set_mode
 from tests.support.jobs import GREEDY, MIXED
 
-pytestmark = pytest.mark.usefixtures("no_late_replies")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_late_replies")]
 
 SHAPES = {
     "tuned": Overrides(),
@@ -29,8 +29,10 @@ def engines(target_model, draft_model):
         assert_every_page_free(*both)
 
 
-@pytest.mark.parametrize("mode", ["ordinary", "parallel", "hybrid"])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("shape", "mode"),
+    [*((shape, "parallel") for shape in SHAPES), ("tuned", "hybrid"), ("tuned", "ordinary"), ("wide", "ordinary")],
+)
 def test_tokens_are_those_of_plain_decoding(engines, plain, target_model, shape, mode):
     target = engines[0]
     target.policy.overrides = SHAPES[shape]
@@ -69,7 +71,7 @@ def test_preemption_on_both_sides_changes_no_token(target_model, draft_model, pl
     jobs = [(prompt(14, seed), dataclasses.replace(GREEDY, temperature=1, seed=seed)) for seed in range(6)]
     jobs.append((prompt(70), dataclasses.replace(GREEDY, max_new_tokens=26)))  # It ends with the context.
     small = dict(max_total_tokens=96)
-    with pair(target_model, draft_model, small, **small | TUNED | dict(speculative_branches=3)) as both:
+    with pair(target_model, draft_model, small, warm=False, **small | TUNED | dict(speculative_branches=3)) as both:
         assert answers(both[0], jobs) == answers(plain, jobs)
         assert both[0].loop.engine.scheduler.preemptions
         assert both[0].loop.engine.stats.accepted

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from kernels_pallas.tree_attention.batch import RaggedBatch
-from spectre_jax.layers.attention import CACHE_AXES, ForwardBatch
+from spectre_jax.layers.attention import CACHE_AXES
+from spectre_jax.layers.batch import ForwardBatch
+from spectre_jax.models.drafters.base import Committed
 from spectre_jax.models.drafters.head_weights import fit_head, load_head
 from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.parallel.mesh import sharding
@@ -17,6 +19,8 @@ from spectre_jax.weights.checkpoint import open_checkpoint
 from tests.support import forward
 from tests.support.head_references import open_reference
 from tests.support.heads import LAYOUTS, write_deep_target, write_head
+
+pytestmark = pytest.mark.slow
 
 PAGES, PAGE_SIZE = 8, 16
 TOKENS = np.random.default_rng(0).integers(0, 256, 48, dtype=np.int32)
@@ -115,16 +119,18 @@ def features_of(target_folder, devices, layers):
     nodes = ForwardBatch(
         TOKENS, slots, addresses(0, slots), RaggedBatch(np.array([len(slots)]), TABLE[:1], slots + 1, 0 * slots)
     )
-    return jax.jit(type(target).with_features, static_argnums=3)(target, nodes, empty_caches(target), layers)[1]
+    return jax.jit(lambda model, *args: jnp.hstack(model(*args, feature_layers=layers)[1]))(
+        target, nodes, empty_caches(target)
+    )
 
 
 def context(lengths):
-    """Positions and slots for both sequences' features, with each slot from its length on skipped."""
+    """The positions and KV slots of both sequences' features, with each slot from its length on skipped."""
     slots = np.arange(len(TOKENS))
     mapping = [
         np.where(slots < n, addresses(row, slots), PAGES * PAGE_SIZE) for row, n in zip(ROWS, lengths, strict=True)
     ]
-    return np.tile(slots, 2), np.concatenate(mapping)
+    return ForwardBatch(None, np.tile(slots, 2), np.concatenate(mapping), None)
 
 
 def run(program, *arguments):
@@ -152,7 +158,7 @@ def test_block_head_matches_its_authors_package(target_folder, tmp_path, case, d
     positions, previous = np.array([anchors[0], 20, anchors[1]]), TOKENS[: 2 * config.depth]
 
     def draft(target, head, features, caches):
-        caches = head.write_context(jnp.tile(features, (2, 1)), *context(anchors), caches)
+        _, caches = head.extend(target, Committed(context(anchors), jnp.tile(features, (2, 1))), caches)
         live = jnp.array([True, False, True])
         hidden, caches = head(target, *map(jnp.asarray, (TOKENS[positions], positions, TABLE)), live, caches)
         hidden = hidden[np.array(ROWS)].reshape(2 * config.depth, -1)
@@ -180,9 +186,8 @@ def test_eagle3_head_matches_its_authors_package_at_two_depths(target_folder, tm
     roots = np.array(ANCHORS)
 
     def draft(target, head, features, caches):
-        fused = head.fuse(features)
         next_tokens = np.tile(np.roll(TOKENS, -1), 2)
-        caches = head.write_context(target, jnp.tile(fused, (2, 1)), next_tokens, *context(roots), caches)
+        fused, caches = head.extend(target, Committed(context(roots), jnp.tile(features, (2, 1)), next_tokens), caches)
         carry, logits = fused[roots], []
         for depth in range(2):
             slots = roots + 2 * depth  # As in a tree, a node's slot is not its position.

@@ -13,8 +13,9 @@ from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import NO_SOURCE, Candidates, Proposal, Source
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
 from spectre_jax.core.tree import MAX_DEPTH, TokenTree
-from spectre_jax.runner.device_state import RequestState
-from spectre_jax.runner.draft_selection import DraftNodes, pack_proposal, select_drafts
+from spectre_jax.models.drafters.trees import DraftNodes
+from spectre_jax.runner.programs.requests import RequestState
+from spectre_jax.runner.programs.selection import pack_proposal, select_drafts
 from spectre_jax.tools.simulate import selection
 
 CONFIG = SchedulerConfig(50, 4096, 16, 64, 4, 32, 8, (8, 32))

@@ -3,22 +3,18 @@
 import dataclasses
 from unittest import mock
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 
 from spectre_jax import SamplingParams
-from spectre_jax.compile.compiler import Compilation
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.request import PagedSequence, SamplingMetadata
 from spectre_jax.models.drafters.head_config import parse_head_config
 from spectre_jax.models.drafters.loading import build_local
-from spectre_jax.runner import packing
-from spectre_jax.runner.device_state import state_spec
-from spectre_jax.runner.layer_runs import ForwardInRuns
 from spectre_jax.runner.model_runner import ModelRunner
+from spectre_jax.runner.programs import passes, remote
+from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.sizing import choose_scheduler_config
 from spectre_jax.runner.worker import ModelWorker
 from tests.support import forward
@@ -26,9 +22,11 @@ from tests.support.checkpoints import MOE, load_reference, reference_greedy, wri
 from tests.support.engines import prompt
 from tests.support.heads import head_config
 
+pytestmark = pytest.mark.slow
+
 GREEDY = SamplingMetadata(SamplingParams(temperature=0), 0)
 OPTIONS = EngineOptions(max_running_requests=2, chunked_prefill_size=4, max_total_tokens=256, page_size=4, tp_size=2)
-KINDS = ("layers", "layers_1")  # two dense layers, and a dense one with a sparse one
+KINDS = ("layers_0", "layers_2")  # two dense layers, and a dense one with a sparse one
 
 
 @pytest.fixture(scope="module")
@@ -45,18 +43,18 @@ def model(folder):
 @pytest.fixture(scope="module")
 def runner(model):
     config = dataclasses.replace(choose_scheduler_config(model, OPTIONS, drafts=True), serves=False)
-    return ModelRunner(ModelWorker(model, config))
+    return ModelRunner(ModelWorker(ProgramSet(model, config)))
 
 
 def test_warm_up_runs_the_program_of_each_kind_of_run(runner):
-    programs = runner.worker.programs
-    assert {name for name, _ in programs} & {"forward", "draft", *KINDS} == set(KINDS)
+    programs = runner.worker.executables
+    assert {name for name, _ in programs} & {"forward", *KINDS} == set(KINDS)
     with mock.patch.dict(programs, {key: mock.Mock(wraps=program) for key, program in programs.items()}):
         runner.warm_up()
         assert [key for key, program in programs.items() if not program.called] == []
 
 
-def test_drafter_that_loops_on_the_host_gives_the_tokens_of_transformers(runner, folder):
+def test_chains_through_runs_of_layers_give_the_tokens_of_transformers(runner, folder):
     sequences = [PagedSequence(prompt(3), pages=[5, 2]), PagedSequence(prompt(5), pages=[0, 7, 3])]
     for sequence in sequences:
         runner.prefill({sequence: len(sequence.tokens) - 1})
@@ -71,10 +69,14 @@ def test_head_gets_the_hidden_states_of_transformers_from_inside_the_runs(model,
     head = build_local(parse_head_config(head_config(folder, "specforge-eagle3")), model.config, model.runtime)
     assert {layer % 2 for layer in head.feature_layers} == {0, 1}
     config = choose_scheduler_config(model, OPTIONS, local=head)
-    programs = Compilation(model, config, head, [(name, 4) for name in ("embed", *KINDS, "final_norm")]).result()
-    caches = [jnp.zeros(like.shape, like.dtype, device=like.sharding) for like in state_spec(model, config).caches]
-    buffer = packing.pack_prefill({PagedSequence(prompt(4), pages=[1]): 4}, 4, config)
-    _, features, _ = ForwardInRuns(model, programs, head.feature_layers)(4, jax.tree.leaves(model), caches, buffer)
+    programs = ProgramSet(model, dataclasses.replace(config, drafts=True), head)
+    calls = [
+        remote.set_inputs.call(4, remote.pack_prefill({PagedSequence(prompt(4), pages=[1]): 4}, 4, programs.config))
+    ]
+    calls += [program.call(4) for program in programs.passes[4]]
+    worker = ModelWorker(programs, programs.compile((name, 4) for name in ("embed", *KINDS, "final_norm")).result())
+    worker.run(calls)
+    features = worker.registers[passes.FEATURES]
     with torch.no_grad():
         states = load_reference(folder)(torch.tensor([prompt(4)]), output_hidden_states=True).hidden_states
     np.testing.assert_allclose(features, np.hstack([states[layer][0] for layer in head.feature_layers]), atol=2e-3)

@@ -5,33 +5,38 @@ import pytest
 import scipy.special
 
 from spectre_jax import SamplingParams
-from spectre_jax.compile.compiler import Compilation
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.batch import Batch, Candidates, Expansion, PrefillChunk, Proposal, Source
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.runner.model_runner import ModelRunner
+from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.sizing import choose_scheduler_config
 from spectre_jax.runner.worker import ModelWorker
 from spectre_jax.speculation.worker.draft_tree import GrowingTree
 from tests.support import forward
 from tests.support.checkpoints import reference_greedy, reference_logits
-from tests.support.engines import prompt
+from tests.support.engines import compiling_on_demand, prompt
 
 GREEDY = SamplingMetadata(SamplingParams(temperature=0), 0)
 PAGES = 1000
 
 
-@pytest.fixture(scope="module", params=[{}, dict(attention_backend="pallas", tp_size=2)], ids=str)
+@pytest.fixture(
+    scope="module",
+    params=[{}, pytest.param(dict(attention_backend="pallas", tp_size=2), marks=pytest.mark.slow)],
+    ids=str,
+)
 def runner(request, target_model):
     model = forward.load(target_model, **request.param)
     sizes = dict(max_running_requests=2, chunked_prefill_size=16, max_total_tokens=16 * PAGES)
     options = EngineOptions(drafter="unused:1", speculative_num_draft_tokens=8, **sizes)
-    return ModelRunner(ModelWorker(model, choose_scheduler_config(model, options, drafts=True)))
+    with compiling_on_demand():
+        return ModelRunner(ModelWorker(ProgramSet(model, choose_scheduler_config(model, options, drafts=True))))
 
 
 def advance(runner, sequence, draft=None):
-    """One step of a request in slot 0: its prefill, or a verify of `draft`."""
+    """One step of a request at index 0: its prefill, or a verify of `draft`."""
     request, length = Request(0, sequence, GREEDY, 200, index=0), len(sequence.tokens)
     if draft:
         batch = Batch([request], proposal=Proposal([Candidates(request, Source.REMOTE, length, draft, 7, 0.5)], 7))
@@ -55,7 +60,7 @@ def test_accepted_branch_of_a_tree_is_compacted_across_a_page_boundary(runner, t
     assert runner.draft([(sequence, GREEDY, 11)]) == [expected[5:]]
 
 
-def test_drafting_loop_gives_each_job_its_own_length(runner, target_model):
+def test_chains_give_each_job_its_own_length(runner, target_model):
     sequences = [PagedSequence(prompt(5), pages=[0]), PagedSequence(prompt(14), pages=[9, 4])]
     for sequence in sequences:
         advance(runner, sequence)
@@ -66,7 +71,7 @@ def test_drafting_loop_gives_each_job_its_own_length(runner, target_model):
     ]
 
 
-def test_each_bud_of_a_large_tree_sees_its_own_path(runner, target_model):
+def test_each_node_of_a_large_tree_sees_its_own_path(runner, target_model):
     sequence = PagedSequence(prompt(12), pages=[7, 3, 11, 2, 5, 8, 1])
     advance(runner, sequence)
     tree, slots = GrowingTree(sequence.tokens[-1]), []
@@ -83,21 +88,24 @@ def test_each_bud_of_a_large_tree_sees_its_own_path(runner, target_model):
         tree.attach([[(token, 0.45 - 0.1 * rank) for rank, (token, _) in enumerate(each)] for each in guesses])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [{}], indirect=True)
 def test_programs_update_the_cache_in_place_and_touch_only_part_of_it(runner):
     one_layer = PAGES * 2 * 16 * 128 * 4
-    for (name, _), program in runner.worker.programs.items():
-        if name in ("forward", "draft", "compact"):
+    for key in runner.worker.programs.lowerings:
+        if key[0] in ("forward", "compact"):
+            program = runner.worker.executables[key]
             memory = program.memory_analysis()
             assert memory.alias_size_in_bytes == 2 * one_layer
             assert memory.temp_size_in_bytes < one_layer / 10
             assert not re.search(rf"f32\[({PAGES}|{PAGES * 32}),\S* copy\(", program.as_text())
 
 
+@pytest.mark.slow
 def test_cache_with_one_kv_head_on_a_device_is_not_copied(target_model):
     model = forward.load(target_model, tp_size=2)
     options = EngineOptions(max_running_requests=2, chunked_prefill_size=16, max_total_tokens=16 * PAGES)
-    keys = [("forward", 1), ("forward", 16), ("draft", 4), ("compact", 1), ("compact", 4)]
-    programs = Compilation(model, choose_scheduler_config(model, options, drafts=True), keys=keys).result()
+    keys = [("forward", 1), ("forward", 16), ("compact", 1), ("compact", 4)]
+    programs = ProgramSet(model, choose_scheduler_config(model, options, drafts=True)).compile(keys).result()
     one_head = PAGES * 16 * 128 * 4
     assert [key for key in keys if programs[key].memory_analysis().temp_size_in_bytes > one_head / 10] == []

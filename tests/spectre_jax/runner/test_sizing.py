@@ -5,6 +5,7 @@ import pytest
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.drafters.standalone import DraftModel
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, runtime_config_for
 from spectre_jax.runner.sizing import choose_scheduler_config, with_pool
@@ -20,7 +21,7 @@ def model(config, platform="gpu"):
 
 @pytest.fixture(scope="module")
 def pair():
-    return model(QWEN3_32B), model(QWEN3_06B)
+    return model(QWEN3_32B), DraftModel(model(QWEN3_06B))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
@@ -32,7 +33,7 @@ def test_padding_is_at_most_a_quarter_of_the_live_rows_above_64(platform):
 
 @pytest.mark.parametrize(("gibibytes", "chunk"), [(24, 2048), (40, 4096), (80, 8192), (140, 8192), (179, 16384)])
 def test_prefill_chunk_is_the_one_that_sglang_gives_such_a_card(pair, gibibytes, chunk):
-    assert choose_scheduler_config(pair[1], OPTIONS, GPU_MEMORY_SHARE * gibibytes * 2**30).prefill_chunk == chunk
+    assert choose_scheduler_config(pair[1].model, OPTIONS, GPU_MEMORY_SHARE * gibibytes * 2**30).prefill_chunk == chunk
 
 
 @pytest.mark.parametrize("temporary_bytes", [10**9, 3 * 10**9])
@@ -46,7 +47,7 @@ def test_32b_and_its_drafter_share_an_h100_and_the_pool_takes_what_the_steps_lea
 
 
 def test_small_change_in_the_memory_at_hand_leaves_the_pool_and_so_the_programs_alone(pair):
-    pools = {choose_scheduler_config(pair[1], OPTIONS, H100_BYTES + extra * 2e7).num_pages for extra in range(20)}
+    pools = {choose_scheduler_config(pair[1].model, OPTIONS, H100_BYTES + extra * 2e7).num_pages for extra in range(20)}
     assert len(pools) <= 2
 
 

@@ -7,7 +7,6 @@ import jax.extend
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from spectre_jax.compile.compiler import lowerings_for
 from spectre_jax.config.model import ModelConfig, is_head
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
@@ -15,9 +14,12 @@ from spectre_jax.models.drafters.head_config import parse_head_config
 from spectre_jax.models.drafters.loading import build_local, layers_of
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform.defaults import runtime_config_for
+from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.sizing import choose_scheduler_config
 from spectre_jax.tools.preflight.rehearsal import local_keys, with_first_kernels
 from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head, dspark_head
+
+pytestmark = pytest.mark.slow
 
 SMEM_BYTES = 1 << 20  # from v4 on, in JAX's tpu_info.py
 OPTIONS = EngineOptions(drafter="any:1")
@@ -41,7 +43,7 @@ def on_tpu(config):
 
 def lowered(lowering):
     with jax.sharding.use_abstract_mesh(tpu_mesh()):
-        return lowering.func.__self__.trace(*lowering.args).lower(lowering_platforms=("tpu",)).as_text()
+        return lowering.trace().lower(lowering_platforms=("tpu",)).as_text()
 
 
 def attends(text):
@@ -52,10 +54,10 @@ def attends(text):
 def test_programs_lower_with_the_tpu_kernels(config, drafts):
     config = ModelConfig.from_json(config | {"num_hidden_layers": 1})
     model = Decoder(config, on_tpu(config))
-    lowerings = lowerings_for(model, choose_scheduler_config(model, OPTIONS, 32e9, drafts=drafts))
+    programs = ProgramSet(model, choose_scheduler_config(model, OPTIONS, 32e9, drafts=drafts))
 
-    for name, key in {key[0]: key for key in sorted(lowerings)}.items():  # each program's largest bucket
-        text, runs_layers = lowered(lowerings[key]), name in ("forward", "layers", "draft")
+    for (name, _), lowering in programs.largest().items():
+        text, runs_layers = lowered(lowering), name in ("forward", "layers_0")
         assert attends(text) == runs_layers, name
         assert ("grouped_matmul_tpu" in text) == (runs_layers and bool(config.mixture)), name
 
@@ -66,7 +68,7 @@ def test_local_programs_lower_with_the_tpu_kernels(raw):
     draft = parse_head_config(raw) if is_head(raw) else ModelConfig.from_json(raw)
     model, local = Decoder(config, on_tpu(config)), build_local(draft, config, on_tpu(layers_of(draft)))
     sizes = choose_scheduler_config(model, OPTIONS, 32e9, local=local)
-    lowerings, keys = lowerings_for(model, sizes, local), local_keys(sizes)
+    lowerings, keys = ProgramSet(model, sizes, local).lowerings, local_keys(sizes)
 
     assert attends(lowered(lowerings[keys["local_draft"]]))
     # A head's context needs only keys and values.
@@ -103,14 +105,14 @@ def test_kernels_take_at_most_half_of_scalar_memory_and_write_kv_without_a_scatt
     model = Decoder(config, with_first_kernels(config, options, runtime_config_for(options, tpu_mesh(), "tpu")))
     sizes = choose_scheduler_config(model, options, 100e9, drafts=True)
     assert sizes.context_length == context
-    lowerings, pool_values = lowerings_for(model, sizes), sizes.num_pages * sizes.page_size * 2 * config.head_dim
+    pool_values = sizes.num_pages * sizes.page_size * 2 * config.head_dim
 
     names = set()
-    for key in {key[0]: key for key in sorted(lowerings)}.values():  # each program's largest bucket
-        if key[0] not in ("forward", "layers", "draft", "compact"):
+    for key, lowering in ProgramSet(model, sizes).largest().items():
+        if key[0] not in ("forward", "layers_0", "compact"):
             continue
         with jax.sharding.use_abstract_mesh(tpu_mesh()):
-            traced = lowerings[key].func.__self__.trace(*lowerings[key].args)
+            traced = lowering.trace()
         for equation in equations(traced.jaxpr.jaxpr):
             if equation.primitive.name == "pallas_call":
                 names.add(equation.params["name"])

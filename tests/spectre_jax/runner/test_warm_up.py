@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import types
+from unittest import mock
 
 import pytest
 
@@ -14,13 +15,13 @@ from spectre_jax.models.drafters.loading import build_local
 from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.runner import model_runner
-from spectre_jax.runner.lowerings import lowerings_for
 from spectre_jax.runner.model_runner import ModelRunner
+from spectre_jax.runner.programs.program import registers_of
+from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.sizing import choose_scheduler_config
 from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, dflash_head
 
 TARGET = QWEN3_32B | dict(num_hidden_layers=7)
-PARTS_OF_FORWARD = ("embed", "layers", "final_norm")
 SET_UP_SECONDS, CALL_SECONDS = 5.0, 0.001
 
 
@@ -33,15 +34,24 @@ class StandInWorker:
         parse = parse_head_config if draft and is_head(draft) else ModelConfig.from_json
         model, local = Decoder(target, runtime), draft and build_local(parse(draft), target, runtime)
         config = choose_scheduler_config(model, options, 79e9, drafts=drafts, local=local)
-        self.scheduler_config = dataclasses.replace(config, serves=serves)
-        self.programs = lowerings_for(model, self.scheduler_config, local)
-        self.calls, self.now = collections.Counter(), 0.0
+        self.programs = ProgramSet(model, dataclasses.replace(config, serves=serves), local)
+        self.calls, self.now, self._sizes = collections.Counter(), 0.0, {}
 
-    def call(self, call):
-        key = (call.program.removeprefix("brief_"), call.bucket)
-        self.now += CALL_SECONDS if self.calls[key] else SET_UP_SECONDS
-        self.calls[key] += 1
-        return types.SimpleNamespace(block_until_ready=lambda: None)
+    def run(self, calls):
+        return list(map(self._call, calls))
+
+    def _call(self, call):
+        """It checks that each register holds what the program was compiled for."""
+        program, context = self.programs.by_name[call.program], self.programs.context
+        for register in registers_of(program.reads):
+            if not (register.persistent or register.weights or self._sizes[register] == call.bucket):
+                assert register.spec(context, self._sizes[register]) == register.spec(context, call.bucket), call
+        self._sizes |= dict.fromkeys(registers_of(program.writes), call.bucket)
+        if program.function:
+            key = (program.executable or program.name, call.bucket)
+            self.now += CALL_SECONDS if self.calls[key] else SET_UP_SECONDS
+            self.calls[key] += 1
+        return mock.Mock()
 
     def wait(self):
         pass
@@ -60,20 +70,19 @@ class StandInWorker:
     ],
     ids=["plain", "target", "drafter", "drafter process", "draft model", "EAGLE-3", "DFlash"],
 )
-def test_warm_up_runs_every_program_that_was_compiled(engine):
+def test_warm_up_runs_every_compiled_program_on_inputs_of_its_own_bucket(engine):
     worker = StandInWorker(**engine)
     ModelRunner(worker).warm_up()
-    compiled = {("forward" if name.startswith(PARTS_OF_FORWARD) else name, size) for name, size in worker.programs}
-    assert worker.calls.keys() == compiled
+    assert worker.calls.keys() == worker.programs.lowerings.keys()
 
 
-def test_no_time_is_taken_from_a_first_call(monkeypatch):
+def test_no_time_is_taken_from_a_first_call():
     worker = StandInWorker(QWEN3_06B | dict(num_hidden_layers=2), draft_model="any")
-    monkeypatch.setattr(model_runner, "time", types.SimpleNamespace(perf_counter=lambda: worker.now))
-    runner, config = ModelRunner(worker), worker.scheduler_config
+    runner, config = ModelRunner(worker), worker.programs.config
     runner.warm_up()
     verifies = [size for size in config.buckets if size <= config.verified_rows]
-    assert runner.time_passes() == pytest.approx(dict.fromkeys(verifies, 4 * CALL_SECONDS))
-    local = runner.time_local_passes()
+    with mock.patch.object(model_runner, "time", types.SimpleNamespace(perf_counter=lambda: worker.now)):
+        passes, local = runner.time_passes(), runner.time_local_passes()
+    assert passes == pytest.approx(dict.fromkeys(verifies, 4 * CALL_SECONDS))
     assert tuple(local) == config.local_buckets
     assert all(0 < seconds < 2 * CALL_SECONDS for seconds in local.values())

@@ -10,7 +10,14 @@ from jax.sharding import Mesh, PartitionSpec
 
 from spectre_jax.sampling import sampler
 from spectre_jax.sampling.candidates import top_logits
-from spectre_jax.sampling.sampler import CANDIDATES, MAX_CANDIDATE_TOP_K, Settings, guesses, gumbel_noise, sample
+from spectre_jax.sampling.sampler import (
+    CANDIDATES,
+    MAX_CANDIDATE_TOP_K,
+    Settings,
+    gumbel_noise,
+    sample,
+    top_draft_tokens,
+)
 
 ROWS = 24
 GUESSES = 4
@@ -50,7 +57,7 @@ class Sampler:
     def _trace(self, logits, settings):
         inputs = (logits, jnp.asarray(self.positions), settings)
         tokens = sample(*inputs, "vocab")
-        guessed, probs = guesses(*inputs, jnp.full(ROWS, 1.5), "vocab", count=GUESSES)
+        guessed, probs = top_draft_tokens(*inputs, jnp.full(ROWS, 1.5), "vocab", count=GUESSES)
         return tokens, guessed, probs, sampler._candidate_scores(*inputs, "vocab", count=GUESSES)[2]
 
     def check(self, logits, settings):
@@ -94,8 +101,8 @@ def reference_scores(logits, noise, temperature, top_k, top_p, min_p):
 
 @pytest.fixture(
     scope="module",
-    params=[(5003, 1), (8200, 4), (384, 8), (40, 2)],
-    ids=["ragged blocks", "blocks in shards", "narrow shards", "narrow vocabulary"],
+    params=[(8200, 4), *(pytest.param(each, marks=pytest.mark.slow) for each in [(5003, 1), (384, 8), (40, 2)])],
+    ids=["blocks in shards", "ragged blocks", "narrow shards", "narrow vocabulary"],
 )
 def compiled(request):
     return Sampler(*request.param)

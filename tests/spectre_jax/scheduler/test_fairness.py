@@ -40,6 +40,7 @@ def assert_all_end_right(simulation):
     assert simulation.target.status().waiting_tokens == 0
 
 
+@pytest.mark.slow
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(seed=st.integers(0, 2**32), host_step=st.sampled_from([0.0, 0.5]))
 def test_a_short_request_gets_its_first_token_within_a_few_steps(seed, host_step):
@@ -59,6 +60,7 @@ def test_a_short_request_gets_its_first_token_within_a_few_steps(seed, host_step
     assert_all_end_right(simulation)
 
 
+@pytest.mark.slow
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(
     seed=st.integers(0, 2**32),

@@ -1,74 +1,71 @@
 """Chooses, on the device, which draft nodes a step verifies.
 
 The host offers trees of candidates before it knows what the last pass accepted. Each tree is followed down the
-tokens committed since its root, and what hangs below competes for one budget across the batch. Sure requests get deep
-drafts, and unsure ones none.
+tokens committed since its root, and what hangs below competes for one budget across the batch. A request whose drafts
+are likely gets a deep one, and a doubtful request may get none.
 
-    B  trees on offer        C  nodes in a tree        M  slots        D  = MAX_DRAFT, nodes verified for a request
+    B  trees on offer        C  nodes in a tree        M  request indices        D  = MAX_DRAFT
 """
 
 import functools
 import itertools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from spectre_jax.compile.options import SMALL_KERNELS
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import NO_SOURCE, Proposal
 from spectre_jax.core.tree import MAX_DEPTH, MAX_DRAFT, ROOT
+from spectre_jax.models.drafters.trees import DraftNodes, sum_over_path
 from spectre_jax.runner.buffers import Layout, as_bits, as_float
-from spectre_jax.runner.device_state import RequestState
+from spectre_jax.runner.programs.program import Context, Register, program
+from spectre_jax.runner.programs.requests import REQUESTS, RequestState
 
 _PADDING = -2  # as a node's parent
 
 
-class DraftNodes(NamedTuple):
-    """Trees whose root is their request's last token. Parents come before their children."""
-
-    tokens: Array
-    parents: Array  # ROOT, or an earlier node
-    depths: Array  # from 1
-    masks: Array  # a bit for the node, and for each of its ancestors
-    probs: Array  # as bits; they never rise from one node to the next
-
-
 class Drafts(NamedTuple):
-    """By slot. All int32."""
+    """What the next pass verifies, by request index. All are int32."""
 
-    counts: Array  # [M], of the leading nodes that are verified
-    sources: Array  # [M]
-    nodes: Array  # [5, M, D], the fields of `DraftNodes`
+    counts: Any  # [M], of the leading nodes that are verified
+    sources: Any  # [M]
+    nodes: Any  # [5, M, D], the fields of `DraftNodes`
 
 
-def no_drafts(slots: int) -> Drafts:
-    nodes = jnp.zeros((len(DraftNodes._fields), slots, MAX_DRAFT), jnp.int32)
-    return Drafts(jnp.zeros(slots, jnp.int32), jnp.full(slots, NO_SOURCE, jnp.int32), nodes)
+def _drafts_spec(context: Context, _: int) -> Drafts:
+    requests = context.config.max_running
+    nodes = context.array((len(DraftNodes._fields), requests, MAX_DRAFT))
+    return Drafts(context.array((requests,)), context.array((requests,)), nodes)
+
+
+DRAFTS = Register(_drafts_spec, persistent=True, fill=Drafts(0, NO_SOURCE, 0))
 
 
 @functools.cache
-def proposal_layout(trees: int, config: SchedulerConfig) -> Layout:
-    per_tree = dict.fromkeys(("slots", "sources", "bases", "max_nodes", "hit_rates"), (trees,))
+def _layout(trees: int, config: SchedulerConfig) -> Layout:
+    per_tree = dict.fromkeys(("indices", "sources", "bases", "max_nodes", "hit_rates"), (trees,))
     per_node = dict.fromkeys(("tokens", "parents", "probs"), (trees, config.candidate_shapes[trees]))
     return Layout({"bounds": (3,), **per_tree, **per_node})
 
 
 def pack_proposal(proposal: Proposal, trees: int, config: SchedulerConfig) -> np.ndarray:
     """A tree that is too large loses its last nodes, which are its least likely."""
-    buffer, parts = proposal_layout(trees, config).allocate()
+    buffer, parts = _layout(trees, config).allocate()
     budget = trees * MAX_DRAFT if proposal.local else proposal.budget  # `local_draft` spends it then.
     parts["bounds"][:] = budget, proposal.max_depth, proposal.max_fan
-    parts["slots"][:] = config.max_running
+    parts["indices"][:] = config.max_running
     parts["parents"][:] = _PADDING
     if not proposal.candidates:
         return buffer
 
     requests, sources, bases, offered, max_nodes, hit_rates = zip(*proposal.candidates, strict=True)
     count, width = len(requests), config.candidate_shapes[trees]
-    parts["slots"][:count] = [request.index for request in requests]
+    parts["indices"][:count] = [request.index for request in requests]
     parts["sources"][:count] = sources
     parts["bases"][:count] = bases
     parts["max_nodes"][:count] = max_nodes
@@ -87,14 +84,25 @@ def pack_proposal(proposal: Proposal, trees: int, config: SchedulerConfig) -> np
     return buffer
 
 
+@program(
+    buckets=lambda config: list(config.candidate_shapes) if config.serves and config.draft_tokens > 1 else [],
+    reads=(REQUESTS,),
+    writes=(DRAFTS,),
+    idle=lambda config, trees: pack_proposal(Proposal(), trees, config),
+    cpu_options=SMALL_KERNELS,
+)
+def select(context: Context, trees: int, state: RequestState, buffer: Array) -> Drafts:
+    return select_drafts(trees, context.config, state, buffer)
+
+
 def select_drafts(trees: int, config: SchedulerConfig, state: RequestState, buffer: Array) -> Drafts:
-    parts = proposal_layout(trees, config).split(buffer)
+    parts = _layout(trees, config).split(buffer)
     budget, max_depth, max_fan = parts["bounds"]
-    slots, bases = parts["slots"], parts["bases"]
-    length = state.length.at[slots].get(mode="clip")
-    room = state.max_length.at[slots].get(mode="clip") - length - 1  # The last token is the target's own.
+    indices, bases = parts["indices"], parts["bases"]
+    length = state.length.at[indices].get(mode="clip")
+    room = state.max_length.at[indices].get(mode="clip") - length - 1  # The last token is the target's own.
     since_base = (bases[:, None] + jnp.arange(MAX_DEPTH)) % MAX_DEPTH
-    committed = state.recent.at[slots[:, None], since_base].get(mode="clip")
+    committed = state.recent.at[indices[:, None], since_base].get(mode="clip")
 
     reroot = functools.partial(_reroot, max_fan=max_fan, vocab_size=config.vocab_size)
     nodes, sizes = jax.vmap(reroot)(
@@ -107,27 +115,27 @@ def select_drafts(trees: int, config: SchedulerConfig, state: RequestState, buff
         jnp.minimum(max_depth, room),
     )
     holds = sizes > 0
-    superseded = ((slots[:, None] == slots) & jnp.tri(trees, k=-1, dtype=bool) & holds).any(axis=1)
+    superseded = ((indices[:, None] == indices) & jnp.tri(trees, k=-1, dtype=bool) & holds).any(axis=1)
     holds &= ~superseded
     sizes = jnp.where(holds, jnp.minimum(sizes, parts["max_nodes"]), 0)
     counts = spend(budget, as_float(nodes.probs), sizes)
 
-    slots = jnp.where(holds, slots, config.max_running)
-    empty = no_drafts(config.max_running)
+    indices = jnp.where(holds, indices, config.max_running)
+    empty = jnp.zeros(config.max_running, jnp.int32)
     return Drafts(
-        empty.counts.at[slots].set(counts, mode="drop"),
-        empty.sources.at[slots].set(parts["sources"], mode="drop"),
-        empty.nodes.at[:, slots].set(jnp.stack(nodes), mode="drop"),
+        empty.at[indices].set(counts, mode="drop"),
+        (empty + NO_SOURCE).at[indices].set(parts["sources"], mode="drop"),
+        jnp.zeros((len(nodes), len(empty), MAX_DRAFT), jnp.int32).at[:, indices].set(jnp.stack(nodes), mode="drop"),
     )
 
 
 def promised_tokens(nodes: DraftNodes, sizes: Array) -> Array:
-    """How many of each tree's first `sizes [B]` nodes should be accepted."""
+    """Returns how many of each tree's first `sizes [B]` nodes are expected to be accepted."""
     return jnp.where(jnp.arange(MAX_DRAFT) < sizes[:, None], as_float(nodes.probs), 0).sum(axis=1)
 
 
 def spend(budget: Array, probs: Array, sizes: Array) -> Array:
-    """How many of each tree's first `sizes [B]` nodes are among the batch's `budget` likeliest, by `probs [B, D]`.
+    """Returns how many of each tree's first `sizes [B]` nodes are among the `budget` likeliest, by `probs [B, D]`.
 
     A tie goes to the earlier rank. So each tree keeps leading nodes, and those form a tree.
     """
@@ -150,10 +158,10 @@ def _reroot(
     max_fan: Array,
     vocab_size: int,
 ) -> tuple[DraftNodes, Array]:
-    """The first D nodes of one tree `[C]` that hang below the first `lag` tokens of `committed`, and their count.
+    """Returns the first D nodes of a tree `[C]` that hang below the first `lag` of `committed`, and their count.
 
     A drafter is not trusted. `TokenTree` has checked the shape, a token outside the vocabulary is dropped with all
-    below it, and chances only decide the order in which requests are served.
+    below it, and probabilities only decide the order in which requests are served.
     """
     index = jnp.arange(len(tokens))
     valid = (parents != _PADDING) & (tokens >= 0) & (tokens < vocab_size)
@@ -182,18 +190,8 @@ def _reroot(
 
 
 def _elder_siblings(parents: Array) -> Array:
-    """For each node, how many earlier ones have its parent."""
+    """Returns, for each node, how many earlier ones have its parent."""
     index = jnp.arange(len(parents))
     families, order = lax.sort_key_val(parents, index)
     eldest = lax.cummax(jnp.where(families != jnp.roll(families, 1), index, 0))
     return jnp.zeros_like(index).at[order].set(index - eldest)
-
-
-def sum_over_path(values: Array, parents: Array, longest: int) -> Array:
-    """For each node, the sum over itself and its ancestors, on paths of up to `longest` nodes."""
-
-    def double_the_reach(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        sums, above = carry
-        return sums + jnp.where(above == ROOT, 0, sums[above]), jnp.where(above == ROOT, ROOT, above[above])
-
-    return lax.fori_loop(0, (longest - 1).bit_length(), double_the_reach, (values, parents))[0]

@@ -1,0 +1,174 @@
+"""From a step's logits to its tokens: penalties, grammar masks, sampling with acceptance, and logprobs.
+
+They are programs of their own so that a step runs only those that its requests need.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from spectre_jax.compile.options import SMALL_KERNELS
+from spectre_jax.config.scheduler import SchedulerConfig
+from spectre_jax.core.params import MAX_LISTED_LOGPROBS
+from spectre_jax.core.tree import MAX_DRAFT
+from spectre_jax.parallel.mesh import TENSOR, spec
+from spectre_jax.runner.programs.inputs import PADDING, ROWS, LogitRows
+from spectre_jax.runner.programs.passes import LOGITS, MOVES
+from spectre_jax.runner.programs.program import Context, Program, Register, program
+from spectre_jax.runner.programs.requests import REQUESTS, RequestState
+from spectre_jax.sampling import penalties, sampler
+from spectre_jax.sampling.acceptance import accepted_rows
+from spectre_jax.sampling.logprobs import logprob_table
+from spectre_jax.sampling.masks import apply_masks, pack_masks
+from spectre_jax.sampling.penalties import PenaltyState
+from spectre_jax.sampling.sampler import by_vocab, unpack_settings
+
+NOT_FINITE = 2**31 - 1  # as a sampled token
+RESULT_HEIGHT = 1 + len(LogitRows._fields)
+_PENALTY_SPECS = PenaltyState._make([spec(None, "vocab"), spec(None, "vocab"), spec(), spec()])
+
+
+def _penalties_spec(context: Context, _: int) -> PenaltyState:
+    requests, vocab_size = context.config.max_running, context.model.sharded.vocab_size
+    counts, biases = (context.array((requests, vocab_size), kind, (None, "vocab")) for kind in (jnp.int32, jnp.float32))
+    settings = context.array((requests, penalties.PENALTY_SETTINGS_WIDTH))
+    return PenaltyState(counts, biases, context.array((requests,)), settings)
+
+
+_PENALTIES = Register(_penalties_spec, persistent=True)
+# Each request's `token_ids_logprob`.
+_LISTED = Register(lambda context, _: context.array((context.config.max_running, MAX_LISTED_LOGPROBS)), persistent=True)
+# The token after each logit row on an accepted path, and -1 for the other rows, above the `LogitRows` themselves.
+_RESULT = Register(lambda context, rows: context.array((RESULT_HEIGHT, rows)))
+_LOGPROBS = Register(lambda context, rows: None)  # Only the host reads it.
+
+
+def _once(config: SchedulerConfig) -> Sequence[int]:
+    return [0] if config.serves else []
+
+
+def _row_buckets(config: SchedulerConfig) -> Sequence[int]:
+    return config.coarse_buckets_for(config.verified_rows) if config.serves else ()
+
+
+@program(
+    buckets=_once,
+    reads=(_PENALTIES,),
+    writes=(_PENALTIES,),
+    donates=(_PENALTIES,),
+    idle=lambda *_: np.zeros(penalties.LOAD_SIZE, np.int32),  # Admitting a request clears the row again.
+)
+def load_penalties(context: Context, _bucket: int, state: PenaltyState, buffer: Array) -> PenaltyState:
+    load = functools.partial(penalties.load_penalties, axis=TENSOR)
+    return context.runtime.on_each_device(load, (_PENALTY_SPECS, spec()), _PENALTY_SPECS)(state, buffer)
+
+
+@program(
+    buckets=_row_buckets,
+    reads=(LOGITS, _PENALTIES, REQUESTS, ROWS),
+    writes=(LOGITS, _PENALTIES),
+    donates=(LOGITS, _PENALTIES),
+    sizes_pool=True,
+    cpu_options=SMALL_KERNELS,
+)
+def penalize(
+    context: Context, size: int, logits: Array, state: PenaltyState, requests: RequestState, table: Array
+) -> tuple[Array, PenaltyState]:
+    def on_shard(
+        logits: Array, state: PenaltyState, requests: RequestState, rows: LogitRows
+    ) -> tuple[Array, PenaltyState]:
+        state = penalties.count_tokens(state, requests.length * requests.penalized, requests.recent, TENSOR)
+        ranks, indices = jnp.arange(MAX_DRAFT), rows.request_index
+        first_draft_row = jnp.arange(size) - rows.rank
+        draft = rows.token.at[first_draft_row[:, None] + ranks].get(mode="clip")
+        paths = jnp.where(rows.mask[:, None] >> ranks & 1, draft, -1)
+        applies = requests.penalized[indices] > 0
+        return penalties.apply_penalties(logits, state, indices, applies, rows.position, paths, TENSOR), state
+
+    specs = (spec(None, "vocab"), _PENALTY_SPECS)
+    on_each = context.runtime.on_each_device(on_shard, (*specs, spec(), spec()), specs)
+    return on_each(logits, state, requests, LogitRows(*table[:, :size]))
+
+
+@program(
+    buckets=_row_buckets,
+    reads=(LOGITS,),
+    writes=(LOGITS,),
+    donates=(LOGITS,),
+    idle=lambda config, size: pack_masks([], size, config.vocab_size),
+)
+def mask(_context: Context, _size: int, logits: Array, buffer: Array) -> Array:
+    return apply_masks(logits, buffer)
+
+
+@program(
+    buckets=_row_buckets,
+    reads=(LOGITS, REQUESTS, ROWS),
+    writes=(REQUESTS, _RESULT, MOVES),
+    donates=(REQUESTS,),
+    result=_RESULT,
+    sizes_pool=True,
+    cpu_options=SMALL_KERNELS,
+)
+def sample(
+    context: Context, size: int, logits: Array, requests: RequestState, table: Array
+) -> tuple[RequestState, Array, Array]:
+    """Samples after every row, accepts the matching paths, and commits their tokens.
+
+    A path ends in NOT_FINITE at a row whose logits are unsound.
+    """
+    table, mesh = table[:, :size], context.runtime.mesh
+    rows = LogitRows(*table)
+    live = rows.sequence != PADDING
+    settings = unpack_settings(jnp.where(live[:, None], requests.settings[rows.request_index], sampler.GREEDY))
+    sampled = by_vocab(mesh, sampler.sample, logits, rows.position, settings)
+    sampled = jnp.where(by_vocab(mesh, sampler.is_sound, logits), sampled, NOT_FINITE)
+    accepted = live & accepted_rows(sampled, rows.token, rows.parent)
+    chosen = jnp.where(accepted, sampled, -1)
+    misplaced = accepted & (rows.kv_slot != rows.accepted_kv_slot)
+    moves = jnp.where(misplaced, jnp.stack([rows.kv_slot, rows.accepted_kv_slot]), context.config.no_kv_slot)
+    # The next step may be queued before the host has ended such a request, and any token will do for that.
+    committed = jnp.where(chosen == NOT_FINITE, 0, chosen)
+    return requests.append(rows.request_index, rows.position, committed), jnp.vstack([chosen, table]), moves.ravel()
+
+
+def pack_prompt_rows(tokens: np.ndarray, request_indices: np.ndarray, size: int) -> np.ndarray:
+    """Returns a result as from `sample`, in which these prompt tokens were chosen."""
+    result = np.zeros((RESULT_HEIGHT, size), np.int32)
+    result[0, : len(tokens)] = tokens
+    LogitRows(*result[1:]).request_index[: len(tokens)] = request_indices
+    return result.ravel()
+
+
+set_result = Program(
+    "set_result", None, _row_buckets, writes=(_RESULT,), idle=lambda _, size: np.zeros(RESULT_HEIGHT * size, np.int32)
+)
+set_listed = Program(
+    "set_listed",
+    None,
+    _once,
+    writes=(_LISTED,),
+    idle=lambda config, _: np.zeros(config.max_running * MAX_LISTED_LOGPROBS, np.int32),
+)
+
+
+@program(
+    buckets=_row_buckets,
+    reads=(LOGITS, REQUESTS, _RESULT, _LISTED),
+    writes=(_LOGPROBS,),
+    result=_LOGPROBS,
+    sizes_pool=True,
+    cpu_options=SMALL_KERNELS,
+)
+def logprobs(
+    context: Context, _size: int, logits: Array, requests: RequestState, result: Array, listed: Array
+) -> Array:
+    """A prompt's rows come with position 0, and are never scaled."""
+    rows = LogitRows(*result[1:])
+    indices = rows.request_index
+    scales = (requests.scales_logprobs[indices] > 0) & (rows.position > 0)
+    temperatures = jnp.where(scales, sampler.divisor(unpack_settings(requests.settings[indices])), 1.0)
+    return by_vocab(context.runtime.mesh, logprob_table, logits, result[0], listed[indices], temperatures)

@@ -1,0 +1,132 @@
+"""What the host reads of a step: its tokens and logprobs, and before those the drafts that its grammars must mask."""
+
+import dataclasses
+import itertools
+import logging
+from typing import Any
+
+import numpy as np
+
+from spectre_jax.core.batch import NO_SOURCE, Batch, RunnerOutput, VerifiedNodes
+from spectre_jax.core.errors import SpectreError, first_line
+from spectre_jax.core.logprob_table import LogprobTable
+from spectre_jax.core.request import Request
+from spectre_jax.core.tree import ROOT, TokenTree
+from spectre_jax.runner.programs.inputs import PADDING, LogitRows
+from spectre_jax.runner.programs.sampling import NOT_FINITE
+from spectre_jax.sampling.logprobs import cut_table
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(slots=True)
+class PendingStep:
+    """A step that the device has been given. Its arrays are the device's, and may not be ready."""
+
+    batch: Batch
+    special: list[int]  # the sampled requests with penalties, a grammar or logprobs
+    rows: Any = None
+    result: Any = None  # of `sample`; before that, and for a step that samples nothing, of the pass
+    awaits_masks: bool = False
+    logprobs: dict[bool, Any] = dataclasses.field(default_factory=dict)  # a table for each of `logprob_kinds`
+    prompt_logprobs: list[Any] = dataclasses.field(default_factory=list)  # a table for each block of rows
+    errors: dict[int, SpectreError] = dataclasses.field(default_factory=dict)  # of grammars that gave no masks
+    local_seconds: float = 0.0  # for which the host waited, to time the local drafter
+
+    @property
+    def ready(self) -> bool:
+        return self.result.is_ready()
+
+    @property
+    def logprob_kinds(self) -> list[bool]:
+        """Lists the values of `needs_raw_logits` among the requests that ask for logprobs."""
+        special = (self.batch.sampled[index].sampling for index in self.special)
+        return sorted({each.needs_raw_logits for each in special if each.params.logprobs is not None})
+
+
+def read_output(step: PendingStep) -> RunnerOutput:
+    sampled = step.batch.sampled
+    scores = _prompt_logprobs(step) if step.batch.scored else {}
+    if not sampled:
+        return RunnerOutput([], [], [], prompt_logprobs=scores)
+    result = np.asarray(step.result)
+    chosen, *fields = result[:, : np.count_nonzero(result[1] != PADDING)]
+    rows, accepted = LogitRows(*fields), chosen >= 0
+    tokens = chosen[accepted].tolist()
+    ends = np.bincount(rows.sequence[accepted], minlength=len(sampled)).cumsum().tolist()
+    spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
+    in_draft = rows.rank != ROOT
+    sources = np.full(len(sampled), NO_SOURCE)
+    sources[rows.sequence] = rows.source
+    drafted = np.bincount(rows.sequence[in_draft], minlength=len(sampled))
+    output = RunnerOutput([tokens[span] for span in spans], drafted.tolist(), sources.tolist())
+    output.prompt_logprobs = scores
+    output.local_seconds = step.local_seconds
+    if step.batch.proposal.candidates or step.batch.proposal.local:
+        columns = (rows.source, rows.rank, rows.prob.view(np.float32), accepted)
+        output.nodes = VerifiedNodes(*(column[in_draft] for column in columns))
+
+    for index in rows.sequence[chosen == NOT_FINITE].tolist():
+        output.tokens[index].pop()
+        output.not_finite.add(index)
+
+    tables = {kind: np.asarray(table)[np.flatnonzero(accepted)] for kind, table in step.logprobs.items()}
+    for index in step.special:
+        sampling = sampled[index].sampling
+        if sampling.params.logprobs is not None:
+            output.logprobs[index] = cut_table(tables[sampling.needs_raw_logits][spans[index]], sampling.params)
+        if error := step.errors.get(index) or _grammar_failure(sampled[index], output.tokens[index]):
+            output.errors[index] = error
+    return output
+
+
+def _prompt_logprobs(step: PendingStep) -> dict[Request, LogprobTable]:
+    table = np.concatenate([np.asarray(block) for block in step.prompt_logprobs])  # Only the last block has padding.
+    scores: dict[Request, LogprobTable] = {}
+    for span in step.batch.scored:
+        own, table = np.split(table, [span.end - span.start])
+        scores[span.request] = cut_table(own, span.request.sampling.params)
+    return scores
+
+
+def grammar_masks(
+    requests: dict[int, Request], table: Any, vocab_size: int
+) -> tuple[list[tuple[int, np.ndarray]], dict[int, SpectreError]]:
+    """Returns the logit rows that a grammar restricts, with their masks, and the error of each grammar that failed.
+
+    Keys are indices into `Batch.sampled`. `table` has the step's `LogitRows`, which are ready before its pass starts.
+    """
+    rows = LogitRows(*np.asarray(table))
+    masks: list[tuple[int, np.ndarray]] = []
+    errors: dict[int, SpectreError] = {}
+    for index, request in requests.items():
+        grammar, own = request.sampling.grammar, np.flatnonzero(rows.sequence == index)
+        if not (grammar and own.size) or request.finished:
+            continue
+        root, draft = own[0], own[1:]
+        tree = TokenTree(tuple(rows.token[draft].tolist()), tuple((rows.parent[draft] - root - 1).tolist()))
+        try:
+            by_node = grammar.masks(request.sequence.tokens[request.sampling.prompt_len :], tree)
+            if any(32 * len(mask) < vocab_size for mask in by_node.values()):
+                raise ValueError("a mask is shorter than the vocabulary")
+            masks += [(root + 1 + node, mask) for node, mask in by_node.items()]
+        except BaseException as cause:  # A panic in a Rust library is not an `Exception`.
+            errors[index] = _explained(cause)
+    return masks, errors
+
+
+def _grammar_failure(request: Request, tokens: list[int]) -> SpectreError | None:
+    """Returns why a step's `tokens` can't be trusted to follow the request's grammar, if they can't."""
+    try:
+        return request.sampling.grammar.failure(tokens) if request.sampling.grammar else None
+    except BaseException as cause:
+        return _explained(cause)
+
+
+def _explained(cause: BaseException) -> SpectreError:
+    if isinstance(cause, KeyboardInterrupt | SystemExit):
+        raise cause
+    if isinstance(cause, SpectreError):
+        return cause
+    logger.error("a request's grammar failed", exc_info=cause)
+    return SpectreError(f"the request's grammar failed: {first_line(cause)}")
