@@ -57,7 +57,7 @@ class Sampler:
     def _trace(self, logits, settings):
         inputs = (logits, jnp.asarray(self.positions), settings)
         tokens = sample(*inputs, "vocab")
-        guessed, probs = top_draft_tokens(*inputs, jnp.full(ROWS, 1.5), "vocab", count=GUESSES)
+        guessed, probs = top_draft_tokens(*inputs, jnp.full(ROWS, 1.5), axis="vocab", count=GUESSES)
         return tokens, guessed, probs, sampler._candidate_scores(*inputs, "vocab", count=GUESSES)[2]
 
     def check(self, logits, settings):
