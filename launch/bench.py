@@ -10,9 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from launch.arguments import engine_options, given_fields
-from launch.evidence_flags import shared_settings, sweep_modes
-from launch.reports import ReportFiles, describe_command
+from launch.arguments import engine_options, given_fields, sweep_modes
+from launch.reports import ReportFiles, describe_command, shared_settings
 from launch.sweep_server import SweepServer
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError

@@ -1,4 +1,4 @@
-"""Runs the command that the arguments name, and turns its outcome into an exit status."""
+"""Runs the command that the arguments name, and ends the process with the right status."""
 
 import argparse
 import importlib
@@ -6,17 +6,20 @@ import io
 import logging
 import os
 import sys
+import threading
 import traceback
+from typing import NoReturn
 
 from launch import interrupts
 from launch.arguments import build_parser
-from launch.exits import leave, report
 from spectre_jax import logs
 from spectre_jax.core.errors import SpectreError, StuckError
 
 logger = logging.getLogger("spectre_jax.serve")
 
 _TIDY_UP_ON_SIGTERM = ("serve", "bench", "compare", "trace", "simulate", "check")
+
+DRAIN_SECONDS = 30  # that running requests get after SIGTERM
 
 
 def run_command(argv: list[str] | None) -> int:
@@ -41,10 +44,10 @@ def _run(args: argparse.Namespace) -> int:
     failure = 2 if args.command == "compare" else 1  # Its 1 says that the outputs differ.
     try:
         # Imported late, so that `--help` doesn't wait for JAX, and `preflight` can set it up first.
-        name = "follow" if getattr(args, "node_rank", None) else args.command
-        module = importlib.import_module(f"launch.{name}")
-        interrupts.raise_from_now(on_sigterm=name in _TIDY_UP_ON_SIGTERM)
-        return module.run(args) or 0
+        follows = bool(getattr(args, "node_rank", None))
+        module = importlib.import_module("launch.serve" if follows else f"launch.{args.command}")
+        interrupts.raise_from_now(on_sigterm=args.command in _TIDY_UP_ON_SIGTERM and not follows)
+        return (module.run_follower if follows else module.run)(args) or 0
     except SpectreError as error:
         report(error)
         if isinstance(error, StuckError):
@@ -57,3 +60,35 @@ def _run(args: argparse.Namespace) -> int:
         if not interrupts.is_pending():  # An extension module turns an interrupt into an ImportError.
             traceback.print_exc()
         return failure
+
+
+def report(error: SpectreError) -> None:
+    print(f"spectre: error: {error}", file=sys.stderr, flush=True)
+
+
+def leave(status: int) -> NoReturn:
+    """Exits without Python's clean-up, in which JAX would wait for hosts that are gone."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def fail(error: SpectreError) -> NoReturn:
+    logger.error("stopping after a failure")  # The report that follows has no time.
+    report(error)
+    leave(1)
+
+
+def fail_after(seconds: float, error: SpectreError) -> None:
+    """Unless the process has ended by then. It works whatever the main thread is stuck in."""
+    timer = threading.Timer(seconds, fail, [error])
+    timer.daemon = True
+    timer.start()
+
+
+def on_lost_host(error: SpectreError) -> None:
+    fail_after(5, error)  # Time enough to tell the other hosts why.
+
+
+def on_lost_process(error: SpectreError) -> None:
+    fail_after(5, error)  # A serving command ends sooner by itself, but one that is loading may not notice for minutes.

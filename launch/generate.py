@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from launch.answer_file import AnswerFile, Row
 from launch.arguments import engine_options, sampling_params
-from launch.exits import on_lost_host
+from launch.command import on_lost_host
 from spectre_jax import logs
 from spectre_jax.config.options import EngineOptions, parse_overrides
 from spectre_jax.core.errors import InputError

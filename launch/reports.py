@@ -50,3 +50,10 @@ class ReportFiles:
             from spectre_jax.tools.bench.page import render
 
             self._html.write(render(report))
+
+
+def shared_settings(args: argparse.Namespace) -> dict[str, int | float]:
+    """The flags that a sweep's report keeps, for `simulate`."""
+    names = ("speculative_num_steps", "speculative_num_draft_tokens", "speculative_eagle_topk", "speculative_branches")
+    settings = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    return settings | ({"background_rate": args.background_rate} if args.background_rate else {})

@@ -5,16 +5,17 @@ import contextlib
 import gc
 import logging
 import resource
+import signal
 import socket
 import time
 
 from launch import interrupts
-from launch.arguments import engine_options
-from launch.exits import DRAIN_SECONDS, on_lost_host, on_lost_process
-from launch.reference_flags import adopt_reference_flags
-from launch.serve_flags import http_options
-from spectre_jax.core.errors import InputError
+from launch.arguments import engine_options, http_options
+from launch.command import DRAIN_SECONDS, fail, fail_after, on_lost_host, on_lost_process
+from launch.sglang_flags import adopt_reference_flags
+from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.engine.build import build_engine
+from spectre_jax.engine.multihost import follow
 from spectre_jax.server.process import HttpProcess
 from spectre_jax.transport.access import check_links
 from spectre_jax.transport.ports import host_port, listen
@@ -72,3 +73,21 @@ def run(args: argparse.Namespace) -> None:
             raise deployment.loop.error
         logger.info("draining: running requests have %d seconds to finish", DRAIN_SECONDS)
         http.drain(DRAIN_SECONDS)
+
+
+def run_follower(args: argparse.Namespace) -> None:
+    if args.command == "serve":
+        adopt_reference_flags(args)
+    options = engine_options(args)
+
+    def wait_for_the_leader(*_: object) -> None:
+        # A scheduler signals every host at once, and the leader can't finish its requests without us.
+        fail_after(DRAIN_SECONDS + 10, SpectreError("told to stop, and the leader has not"))
+
+    follow(
+        args.model,
+        options,
+        fail,
+        on_ready=lambda: signal.signal(signal.SIGTERM, wait_for_the_leader),
+        api_key=getattr(args, "api_key", None),
+    )

@@ -7,9 +7,8 @@ import functools
 import re
 from collections.abc import Sequence
 
-from launch.arguments import given_fields
-from launch.evidence_flags import shared_settings, sweep_modes
-from launch.reports import ReportFiles, describe_command
+from launch.arguments import given_fields, sweep_modes
+from launch.reports import ReportFiles, describe_command, shared_settings
 from spectre_jax import logs
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, check_int, check_number

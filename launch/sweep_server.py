@@ -8,7 +8,7 @@ import multiprocessing
 from multiprocessing.connection import Connection
 from typing import Any
 
-from launch.exits import on_lost_host, on_lost_process
+from launch.command import on_lost_host, on_lost_process
 from launch.serve import open_http_port
 from spectre_jax import logs
 from spectre_jax.config.options import EngineOptions

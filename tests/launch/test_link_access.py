@@ -44,7 +44,7 @@ def absent(tmp_path):
 )
 def test_command_refuses_an_open_link_and_names_the_flags(command, remedies, absent, capsys, monkeypatch):
     monkeypatch.setattr("launch.command.leave", lambda _: None)
-    monkeypatch.setattr("launch.reference_flags._is_own_address", lambda _: False)
+    monkeypatch.setattr("launch.sglang_flags._is_own_address", lambda _: False)
     assert main([*command.split(), f"--model={absent}"]) == 1
     error = capsys.readouterr().err
     assert [flag for flag in remedies.split() if flag not in error] == []

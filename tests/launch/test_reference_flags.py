@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from launch import follow
 from launch.arguments import build_parser, engine_options
-from launch.reference_flags import adopt_reference_flags
+from launch.serve import run_follower
+from launch.sglang_flags import adopt_reference_flags
 from spectre_jax import SpectreError
 
 PAGE = (Path(__file__).parents[2] / "docs/migration.md").read_text()
@@ -72,10 +72,10 @@ def test_target_that_is_given_another_machine_dials_it(caplog):
 
 def test_follower_takes_the_leaders_command(monkeypatch):
     followed = []
-    monkeypatch.setattr("launch.follow.follow", lambda _, options, *rest, **hooks: followed.append(options))
+    monkeypatch.setattr("launch.serve.follow", lambda _, options, *rest, **hooks: followed.append(options))
     hosts = "--tp 2 --nnodes 2 --node-rank 1 --dist-init-addr 127.0.0.1:29500"
     flags = f"serve --model m --speculative-algorithm SPECTRE --spectre-role target {hosts}"
-    follow.run(build_parser().parse_args(flags.split()))
+    run_follower(build_parser().parse_args(flags.split()))
     assert followed[0].drafters == ("127.0.0.1:30009",)
 
 

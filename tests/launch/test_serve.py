@@ -10,8 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from launch.arguments import build_parser
-from launch.serve_flags import http_options
+from launch.arguments import build_parser, http_options
 from spectre_jax import SamplingParams, SpectreError
 from tests.support.engines import complete, eventually, prompt
 from tests.support.processes import child, processes, serve

@@ -4,9 +4,8 @@ import shlex
 
 import pytest
 
-from launch.arguments import build_parser, engine_options
+from launch.arguments import build_parser, engine_options, http_options
 from launch.cli import main
-from launch.serve_flags import http_options
 from launch.sglang_flags import translate
 from tests.released import surface
 
