@@ -9,17 +9,17 @@ from spectre_jax.speculation.proposer import RoundStats
 
 
 class Meter:
-    """Counts decoding alone: the clock starts at the first token, and each request's first is left out."""
+    """Times decoding without prefill: the clock starts at the first token, and no request's first token counts."""
 
     def __init__(self) -> None:
         self.tokens = 0
-        self.seconds = 0.0  # on the clock
+        self.seconds = 0.0  # that the clock has run
         self._decoded = 0
         self._passes = 0
-        self._timed = 0  # tokens
+        self._timed = 0  # tokens that came while the clock ran
 
     def watch(self, generations: Iterable[Generation], after: int = 1) -> Iterator[Generation]:
-        """With `after`, the clock starts only once that many requests have a token."""
+        """Counts the generations as it yields them. The clock starts once `after` requests have a token."""
         last, counted = None, dict[int, int]()
         for generation in generations:
             now, length = time.monotonic(), len(generation.output_ids)
@@ -40,22 +40,26 @@ class Meter:
 
     @property
     def tokens_per_pass(self) -> float:
-        """For a request, after prefill."""
+        """The mean number of tokens that a request gains from a pass of the target, after prefill."""
         return self._decoded / self._passes if self._passes else 0.0
 
     def rate_less(self, seconds: float) -> float:
-        """Tokens a second, had they taken that much less time."""
+        """Returns the tokens a second that the run would have had, if it had been shorter by `seconds`."""
         return self._timed / (self.seconds - seconds) if self.seconds > seconds else 0.0
 
     def summary(self, stats: RoundStats) -> str:
-        speculated = stats.wanted_drafts > 0
-        return " | ".join(
-            [
-                f"{self.tokens} tokens",
-                f"{self.rate:.2f} tokens/s",
-                f"{self.tokens_per_pass:.2f} tokens per verify" if self._passes else "- tokens per verify",
-                f"rollback ratio {stats.rolled_back / stats.wanted_drafts:.2f}" if speculated else "rollback ratio -",
-                f"r* {stats.threshold:.2f}" if speculated and stats.threshold is not None else "r* -",
-                "rounds: " + ", ".join(f"{stats.rounds[mode]} {mode}" for mode in Mode),
-            ]
-        )
+        """Returns the line that follows a generation. It has only the figures that apply to the run."""
+        rounds = {mode: stats.rounds[mode] for mode in Mode if stats.rounds[mode]}
+        drafted = rounds.keys() - {Mode.PLAIN}  # Lookup alone drafts in plain rounds.
+        figures = [f"{self.tokens} tokens"]
+        if self.rate:
+            figures.append(f"{self.rate:.2f} tokens/s")
+        if self._passes and (drafted or stats.accepted):
+            figures.append(f"{self.tokens_per_pass:.2f} tokens per verify")
+        if stats.wanted_drafts:  # Only a remote drafter's drafts are rolled back.
+            figures.append(f"rollback ratio {stats.rolled_back / stats.wanted_drafts:.2f}")
+            if stats.threshold is not None:
+                figures.append(f"r* {stats.threshold:.2f}")
+        if drafted:
+            figures.append("rounds: " + ", ".join(f"{count} {mode}" for mode, count in rounds.items()))
+        return " | ".join(figures)

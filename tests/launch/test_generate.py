@@ -6,13 +6,20 @@ import re
 import subprocess
 import sys
 import threading
+import types
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from launch.answer_file import AnswerFile
 from launch.arguments import build_parser, sampling_params
 from launch.cli import main
+from spectre_jax.core.batch import Source
+from spectre_jax.frontend.meter import Meter
+from spectre_jax.speculation.policy.threshold import Mode
+from spectre_jax.speculation.proposer import RoundStats
 from spectre_jax.transport.ports import listen
 from tests.support.checkpoints import edit_tensors, edited_copy, reference_greedy, write_tokenizer
 from tests.support.engines import SMALL_FLAGS, eventually
@@ -20,7 +27,7 @@ from tests.support.processes import SPECTRE
 
 SUMMARY = (
     r"12 tokens \| [\d.]+ tokens/s \| ([\d.]+) tokens per verify \| rollback ratio [\d.]+ \| r\* [\d.]+ \| "
-    r"rounds: \d+ ordinary, \d+ parallel, \d+ plain"
+    r"rounds: \d+ ordinary(, \d+ plain)?"
 )
 
 
@@ -28,6 +35,7 @@ def expected_text(plain, model, text):
     return plain.tokenizer.decode(reference_greedy(model, plain.tokenizer.encode(text), 12))
 
 
+@pytest.mark.slow
 def test_installed_wheel_generates_outside_the_checkout(target_model, draft_model, plain, tmp_path):
     root, site = Path(__file__).parents[2], tmp_path / "site"
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, root], check=True)
@@ -59,8 +67,10 @@ def test_file_of_prompts_is_answered_in_order_and_never_overwritten(target_model
     command = ["generate", f"--input={source}", f"--output={output}", f"--model={target_model}", "--raw", *SMALL_FLAGS]
     assert main([*command, "--context-length=50"]) == 1
     assert "line 1: prompt is too long: the input (60 tokens)" in capsys.readouterr().err
-    assert main([*command, "--max-new-tokens=12"]) == 0
-    assert int(re.search(r"(\d+) plain", capsys.readouterr().err)[1]) < 22  # Rounds are shared by the batch.
+    with mock.patch.object(Meter, "summary", autospec=True, side_effect=Meter.summary) as summary:
+        assert main([*command, "--max-new-tokens=12"]) == 0
+    assert summary.call_args.args[1].rounds.total() < 22  # Rounds are shared by the batch.
+    assert re.fullmatch(r"36 tokens \| [\d.]+ tokens/s", capsys.readouterr().err.splitlines()[-1])
     for other in (
         "--max-new-tokens=13",
         '--json-model-override-args={"rope_theta": 900}',
@@ -75,7 +85,7 @@ def test_file_of_prompts_is_answered_in_order_and_never_overwritten(target_model
     assert [(row["prompt"], row["text"]) for row in rows] == [(t, expected_text(plain, target_model, t)) for t in texts]
 
 
-def test_interrupted_run_resumes_with_what_is_missing(target_model, plain, tmp_path, capsys, monkeypatch):
+def test_interrupted_run_resumes_with_what_is_missing(target_model, plain, tmp_path, capsys):
     texts, source, output = ["a" * 60, "b", "c" * 20, "d"], tmp_path / "in.txt", tmp_path / "out.jsonl"
     source.write_text("\n".join(texts))
     command = ["generate", f"--input={source}", f"--output={output}", f"--model={target_model}", "--raw", *SMALL_FLAGS]
@@ -86,8 +96,7 @@ def test_interrupted_run_resumes_with_what_is_missing(target_model, plain, tmp_p
             raise KeyboardInterrupt
         append(file, row)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(AnswerFile, "append", interrupt_the_third)
+    with mock.patch.object(AnswerFile, "append", interrupt_the_third):
         assert main([*command, "--max-new-tokens=12"]) == 130
     output.write_bytes(output.read_bytes() + b'{"index": 3, "pro')
     assert main([*command, "--max-new-tokens=12"]) == 0
@@ -159,6 +168,7 @@ def test_each_mistake_gets_one_line(target_model, tmp_path, capfd):
 
 
 @pytest.mark.parametrize("status", [403, 404])
+@pytest.mark.slow
 def test_model_that_the_hub_refuses_gets_one_line(status, tmp_path):
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -179,3 +189,43 @@ def test_model_that_the_hub_refuses_gets_one_line(status, tmp_path):
 @pytest.mark.parametrize(("flags", "expected"), [([], 0), (["--top-k=5"], 1), (["--seed=0", "--temperature=0"], 0)])
 def test_decoding_is_greedy_unless_a_flag_asks_to_sample(flags, expected):
     assert sampling_params(build_parser().parse_args(["generate", "a", "--model=m", *flags])).temperature == expected
+
+
+@pytest.mark.parametrize(
+    ("stats", "figures"),
+    [
+        (RoundStats(rounds=Counter({Mode.PLAIN: 4})), ""),
+        (RoundStats(rounds=Counter({Mode.PLAIN: 4}), threshold=0.5), ""),
+        (
+            RoundStats(rounds=Counter({Mode.PLAIN: 4}), accepted_by=Counter({Source.LOOKUP: 4})),
+            " | 2.00 tokens per verify",
+        ),
+        (RoundStats(rounds=Counter({Mode.ORDINARY: 4})), " | 2.00 tokens per verify | rounds: 4 ordinary"),
+        (
+            RoundStats(
+                rounds=Counter({Mode.PARALLEL: 3, Mode.PLAIN: 1}), wanted_drafts=4, rolled_back=1, threshold=0.5
+            ),
+            " | 2.00 tokens per verify | rollback ratio 0.25 | r* 0.50 | rounds: 3 parallel, 1 plain",
+        ),
+    ],
+    ids=["plain", "drafter never used", "lookup", "local drafter", "remote drafter"],
+)
+def test_last_line_has_only_the_figures_that_apply(stats, figures):
+    assert summary_of([1, 9], stats) == "9 tokens | 4.00 tokens/s" + figures
+
+
+def test_answer_of_one_token_has_no_speed():
+    assert summary_of([1], RoundStats()) == "1 tokens"
+
+
+def summary_of(lengths, stats):
+    """Returns the last line for one answer that reaches these lengths two seconds apart, in four passes."""
+    generations = [
+        types.SimpleNamespace(index=0, output_ids=[0] * length, passes=4, finish_reason=length == lengths[-1])
+        for length in lengths
+    ]
+    meter = Meter()
+    with mock.patch("spectre_jax.frontend.meter.time") as clock:
+        clock.monotonic.side_effect = [0.0, 2.0]
+        list(meter.watch(generations))
+    return meter.summary(stats)
