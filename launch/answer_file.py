@@ -18,10 +18,10 @@ _ROW_START = b'{"index": '
 
 
 class AnswerFile:
-    """Rows are appended as they finish, and put in the input's order once all are there."""
+    """A file of JSON rows. Each is appended as it finishes, and they are sorted once all are there."""
 
     def __init__(self, path: Path, prompts: Sequence[object], settings: object, older_settings: object = None) -> None:
-        """`settings` is all else that the answers depend on. Rows carry its hash, so that two runs can't mix.
+        """Rows carry a hash of `settings`, all that they depend on beside the prompts, so that two runs can't mix.
 
         `older_settings` is the part of it that the first release hashed.
         """
@@ -29,7 +29,7 @@ class AnswerFile:
         self._path, self._prompts = path, prompts
         self.has_older_rows = False
         self.has_rows_without_fingerprint = False
-        self.fingerprints: dict[str, str] = {}  # of the checkpoints that answered, each with its first line
+        self.fingerprints: dict[str, str] = {}  # the first line that each checkpoint answered, by fingerprint
         self._fingerprint: str | None = None
         self._settings = _hash(settings)
         self._older_settings = _hash(settings if older_settings is None else older_settings)
@@ -83,7 +83,7 @@ class AnswerFile:
             pass
 
     def _read(self) -> None:
-        """Changes nothing unless all of the file is ours."""
+        """Reads the finished rows, and cuts off a half-written one. A file with any foreign line is left as it is."""
         self._file.seek(0)
         data = self._file.read()
         *lines, last = data.removeprefix(codecs.BOM_UTF8).split(b"\n")

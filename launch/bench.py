@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from launch.arguments import engine_options, given_fields, sweep_modes
-from launch.reports import ReportFiles, describe_command, shared_settings
+from launch.arguments import engine_options, given_fields
+from launch.reports import ReportFiles, describe_command, shared_settings, sweep_modes
 from launch.sweep_server import SweepServer
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
             options = _sweep_options(args, max(batches))
             server = SweepServer(args.model, options, args.pin, stack)
             own = [f"{options.draft_model}{' (shared)' * server.has_local}"] if options.draft_model else []
-            report.about["drafter"] = ", ".join([*own, *options.drafters])
+            report.about["drafter"] = ", ".join([*own, *options.speculation.drafters])
             modes = sweep_modes(args.modes, local=server.has_local, remote=server.has_remote)
         report.runs = [Run(mode=mode, batch=batch) for batch in batches for mode in modes]
         try:
@@ -90,7 +90,7 @@ def _sweep_options(args: argparse.Namespace, largest_batch: int) -> EngineOption
 
 
 async def _describe(report: Report, driver: Driver, background: Background | None) -> None:
-    """What a sweep knows of its own server goes before what that says."""
+    """Adds what the server says of itself to the report, without replacing what a sweep already knows."""
     described = await servers.describe(driver.client)
     if described["model"] == servers.NOT_REPORTED:
         described["model"] = driver.model
@@ -115,7 +115,7 @@ async def _measure(
     report: Report,
     keep_history: Callable[[dict[str, Any]], None],
 ) -> None:
-    """Modes take turns on each repeat, so that a noisy machine slows them alike."""
+    """Runs every repeat. The modes take turns in each, so that a noisy machine slows them alike."""
     method, key = report.method, args.api_key or os.environ.get("SPECTRE_API_KEY")
     async with contextlib.AsyncExitStack() as stack:
 

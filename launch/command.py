@@ -17,9 +17,8 @@ from spectre_jax.core.errors import SpectreError, StuckError
 
 logger = logging.getLogger("spectre_jax.serve")
 
+_GRACE_SECONDS = 5
 _TIDY_UP_ON_SIGTERM = ("serve", "bench", "compare", "trace", "simulate", "check")
-
-DRAIN_SECONDS = 30  # that running requests get after SIGTERM
 
 
 def run_command(argv: list[str] | None) -> int:
@@ -41,7 +40,7 @@ def run_command(argv: list[str] | None) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    failure = 2 if args.command == "compare" else 1  # Its 1 says that the outputs differ.
+    failure = 2 if args.command == "compare" else 1  # For `compare`, 1 says that the outputs differ.
     try:
         # Imported late, so that `--help` doesn't wait for JAX, and `preflight` can set it up first.
         follows = bool(getattr(args, "node_rank", None))
@@ -74,21 +73,21 @@ def leave(status: int) -> NoReturn:
 
 
 def fail(error: SpectreError) -> NoReturn:
-    logger.error("stopping after a failure")  # The report that follows has no time.
+    logger.error("stopping after a failure")  # The error's own line has no timestamp.
     report(error)
     leave(1)
 
 
 def fail_after(seconds: float, error: SpectreError) -> None:
-    """Unless the process has ended by then. It works whatever the main thread is stuck in."""
+    """Ends the process with this error if it is still there after `seconds`, whatever its main thread is stuck in."""
     timer = threading.Timer(seconds, fail, [error])
     timer.daemon = True
     timer.start()
 
 
-def on_lost_host(error: SpectreError) -> None:
-    fail_after(5, error)  # Time enough to tell the other hosts why.
+def on_lost_peer(error: SpectreError) -> None:
+    """Ends the command soon after the loss of another host, or of the HTTP process.
 
-
-def on_lost_process(error: SpectreError) -> None:
-    fail_after(5, error)  # A serving command ends sooner by itself, but one that is loading may not notice for minutes.
+    The delay is for telling other hosts why. A serving command ends sooner by itself, but a loading one may not notice.
+    """
+    fail_after(_GRACE_SECONDS, error)

@@ -92,7 +92,7 @@ async def _ask_reference(args: argparse.Namespace) -> Recording:
 
 
 async def _ask_ours(args: argparse.Namespace, reference: Recording) -> Recording:
-    """After the reference has finished, in case they share a machine."""
+    """Asks our server the reference's questions. It waits until now in case the two share a machine."""
     async with _our_client(args) as ours:
         concurrency = args.max_concurrency or reference.concurrency
         return await Recording.make(ours, reference.questions, reference.max_new_tokens, concurrency)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from launch.answer_file import AnswerFile, Row
 from launch.arguments import engine_options, sampling_params
-from launch.command import on_lost_host
+from launch.command import on_lost_peer
 from spectre_jax import logs
 from spectre_jax.config.options import EngineOptions, parse_overrides
 from spectre_jax.core.errors import InputError
@@ -27,7 +27,7 @@ from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger("spectre_jax.generate")
 
-# Format 1 hashes these, in this order. The command has no flag for any other.
+# Format 1 hashes these. Any other counts only where it is set, so that a new option leaves stored hashes valid.
 _HASHED_PARAMS = (
     *("temperature", "top_k", "top_p", "min_p", "seed", "max_new_tokens", "min_new_tokens", "stop", "stop_token_ids"),
     *("ignore_eos", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "logprobs"),
@@ -72,12 +72,12 @@ def run(args: argparse.Namespace) -> None:
                 with example.named():
                     check_length(prompts[-1], context_length)
 
-        deployment = build_engine(args.model, options, progress=True, precheck=encode, on_lost_host=on_lost_host)
-        stack.callback(deployment.close)
-        if file and deployment.checkpoint != checked:
-            file.use_checkpoint(full_fingerprint(deployment.checkpoint))
+        served = build_engine(args.model, options, progress=True, precheck=encode, on_lost_host=on_lost_peer)
+        stack.callback(served.close)
+        if file and served.checkpoint != checked:
+            file.use_checkpoint(full_fingerprint(served.checkpoint))
         meter = Meter()
-        generations = meter.watch(stream(deployment, [(prompt, params) for prompt in prompts]))
+        generations = meter.watch(stream(served, [(prompt, params) for prompt in prompts]))
         rows = (_row(todo[each.index], examples, each) for each in generations if each.finish_reason)
         if file:
             with logs.progress("answering", len(examples), "prompts", done=len(file.done)) as advance:
@@ -88,12 +88,13 @@ def run(args: argparse.Namespace) -> None:
             _print_in_order(rows)
         else:
             _write_text(generations)
-        print(meter.summary(deployment.loop.engine.stats), file=sys.stderr)
+        print(meter.summary(served.loop.engine.stats), file=sys.stderr)
 
 
 def _settings(args: argparse.Namespace, options: EngineOptions, params: SamplingParams) -> tuple[object, object]:
-    """All that changes the answers by more than rounding, and the part of it that the first release recorded."""
-    sampling = {name: getattr(params, name) for name in _HASHED_PARAMS}
+    """Returns all that changes the answers by more than rounding, and the part that the first release recorded."""
+    values, defaults = dataclasses.asdict(params), dataclasses.asdict(SamplingParams())
+    sampling = {name: value for name, value in values.items() if name in _HASHED_PARAMS or value != defaults[name]}
     older = [args.model, options.revision, options.quantization, args.raw, sampling]
     overrides = parse_overrides(options.json_model_override_args)
     return [*older, overrides, options.dtype, options.kv_cache_dtype, options.context_length], older

@@ -18,7 +18,7 @@ from typing import Any
 STATUS = 130
 
 _RESEND_SECONDS = 0.01  # The main thread needs a moment to leave the place that dropped the interrupt.
-_unheeded: list[int] = []  # the numbers of the signals
+_unheeded: list[int] = []  # the signals that have not yet ended the command
 
 
 class _Interrupt(KeyboardInterrupt):

@@ -46,7 +46,7 @@ def _read_drafter(name: str, target: ModelConfig, options: EngineOptions, target
 
     draft = read_draft_config(name)
     check_drafter(draft, target, options, name, target_name)
-    if flag := options.needs_draft_process:
+    if flag := options.speculation.process_flag:
         raise InputError(f"preflight puts {name} on its target's devices, and {flag} is for a drafter process")
     return draft
 

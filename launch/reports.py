@@ -1,12 +1,15 @@
-"""`--output` and `--html`, and what every report says of the command that made it."""
+"""What `bench`, `compare` and `simulate` share: their files, their modes, and what a report says of its command."""
 
 import argparse
 import contextlib
 import importlib.metadata
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
+from launch.arguments import SOURCE_MODES, SWEEP_MODES
+from spectre_jax.core.errors import InputError
 from spectre_jax.tools.bench.comparison import Comparison
 from spectre_jax.tools.bench.files import new_file, now
 from spectre_jax.tools.bench.results import Report
@@ -15,8 +18,20 @@ _UNREPORTED = ("command", "output", "html", "record")
 _SECRET_ENDINGS = ("_key", "_token")
 
 
+def sweep_modes(given: Sequence[str] | None, *, local: bool, remote: bool) -> list[str]:
+    """Returns the modes to run with these sources of drafts, and refuses a `given` one that they can't serve."""
+    possible = [*SWEEP_MODES, *(SOURCE_MODES if local and remote else ())]
+    if not remote:
+        possible.remove("parallel")
+    if impossible := [mode for mode in given or () if mode not in possible]:
+        needs = "a remote drafter" if impossible[0] == "parallel" else "both a remote drafter and a shared one"
+        raise InputError(f"the mode {impossible[0]} needs {needs}")
+    usual = ["plain", *(SOURCE_MODES if remote else ()), "default"] if local else SWEEP_MODES
+    return list(dict.fromkeys(given or usual))
+
+
 def describe_command(args: argparse.Namespace) -> dict[str, str]:
-    """With the defaults written out, and without secrets or folders."""
+    """Returns the version, the date, and the command with its defaults written out but no secrets or folders."""
     words = ["spectre", args.command]
     for name, value in vars(args).items():
         if value is None or value is False or name in _UNREPORTED or name.endswith(_SECRET_ENDINGS):
@@ -39,8 +54,9 @@ def _word(name: str, value: object) -> str:
 
 
 class ReportFiles:
+    """The files of `--output` and `--html`. They open at once, so that a long run can't end with nowhere to write."""
+
     def __init__(self, args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
-        """Opens them now, so that a long run can't end with nowhere to write."""
         self._json, self._html = (path and stack.enter_context(new_file(path)) for path in (args.output, args.html))
 
     def write(self, report: Report | Comparison) -> None:
@@ -53,7 +69,7 @@ class ReportFiles:
 
 
 def shared_settings(args: argparse.Namespace) -> dict[str, int | float]:
-    """The flags that a sweep's report keeps, for `simulate`."""
+    """Returns the flags that a sweep's report keeps for `simulate`."""
     names = ("speculative_num_steps", "speculative_num_draft_tokens", "speculative_eagle_topk", "speculative_branches")
     settings = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     return settings | ({"background_rate": args.background_rate} if args.background_rate else {})

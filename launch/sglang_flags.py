@@ -4,6 +4,7 @@ Each flag that we don't have under the same name is translated, dropped with a n
 """
 
 import argparse
+import functools
 import logging
 import re
 import socket
@@ -15,13 +16,7 @@ from spectre_jax.transport.ports import host_port
 logger = logging.getLogger("spectre_jax.serve")
 
 _DEFAULT_PORT = 30009
-_SAME_MACHINE = (
-    None,
-    "127.0.0.1",
-    "0.0.0.0",
-    "localhost",
-    "::1",
-)
+_SAME_MACHINE = (None, "127.0.0.1", "0.0.0.0", "localhost", "::1")
 _BY_THRESHOLD = "the measured threshold r* decides when to wait for drafts, and --mode ordinary or parallel pins that"
 _NOT_NEEDED = {
     "spectre_reject_interval": "a drafter that refuses work is tried again with back-off; see its --draft-load-limit",
@@ -42,14 +37,8 @@ def _becomes(pattern: str, ours: str, why: str = "") -> Rule:
     return Rule(pattern, why, ours)
 
 
-def _no_effect(pattern: str, why: str) -> Rule:
-    return Rule(pattern, why)
-
-
-def _refused(pattern: str, why: str) -> Rule:
-    return Rule(pattern, why, refused=True)
-
-
+_no_effect = Rule
+_refused = functools.partial(Rule, refused=True)
 _DP = "--(dp|dp-size|data-parallel-size)"
 _PP = "--(pp|pp-size|pipeline-parallel-size)"
 _KERNELS = "kernels are checked and chosen at start-up"
@@ -74,8 +63,7 @@ RULES = (
     _no_effect(f"({_DP}|{_PP}) 1|--base-gpu-id 0", "that is the default"),
     _refused(
         f"{_DP}|--load-balance-method",
-        "start one `spectre serve` for each replica behind sglang-router; they can share one --drafter. "
-        "See 'Replicas behind a router' in docs/recipes.md",
+        "start one `spectre serve` for each replica behind sglang-router; they can share one --drafter",
     ),
     _refused(_PP, "there is no pipeline parallelism: split the model with --tp, and over hosts with --nnodes"),
     _no_effect("--enable-dp-(attention|lm-head)|--moe-dense-tp-size", "attention and dense layers are split by --tp"),
@@ -157,7 +145,7 @@ class Translation(NamedTuple):
 
 
 def translate(arguments: list[str]) -> Translation:
-    """For a command that has only flags: whatever follows one, up to the next, is its value."""
+    """Applies the rules to a command that has only flags: whatever follows one, up to the next, is its value."""
     result = Translation([], [], [])
     for words in _by_flag(arguments):
         flag, equals, value = words[0].partition("=")
@@ -172,7 +160,7 @@ def translate(arguments: list[str]) -> Translation:
 
 
 def _apply(rule: Rule, matched: str, words: list[str], result: Translation) -> None:
-    """Messages repeat only the part that matched, since another value may be a secret."""
+    """Adds a rule's outcome to `result`. Messages repeat only the part that matched, since the rest may be a secret."""
     if rule.refused:
         result.refusals.append(f"{matched} is not supported: {rule.why}")
     elif rule.ours:
@@ -192,22 +180,24 @@ def _by_flag(arguments: list[str]) -> list[list[str]]:
     return groups
 
 
-def add_reference_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the SGLang reference's flags; see docs/migration.md").add_argument
-    add("--spectre-role", choices=("target", "draft"), help="which side the next two flags describe")
+def add_sglang_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("accepted for SGLang's command lines").add_argument
+    reasoning, calls = ("qwen3", "qwen3-thinking", "deepseek-r1"), ("qwen", "qwen25", "hermes", "qwen3_coder")
+    add("--reasoning-parser", choices=reasoning, help="no effect: thinking is always told apart from the answer")
+    add("--tool-call-parser", choices=calls, help="no effect: tool calls are always parsed")
+    add("--enable-metrics", action="store_true", help="no effect: /metrics is always on")
+    add("--spectre-role", choices=("target", "draft"), help="which side of the link the next two flags describe")
     add("--spectre-zmq-addr", metavar="HOST", help="on a target, the host in --drafter")
-    add(
-        "--spectre-zmq-port", type=int, metavar="PORT", help=f"--draft-port, or the port in --drafter ({_DEFAULT_PORT})"
-    )
-    add("--spectre-max-batch-size", type=int, metavar="N", help="on a drafter, --draft-load-limit")
-    add("--spectre-draft-priority", action="store_true", help="always on")
-    add("--spectre-max-draft-priority-steps", type=int, metavar="K", help="--draft-priority-steps")
-    for name in _NOT_NEEDED:
-        add(_flag(name), type=float, metavar="X", help="not needed")
+    add("--spectre-zmq-port", type=int, metavar="PORT", help=f"the drafter's port (default: {_DEFAULT_PORT})")
+    add("--spectre-max-batch-size", type=int, metavar="N", help="on a drafter, the same as --draft-load-limit")
+    add("--spectre-draft-priority", action="store_true", help="no effect: drafting always has priority")
+    add("--spectre-max-draft-priority-steps", type=int, metavar="K", help="the same as --draft-priority-steps")
+    for name, why in _NOT_NEEDED.items():
+        add(_flag(name), type=float, metavar="X", help=f"no effect: {why}")
 
 
 def adopt_reference_flags(args: argparse.Namespace) -> None:
-    """Sets our own flags from them."""
+    """Sets our own flags from the `--spectre-*` ones, and warns of those that have no effect."""
 
     def adopt(ours: str, value: object, theirs: str) -> None:
         if value is not None:
@@ -264,9 +254,9 @@ def _two_machines(port: int) -> str:
 
 
 def _is_own_address(host: str) -> bool:
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as unconnected:
         try:
-            probe.bind((host, 0))
+            unconnected.bind((host, 0))
         except OSError:
             return False
     return True

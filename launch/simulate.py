@@ -7,8 +7,8 @@ import functools
 import re
 from collections.abc import Sequence
 
-from launch.arguments import given_fields, sweep_modes
-from launch.reports import ReportFiles, describe_command, shared_settings
+from launch.arguments import given_fields
+from launch.reports import ReportFiles, describe_command, shared_settings, sweep_modes
 from spectre_jax import logs
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, check_int, check_number
@@ -136,7 +136,7 @@ def _from_sweep(args: argparse.Namespace, sweep: Report, options: EngineOptions)
     if not (table := sweep.step_times):
         raise InputError(f"{args.times} has no step times: they come from a sweep with a mode that drafts")
     target, drafter = costs.measured(table, options)
-    devices = re.match(r"\d+", sweep.about.get("hardware", ""))  # Its drafter is taken to have had one.
+    devices = re.match(r"\d+", sweep.about.get("hardware", ""))  # The sweep's drafter is taken to have had one.
     target = dataclasses.replace(target, devices=max(1, int(devices[0])) if devices else 1)
     where = f"measured, for {sweep.about.get('model')} on {sweep.about.get('hardware')}"
     return Layout(target=target, drafter=drafter, round_trip=table.round_trip), where
@@ -148,7 +148,7 @@ def _from_roofline(args: argparse.Namespace, options: EngineOptions) -> tuple[La
     name = str(options.draft_model)
     draft = read_draft_config(name)
     check_drafter(draft, read_config(args.model, options), options, name, args.model)
-    is_shared = options.shares_devices or isinstance(draft, HeadConfig)
+    is_shared = options.speculation.shares_devices or isinstance(draft, HeadConfig)
     target = roofline(args.model, args.hardware, options, drafts=False, local=draft if is_shared else None)
     alone = functools.partial(roofline, args.model, args.hardware, drafts=False)
     plain = alone(dataclasses.replace(options, mode="plain"))
@@ -157,8 +157,8 @@ def _from_roofline(args: argparse.Namespace, options: EngineOptions) -> tuple[La
     drafter = None
     if remote := args.remote_model if is_shared else name:
         draft_hardware = args.draft_hardware or f"{args.hardware.partition(':')[0]}:1"
-        seats = max(128, (options.max_running_requests or 1) * -(-args.targets // args.drafters))
-        own = EngineOptions(max_running_requests=seats, context_length=options.context_length)
+        max_running = max(128, (options.max_running_requests or 1) * -(-args.targets // args.drafters))
+        own = EngineOptions(max_running_requests=max_running, context_length=options.context_length)
         drafter = roofline(remote, draft_hardware, own, drafts=True)
         where += f" and {remote} on {draft_hardware}"
     elif args.draft_hardware or args.background_rate or args.round_trip_ms is not None or args.drafters > 1:
@@ -170,7 +170,8 @@ def _from_roofline(args: argparse.Namespace, options: EngineOptions) -> tuple[La
 
 
 def _set_against(report: Report, sweep: Report) -> None:
-    seats = sweep.step_times.max_running if sweep.step_times else 0  # A simulation seats the whole batch.
-    for each in (each for each in report.runs if each.batch <= seats):
+    # A simulation runs the whole batch at once, so only batches that the sweep's server had room for compare.
+    max_running = sweep.step_times.max_running if sweep.step_times else 0
+    for each in (each for each in report.runs if each.batch <= max_running):
         if (measured := sweep.find(each.mode, each.batch)) and (speed := measured.figures.get("throughput")):
             each.figures["against_measured"] = Figure(repeats=[each.figures["throughput"].mean / speed.mean])

@@ -8,7 +8,7 @@ import multiprocessing
 from multiprocessing.connection import Connection
 from typing import Any
 
-from launch.command import on_lost_host, on_lost_process
+from launch.command import on_lost_peer
 from launch.serve import open_http_port
 from spectre_jax import logs
 from spectre_jax.config.options import EngineOptions
@@ -56,17 +56,17 @@ def _serve(pipe: Connection, model: str, options: EngineOptions, pin: bool) -> N
     logs.set_up(None)
     with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt), contextlib.ExitStack() as stack:
         try:
-            contenders = Contenders(model, options, stack, pin=pin, on_lost_host=on_lost_host)
+            contenders = Contenders(model, options, stack, pin=pin, on_lost_host=on_lost_peer)
             target = contenders.target
             # Started after the pinning, so that it shares the target's core and leaves the drafter's alone.
-            http = HttpProcess(HttpOptions(), open_http_port("127.0.0.1", 0), on_death=on_lost_process)
+            http = HttpProcess(HttpOptions(), open_http_port("127.0.0.1", 0), on_death=on_lost_peer)
             stack.callback(http.close)
             http.serve(target)
             config = target.scheduler_config
             sizes = {
                 name: getattr(config, name) for name in ("max_running", "prefill_chunk", "draft_tokens", "buckets")
             }
-            has_remote = bool(target.drafter_process or target.options.drafters)
+            has_remote = bool(target.drafter_process or target.options.speculation.drafters)
             pipe.send((f"http://127.0.0.1:{http.port}", sizes, config.local is not None, has_remote))
             while True:
                 contenders.use(pipe.recv(), RoundStats())

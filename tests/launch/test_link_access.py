@@ -2,6 +2,7 @@
 
 import socket
 
+import grpc
 import pytest
 
 from launch.cli import main
@@ -21,6 +22,8 @@ def _no_secrets_and_no_ports(monkeypatch):
     for name in ("SPECTRE_API_KEY", "SPECTRE_DRAFT_TOKEN", "SPECTRE_DIST_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("a port was opened"))
+    for name in ("insecure_channel", "secure_channel"):
+        monkeypatch.setattr(grpc, name, lambda *_, **__: pytest.fail("an address was dialled"))
 
 
 @pytest.fixture
@@ -103,7 +106,7 @@ def test_secrets_come_from_the_environment_and_an_empty_one_is_refused(monkeypat
 
 
 def test_only_true_waives_a_protection_and_tokens_are_not_shown():
-    with pytest.raises(SpectreError, match="True or False"):
+    with pytest.raises(SpectreError, match="true or false"):
         EngineOptions(open_dist_port="false")
     options = EngineOptions(dist_token="hunter2", draft_token="hunter2")
     assert "hunter2" not in f"{options} {options.public()} {check_links(options)}"

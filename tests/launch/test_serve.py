@@ -10,10 +10,11 @@ from pathlib import Path
 import httpx
 import pytest
 
-from launch.arguments import build_parser, http_options
-from spectre_jax import SamplingParams, SpectreError
+from spectre_jax import SamplingParams
 from tests.support.engines import complete, eventually, prompt
 from tests.support.processes import child, processes, serve
+
+pytestmark = pytest.mark.slow
 
 PARAMS = dict(temperature=0.8, max_new_tokens=120, ignore_eos=True)
 
@@ -50,24 +51,6 @@ def check_drain(server):
         answer = connection.makefile("rb").read().partition(b"\r\n\r\n")[2]
     assert len(json.loads(answer)["output_ids"]) == PARAMS["max_new_tokens"]
     assert server.process.wait(60) == 0
-
-
-def test_api_key_comes_from_its_flag_or_the_environment(monkeypatch):
-    def key(*flags):
-        sglangs = ["--reasoning-parser=qwen3", "--tool-call-parser=qwen25", "--enable-metrics"]
-        return http_options(build_parser().parse_args(["serve", "--model=m", *sglangs, *flags])).api_key
-
-    monkeypatch.setenv("SPECTRE_API_KEY", "outer")
-    assert (key(), key("--api-key=inner")) == ("outer", "inner")
-    with pytest.raises(SpectreError, match="empty"):
-        key("--api-key=")
-
-
-def test_flags_reach_the_http_options():
-    flags = "--log-level=WARNING --access-log --log-interval=2.5 --max-messages=9 --tool-call-parser=qwen3_coder"
-    options = http_options(build_parser().parse_args(["serve", "--model=m", *flags.split()]))
-    assert (options.log_level, options.access_log, options.log_interval) == ("warning", True, 2.5)
-    assert options.max_messages == 9
 
 
 def test_sigterm_drains_and_ends_the_drafter(target_model, draft_model, plain):

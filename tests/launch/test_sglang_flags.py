@@ -62,7 +62,7 @@ def test_flags_without_effect_change_nothing_and_say_so(flags, note):
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
-        ("--dp-size 2", "docs/recipes.md"),
+        ("--dp-size 2", "one `spectre serve` for each replica"),
         ("--dp 16", "sglang-router"),
         ("--pp-size 2", "--nnodes"),
         ("--attention-backend dual_chunk_flash_attn", "YaRN"),
