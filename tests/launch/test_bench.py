@@ -15,9 +15,8 @@ from launch.cli import main
 from spectre_jax.tools.bench.results import Sample, figures
 from tests.support.engines import SMALL_FLAGS, eventually, pair
 from tests.support.http import serving
-from tests.support.mock_server import mock_server
+from tests.support.mock_server import closed_port, mock_server
 from tests.support.patience import serve_sweep_patiently
-from tests.support.processes import free_port_pair
 
 MARKUP = '<script>alert(1)</script><img src="x">'
 QUICK = ["--max-new-tokens=8", "--repeats=2"]
@@ -71,6 +70,7 @@ def test_each_api_gets_the_load_that_was_asked_for(plain, target_model, tmp_path
     assert datetime.datetime.strptime(about["date"], "%Y-%m-%d %H:%M UTC").year >= 2025
 
 
+@pytest.mark.slow
 def test_drafter_that_dies_meanwhile_gets_a_warning_everywhere(target_model, draft_model, tmp_path, capsys):
     with pair(target_model, draft_model) as (target, drafter), serving(target) as client:
         command = ["bench", f"--url={client.http.base_url}", *QUICK]
@@ -159,9 +159,14 @@ def test_background_traffic_runs_beside_the_load(tmp_path):
     assert "background_tpot_p50" in json.loads((tmp_path / "out").read_text())["runs"][0]["figures"]
 
 
-def test_each_mistake_gets_one_line(tmp_path, capsys):
+@pytest.fixture
+def closed():
+    with closed_port() as address:
+        yield f"--url={address}"
+
+
+def test_each_mistake_gets_one_line(closed, tmp_path, capsys):
     (tmp_path / "taken").write_text("mine")
-    closed = f"--url=127.0.0.1:{free_port_pair()}"
     for flags, message in [
         ([closed, f"--html={tmp_path / 'page'}"], "no answer from"),
         ([closed, f"--output={tmp_path / 'taken'}"], "exists"),
@@ -170,7 +175,6 @@ def test_each_mistake_gets_one_line(tmp_path, capsys):
         ([closed, "--background-rate=1"], "go together"),
         (["--url=ftp://"], "URL has the form"),
         (["--sweep", "--model=m"], "--draft-model"),
-        (["--sweep", "--model=./nowhere", "--draft-model=./nowhere"], "not a folder"),
     ]:
         assert main(["bench", *flags]) == 1
         (line,) = capsys.readouterr().err.splitlines()
@@ -178,6 +182,14 @@ def test_each_mistake_gets_one_line(tmp_path, capsys):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("taken", "mine")]
 
 
+@pytest.mark.slow
+def test_mistake_that_the_sweeps_own_process_finds_gets_one_line(capsys):
+    assert main(["bench", "--sweep", "--model=./nowhere", "--draft-model=./nowhere"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "not a folder" in line
+
+
+@pytest.mark.slow
 def test_sweep_runs_each_mode_and_a_trace_replays_it(target_model, draft_model, tmp_path, capsys):
     sweep, trace, predicted = (tmp_path / name for name in ("sweep", "trace", "predicted"))
     models = [f"--model={target_model}", f"--draft-model={draft_model}", *SMALL_FLAGS[:2], "--max-new-tokens=40"]

@@ -9,8 +9,7 @@ from launch.cli import main
 from spectre_jax.tools.bench.comparison import last_number
 from tests.support.engines import deploy
 from tests.support.http import serving
-from tests.support.mock_server import mock_server
-from tests.support.processes import free_port_pair
+from tests.support.mock_server import closed_port, mock_server
 
 QUICK = ["--num-prompts=3", "--max-new-tokens=20"]
 RECORDING = Path(__file__).with_name("format_1") / "recording.json"
@@ -72,8 +71,13 @@ def test_recording_of_format_1_opens():
 def test_every_error_exits_with_2(target_model, tmp_path, capsys):
     kept = shutil.copy(RECORDING, tmp_path / "kept")
     (tmp_path / "cut").write_bytes(RECORDING.read_bytes()[:100])
-    closed, tokenizer = f"127.0.0.1:{free_port_pair()}", f"--tokenizer={target_model}"
-    with sglang([1], None) as one, sglang([2], None) as two, sglang([1], None, finish="abort") as aborts:
+    tokenizer = f"--tokenizer={target_model}"
+    with (
+        closed_port() as closed,
+        sglang([1], None) as one,
+        sglang([2], None) as two,
+        sglang([1], None, finish="abort") as aborts,
+    ):
         for flags, message in [
             (["--url", closed, "--reference-url", one, tokenizer], "no answer from"),
             (["--url", one, "--reference-url", one], "--tokenizer"),

@@ -1,4 +1,4 @@
-"""A target with 32 requests always in flight, while its drafter's process is mistreated."""
+"""A target with 32 clients that never pause, while its drafter's process is mistreated."""
 
 import concurrent.futures
 import contextlib
@@ -11,10 +11,10 @@ import uuid
 from pathlib import Path
 
 import httpx
+import pytest
 
 from spectre_jax import SamplingParams
-from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import complete, deploy, eventually, prompt
+from tests.support.engines import complete, eventually, prompt
 from tests.support.processes import serve
 
 PARAMS = dict(temperature=0.8, max_new_tokens=40, ignore_eos=True)
@@ -41,12 +41,12 @@ class Traffic:
             self._answers.append(answer["meta_info"].get("spec_accept_length", 1))
 
     def drafter(self):
-        """As the target sees it."""
+        """Returns the drafter's state, as the target sees it."""
         self._check()
         return self._http.get(f"{self._url}/server_info").json()["internal_states"][0]["drafters"][0]
 
     def wait_until(self, *, speculating):
-        """Until a whole batch of answers in a row has gained from drafts, or has not."""
+        """Waits until as many answers in a row as there are clients have gained from drafts, or have not."""
         start, count = len(self._answers), len(self._clients)
 
         def holds():
@@ -86,7 +86,7 @@ def freeze(drafter, traffic):
 
 
 def slow(drafter, traffic):
-    """It gets a twentieth of the time."""
+    """Lets the drafter run for a twentieth of the time."""
     before = traffic.drafter()["late"]
 
     def stutter():
@@ -103,18 +103,15 @@ def overload(drafter, traffic):
     eventually(lambda: drafter.post(body).raise_for_status() and traffic.drafter()["refused"] > 1)
 
 
-def test_no_fault_of_the_drafter_costs_a_token_and_speculation_resumes_unaided(tmp_path):
-    # Each phase waits for whole batches of answers, and attention is most of what a step costs.
-    target_model = write_checkpoint(tmp_path / "target", head_dim=8)
-    draft_model = write_checkpoint(tmp_path / "drafter", head_dim=8, noise=0.04)
+@pytest.mark.slow
+def test_no_fault_of_the_drafter_costs_a_token_and_speculation_resumes_unaided(target_model, draft_model, plain):
     jobs = [(prompt(20, seed), SamplingParams(seed=seed, **PARAMS)) for seed in range(32)]
-    with contextlib.closing(deploy(target_model)) as plain:
-        expected = [completion.output_ids for completion in complete(plain, jobs)]
-    lending = ["--model", draft_model, "--max-running-requests=16", "--draft-load-limit=4"]
+    expected = [completion.output_ids for completion in complete(plain, jobs)]
+    drafting = ["--model", draft_model, "--draft-load-limit=4"]
     with contextlib.ExitStack() as stack:
-        drafter = stack.enter_context(serve(*lending, "--draft-port=0"))
+        drafter = stack.enter_context(serve(*drafting, "--draft-port=0"))
         address = drafter.draft_address
-        flags = ["--drafter", address, "--mode=ordinary", "--max-running-requests=32"]
+        flags = ["--drafter", address, "--mode=ordinary"]
         target = stack.enter_context(serve("--model-path", target_model, *flags))
         traffic = stack.enter_context(contextlib.closing(Traffic(target, expected)))
         traffic.wait_until(speculating=True)
@@ -128,7 +125,7 @@ def test_no_fault_of_the_drafter_costs_a_token_and_speculation_resumes_unaided(t
         replies = traffic.drafter()["replies"]
         with lying_drafter(address):
             eventually(lambda: traffic.drafter()["replies"] > replies + 20)
-        stack.enter_context(serve(*lending, f"--draft-port={address.split(':')[1]}"))
+        stack.enter_context(serve(*drafting, f"--draft-port={address.split(':')[1]}"))
         traffic.wait_until(speculating=True)
         traffic.close()
         assert "Traceback" not in target.log

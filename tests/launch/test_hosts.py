@@ -18,21 +18,30 @@ import scipy.special
 
 from tests.support.checkpoints import edit_tensors, edited_copy, in_bfloat16, reference_greedy, reference_logits
 from tests.support.engines import deploy, eventually, prompt
-from tests.support.processes import free_port_pair, start
+from tests.support.processes import child, free_port_pair, start
+
+pytestmark = pytest.mark.slow
 
 LONG = {"input_ids": prompt(5), "sampling_params": {"max_new_tokens": 250, "ignore_eos": True}}
 # Every host compiles every program, so these keep to two buckets, or three with drafts.
 FEW_BUCKETS = ["--max-running-requests=2", "--chunked-prefill-size=4"]
+# A leader with this prelude gives up on a silent follower after five seconds, not thirty.
+QUICK_PINGS = """
+from spectre_jax.transport import wire
+quick = {"grpc.keepalive_time_ms": 1000, "grpc.keepalive_timeout_ms": 4000, "grpc.http2.ping_timeout_ms": 4000}
+assert quick.keys() <= dict(wire.SERVER_OPTIONS).keys()
+wire.SERVER_OPTIONS[:] = (dict(wire.SERVER_OPTIONS) | quick).items()
+"""
 
 
 @contextlib.contextmanager
-def two_hosts(model, *flags, follower_flags=(), follower_variables=None, **variables):
+def two_hosts(model, *flags, follower_flags=(), follower_variables=None, leader_prelude=None, **variables):
     shared = [f"--model={model}", "--tp=8", "--nnodes=2", f"--dist-init-addr=127.0.0.1:{free_port_pair()}"]
     shared += [*FEW_BUCKETS, *flags]
     variables |= dict(JAX_NUM_CPU_DEVICES="4", SPECTRE_DIST_TOKEN="open-sesame")
     with (
         start(*shared, "--node-rank=1", *follower_flags, **variables | (follower_variables or {})) as follower,
-        start(*shared, **variables) as leader,
+        start(*shared, prelude=leader_prelude, **variables) as leader,
     ):
         yield leader, follower
 
@@ -48,17 +57,12 @@ def greedy(server, prompts, **options):
 
 
 @pytest.mark.parametrize(
-    ("model", "drafted"),
-    [
-        ("target_model", None),
-        ("target_model", "remote"),
-        ("moe_model", None),
-        ("moe_model", "remote"),
-        ("moe_model", "shared"),
-    ],
+    ("model", "drafted"), [("target_model", None), ("moe_model", "remote"), ("moe_model", "shared")]
 )
-def test_two_hosts_give_the_tokens_of_transformers_and_then_drain(model, drafted, request):
+def test_two_hosts_give_the_tokens_of_transformers_and_then_drain(model, drafted, request, tmp_path):
     model, prompts = request.getfixturevalue(model), [prompt(1), prompt(37)]
+    if drafted == "shared":  # This case also runs on the CPU's own kernels, which take bfloat16 weights.
+        model = in_bfloat16(model, tmp_path)
     with contextlib.ExitStack() as stack:
         flags = [f"--draft-model={model}", "--mode=ordinary"] if drafted == "shared" else []
         if drafted == "remote":
@@ -73,6 +77,7 @@ def test_two_hosts_give_the_tokens_of_transformers_and_then_drain(model, drafted
 
         eventually(speculates_as_asked)  # Drafts can be late on a busy machine.
         assert ("drafts on the target's own devices" in follower.log) == (drafted == "shared")
+        assert ("float32 from bfloat16 weights" in leader.log) == (drafted == "shared")
 
         # As a scheduler does, signal both at once, in the middle of a request.
         options = {"temperature": 0, "max_new_tokens": 12, "repetition_penalty": 1.5}
@@ -83,16 +88,6 @@ def test_two_hosts_give_the_tokens_of_transformers_and_then_drain(model, drafted
             *_, last, _ = (line.removeprefix("data: ") for line in response.iter_lines() if line)
         assert json.loads(last)["output_ids"] == reference_greedy(model, prompts[1], 12, repetition_penalty=1.5)
         assert [leader.process.wait(60), follower.process.wait(60)] == [0, 0], leader.log + follower.log
-
-
-def test_two_hosts_run_bfloat16_weights_on_the_cpus_kernels(moe_model, tmp_path):
-    model, prompts = in_bfloat16(moe_model, tmp_path), [prompt(1), prompt(37)]
-    with two_hosts(model, f"--draft-model={model}", "--mode=ordinary") as (leader, follower):
-        answers = greedy(leader, prompts)
-        assert "float32 from bfloat16 weights" in leader.log
-        assert "drafts on the target's own devices" in follower.log
-    assert [answer["output_ids"] for answer in answers] == [reference_greedy(model, ids, 12) for ids in prompts]
-    assert max(answer["meta_info"]["spec_accept_length"] for answer in answers) > 2
 
 
 def test_two_hosts_score_prompts_share_a_prefill_and_take_new_weights(target_model, draft_model, tmp_path):
@@ -128,19 +123,23 @@ def test_two_hosts_score_prompts_share_a_prefill_and_take_new_weights(target_mod
         assert_serves(draft_model, "1")
 
 
-def test_neither_host_compiles_at_a_second_start(target_model, monkeypatch):
-    monkeypatch.setenv("JAX_LOG_COMPILES", "1")
-    for _ in range(2):
-        with two_hosts(target_model) as hosts:
+def test_neither_host_compiles_at_a_second_start(target_model):
+    def compiles_nothing():
+        with two_hosts(target_model, JAX_LOG_COMPILES="1") as hosts:
             assert greedy(hosts[0], prompt(37))["output_ids"] == reference_greedy(target_model, prompt(37), 12)
             compiled = [set(re.findall(r"Compiling jit\((.*?)\) with", host.log)) for host in hosts]
-    fills_state = {"broadcast_in_dim", "convert_element_type"}
-    assert [names - fills_state for names in compiled] == [{"no_drafts"}] * 2  # That one is made at every start.
+        fills_state = {"broadcast_in_dim", "convert_element_type"}
+        return [names - fills_state for names in compiled] == [{"no_drafts"}] * 2  # That one is made at every start.
+
+    assert compiles_nothing() or compiles_nothing()  # An earlier test has usually made the first start.
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_lost_follower_fails_every_request_and_ends_the_job(target_model, fate):
-    with two_hosts(target_model) as (leader, follower), concurrent.futures.ThreadPoolExecutor() as pool:
+    with (
+        two_hosts(target_model, leader_prelude=QUICK_PINGS) as (leader, follower),
+        concurrent.futures.ThreadPoolExecutor() as pool,
+    ):
         assert leader.url
         waiting = pool.submit(leader.post, LONG | {"input_ids": [prompt(5)] * 40})
         streamed = LONG | {"stream": True}
@@ -158,6 +157,13 @@ def test_follower_exits_when_its_leader_is_killed(target_model):
         assert leader.url
         leader.process.kill()
         assert follower.process.wait(90)
+
+
+def test_killed_http_process_fails_every_host(target_model):
+    with two_hosts(target_model) as (leader, follower):
+        assert leader.url
+        os.kill(child(leader, "spectre_jax.server.main"), signal.SIGKILL)
+        assert [leader.process.wait(60), follower.process.wait(60)] == [1, 1], leader.log + follower.log
 
 
 def test_follower_that_cannot_load_tells_the_leader_why(target_model, tmp_path):

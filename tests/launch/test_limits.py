@@ -11,7 +11,7 @@ from tests.support.chat_model import write_chat_model
 from tests.support.processes import serve
 from tests.support.schemas import chain
 
-pytestmark = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="reads /proc")]
 
 MOST_CPU_SECONDS = 4  # which a busy machine doesn't add to, as it does to the clock's
 MOST_BYTES = 300 * 2**20

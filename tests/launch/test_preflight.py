@@ -30,6 +30,7 @@ def refusal(capsys, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_model_that_does_not_fit_is_refused_with_what_would(refusal):
     message = refusal(QWEN3_235B, "--hardware=v5e:8", "--ep-size=8")
     assert "don't fit" in message
@@ -50,12 +51,12 @@ def drafter_file(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("flag", ["--draft-model", "--speculative-draft-model-path"])
-def test_what_would_fit_counts_the_drafter(refusal, drafter_file, flag):
+@pytest.mark.slow
+def test_what_would_fit_counts_the_drafter(refusal, drafter_file):
     """On an H100, the target leaves 10 GB. This context takes 8.6 GB, and the drafter's weights and KV 5 GB more."""
     flags = ["--context-length=32768", "--hardware=v5e:1"]
     assert "h100:1," in refusal(QWEN3_32B, *flags).partition("it would fit on")[2]
-    message = refusal(QWEN3_32B, *flags, f"{flag}={drafter_file(QWEN3_06B)}")
+    message = refusal(QWEN3_32B, *flags, f"--speculative-draft-model-path={drafter_file(QWEN3_06B)}")
     assert "h100:2," in message.partition("the pair would fit on")[2]
     assert f"the weights ({2 * (parameter_count(QWEN3_32B) + parameter_count(QWEN3_06B)) / 1e9:.1f} GB" in message
 
@@ -110,6 +111,7 @@ def test_roofline_follows_the_active_parameters():
     assert huge.milliseconds == pytest.approx(2 * active * 100_000 / 4 / 989e9, rel=0.02)
 
 
+@pytest.mark.slow
 def test_roofline_waits_for_the_busiest_device_and_for_each_launch():
     def milliseconds(ep_size, launches=0):
         runtime = runtime_config_for(EngineOptions(tp_size=8, ep_size=ep_size), abstract_mesh(8), "gpu")

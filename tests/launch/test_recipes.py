@@ -223,6 +223,7 @@ def test_one_machine_starts_a_target_with_its_own_drafter(cluster, environment, 
 
 
 @pytest.mark.parametrize(("environment", "devices"), [({}, 16), ({"DEVICES_PER_HOST": "8"}, 32)])
+@pytest.mark.slow
 def test_the_hosts_of_a_slice_form_one_target(cluster, environment, devices):
     servers = cluster.start("tpu_slice.sh", **environment)
     drafter = servers.pop(cluster.DRAFTER)
@@ -232,6 +233,7 @@ def test_the_hosts_of_a_slice_form_one_target(cluster, environment, devices):
     assert (leader.model, leader.host) == (MEDIUM, "127.0.0.1")
 
 
+@pytest.mark.slow
 def test_a_slice_serves_until_it_is_stopped_and_is_not_started_twice(cluster):
     cluster.keep_serving.touch()
     cluster.start("tpu_slice.sh")
@@ -260,6 +262,7 @@ def test_stopping_a_slice_spares_a_process_that_reuses_an_id(cluster):
         ("--model", {}, "usage"),
     ],
 )
+@pytest.mark.slow
 def test_a_slice_that_cannot_start_says_why(cluster, command, environment, message):
     result = cluster.run("tpu_slice.sh", command, **environment)
     assert result.returncode != 0
@@ -267,6 +270,7 @@ def test_a_slice_that_cannot_start_says_why(cluster, command, environment, messa
     assert not any((cluster.folder / host / "spectre.pid").exists() for host in cluster.SLICE)
 
 
+@pytest.mark.slow
 def test_a_host_without_the_program_fails_the_start(cluster):
     (cluster.folder / cluster.SLICE[2] / "spectre-venv" / "bin").unlink()
     result = cluster.run("tpu_slice.sh", "start")
@@ -297,6 +301,7 @@ def test_the_nodes_of_a_slurm_job_insist_on_rdma_unless_told_otherwise(cluster, 
 
 
 @pytest.mark.parametrize("script", ["tpu_slice.sh", "slurm.sbatch"])
+@pytest.mark.slow
 def test_each_start_makes_new_tokens_and_shows_no_secret(cluster, script):
     secrets = set()
     for keys in ({}, {"SPECTRE_API_KEY": f"key{AWKWARD}", "SPECTRE_ADMIN_API_KEY": "the-admins"}):
@@ -328,6 +333,7 @@ def test_a_failed_target_fails_its_recipe(cluster, script):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.slow
 def test_models_arrive_unchanged_and_extra_flags_reach_only_the_target(cluster, script):
     flags = ["--port", "8000", "--tp", "32", "--host", AWKWARD]
     servers = cluster.start(script, *flags, MODEL=f"{AWKWARD}large", DRAFT_MODEL=f"{AWKWARD}small").values()

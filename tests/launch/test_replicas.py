@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import pytest
 
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import SMALL_FLAGS, eventually
@@ -95,6 +96,7 @@ def drafts_accepted(port):
     return get(port, "/server_info")["internal_states"][0]["accepted_tokens"].get("remote", 0)
 
 
+@pytest.mark.slow
 def test_replicas_share_a_drafter_and_lose_no_request_when_one_is_killed(target_model, draft_model, plain, capfd):
     def expected(text):
         prompts = (text, f"[user]{text}<eos>[assistant]")
@@ -148,6 +150,7 @@ def test_replicas_share_a_drafter_and_lose_no_request_when_one_is_killed(target_
     assert "Invalid HTTP request" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_recipe_ends_if_a_server_cannot_start(tmp_path):
     variables = environment(MODEL=str(tmp_path), DRAFT_MODEL=str(tmp_path), PORT=str(free_ports(6)))
     result = subprocess.run([RECIPE, "--dp-size=2"], env=variables, capture_output=True, text=True, timeout=120)

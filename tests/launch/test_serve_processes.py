@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import signal
-import sys
 from pathlib import Path
 
 import httpx
@@ -83,6 +82,7 @@ def test_schema_holds_across_processes_and_a_bad_one_gets_a_400(server):
     jsonschema.validate(json.loads(post(schema).json()["text"]), schema)
 
 
+@pytest.mark.slow
 def test_profile_is_of_the_engines_process(server, tmp_path):
     with httpx.Client(base_url=server.url, timeout=60, trust_env=False) as http:
         assert http.post("/stop_profile").status_code == 400
@@ -93,6 +93,7 @@ def test_profile_is_of_the_engines_process(server, tmp_path):
     assert b"forward" in file.read_bytes()
 
 
+@pytest.mark.slow
 def test_health_notices_a_frozen_engine_and_metrics_still_answer(server):
     with frozen(server.process.pid), concurrent.futures.ThreadPoolExecutor() as pool:
         metrics = pool.submit(get, server, "/metrics")
@@ -101,6 +102,7 @@ def test_health_notices_a_frozen_engine_and_metrics_still_answer(server):
     assert get(server, "/health").status_code == 200
 
 
+@pytest.mark.slow
 def test_killed_engine_fails_every_request_and_leaves_no_child(target_model, draft_model):
     with serve("--model", target_model, "--draft-model", draft_model) as server:
         children = http_pid(server), child(server, "drafter_main")
@@ -114,6 +116,7 @@ def test_killed_engine_fails_every_request_and_leaves_no_child(target_model, dra
         assert_gone(*children)
 
 
+@pytest.mark.slow
 def test_stream_that_reaches_a_dying_engine_gets_a_status_that_a_router_retries(target_model):
     """The system takes a while to close a killed process's sockets. Freezing it first makes that last."""
     with serve("--model", target_model) as server, concurrent.futures.ThreadPoolExecutor() as pool:
@@ -125,6 +128,7 @@ def test_stream_that_reaches_a_dying_engine_gets_a_status_that_a_router_retries(
         assert stream.result().json()["error"]["message"] == "the engine's process has died"
 
 
+@pytest.mark.slow
 def test_killed_http_process_ends_the_command_and_its_drafter(target_model, draft_model):
     with serve("--model", target_model, "--draft-model", draft_model) as server:
         drafter = child(server, "drafter_main")
@@ -138,6 +142,7 @@ def test_killed_http_process_ends_the_command_and_its_drafter(target_model, draf
         assert_gone(drafter)
 
 
+@pytest.mark.slow
 def test_shared_drafter_is_in_the_one_jax_process_and_takes_over_from_a_killed_remote_one(target_model, draft_model):
     def accepted(source):
         families = text_string_to_metric_families(get(server, "/metrics").text)
@@ -171,22 +176,13 @@ def test_shared_drafter_is_in_the_one_jax_process_and_takes_over_from_a_killed_r
     assert min(answer["meta_info"]["spec_accept_length"] for answer in (json.loads(last), after)) > 1.5
 
 
-def test_killed_http_process_fails_every_host(target_model):
-    hosts = [f"--model={target_model}", "--tp=2", "--nnodes=2", f"--dist-init-addr=127.0.0.1:{free_port_pair()}"]
-    with (
-        start(*hosts, "--node-rank=1", JAX_NUM_CPU_DEVICES="1") as follower,
-        start(*hosts, JAX_NUM_CPU_DEVICES="1") as leader,
-    ):
-        assert leader.url
-        os.kill(http_pid(leader), signal.SIGKILL)
-        assert [leader.process.wait(60), follower.process.wait(60)] == [1, 1], leader.log + follower.log
-
-
 @pytest.mark.parametrize("victim", ["engine", "http"])
+@pytest.mark.slow
 def test_death_while_loading_ends_the_other_process(target_model, victim):
     """The second host never comes, so the loading never ends."""
     hosts = ["--nnodes=2", "--tp=2", f"--dist-init-addr=127.0.0.1:{free_port_pair()}"]
-    with start("--model", target_model, *hosts) as server:
+    no_grace = "import launch.command\nlaunch.command._GRACE_SECONDS = 0"
+    with start("--model", target_model, *hosts, prelude=no_grace) as server:
         server.wait_for("waiting for 1 more host")
         http = http_pid(server)
         os.kill(http if victim == "http" else server.process.pid, signal.SIGKILL)
@@ -194,6 +190,7 @@ def test_death_while_loading_ends_the_other_process(target_model, victim):
         assert_gone(http)
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_loading_exits_with_130(target_model):
     hosts = ["--nnodes=2", "--tp=2", f"--dist-init-addr=127.0.0.1:{free_port_pair()}"]
     with start("--model", target_model, *hosts) as server:
@@ -205,6 +202,7 @@ def test_ctrl_c_while_loading_exits_with_130(target_model):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+@pytest.mark.slow
 def test_signal_to_both_processes_is_one_drain(target_model, number):
     body = {"input_ids": [prompt(5)] * 8, "sampling_params": {"temperature": 0, "max_new_tokens": 12}}
     with serve("--model", target_model) as server:
@@ -219,6 +217,7 @@ def test_signal_to_both_processes_is_one_drain(target_model, number):
         assert http not in processes()
 
 
+@pytest.mark.slow
 def test_second_signal_cuts_the_drain_short(target_model):
     with serve("--model", target_model) as server, streaming(server, LONG) as events:
         server.process.terminate()
@@ -231,8 +230,7 @@ def test_second_signal_cuts_the_drain_short(target_model):
 
 # Its first step never ends, and neither would its exit, as when JAX waits for a collective.
 STUCK = """
-import atexit, sys, threading
-from launch.cli import main
+import atexit, threading
 from spectre_jax.runner.model_runner import ModelRunner
 
 def wait_for_ever(*_):
@@ -240,13 +238,12 @@ def wait_for_ever(*_):
 
 ModelRunner.wait = wait_for_ever
 atexit.register(wait_for_ever)
-sys.exit(main())
 """
 
 
-def test_stuck_step_fails_its_request_and_the_command_exits(target_model, monkeypatch):
-    monkeypatch.setattr("tests.support.processes.SPECTRE", [sys.executable, "-c", STUCK])
-    with serve(f"--model={target_model}", "--watchdog-timeout=1") as server:
+@pytest.mark.slow
+def test_stuck_step_fails_its_request_and_the_command_exits(target_model):
+    with serve(f"--model={target_model}", "--watchdog-timeout=1", prelude=STUCK) as server:
         answer = server.post({"input_ids": [1, 2, 3]})
         assert (answer.status_code, server.process.wait(120)) == (503, 1)
         assert "--watchdog-timeout" in answer.json()["error"]["message"]

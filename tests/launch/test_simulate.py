@@ -31,6 +31,7 @@ def test_files_of_format_1_open(simulate):
     assert found["ordinary"]["accept_length"] == 1.5  # 8 is guessed and 9 isn't, and a last token needs no draft.
 
 
+@pytest.mark.slow
 def test_chains_run_at_the_speed_of_the_papers_formulas(simulate):
     found = simulate(TIMES, "--acceptance=0.8", "--prompt-tokens=4", "--max-new-tokens=2000", "--num-prompts=2")
     length, hit = 1 + 0.8 + 0.8**2 + 0.8**3, 0.8**4
@@ -40,6 +41,7 @@ def test_chains_run_at_the_speed_of_the_papers_formulas(simulate):
     assert found["parallel"]["throughput"] == pytest.approx(rolled_back + (1 - rolled_back) * length, rel=0.04)
 
 
+@pytest.mark.slow
 def test_sharing_a_drafter_costs_speed_and_more_drafters_give_it_back(simulate):
     def paper(*flags):
         load = ["--acceptance=0.8", "--prompt-tokens=4", "--max-new-tokens=100", "--modes=paper"]
@@ -71,6 +73,7 @@ def configs(tmp_path):
     return lambda name: tmp_path / f"{name}.json"
 
 
+@pytest.mark.slow
 def test_a_shared_drafter_takes_the_targets_time_and_a_remote_one_a_device(simulate, configs):
     pair = [f"--model={configs('model')}", f"--draft-model={configs('draft')}", "--hardware=h200:2"]
     load = ["--acceptance=0.8", "--prompt-tokens=8", "--max-new-tokens=800", "--batch-sizes=1", "--modes=ordinary"]
@@ -82,6 +85,7 @@ def test_a_shared_drafter_takes_the_targets_time_and_a_remote_one_a_device(simul
     assert shared["ordinary"]["tpot_p50"] == pytest.approx(round_ms / (1 + 0.8 + 0.8**2 + 0.8**3), rel=0.04)
 
 
+@pytest.mark.slow
 def test_plain_has_the_kv_of_a_server_with_no_drafter(simulate, configs):
     pair = [f"--model={configs('model')}", f"--draft-model={configs('draft')}", "--hardware=h100:1"]
     load = ["--acceptance=0.75", "--max-new-tokens=256", "--batch-sizes=32", "--num-prompts=32", "--modes=ordinary"]
@@ -91,6 +95,7 @@ def test_plain_has_the_kv_of_a_server_with_no_drafter(simulate, configs):
     assert shared["ordinary"]["preemptions"] > shared["plain"]["preemptions"] == 0
 
 
+@pytest.mark.slow
 def test_a_head_and_a_remote_drafter_are_shown_alone_and_together(simulate, configs):
     models = [f"--model={configs('model')}", f"--draft-model={configs('head')}", f"--remote-model={configs('draft')}"]
     load = ["--acceptance=0.85", "--remote-acceptance=0.5", "--prompt-tokens=8", "--batch-sizes=1"]

@@ -1,7 +1,6 @@
 import contextlib
 import logging
 import re
-import socket
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ from spectre_jax import logs
 from spectre_jax.transport import absence
 from spectre_jax.transport.client import GrpcLink
 from tests.support.engines import eventually
+from tests.support.mock_server import closed_port
 
 SCRIPT = """
 import logging, sys
@@ -49,9 +49,7 @@ def test_progress_on_a_terminal_is_a_bar(monkeypatch, capsys):
 
 def test_drafter_that_is_not_up_yet_gets_a_plain_line_and_later_one_warning(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "spectre_jax")
-    with socket.socket() as unopened:
-        unopened.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{unopened.getsockname()[1]}"
+    with closed_port() as address:
 
         def said():
             return [(record.levelname, record.message) for record in caplog.records if address in record.message]

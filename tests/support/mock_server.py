@@ -3,7 +3,12 @@
 import contextlib
 import http.server
 import json
+import socket
 import threading
+
+
+class _Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 128  # A client that overflows the usual 5 waits a second to try again.
 
 
 @contextlib.contextmanager
@@ -26,9 +31,17 @@ def mock_server(answer):
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with _Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def closed_port():
+    """Yields a loopback address that refuses connections, and that no other test's server can take meanwhile."""
+    with socket.socket() as unopened:
+        unopened.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{unopened.getsockname()[1]}"

@@ -41,7 +41,7 @@ class Server:
         return match
 
     def drafts_accepted(self):
-        """Of a drafter in another process."""
+        """Returns how many draft tokens of a drafter in another process were accepted."""
         (state,) = httpx.get(f"{self.url}/server_info", timeout=120, trust_env=False).json()["internal_states"]
         return state["accepted_tokens"].get("remote", 0)
 
@@ -50,10 +50,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def start(*flags, **variables):
-    """Doesn't wait for the server to be ready."""
+def start(*flags, prelude=None, **variables):
+    """Starts a server without waiting for it. The Python code `prelude` runs first in its process, to patch it."""
+    script = f"{prelude}\nimport sys, launch.cli\nsys.exit(launch.cli.main())"
+    program = [sys.executable, "-c", script] if prelude else SPECTRE
     with tempfile.NamedTemporaryFile() as log:
-        command = [*SPECTRE, "serve", "--port=0", *SMALL_FLAGS, *flags]
+        command = [*program, "serve", "--port=0", *SMALL_FLAGS, *flags]
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
         try:
             yield Server(process, Path(log.name))
@@ -63,14 +65,14 @@ def start(*flags, **variables):
 
 
 @contextlib.contextmanager
-def serve(*flags):
-    with start(*flags) as server:
+def serve(*flags, prelude=None):
+    with start(*flags, prelude=prelude) as server:
         assert server.url
         yield server
 
 
 def processes():
-    """The parent and the command line of each process that is alive, by its id."""
+    """Returns the parent and the command line of each process that is alive, by its id."""
     listing = subprocess.check_output(["ps", "-A", "-ww", "-o", "pid=,ppid=,stat=,args="], text=True)
     rows = (line.split(None, 3) for line in listing.splitlines())
     return {int(pid): (int(parent), command) for pid, parent, state, command in rows if not state.startswith("Z")}
@@ -85,7 +87,7 @@ def child(server, module):
 
 
 def free_port_pair():
-    """A loopback port that is free, as is the next."""
+    """Returns a loopback port that is free, as is the next."""
     while True:
         with socket.create_server(("127.0.0.1", 0)) as first, contextlib.suppress(OSError, OverflowError):
             socket.create_server(("127.0.0.1", first.getsockname()[1] + 1)).close()
@@ -93,7 +95,7 @@ def free_port_pair():
 
 
 def free_ports(count):
-    """The first of a run of free loopback ports, below those that the system hands out by itself."""
+    """Returns the first of a run of free loopback ports, below those that the system hands out by itself."""
     while True:
         first = random.SystemRandom().randrange(20_000, 29_000)
         with contextlib.suppress(OSError):
