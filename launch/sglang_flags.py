@@ -1,7 +1,29 @@
-"""SGLang's flags that we don't have under the same name. Each is translated, dropped with a note, or refused."""
+"""Lets `spectre serve` take a command line that was written for SGLang, or for its SPECTRE branch (the reference).
 
+Each flag that we don't have under the same name is translated, dropped with a note, or refused with what to do instead.
+"""
+
+import argparse
+import functools
+import logging
 import re
+import socket
 from typing import NamedTuple
+
+from spectre_jax.core.errors import InputError
+from spectre_jax.transport.ports import host_port
+
+logger = logging.getLogger("spectre_jax.serve")
+
+_DEFAULT_PORT = 30009
+_SAME_MACHINE = (None, "127.0.0.1", "0.0.0.0", "localhost", "::1")
+_BY_THRESHOLD = "the measured threshold r* decides when to wait for drafts, and --mode ordinary or parallel pins that"
+_NOT_NEEDED = {
+    "spectre_reject_interval": "a drafter that refuses work is tried again with back-off; see its --draft-load-limit",
+    "spectre_no_draft_ratio": "measured step times decide when to decode plainly, and --mode plain pins that",
+    "spectre_retry_fail_ratio": _BY_THRESHOLD,
+    "spectre_retry_min_count": _BY_THRESHOLD,
+}
 
 
 class Rule(NamedTuple):
@@ -15,14 +37,8 @@ def _becomes(pattern: str, ours: str, why: str = "") -> Rule:
     return Rule(pattern, why, ours)
 
 
-def _no_effect(pattern: str, why: str) -> Rule:
-    return Rule(pattern, why)
-
-
-def _refused(pattern: str, why: str) -> Rule:
-    return Rule(pattern, why, refused=True)
-
-
+_no_effect = Rule
+_refused = functools.partial(Rule, refused=True)
 _DP = "--(dp|dp-size|data-parallel-size)"
 _PP = "--(pp|pp-size|pipeline-parallel-size)"
 _KERNELS = "kernels are checked and chosen at start-up"
@@ -47,8 +63,7 @@ RULES = (
     _no_effect(f"({_DP}|{_PP}) 1|--base-gpu-id 0", "that is the default"),
     _refused(
         f"{_DP}|--load-balance-method",
-        "start one `spectre serve` for each replica behind sglang-router; they can share one --drafter. "
-        "See 'Replicas behind a router' in docs/recipes.md",
+        "start one `spectre serve` for each replica behind sglang-router; they can share one --drafter",
     ),
     _refused(_PP, "there is no pipeline parallelism: split the model with --tp, and over hosts with --nnodes"),
     _no_effect("--enable-dp-(attention|lm-head)|--moe-dense-tp-size", "attention and dense layers are split by --tp"),
@@ -130,7 +145,7 @@ class Translation(NamedTuple):
 
 
 def translate(arguments: list[str]) -> Translation:
-    """For a command that has only flags: whatever follows one, up to the next, is its value."""
+    """Applies the rules to a command that has only flags: whatever follows one, up to the next, is its value."""
     result = Translation([], [], [])
     for words in _by_flag(arguments):
         flag, equals, value = words[0].partition("=")
@@ -145,7 +160,7 @@ def translate(arguments: list[str]) -> Translation:
 
 
 def _apply(rule: Rule, matched: str, words: list[str], result: Translation) -> None:
-    """Messages repeat only the part that matched, since another value may be a secret."""
+    """Adds a rule's outcome to `result`. Messages repeat only the part that matched, since the rest may be a secret."""
     if rule.refused:
         result.refusals.append(f"{matched} is not supported: {rule.why}")
     elif rule.ours:
@@ -163,3 +178,89 @@ def _by_flag(arguments: list[str]) -> list[list[str]]:
             groups.append([])
         groups[-1].append(word)
     return groups
+
+
+def add_sglang_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("accepted for SGLang's command lines").add_argument
+    reasoning, calls = ("qwen3", "qwen3-thinking", "deepseek-r1"), ("qwen", "qwen25", "hermes", "qwen3_coder")
+    add("--reasoning-parser", choices=reasoning, help="no effect: thinking is always told apart from the answer")
+    add("--tool-call-parser", choices=calls, help="no effect: tool calls are always parsed")
+    add("--enable-metrics", action="store_true", help="no effect: /metrics is always on")
+    add("--spectre-role", choices=("target", "draft"), help="which side of the link the next two flags describe")
+    add("--spectre-zmq-addr", metavar="HOST", help="on a target, the host in --drafter")
+    add("--spectre-zmq-port", type=int, metavar="PORT", help=f"the drafter's port (default: {_DEFAULT_PORT})")
+    add("--spectre-max-batch-size", type=int, metavar="N", help="on a drafter, the same as --draft-load-limit")
+    add("--spectre-draft-priority", action="store_true", help="no effect: drafting always has priority")
+    add("--spectre-max-draft-priority-steps", type=int, metavar="K", help="the same as --draft-priority-steps")
+    for name, why in _NOT_NEEDED.items():
+        add(_flag(name), type=float, metavar="X", help=f"no effect: {why}")
+
+
+def adopt_reference_flags(args: argparse.Namespace) -> None:
+    """Sets our own flags from the `--spectre-*` ones, and warns of those that have no effect."""
+
+    def adopt(ours: str, value: object, theirs: str) -> None:
+        if value is not None:
+            if getattr(args, ours) not in (None, value):
+                raise InputError(f"{_flag(theirs)} and {_flag(ours)} disagree: give only one")
+            setattr(args, ours, value)
+
+    def ignore(name: str, why: str) -> None:
+        if getattr(args, name) is not None:
+            logger.warning("%s has no effect: %s", _flag(name), why)
+
+    role, host, port = args.spectre_role, args.spectre_zmq_addr, args.spectre_zmq_port
+    if not role and (host or port is not None):
+        raise InputError(
+            "--spectre-zmq-addr and --spectre-zmq-port need --spectre-role; "
+            "our own flags are --draft-port on the drafter, and --drafter HOST:PORT on the target"
+        )
+    port = _DEFAULT_PORT if port is None else port
+    if role == "target" and (host or args.spectre_zmq_port is not None or not args.drafter):
+        dialled = "127.0.0.1" if host in (None, "0.0.0.0") else host
+        adopt("drafter", [host_port(dialled, port)], "spectre_zmq_port")
+        if host not in _SAME_MACHINE and _is_own_address(host):
+            logger.warning(
+                "--spectre-zmq-addr %s is this machine, so this target dials itself, and decodes plainly unless "
+                "the drafter is here too. %s",
+                host,
+                _two_machines(port),
+            )
+    elif role == "draft":
+        if args.spectre_zmq_port is not None or args.draft_port is None:
+            adopt("draft_port", port, "spectre_zmq_port")
+        if host not in _SAME_MACHINE:
+            ignore("spectre_zmq_addr", f"a drafter dials nobody. {_two_machines(args.draft_port)}")
+    if args.draft_port is None:
+        ignore("spectre_max_batch_size", _NOT_NEEDED["spectre_no_draft_ratio"])
+    else:
+        adopt("draft_load_limit", args.spectre_max_batch_size, "spectre_max_batch_size")
+    if role == "draft" and args.speculative_algorithm == "SPECTRE":
+        args.speculative_algorithm = None
+    # The reference's 0 means a number of its own choosing.
+    adopt("draft_priority_steps", args.spectre_max_draft_priority_steps or None, "spectre_max_draft_priority_steps")
+    for name, why in _NOT_NEEDED.items():
+        ignore(name, why)
+
+
+def _two_machines(port: int) -> str:
+    return (
+        "In the reference the drafter dials the target, and here the target dials the drafter. On two machines, "
+        f"replace --spectre-role and --spectre-zmq-*: run `spectre serve --model SMALL --draft-host 0.0.0.0 "
+        f"--draft-port {port}` on the drafter's, and `spectre serve --model LARGE --drafter DRAFTER_HOST:{port}` "
+        "on the target's. Give both the same SPECTRE_DRAFT_TOKEN, and the target --drafter-tls-ca or "
+        "--drafter-plaintext"
+    )
+
+
+def _is_own_address(host: str) -> bool:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as unconnected:
+        try:
+            unconnected.bind((host, 0))
+        except OSError:
+            return False
+    return True
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -4,9 +4,8 @@ import shlex
 
 import pytest
 
-from launch.arguments import build_parser, engine_options
+from launch.arguments import build_parser, engine_options, http_options
 from launch.cli import main
-from launch.serve_flags import http_options
 from launch.sglang_flags import translate
 from tests.released import surface
 
@@ -63,7 +62,7 @@ def test_flags_without_effect_change_nothing_and_say_so(flags, note):
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
-        ("--dp-size 2", "docs/recipes.md"),
+        ("--dp-size 2", "one `spectre serve` for each replica"),
         ("--dp 16", "sglang-router"),
         ("--pp-size 2", "--nnodes"),
         ("--attention-backend dual_chunk_flash_attn", "YaRN"),
