@@ -14,7 +14,7 @@ from typing import Any
 
 from launch.sglang_flags import add_sglang_flags, translate
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.core.errors import Option, declarations, value_type
+from spectre_jax.core.declarations import Option, declarations, value_type
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.server.options import HttpOptions
 from spectre_jax.tools.preflight.hardware import HARDWARE

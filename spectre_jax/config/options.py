@@ -11,17 +11,9 @@ from typing import Any, Self
 
 from pydantic import SkipValidation
 
+from spectre_jax.core.declarations import declarations, option, public_fields, validate
 from spectre_jax.core.draft_messages import MAX_WIDTH
-from spectre_jax.core.errors import (
-    InputError,
-    check_int,
-    check_token,
-    declarations,
-    option,
-    public_fields,
-    split_address,
-    validate,
-)
+from spectre_jax.core.errors import InputError, check_int, check_token, split_address
 from spectre_jax.core.tree import MAX_NODES
 
 MODES = ("hybrid", "ordinary", "parallel", "plain")
@@ -181,18 +173,16 @@ class EngineOptions:
 
     @functools.cached_property
     def speculation(self) -> SpeculationConfig:
-        algorithm, steps, tokens = (
-            self.speculative_algorithm,
-            self.speculative_num_steps,
-            self.speculative_num_draft_tokens,
-        )
+        algorithm = self.speculative_algorithm
+        steps, tokens = self.speculative_num_steps, self.speculative_num_draft_tokens
         if self.speculative_eagle_topk:
             chains = self.speculative_eagle_topk == 1
-        else:  # Sizes that a chain can have ask for one, and so does having no branches.
-            chains = (
-                tokens == steps + 1 if steps and tokens else bool(steps or tokens or self.speculative_branches == 0)
-            )
+        elif steps and tokens:
+            chains = tokens == steps + 1
+        else:  # A size that a chain can have asks for one, and so does having no branches.
+            chains = bool(steps or tokens or self.speculative_branches == 0)
         as_in_sglang = self.speculative_draft_model_path or algorithm in LOCAL_ALGORITHMS
+        must_share = self.draft_placement == "shared" or as_in_sglang or self.drafter
         process_flags = {
             "--draft-placement process": self.draft_placement == "process",
             "--draft-tp": self.draft_tp_size > 1,
@@ -204,9 +194,7 @@ class EngineOptions:
             algorithm=algorithm,
             draft_model=self.draft_model,
             drafters=(self.drafter,) if isinstance(self.drafter, str) else tuple(self.drafter or ()),
-            shares_devices=bool(
-                self.draft_model and (self.draft_placement == "shared" or as_in_sglang or self.drafter)
-            ),
+            shares_devices=bool(self.draft_model and must_share),
             process_flag=next((flag for flag, given in process_flags.items() if given), None),
             verifies_chains=chains,
             draft_tokens=tokens or (steps + 1 if steps and chains else None),

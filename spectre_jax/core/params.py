@@ -8,7 +8,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from spectre_jax.core.errors import InputError, check_int, check_number, declarations, option, validate
+from spectre_jax.core.declarations import declarations, option, validate
+from spectre_jax.core.errors import InputError, check_int, check_number
 
 MAX_TOP_LOGPROBS = 20
 MAX_LISTED_LOGPROBS = 128

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from pydantic import SkipValidation
 
 from spectre_jax.config.options import Name, Switch
-from spectre_jax.core.errors import InputError, option, public_fields, validate
+from spectre_jax.core.declarations import option, public_fields, validate
+from spectre_jax.core.errors import InputError
 from spectre_jax.logs import LEVELS
 
 MAX_STOP_STRINGS = 32

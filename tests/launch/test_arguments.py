@@ -12,7 +12,7 @@ from launch.arguments import CommandParser, build_parser, given_fields, http_opt
 from launch.sglang_flags import RULES
 from spectre_jax import SpectreError
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.core.errors import option, validate
+from spectre_jax.core.declarations import option, validate
 from spectre_jax.server.options import HttpOptions
 
 (COMMANDS,) = (each.choices for each in build_parser()._actions if isinstance(each, argparse._SubParsersAction))
