@@ -13,12 +13,11 @@ from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Batch, Candidates, Proposal, RunnerOutput, Source
 from spectre_jax.core.request import Request, common_prefix
 from spectre_jax.core.tree import MAX_DEPTH, MAX_DRAFT, ROOT, TokenTree
-from spectre_jax.speculation.answer_index import AnswerIndex
 from spectre_jax.speculation.policy.estimates import Acceptance
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.proposer import Round
-from spectre_jax.speculation.suffix_lookup import Match, SuffixLookup
+from spectre_jax.speculation.suffix_lookup import AnswerIndex, Match, SuffixLookup
 
 _KINDS = tuple(enumerate((2, 3, 4)))  # of match in a request's own text, with their lengths
 _PRIORS = (0.3, 0.45, 0.6)  # that the next token follows too, for each of those

@@ -15,8 +15,7 @@ from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import CostModel, LocalCost, Mode
 from spectre_jax.speculation.proposer import Proposer, Round, RoundStats
 from spectre_jax.speculation.remote.compression import Compression
-from spectre_jax.speculation.remote.drafters import Drafters
-from spectre_jax.speculation.remote.proposer import RemoteProposer
+from spectre_jax.speculation.remote.proposer import Drafters, RemoteProposer
 from spectre_jax.speculation.remote.session import DraftLink, Session
 
 _WHOLE_PROMPTS = Compression()

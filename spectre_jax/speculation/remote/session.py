@@ -14,11 +14,10 @@ from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.core.tree import NO_DRAFT
 from spectre_jax.speculation.history import REMEMBERED, RpcRecord
-from spectre_jax.speculation.policy.estimates import Timings
+from spectre_jax.speculation.policy.estimates import PrefillTiming, Timings
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.remote.breaker import Breaker, State
 from spectre_jax.speculation.remote.compression import Compression
-from spectre_jax.speculation.remote.prefill_timing import PrefillTiming
 from spectre_jax.speculation.remote.request_state import DraftRequestState, DraftSpec
 
 logger = logging.getLogger(__name__)

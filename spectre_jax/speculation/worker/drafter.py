@@ -1,15 +1,19 @@
-"""The drafter's side of a SPECTRE round: take orders from several targets in turn, read their contexts, draft."""
+"""The drafter's side of a SPECTRE round: take orders from several targets in turn, read their contexts, draft.
+
+A drafter's step for orders that ask for trees: how wide each grows, and when it stops.
+"""
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable
 
-from spectre_jax.core.batch import Move
+from spectre_jax.core.batch import Expansion, Move
 from spectre_jax.core.draft_messages import DraftReply, DraftRequest, Growth
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.runner.model_runner import ModelRunner
 from spectre_jax.scheduler.page_pool import PagePool
-from spectre_jax.speculation.worker import branching
+from spectre_jax.speculation.worker.draft_tree import GrowingTree
 from spectre_jax.speculation.worker.request_state import DraftState, DraftStates
 
 
@@ -191,12 +195,10 @@ class Drafter:
         start, own_load = self._clock(), self._own_load()
         tasks = ((request, self._tasks[request.target]) for request in batch if request.sequence.num_uncomputed == 1)
         jobs = [(request, task.growth, request.depth - request.steps) for request, task in tasks if task.growth]
-        served = branching.grow(self._runner, self.requests, jobs, own_load)
+        served = grow(self._runner, self.requests, jobs, own_load)
         after_next = 2 * self._clock() - start
         for request, growth, steps_before in jobs:
-            if branching.time_is_up(
-                growth, steps_before + 1, after_next - self._tasks[request.target].arrived_at, own_load
-            ):
+            if time_is_up(growth, steps_before + 1, after_next - self._tasks[request.target].arrived_at, own_load):
                 request.steps = 0
         for target in {request.target for request in served}:
             self._tasks[target].steps += 1
@@ -211,3 +213,36 @@ class Drafter:
         task.drafts.update((request.request_id, request.tree.draft()) for request in task.growing if request.tree)
         times = (task.drafting_seconds, task.reading_seconds)
         task.reply(DraftReply(task.round_id, task.drafts, task.lost, task.steps, *times, load=self._load(target)))
+
+
+def grow(
+    runner: ModelRunner, requests: DraftStates, jobs: list[tuple[DraftState, Growth, int]], own_load: int
+) -> list[DraftState]:
+    """Runs one step for jobs, each with the steps that it has had. Returns those that had something to grow.
+
+    Branches are the first thing to go when the drafter is needed: each request of its own users takes a row from
+    every job, down to a chain.
+    """
+    expansions, served = [], []
+    for request, growth, steps_taken in jobs:
+        tree = request.tree = request.tree or GrowingTree(request.sequence.tokens[-1])
+        width = max(1, min(growth.width - own_load, runner.scheduler_config.scored_rows // len(jobs)))
+        if not requests.reserve_spare(request, width - 1):
+            width = 1
+        nodes = tree.choose(width, request.depth, growth.floor if steps_taken >= growth.least_steps else 0.0)
+        request.steps = request.steps - 1 if nodes else 0
+        if nodes:
+            expansions.append(
+                Expansion(request.sequence, request.sampling, requests.logit_scale(request.target), nodes)
+            )
+            served.append((request, tree))
+    guesses = iter(runner.grow(expansions) if expansions else ())
+    for expansion, (_, tree) in zip(expansions, served, strict=True):
+        tree.attach(list(itertools.islice(guesses, len(expansion.nodes))))
+    return [request for request, _ in served]
+
+
+def time_is_up(growth: Growth, steps_taken: int, seconds_after_next: float, own_load: int) -> bool:
+    """An order with a time limit takes what time there is, but none that the drafter's own users could have."""
+    fills_time = growth.seconds < float("inf")
+    return steps_taken >= growth.least_steps and fills_time and (own_load > 0 or seconds_after_next > growth.seconds)

@@ -16,10 +16,9 @@ from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.speculator import Speculator
 from spectre_jax.tools.bench.results import Sample
 from spectre_jax.tools.simulate.costs import Cost, Step
-from spectre_jax.tools.simulate.replay import Replay
 from spectre_jax.tools.simulate.runner import SimulatedRunner
 from spectre_jax.tools.simulate.server import SimulatedLink, SimulatedServer
-from spectre_jax.tools.simulate.trace import Trace
+from spectre_jax.tools.simulate.trace import Replay, Trace
 from spectre_jax.tools.simulate.world import World
 
 

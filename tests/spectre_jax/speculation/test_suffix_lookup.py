@@ -8,9 +8,8 @@ import pytest
 from spectre_jax.core.batch import Batch, Source
 from spectre_jax.core.params import SamplingParams, tenant_of
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
-from spectre_jax.speculation.answer_index import AnswerIndex
 from spectre_jax.speculation.policy.tuner import Overrides
-from spectre_jax.speculation.suffix_lookup import SuffixLookup
+from spectre_jax.speculation.suffix_lookup import AnswerIndex, SuffixLookup
 from tests.support.simulation import Simulation, plain_decoding
 
 PROMPT = list(range(100, 150))

@@ -13,7 +13,7 @@ from spectre_jax.speculation.policy.estimates import Timings
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode, better_mode
 from spectre_jax.speculation.policy.tuner import Measures, Overrides, Shape, cost_model, tune, usable_shares
-from spectre_jax.tools.simulate.replay import _sharpened
+from spectre_jax.tools.simulate.trace import _sharpened
 from tests.support.simulation import PAPER, MadeUpModel, Simulation
 
 CONFIG = SchedulerConfig(1000, 4096, 16, 4096, 16, 128, 8, (1, 2, 4, 8, 16, 32, 64, 128))
