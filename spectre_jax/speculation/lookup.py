@@ -45,8 +45,8 @@ class LookupProposer:
         if not self._enabled:
             return proposal
         covered = {each.request for each in proposal.candidates}
-        seekers = self._seekers(round_, covered)
-        matches = self._matches(seekers, round_.overlapped) if seekers else []
+        requests = self._needing_lookup(round_, covered)
+        matches = self._matches(requests, round_.overlapped) if requests else []
         if not matches:
             return proposal
         counts = collections.Counter(kind for request, kind, _ in matches if request not in covered)
@@ -129,18 +129,18 @@ class LookupProposer:
             if round_.overlapped:  # The tokens in flight must follow the match too.
                 offers = [(math.ceil(count * probs[0]), probs) for count, probs in offers]
             offers = [(count, _likely(probs) if count else []) for count, probs in offers]
-            depths = self._policy.worth_verifying(offers, round_.batch, proposal.budget, round_.costs)
+            depths = self._policy.depths_to_verify(offers, round_.batch, proposal.budget, round_.costs)
         return depths, sum(count * depth for (count, _), depth in zip(offers, depths, strict=True))
 
-    def _seekers(self, round_: Round, covered: set[Request]) -> list[Request]:
+    def _needing_lookup(self, round_: Round, covered: set[Request]) -> list[Request]:
         """Those without candidates. While a step is in flight any other may turn out to have rolled back, so as many
         of those get a stand-in as the step's count of trees is padded by anyway.
         """
-        seekers = [request for request in round_.requests if request not in covered]
+        requests = [request for request in round_.requests if request not in covered]
         if round_.overlapped and round_.costs:
             room = self._config.candidate_bucket(round_.batch) - round_.batch
-            seekers += [request for request in round_.requests if request in covered][:room]
-        return seekers
+            requests += [request for request in round_.requests if request in covered][:room]
+        return requests
 
 
 class Lookup:
@@ -172,8 +172,8 @@ class Lookup:
                 continue
             if found := self.find(request, _SCORED_DEPTH):
                 kind, distance = found
-                guessed = continuation(tokens[end - distance : end], distance, _SCORED_DEPTH)
-                self.kinds[kind].record([(_SCORED_DEPTH, range(common_prefix(guessed, tokens[end:])))])
+                draft = continuation(tokens[end - distance : end], distance, _SCORED_DEPTH)
+                self.kinds[kind].record([(_SCORED_DEPTH, range(common_prefix(draft, tokens[end:])))])
 
     def release(self, request: Request) -> None:
         self._texts.pop(request.id, None)

@@ -41,8 +41,8 @@ _PRIORS = (  # that the next token follows too, for each of those
 )
 # Running requests' output is indexed every so many rounds, for one in so many of them.
 _INDEXING_GAP, _INDEXING_SHARES = 4, 4
-_ASKING = 16  # requests in a round, roughly
-_BEFORE_THE_TEXT = -1  # as a token
+_QUERIES_PER_ROUND = 16  # requests in a round, roughly
+_PADDING = -1  # as a token
 
 
 _WEIGHTS *= np.arange(GRAM, 0, -1)[:, None] <= _KEY_LENGTHS
@@ -151,7 +151,7 @@ class Match(NamedTuple):
     available: int  # tokens from there on
 
 
-class _Trial(NamedTuple):
+class _ShadowDraft(NamedTuple):
     """A draft that lookup could have made, kept until the request's own tokens show how much of it held."""
 
     kind: int
@@ -166,7 +166,7 @@ class _State:
     answer: int = 0  # the number that its output has there
     match: Match | None = None
     is_new: bool = True  # whether it has yet to ask the index
-    trials: Sequence[_Trial] = ()
+    shadow_drafts: Sequence[_ShadowDraft] = ()
 
 
 class SuffixLookup:
@@ -189,17 +189,17 @@ class SuffixLookup:
         In a large batch they take turns to ask the index. It has rows only for long matches, and those can wait.
         """
         states = [self._states.get(request.id) or self._start(request) for request in requests]
-        gap = -(-len(requests) // _ASKING)
-        asking: list[tuple[list[int], _State]] = []
+        gap = -(-len(requests) // _QUERIES_PER_ROUND)
+        queries: list[tuple[list[int], _State]] = []
         for turn, (request, state) in enumerate(zip(requests, states, strict=True), self._rounds):
             tokens, match = request.sequence.tokens, state.match
             if match:
                 match = state.match = self._follow(state, match, tokens)
             if (turn % gap == 0 or state.is_new) and not (match and match.length >= GRAM):
                 state.is_new = False
-                asking.append((tokens, state))
-        if asking:
-            self._ask(asking)
+                queries.append((tokens, state))
+        if queries:
+            self._query(queries)
         return [state.match for state in states]
 
     def draft(self, match: Match, count: int) -> list[int]:
@@ -224,15 +224,15 @@ class SuffixLookup:
         """Scores these requests' earlier trials and starts one more, so the hit rates need no verify to improve."""
         for request, match in zip(requests, self.find(requests), strict=True):
             state = self._states[request.id]
-            state.trials = [trial for trial in state.trials if not self._score(trial, request)]
+            state.shadow_drafts = [shadow for shadow in state.shadow_drafts if not self._score(shadow, request)]
             if match:
-                state.trials.append(_Trial(match.kind, match.base, self.draft(match, MAX_DRAFT)))
+                state.shadow_drafts.append(_ShadowDraft(match.kind, match.base, self.draft(match, MAX_DRAFT)))
 
     def release(self, request: Request) -> None:
         if state := self._states.pop(request.id, None):
             self._add_output(request, state)
-            for trial in state.trials:
-                self._score(trial, request)
+            for shadow in state.shadow_drafts:
+                self._score(shadow, request)
 
     def flush(self) -> None:
         self._index.clear()
@@ -268,14 +268,14 @@ class SuffixLookup:
             kind = _kind(state.origin, answer.origin, length)
         return Match(kind, length, number, len(tokens), end, len(answer.tokens) - end)
 
-    def _ask(self, asking: list[tuple[list[int], _State]]) -> None:
+    def _query(self, queries: list[tuple[list[int], _State]]) -> None:
         grams: list[int] = []
         scopes: list[int] = []
-        for tokens, state in asking:
+        for tokens, state in queries:
             grams += _tail(tokens, len(tokens), GRAM)
             scopes += state.origin.scopes
         for text, number, position in self._index.places(grams, scopes):
-            self._consider(*asking[text], number, position)
+            self._consider(*queries[text], number, position)
 
     def _consider(self, tokens: list[int], state: _State, number: int, position: int) -> None:
         """Takes a place that the index has named, if its match is longer, or as long and of a likelier kind."""
@@ -288,20 +288,20 @@ class SuffixLookup:
         theirs, most, length = answer.tokens, min(CONTEXT, len(tokens)), 0
         while length < most and theirs[position - 1 - length] == tokens[-1 - length]:
             length += 1
-        if length == len(tokens) < CONTEXT and theirs[position - 1 - length] == _BEFORE_THE_TEXT:
+        if length == len(tokens) < CONTEXT and theirs[position - 1 - length] == _PADDING:
             length = CONTEXT  # A text that is the same from its start is as good as any long match.
         if length >= _LENGTHS[0]:
             kind = _kind(state.origin, answer.origin, length)
             if not best or (length, kind) > (best.length, best.kind):
                 state.match = Match(kind, length, number, len(tokens), position, len(theirs) - position)
 
-    def _score(self, trial: _Trial, request: Request) -> bool:
+    def _score(self, shadow: _ShadowDraft, request: Request) -> bool:
         """Records a trial if its outcome is known, and says whether it was."""
-        decoded = request.sequence.tokens[trial.base : trial.base + len(trial.tokens)]
-        held = common_prefix(trial.tokens, decoded)
-        if held == len(decoded) < len(trial.tokens) and not (request.finished and decoded):
+        decoded = request.sequence.tokens[shadow.base : shadow.base + len(shadow.tokens)]
+        held = common_prefix(shadow.tokens, decoded)
+        if held == len(decoded) < len(shadow.tokens) and not (request.finished and decoded):
             return False
-        self.kinds[trial.kind].record([(len(decoded), range(held))])
+        self.kinds[shadow.kind].record([(len(decoded), range(held))])
         return True
 
 
@@ -312,4 +312,4 @@ def _kind(ours: Origin, theirs: Origin, length: int) -> int:
 
 def _tail(tokens: list[int], end: int, count: int) -> list[int]:
     """The `count` tokens before `end`, padded in front."""
-    return [_BEFORE_THE_TEXT] * (count - end) + tokens[max(0, end - count) : end]
+    return [_PADDING] * (count - end) + tokens[max(0, end - count) : end]

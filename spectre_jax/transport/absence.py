@@ -20,7 +20,7 @@ _CAUSES = {
 _CLOSED = "it closed the connection, as it does if only one side has TLS"
 
 
-class Absence:
+class OutageLog:
     """One spell without a drafter. Each cause is logged once, however often the link tries again."""
 
     def __init__(self, *, was_connected: bool = False) -> None:

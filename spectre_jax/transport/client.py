@@ -14,7 +14,7 @@ from spectre_jax.core.draft_messages import DraftReply, DraftRequest
 from spectre_jax.core.errors import InputError
 from spectre_jax.transport import drafter_pb2 as pb
 from spectre_jax.transport import wire
-from spectre_jax.transport.absence import Absence
+from spectre_jax.transport.absence import OutageLog
 from spectre_jax.transport.security import token_metadata
 
 logger = logging.getLogger(__name__)
@@ -51,11 +51,11 @@ class GrpcLink:
             self.close()
             raise InputError(f"the drafter at {address} refused this target: {self._refusal}")
 
-    def send(self, order: DraftRequest) -> None:
+    def send(self, request: DraftRequest) -> None:
         if self.connection is not None:
-            if order.jobs:
-                self._awaited = order.round_id
-            self._outbox.put(pb.TargetMessage(order=wire.encode_order(order)))
+            if request.jobs:
+                self._awaited = request.round_id
+            self._outbox.put(pb.TargetMessage(order=wire.encode_request(request)))
 
     def receive(self, timeout: float) -> tuple[DraftReply, float] | None:
         deadline = time.monotonic() + timeout
@@ -78,14 +78,14 @@ class GrpcLink:
     def _stay_connected(self) -> None:
         attempt = 0
         delay = _FIRST_RETRY_SECONDS
-        absence = Absence()
+        absence = OutageLog()
         while not self._closed.is_set():
             attempt += 1
             code, details = self._stream(attempt)
             if self.connection is not None:
                 self.connection = None
                 delay = _FIRST_RETRY_SECONDS
-                absence = Absence(was_connected=True)
+                absence = OutageLog(was_connected=True)
                 self._inbox.put((attempt, None))  # Wakes a round that is waiting.
             if code in _REFUSALS and attempt == 1:
                 self._refusal = details

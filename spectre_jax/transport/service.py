@@ -24,7 +24,7 @@ _SPARE_THREADS = 8  # for health checks, and for turning targets away
 class DraftBackend(Protocol):
     """Called from gRPC's threads. `target` numbers the stream."""
 
-    def draft(self, target: int, order: DraftRequest, reply: Callable[[DraftReply], None]) -> None: ...
+    def draft(self, target: int, request: DraftRequest, reply: Callable[[DraftReply], None]) -> None: ...
 
     def forget(self, target: int) -> None: ...
 
@@ -46,7 +46,7 @@ class DraftServer:
         self._context_length = context_length
         self._token = token
         self._targets = itertools.count()
-        self._seats = threading.Semaphore(_MAX_TARGETS)
+        self._free_streams = threading.Semaphore(_MAX_TARGETS)
         method = grpc.stream_stream_rpc_method_handler(
             self._admit, pb.TargetMessage.FromString, pb.DrafterMessage.SerializeToString
         )
@@ -74,12 +74,12 @@ class DraftServer:
     ) -> Iterator[pb.DrafterMessage]:
         if self._token and not has_token(context.invocation_metadata(), self._token):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "it needs its token or its API key, as --draft-token")
-        if not self._seats.acquire(blocking=False):
+        if not self._free_streams.acquire(blocking=False):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has {_MAX_TARGETS} targets already")
         try:
             yield from self._serve(messages, context)
         finally:
-            self._seats.release()
+            self._free_streams.release()
 
     def _serve(
         self, messages: Iterator[pb.TargetMessage], context: grpc.ServicerContext
@@ -94,10 +94,10 @@ class DraftServer:
             return
         try:
             for message in messages:
-                order = wire.decode_order(message.order)
+                request = wire.decode_request(message.order)
                 reply: concurrent.futures.Future[DraftReply] = concurrent.futures.Future()
-                self._backend.draft(target, order, reply.set_result)
-                if order.jobs:
+                self._backend.draft(target, request, reply.set_result)
+                if request.jobs:
                     concurrent.futures.wait([reply, ended], return_when=concurrent.futures.FIRST_COMPLETED)
                     if ended.done():
                         return

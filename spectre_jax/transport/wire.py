@@ -29,7 +29,7 @@ SERVER_OPTIONS = [*_CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)]
 CLIENT_OPTIONS = [*_CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 
 
-def encode_order(order: DraftRequest) -> pb.Order:
+def encode_request(order: DraftRequest) -> pb.Order:
     growth = pb.Growth(**vars(order.growth)) if order.growth else None
     encoded = pb.Order(round_id=order.round_id, released=order.released, growth=growth)
     add_job = encoded.jobs.add
@@ -40,7 +40,7 @@ def encode_order(order: DraftRequest) -> pb.Order:
     return encoded
 
 
-def decode_order(order: pb.Order) -> DraftRequest:
+def decode_request(order: pb.Order) -> DraftRequest:
     """Raises InputError for sampling options that are out of range."""
     jobs = [
         DraftJob(job.request_id, job.keep, list(job.tokens), job.steps, None if job.keep else _sampler(job.sampling))

@@ -50,7 +50,7 @@ class MadeUpModel:
     def next_token(self, sampling, position, previous):
         return next_token(sampling.seed, position, previous)
 
-    def guesses(self, sampling, position, previous, logit_scale):
+    def top_tokens(self, sampling, position, previous, logit_scale):
         probs, bounds = _probs(self.acceptance(sampling.seed) if callable(self.acceptance) else self.acceptance)
         rank = bisect.bisect(bounds, hash((previous, position, sampling.seed, 1)) // 11 % 10**6 / 10**6)
         right = next_token(sampling.seed, position, previous)
@@ -70,7 +70,7 @@ class AuditedRunner(SimulatedRunner):
     """
 
     def __init__(self, config, world, seconds, acceptance=1.0, audit=False, host_step=0.0, local_step=0.0):
-        cost = Cost(config, lambda step: self.seconds(step.rows), host_step, lambda step: self._local_seconds(step))
+        cost = Cost(config, lambda step: self.seconds(step.tokens), host_step, lambda step: self._local_seconds(step))
         super().__init__(MadeUpModel(acceptance), cost, world)
         self.local_step = local_step
         self.draft_memory = {}  # of a local draft model
@@ -194,19 +194,19 @@ def deliver(message):
 
 
 class FaultyLink(SimulatedLink):
-    """`tamper` and `tamper_order` may change a reply or an order, and return its copies with their delays."""
+    """`tamper` and `tamper_request` may change a reply or an order, and return its copies with their delays."""
 
     def __init__(self, world, server, address, round_trip):
         super().__init__(world, server, 0, round_trip)
         self.address = address
         self.drafter = server.engine
-        self.tamper = self.tamper_order = deliver
-        self.orders = []
+        self.tamper = self.tamper_request = deliver
+        self.sent = []
 
     def send(self, order):
         if self.connection is not None:
-            self.orders.append(order)
-            for copy, delay in self.tamper_order(order):
+            self.sent.append(order)
+            for copy, delay in self.tamper_request(order):
                 super().send(copy, delay)
 
     def reply(self, reply):

@@ -98,8 +98,8 @@ class Acceptance:
 
     def __init__(self, prior: float = 0.75) -> None:
         """The default is hopeful, so that a new drafter is tried."""
-        self._tried, self._held = [0.0] * MAX_NODES, [0.0] * MAX_NODES
-        self._tried[0], self._held[0] = 4.0, 4.0 * prior
+        self._tried, self._accepted = [0.0] * MAX_NODES, [0.0] * MAX_NODES
+        self._tried[0], self._accepted[0] = 4.0, 4.0 * prior
         self._update(1.0)
 
     @property
@@ -117,7 +117,7 @@ class Acceptance:
         for size, accepted in drafts:
             self._tried[0] += 1
             for node in accepted:
-                self._held[node] += 1
+                self._accepted[node] += 1
                 if node + 1 < size:
                     self._tried[node + 1] += 1
         if drafts:
@@ -125,9 +125,9 @@ class Acceptance:
 
     def record_counts(self, verified: Sequence[float], accepted: Sequence[float]) -> None:
         """Takes, for each rank, how many nodes were verified and how many of them were accepted."""
-        for rank, (count, held) in enumerate(zip(verified, accepted, strict=True)):
+        for rank, (count, accepted_count) in enumerate(zip(verified, accepted, strict=True)):
             self._tried[rank] += count * accepted[rank - 1] / verified[rank - 1] if rank else count
-            self._held[rank] += held
+            self._accepted[rank] += accepted_count
         if verified:
             self._update(_DECAY)
 
@@ -137,15 +137,15 @@ class Acceptance:
 
     def _update(self, decay: float) -> None:
         self._tried = [decay * count for count in self._tried]
-        self._held = [decay * count for count in self._held]
-        share = self._held[0] / self._tried[0]
+        self._accepted = [decay * count for count in self._accepted]
+        share = self._accepted[0] / self._tried[0]
         self.probs = [share]
-        for held, tried in zip(self._held[1:-1], self._tried[1:-1], strict=True):
-            share = min(1.0, (held + self._BORROWED * share) / (tried + self._BORROWED))
+        for accepted_count, tried in zip(self._accepted[1:-1], self._tried[1:-1], strict=True):
+            share = min(1.0, (accepted_count + self._BORROWED * share) / (tried + self._BORROWED))
             self.probs.append(self.probs[-1] * share)
 
 
-class Reach:
+class BranchOdds:
     """What branches are worth: the misses that they catch for each that they don't, per doubling of the width."""
 
     def __init__(self) -> None:

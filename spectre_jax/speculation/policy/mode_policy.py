@@ -10,14 +10,14 @@ from spectre_jax.core.batch import Source
 from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.speculation.history import Pass
 from spectre_jax.speculation.policy import tuner
-from spectre_jax.speculation.policy.estimates import Acceptance, Reach, Timings
+from spectre_jax.speculation.policy.estimates import Acceptance, BranchOdds, Timings
 from spectre_jax.speculation.policy.local_policy import LocalPolicy
 from spectre_jax.speculation.policy.threshold import CostModel, LocalCost, Mode, better_mode, overlap_pays
-from spectre_jax.speculation.policy.tuner import Measures, Overrides, Shape
+from spectre_jax.speculation.policy.tuner import Measurements, Overrides, Shape
 
-_WORTHWHILE = 1.05  # the speed-up at which speculation starts: the drafter must catch up, and step times are noisy
+_MIN_SPEED_UP = 1.05  # the speed-up at which speculation starts: the drafter must catch up, and step times are noisy
 _MODE_MARGIN = 1.01  # by which the other mode must win, or a pair that lies on the threshold would flap
-_HOPELESS = 0.05  # a drafter that guesses right less often is left to its own users, even if it costs us nothing
+_MIN_TOP1_RATE = 0.05  # a drafter that guesses right less often is left to its own users, even if it costs us nothing
 _FIRST_PROBE_GAP, _LONGEST_PROBE_GAP = 8, 64  # plain rounds between probes
 _SEARCH_GAP = 16  # rounds between comparisons of all shapes, where the host's time counts
 
@@ -30,10 +30,10 @@ class _Search:
     room: int = 0  # the longest draft that any request had room for
     rounds_since: int = 0
 
-    def due(self, conditions: tuple[int, Overrides], room: int, *, sparing: bool) -> bool:
+    def due(self, conditions: tuple[int, Overrides], room: int, *, saves_host_time: bool) -> bool:
         """A shape that was chosen for a request's last tokens is too short for the next request."""
         self.rounds_since += 1
-        if sparing and conditions == self.conditions and room <= self.room and self.rounds_since < _SEARCH_GAP:
+        if saves_host_time and conditions == self.conditions and room <= self.room and self.rounds_since < _SEARCH_GAP:
             return False
         self.conditions = conditions
         self.room = room
@@ -45,7 +45,7 @@ class ModePolicy:
     def __init__(self, overrides: Overrides, config: SchedulerConfig) -> None:
         self.overrides = overrides
         self.acceptance = Acceptance()
-        self.reach = Reach()
+        self.branch_odds = BranchOdds()
         self.local = LocalPolicy(config) if config.local else None
         self.target_steps = Timings(config.bucket)
         self.host_steps = {speculative: Timings(int.bit_length) for speculative in (False, True)}  # by batch
@@ -70,33 +70,35 @@ class ModePolicy:
 
     def tune(self, remaining: list[int], draft_step: Callable[[int, int], float], round_trip: float) -> CostModel:
         """`remaining` has the tokens that each request has left. `draft_step` takes a batch size and a width."""
-        known = self._measures(remaining, draft_step, round_trip)
+        measured = self._measurements(remaining, draft_step, round_trip)
         if self.local:
-            local_cost = functools.partial(self.local.cost, known=known, overrides=self.overrides)
-            known = dataclasses.replace(known, local_cost=functools.cache(local_cost))
-        if not self._search_due(Source.REMOTE, known) and self._shape:
-            return tuner.cost_model(self._shape, known, self.overrides)
-        costs = tuner.tune(known, self._config, self.overrides, self._shape)
+            local_cost = functools.partial(self.local.cost, measured=measured, overrides=self.overrides)
+            measured = dataclasses.replace(measured, local_cost=functools.cache(local_cost))
+        if not self._search_due(Source.REMOTE, measured) and self._shape:
+            return tuner.cost_model(self._shape, measured, self.overrides)
+        costs = tuner.tune(measured, self._config, self.overrides, self._shape)
         self._shape = Shape(costs.draft_tokens, costs.width)
         return costs
 
     def tune_local(self, remaining: list[int]) -> tuple[LocalCost, float]:
         """The best way to draft with the local source alone, and its speed-up over plain decoding."""
         assert self.local
-        known = self._measures(remaining, lambda *_: 0.0, 0.0)
-        return self.local.tune(known, self.overrides, search=self._search_due(Source.LOCAL, known))
+        measured = self._measurements(remaining, lambda *_: 0.0, 0.0)
+        return self.local.tune(measured, self.overrides, search=self._search_due(Source.LOCAL, measured))
 
-    def _search_due(self, source: Source, known: Measures) -> bool:
-        sparing = self._config.overlaps and overlap_pays(known.host_step, self.last_step)
-        room = len(known.usable) - known.usable.count(0.0)
-        return self._searches[source].due((known.batch, self.overrides), room, sparing=sparing)
+    def _search_due(self, source: Source, measured: Measurements) -> bool:
+        saves_host_time = self._config.overlaps and overlap_pays(measured.host_step, self.last_step)
+        room = len(measured.usable) - measured.usable.count(0.0)
+        return self._searches[source].due((measured.batch, self.overrides), room, saves_host_time=saves_host_time)
 
-    def _measures(self, remaining: list[int], draft_step: Callable[[int, int], float], round_trip: float) -> Measures:
+    def _measurements(
+        self, remaining: list[int], draft_step: Callable[[int, int], float], round_trip: float
+    ) -> Measurements:
         batch = len(remaining) or 1
-        return Measures(
+        return Measurements(
             batch=batch,
             probs=self.acceptance.probs,
-            reach=self.reach.odds,
+            branch_odds=self.branch_odds.odds,
             target_step=functools.cache(self.target_steps.estimate),
             draft_step=functools.cache(functools.partial(draft_step, batch)),
             round_trip=round_trip,
@@ -105,25 +107,25 @@ class ModePolicy:
             usable=tuner.usable_shares(remaining),
         )
 
-    def worth_verifying(
+    def depths_to_verify(
         self, offers: Sequence[tuple[int, Sequence[float]]], batch: int, drafted: int, costs: CostModel | None
     ) -> list[int]:
-        """As `tuner.worth_verifying`, for a pass that has `drafted` nodes already."""
+        """As `tuner.depths_to_verify`, for a pass that has `drafted` nodes already."""
         most = min((self.overrides.draft_tokens or MAX_NODES) - 1, self.overrides.depth or MAX_NODES)
         offers = [(count, probs[:most]) for count, probs in offers]
         tokens = batch + (drafted * (costs.accept_length - 1) / (costs.draft_tokens - 1) if costs else 0)
-        room = tuner.spare_rows(batch, self._config) - drafted
-        return tuner.worth_verifying(offers, batch + drafted, tokens, room, self.target_steps.estimate)
+        room = tuner.max_draft_budget(batch, self._config) - drafted
+        return tuner.depths_to_verify(offers, batch + drafted, tokens, room, self.target_steps.estimate)
 
     def shared_budget(self, batch: int, wanted: int, costs: CostModel | None) -> int:
         """The draft nodes that fill a bucket, for a pass whose sources have asked for `wanted`.
 
         How many requests bring a draft is a matter of chance, and a few too many must not double the pass.
         """
-        room = tuner.spare_rows(batch, self._config)
-        rows = batch + min(wanted, room)
-        larger = min(self._config.bucket(rows) - batch, room)
-        smaller = self._config.barely_passed(rows) - batch
+        room = tuner.max_draft_budget(batch, self._config)
+        size = batch + min(wanted, room)
+        larger = min(self._config.bucket(size) - batch, room)
+        smaller = self._config.barely_passed(size) - batch
         if not costs or batch == 1 or smaller <= 0:
             return larger
         drafts = wanted / (costs.draft_tokens - 1)
@@ -135,8 +137,8 @@ class ModePolicy:
 
         return max(larger, smaller, key=rate)
 
-    def choose(self, costs: CostModel, rival: float = 1.0) -> Mode:
-        """PLAIN leaves the remote drafters out. `rival` is the speed-up that a round would have without them."""
+    def choose(self, costs: CostModel, local_speed_up: float = 1.0) -> Mode:
+        """PLAIN leaves the remote drafters out. `local_speed_up` is a round's without them."""
         if self.overrides.mode:
             return self.overrides.mode
         mode, speed_up = better_mode(costs)
@@ -145,10 +147,10 @@ class ModePolicy:
         self._mode = mode
         # Stopping is easier than starting again, for which the drafter must catch up. So speculation goes on
         # until it loses by more than the noise in the estimate, which shrinks with the evidence.
-        needed = self.acceptance.break_even if self._streak else _WORTHWHILE
-        if self.local and rival > 1:  # That is no worse a bet, and it leaves the drafter to its own users.
-            needed = math.inf if self.local.on_trial else rival * max(needed, 1)
-        if speed_up < needed or costs.first_hit < _HOPELESS:
+        needed = self.acceptance.break_even if self._streak else _MIN_SPEED_UP
+        if self.local and local_speed_up > 1:  # That is no worse a bet, and it leaves the drafter to its own users.
+            needed = math.inf if self.local.in_evaluation else local_speed_up * max(needed, 1)
+        if speed_up < needed or costs.top1_rate < _MIN_TOP1_RATE:
             self._streak = 0
             return Mode.PLAIN
         self._streak += 1

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 # Of a round. Overlap has its price: a pass for a request that has stopped, and a later start for a new one.
-_WORTH_HIDING = 0.02
+_MIN_OVERLAP_GAIN = 0.02
 
 
 class Mode(enum.StrEnum):
@@ -33,7 +33,7 @@ def rollback_threshold(
 
 def overlap_pays(host_seconds: float, pass_seconds: float) -> bool:
     """Whether to queue a plain step while the one before it runs."""
-    return host_seconds > _WORTH_HIDING * pass_seconds
+    return host_seconds > _MIN_OVERLAP_GAIN * pass_seconds
 
 
 def round_seconds(device_seconds: float, host_seconds: float) -> float:
@@ -59,8 +59,8 @@ class CostModel:
     batch: int
     draft_tokens: int  # γ
     accept_length: float  # L: tokens committed by a verified draft
-    first_hit: float  # chance that the drafter foresees the target's next token
-    full_hit: float  # chance that a whole draft is accepted
+    top1_rate: float  # chance that the drafter foresees the target's next token
+    full_accept_rate: float  # chance that a whole draft is accepted
     target_step: Callable[[int], float]  # a pass, by its rows
     draft_step: float  # T_D
     round_trip: float
@@ -72,7 +72,7 @@ class CostModel:
     waited_steps: int | None = None  # of the drafter, while the target waits; γ − 1
     ahead_steps: int | None = None  # the fewest while the target verifies; γ
     ahead_step: float | None = None  # T_D, at that width
-    rescued: float = 0.0  # the share of a chain's rollbacks that a branch foresees
+    branch_hit_rate: float = 0.0  # the share of a chain's rollbacks that a branch foresees
     fill: LocalCost | None = None  # how a local source fills in for the requests that roll back in a parallel round
 
     @functools.cached_property
@@ -98,13 +98,13 @@ class CostModel:
         return self.drafting_ahead <= self.verify_step
 
     @property
-    def chain_miss(self) -> float:
-        return 1 - self.full_hit * self.first_hit
+    def chain_rollback_prob(self) -> float:
+        return 1 - self.full_accept_rate * self.top1_rate
 
     @property
-    def miss(self) -> float:
+    def rollback_prob(self) -> float:
         """The chance that a request with a draft rolls back."""
-        return self.chain_miss * (1 - self.rescued)
+        return self.chain_rollback_prob * (1 - self.branch_hit_rate)
 
     @functools.cached_property
     def rollback_ratio(self) -> float:
@@ -113,10 +113,10 @@ class CostModel:
         The last round's count won't do. A request without a draft needs only one right guess to get one, so
         ordinary rounds show a higher r than parallel ones would, and would keep choosing themselves.
         """
-        miss = self.miss
+        rollback_prob = self.rollback_prob
         if self.fill:  # Every request has a draft, and runs as far ahead of the drafter.
-            return miss
-        return miss / (miss + 1 - (1 - self.first_hit) * (1 - self.rescued))
+            return rollback_prob
+        return rollback_prob / (rollback_prob + 1 - (1 - self.top1_rate) * (1 - self.branch_hit_rate))
 
     @property
     def fill_length(self) -> float:
@@ -127,17 +127,17 @@ class CostModel:
         """The local source drafts only in rounds in which some request has rolled back."""
         if not self.fill:
             return 0.0
-        nobody = (1 - self.miss) ** self.batch
+        nobody = (1 - self.rollback_prob) ** self.batch
         return (1 - nobody) * self.fill.seconds + nobody * overlapped * self.fill.standby
 
-    def blind_drafts(self, offered: int) -> int:
+    def expected_drafts(self, offered: int) -> int:
         """For how many of the drafts on offer a pass has rows, when it is queued before the rollbacks are known."""
         return offered if self.fixed_size else math.ceil(offered * (1 - self.rollback_ratio))
 
     @functools.cached_property
     def overlaps(self) -> bool:
         """Whether a parallel round is better queued while the one before it runs."""
-        return self._overlapped_round * (1 + _WORTH_HIDING) < self._serial_round
+        return self._overlapped_round * (1 + _MIN_OVERLAP_GAIN) < self._serial_round
 
     @property
     def parallel_round(self) -> float:
@@ -147,8 +147,8 @@ class CostModel:
     @functools.cached_property
     def _overlapped_round(self) -> float:
         """The host's work is hidden too, but it shortens the drafter's time, and the bucket is chosen blind."""
-        rows = self.batch + (self.batch if self.fill else self.blind_drafts(self.batch)) * (self.draft_tokens - 1)
-        return max(self.target_step(rows) + self._filling(overlapped=True), self.drafting_ahead + self.host_step)
+        tokens = self.batch + (self.batch if self.fill else self.expected_drafts(self.batch)) * (self.draft_tokens - 1)
+        return max(self.target_step(tokens) + self._filling(overlapped=True), self.drafting_ahead + self.host_step)
 
     @functools.cached_property
     def _serial_round(self) -> float:
@@ -168,9 +168,9 @@ class CostModel:
         step = self.verify_step + self.host_step
         wait = (self.waited_steps or self.draft_tokens - 1) * self.draft_step + self.round_trip
         if self.drafting_hides:  # A small batch then sometimes has no request to wait for.
-            return step + (1 - (1 - self.miss) ** self.batch) * wait
+            return step + (1 - (1 - self.rollback_prob) ** self.batch) * wait
         # Not having drafted ahead, the drafter must first read the last token of a draft that was accepted whole.
-        return step + wait + (1 - (1 - self.full_hit) ** self.batch) * self.draft_step
+        return step + wait + (1 - (1 - self.full_accept_rate) ** self.batch) * self.draft_step
 
     @property
     def threshold(self) -> float:

@@ -51,10 +51,10 @@ class Shape(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Measures:
+class Measurements:
     batch: int
     probs: Sequence[float]  # as `Acceptance` has them
-    reach: float  # as `Reach` has it
+    branch_odds: float  # as `BranchOdds` has it
     target_step: Callable[[int], float]  # by rows
     draft_step: Callable[[int], float]  # by width
     round_trip: float
@@ -64,7 +64,7 @@ class Measures:
     local_cost: Callable[[int], LocalCost] | None = None  # by γ, where there is a local source
 
 
-def spare_rows(batch: int, config: SchedulerConfig) -> int:
+def max_draft_budget(batch: int, config: SchedulerConfig) -> int:
     """The draft nodes that a step has room for. A row is reserved for each prefill that could end in it."""
     return config.verified_rows - max(config.max_running, batch)
 
@@ -76,7 +76,7 @@ def accept_length(probs: Sequence[float], usable: Sequence[float]) -> float:
 
 def sizes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[int]:
     """The values of γ worth comparing, ascending: small ones, and the ones that fill a bucket."""
-    most = min(MAX_NODES, spare_rows(batch, config) // batch + 1)
+    most = min(MAX_NODES, max_draft_budget(batch, config) // batch + 1)
     if overrides.fan == 1 and overrides.depth:
         most = min(most, overrides.depth + 1)
     fitting = {size for size in (*_SIZES, *(bucket // batch for bucket in config.buckets)) if 2 <= size <= most}
@@ -89,49 +89,51 @@ def shapes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[Sh
     return [Shape(size, width) for size in sizes(batch, config, overrides) for width in widths]
 
 
-def cost_model(shape: Shape, known: Measures, overrides: Overrides) -> CostModel:
+def cost_model(shape: Shape, measured: Measurements, overrides: Overrides) -> CostModel:
     """With a width of 0, these are the paper's. A local source fills in if that pays, or if the mode is pinned."""
     size, width = shape
-    length = accept_length(known.probs[: size - 1], known.usable)
+    length = accept_length(measured.probs[: size - 1], measured.usable)
     waited_steps, ahead_steps = size - 1, size
     if width and overrides.depth:
         waited_steps, ahead_steps = overrides.depth, overrides.depth + 1
     elif width:  # A tree stops where it gets unlikely, and is kept from round to round.
-        waited_steps = min(waited_steps, math.ceil(length) + known.batch.bit_length())
+        waited_steps = min(waited_steps, math.ceil(length) + measured.batch.bit_length())
         ahead_steps = min(ahead_steps, math.ceil(length) + 2)
-    odds = known.reach * math.log2(width or 1)
+    odds = measured.branch_odds * math.log2(width or 1)
     costs = CostModel(
-        batch=known.batch,
+        batch=measured.batch,
         draft_tokens=size,
         accept_length=length,
-        first_hit=known.probs[0],
-        full_hit=known.probs[size - 2],
-        target_step=known.target_step,
-        draft_step=known.draft_step(_waited_width(shape)),
-        round_trip=known.round_trip,
-        host_step=known.host_step,
-        plain_host_step=known.plain_host_step,
+        top1_rate=measured.probs[0],
+        full_accept_rate=measured.probs[size - 2],
+        target_step=measured.target_step,
+        draft_step=measured.draft_step(_waited_width(shape)),
+        round_trip=measured.round_trip,
+        host_step=measured.host_step,
+        plain_host_step=measured.plain_host_step,
         fixed_size=overrides.draft_tokens is not None,
         width=width,
         waited_steps=waited_steps,
         ahead_steps=ahead_steps,
-        ahead_step=known.draft_step(width),
-        rescued=odds / (1 + odds),
+        ahead_step=measured.draft_step(width),
+        branch_hit_rate=odds / (1 + odds),
     )
-    if not known.local_cost:
+    if not measured.local_cost:
         return costs
-    filled = dataclasses.replace(costs, fill=known.local_cost(size))
+    filled = dataclasses.replace(costs, fill=measured.local_cost(size))
     return filled if overrides.mode or filled.speed_up(Mode.PARALLEL) >= costs.speed_up(Mode.PARALLEL) else costs
 
 
-def tune(known: Measures, config: SchedulerConfig, overrides: Overrides, current: Shape | None) -> CostModel:
+def tune(measured: Measurements, config: SchedulerConfig, overrides: Overrides, current: Shape | None) -> CostModel:
     """The conditions of the fastest shape. The `current` one stays unless another is clearly faster."""
 
     def merit(costs: CostModel) -> float:
         speed_up = costs.speed_up(overrides.mode) if overrides.mode else better_mode(costs)[1]
         return speed_up * _MARGIN if (costs.draft_tokens, costs.width) == current else speed_up
 
-    return max((cost_model(shape, known, overrides) for shape in shapes(known.batch, config, overrides)), key=merit)
+    return max(
+        (cost_model(shape, measured, overrides) for shape in shapes(measured.batch, config, overrides)), key=merit
+    )
 
 
 def usable_shares(remaining: Sequence[int]) -> list[float]:
@@ -165,25 +167,25 @@ def growth_waited(costs: CostModel, overrides: Overrides) -> Growth | None:
     return Growth(width, overrides.depth or 2, floor=floor) if width else None
 
 
-def worth_verifying(
-    offers: Sequence[tuple[int, Sequence[float]]], rows: int, tokens: float, room: int, seconds: Callable[[int], float]
+def depths_to_verify(
+    offers: Sequence[tuple[int, Sequence[float]]], size: int, tokens: float, room: int, seconds: Callable[[int], float]
 ) -> list[int]:
     """How many nodes to verify of each kind of free draft, for the most tokens a second.
 
-    An offer is a number of requests and their nodes' chances. The pass has `rows` so far, which promise `tokens`,
+    An offer is a number of requests and their nodes' chances. The pass has `size` so far, which promise `tokens`,
     and `room` for more.
     """
     nodes = sorted((-prob, kind) for kind, (count, probs) in enumerate(offers) if count for prob in probs)
     depths, best_depths = [0] * len(offers), [0] * len(offers)
-    first_seconds, most = max(seconds(rows), 1e-9), rows + room
+    first_seconds, most = max(seconds(size), 1e-9), size + room
     best = tokens / first_seconds
     for minus_prob, kind in nodes:
         count = offers[kind][0]
-        rows, tokens = rows + count, tokens - minus_prob * count
-        if rows > most:
+        size, tokens = size + count, tokens - minus_prob * count
+        if size > most:
             break
         depths[kind] += 1
-        rate = tokens / max(seconds(rows), first_seconds) / _MARGIN
+        rate = tokens / max(seconds(size), first_seconds) / _MARGIN
         if rate > best:
             best, best_depths = rate, list(depths)
     return best_depths

@@ -3,7 +3,7 @@
 import enum
 
 _FAILURES_TO_OPEN = 3  # in a row
-_SUCCESSES_TO_FORGIVE = 16  # in a row
+_SUCCESSES_TO_RESET = 16  # in a row
 _LONGEST_BACK_OFF = 32  # times the first rest
 
 
@@ -24,7 +24,7 @@ class Breaker:
         self.state, self._failures = State.CLOSED, 0
         self._successes += 1
         # One good trial isn't enough to shorten the next rest: a drafter at its limit passes trials, and fails work.
-        if self._successes >= _SUCCESSES_TO_FORGIVE:
+        if self._successes >= _SUCCESSES_TO_RESET:
             self._back_off = 0
 
     def fail(self, now: float) -> None:
@@ -37,9 +37,9 @@ class Breaker:
             self.state, self._opened_at, self._successes = State.OPEN, now, 0
             self._back_off = min(max(1, 2 * self._back_off), _LONGEST_BACK_OFF)
 
-    def start_trial(self, now: float, first_rest: float) -> bool:
+    def start_probe(self, now: float, first_cooldown: float) -> bool:
         """Turns half open if the drafter has rested long enough. The rest doubles each time the breaker opens."""
-        due = self.state is State.OPEN and now >= self._opened_at + self._back_off * first_rest
+        due = self.state is State.OPEN and now >= self._opened_at + self._back_off * first_cooldown
         if due:
             self.state = State.HALF_OPEN
         return due

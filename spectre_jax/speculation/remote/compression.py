@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-_FEWEST = 64  # A share never keeps fewer, so that a chat template's start and a question's end survive.
+_MIN_KEPT = 64  # A share never keeps fewer, so that a chat template's start and a question's end survive.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Compression:
 
     def cut(self, prompt_len: int, length: int, room: int) -> Cut:
         """For a request that has grown to `length` tokens, and a drafter that can hold `room` of them."""
-        kept = min(prompt_len, max(math.ceil(self.share * prompt_len), _FEWEST), self.cap or prompt_len)
+        kept = min(prompt_len, max(math.ceil(self.share * prompt_len), _MIN_KEPT), self.cap or prompt_len)
         if kept + length - prompt_len <= room:
             return _middle(prompt_len, kept)
         # A quarter is left to grow into, since each new cut has the drafter read the tail again.

@@ -21,7 +21,7 @@ from spectre_jax.speculation.remote.request_state import DraftRequestState, Draf
 from spectre_jax.speculation.remote.session import Session
 
 Tips = dict[DraftRequestState, int]  # for each prediction that holds, the node that its request has reached
-_FEW_DRAFTS = 16  # Among more, a few short ones seldom spare the pass a bucket, and counting takes time.
+_MAX_COUNTED_DRAFTS = 16  # Among more, a few short ones seldom spare the pass a bucket, and counting takes time.
 
 
 class Drafters:
@@ -34,8 +34,8 @@ class Drafters:
         return any(session.responds for session in self.sessions)
 
     @property
-    def can_order(self) -> bool:
-        return any(session.can_order for session in self.sessions)
+    def can_send(self) -> bool:
+        return any(session.can_send for session in self.sessions)
 
     def step_seconds(self, batch: int, width: int) -> float:
         """A round waits for the slowest drafter."""
@@ -45,13 +45,13 @@ class Drafters:
     def round_trip(self) -> float:
         return max(session.round_trips.estimate() for session in self._in_use())
 
-    def order(self, specs: Iterable[DraftSpec], growth: Growth | None, *, probe: bool = False) -> None:
-        orders = collections.defaultdict[Session | None, list[DraftSpec]](list)
+    def request_drafts(self, specs: Iterable[DraftSpec], growth: Growth | None, *, probe: bool = False) -> None:
+        sent = collections.defaultdict[Session | None, list[DraftSpec]](list)
         for spec in specs:
-            orders[self._session(spec[0]) or self._assign(spec[0])].append(spec)
-        for session, own in orders.items():
-            if session and session.can_order:
-                session.order(session.jobs(own, self.compression, probe=probe), growth)
+            sent[self._session(spec[0]) or self._assign(spec[0])].append(spec)
+        for session, own in sent.items():
+            if session and session.can_send:
+                session.send(session.jobs(own, self.compression, probe=probe), growth)
 
     def release(self, request: Request) -> None:
         if session := self._session(request):
@@ -113,12 +113,12 @@ class RemoteProposer:
         size = costs.draft_tokens - 1
         if round_.overlapped:
             states = [state for state in self._drafters.states_of(round_.requests) if state.candidates.tokens]
-            nodes = size * costs.blind_drafts(len(states))
+            nodes = size * costs.expected_drafts(len(states))
         else:
             tips = self._gather(round_, costs)
             states = list(tips)
             nodes = size * len(tips)
-            if len(tips) <= _FEW_DRAFTS:
+            if len(tips) <= _MAX_COUNTED_DRAFTS:
                 nodes = sum(_nodes_below(state, tip, size) for state, tip in tips.items())
         return self._offer(proposal, states, size if costs.fixed_size else MAX_DRAFT, nodes)
 
@@ -126,10 +126,10 @@ class RemoteProposer:
         costs = round_.costs
         if not costs:
             self._score_probes()
-            drafts_ahead = round_.batch > 0 and self._drafters.can_order and self._policy.probe_due()
+            drafts_ahead = round_.batch > 0 and self._drafters.can_send and self._policy.probe_due()
         else:
             if round_.overlapped:
-                self._score_first_guesses()
+                self._score_top1_tokens()
             # An ordinary round would wait for the drafter twice if drafting ahead outlasted the verify.
             drafts_ahead = round_.mode is Mode.PARALLEL or costs.drafting_hides or not round_.batch
         self._drafted_ahead = costs if drafts_ahead else None
@@ -169,14 +169,14 @@ class RemoteProposer:
         if not states:
             return proposal
         offers = [(len(states), self._policy.acceptance.probs)]
-        (depth,) = self._policy.worth_verifying(offers, round_.batch, proposal.budget, None)
+        (depth,) = self._policy.depths_to_verify(offers, round_.batch, proposal.budget, None)
         return self._offer(proposal, states, depth, depth * len(states)) if depth else proposal
 
     def _gather(self, round_: Round, costs: CostModel) -> Tips:
         """The drafts that are ready and, in an ordinary round, fresh ones for the requests that rolled back."""
         if round_.requests:
             self.wait_until(math.inf, round_.stats)
-        self._score_first_guesses()
+        self._score_top1_tokens()
         tips = self._tips(round_.requests)
         self._count_rollbacks(round_, dict.fromkeys(round_.requests, False) | {state.request: True for state in tips})
         rolled_back = [request for request, had_draft in self._had_draft.items() if not had_draft]
@@ -184,7 +184,7 @@ class RemoteProposer:
             overrides = self._policy.overrides
             steps = min(overrides.depth or MAX_DRAFT, costs.draft_tokens - 1)
             specs: Iterable[DraftSpec] = ((request, len(request.sequence.tokens), [], steps) for request in rolled_back)
-            self._drafters.order(specs, tuner.growth_waited(costs, overrides))
+            self._drafters.request_drafts(specs, tuner.growth_waited(costs, overrides))
             self.wait_until(math.inf, round_.stats)
             tips |= self._tips(rolled_back)
             self._had_draft.update((state.request, True) for state in tips)
@@ -200,14 +200,14 @@ class RemoteProposer:
         last, drafted = self._drafted_ahead, sum(self._had_draft.values())
         if last and last.width > 1 and drafted:
             missed = sum(1 for request in rolled_back if self._had_draft.get(request))
-            self._policy.reach.record(drafted * last.chain_miss, missed, math.log2(last.width))
+            self._policy.branch_odds.record(drafted * last.chain_rollback_prob, missed, math.log2(last.width))
         self._had_draft = has_draft
 
-    def _score_first_guesses(self) -> None:
+    def _score_top1_tokens(self) -> None:
         """A drafter that is always wrong gets no draft verified, and shows only here."""
         if self._drafted_ahead:
             undrafted = [request for request, had_draft in self._had_draft.items() if not had_draft]
-            guesses = (state.first_guess_held() for state in self._drafters.states_of(undrafted))
+            guesses = (state.top1_was_right() for state in self._drafters.states_of(undrafted))
             self._policy.acceptance.record([(1, [0] * held) for held in guesses if held is not None])
 
     def _draft_ahead(self, round_: Round, batch: Batch) -> None:
@@ -225,14 +225,14 @@ class RemoteProposer:
 
         specs: list[DraftSpec] = []
         for request in batch.decodes:
-            length, guessed = len(request.sequence.tokens), guesses.get(request) or []
-            if request.max_len - length >= len(guessed) + 3 and not request.finished:
+            length, assumed = len(request.sequence.tokens), guesses.get(request) or []
+            if request.max_len - length >= len(assumed) + 3 and not request.finished:
                 may_have_draft = round_.overlapped or bool(round_.local) or self._had_draft.get(request, False)
-                specs.append((request, length, guessed, steps + draft_depth * may_have_draft))
+                specs.append((request, length, assumed, steps + draft_depth * may_have_draft))
         for request, _, end, is_last in batch.prefills:
             if request.remaining >= 3:
                 specs.append((request, end, [], steps if is_last else 0))
-        self._drafters.order(specs, growth, probe=not costs)
+        self._drafters.request_drafts(specs, growth, probe=not costs)
 
     def _score_probes(self) -> None:
         """Nobody waits for a probe. Its guesses are compared with what plain decoding goes on to commit."""

@@ -27,19 +27,19 @@ class DraftRequestState:
     candidates: TokenTree = NO_DRAFT  # the prediction, behind the rest of the context: rooted at `settled`
     probed: bool = False  # whether the prediction is a probe's, and has yet to be scored
 
-    def job(self, committed: int, guessed: list[int], steps: int) -> DraftJob:
-        """Asks for `steps` tokens to follow the request's first `committed` tokens and then `guessed`."""
+    def job(self, committed: int, assumed: list[int], steps: int) -> DraftJob:
+        """Asks for `steps` tokens to follow the request's first `committed` tokens and then `assumed`."""
         tokens = self.request.sequence.tokens
         keep = min(committed, self.settled)
         if len(self.context) > self.settled:  # Guesses that have come true need not be sent again.
             keep = min(committed, common_prefix(self.context, tokens, self.settled))
-        new = tokens[keep:committed] + guessed
+        new = tokens[keep:committed] + assumed
         self.context[keep:] = new
         self.settled = committed
         self.prediction = self.candidates = NO_DRAFT
         sampling = None if keep else dataclasses.replace(self.request.sampling, skipped=self.cut.skipped)
         if self.cut.stop:
-            new = self.cut.select(tokens, keep, committed) + guessed
+            new = self.cut.select(tokens, keep, committed) + assumed
             keep = self.cut.kept(keep)
         return DraftJob(self.request.id, keep, new, steps, sampling)
 
@@ -56,7 +56,7 @@ class DraftRequestState:
         """
         return self.candidates.tip(self.request.sequence.tokens[self.settled :])
 
-    def first_guess_held(self) -> bool | None:
+    def top1_was_right(self) -> bool | None:
         """Whether the prediction foresaw the one token committed since its context. None in any other case."""
         tokens = self.request.sequence.tokens
         if not self.prediction or common_prefix(self.context, tokens, self.settled) != len(self.context):

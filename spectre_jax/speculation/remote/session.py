@@ -22,12 +22,12 @@ from spectre_jax.speculation.remote.request_state import DraftRequestState, Draf
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 3.0  # A reply is late after this many times its expected duration plus a target step...
+_DEADLINE_FACTOR = 3.0  # A reply is late after this many times its expected duration plus a target step...
 _JITTER_SECONDS = 0.05  # ...plus this much for the two hosts' schedulers.
 _LONGEST_EXPECTED = 4  # target steps for each drafted token
-_FIRST_REST_STEPS, _SHORTEST_REST_SECONDS = 4, 0.1  # for a breaker that has opened
-_TRIAL_ID = 2**64 - 1
-_TRIAL_SAMPLING = SamplingMetadata(SamplingParams(temperature=0), 0)
+_FIRST_COOLDOWN_STEPS, _MIN_COOLDOWN_SECONDS = 4, 0.1  # for a breaker that has opened
+_PROBE_ID = 2**64 - 1
+_PROBE_SAMPLING = SamplingMetadata(SamplingParams(temperature=0), 0)
 
 
 class DraftLink(Protocol):
@@ -42,7 +42,7 @@ class DraftLink(Protocol):
     def context_length(self) -> int:
         """The drafter's."""
 
-    def send(self, order: DraftRequest) -> None:
+    def send(self, request: DraftRequest) -> None:
         """Never blocks, and never raises."""
 
     def receive(self, timeout: float) -> tuple[DraftReply, float] | None:
@@ -50,7 +50,7 @@ class DraftLink(Protocol):
 
 
 @dataclasses.dataclass
-class Tally:
+class RpcStats:
     replies: int = 0
     reply_seconds: float = 0.0  # from order to reply, summed
     drafting_seconds: float = 0.0  # as the drafter reports them
@@ -60,7 +60,7 @@ class Tally:
 
 
 @dataclasses.dataclass(kw_only=True)
-class DrafterStatus(Tally):
+class DrafterStatus(RpcStats):
     address: str
     connected: bool
     breaker: State
@@ -68,20 +68,20 @@ class DrafterStatus(Tally):
 
 
 @dataclasses.dataclass
-class _Pending:
-    order: DraftRequest
+class _PendingRpc:
+    request: DraftRequest
     sent_at: float
     late: bool = False  # Nobody waits for it any more.
     failures: int = 0  # that it has cost the breaker
 
     @functools.cached_property
-    def most_steps(self) -> int:
-        return max([job.steps for job in self.order.jobs])
+    def max_steps(self) -> int:
+        return max([job.steps for job in self.request.jobs])
 
     @functools.cached_property
     def sizes(self) -> list[int]:
         """The tokens that each job sent."""
-        return [len(job.tokens) for job in self.order.jobs]
+        return [len(job.tokens) for job in self.request.jobs]
 
 
 class Session:
@@ -92,10 +92,10 @@ class Session:
     ) -> None:
         self.states: dict[int, DraftRequestState] = {}  # of the requests that stick to this drafter
         self.breaker = Breaker()
-        self.tally = Tally()
+        self.rpc_stats = RpcStats()
         self.rpc_records = collections.deque[RpcRecord](maxlen=REMEMBERED)
         self.draft_steps = Timings(lambda batch: (batch - 1).bit_length())
-        self.tree_steps = Timings(lambda rows: (rows - 1).bit_length())
+        self.tree_steps = Timings(lambda tokens: (tokens - 1).bit_length())
         self.round_trips = Timings()
         self._prefills = PrefillTiming()
         self._link = link
@@ -103,7 +103,7 @@ class Session:
         self._config = config
         self._clock = clock
         self._connection = link.connection
-        self._pending: _Pending | None = None
+        self._pending: _PendingRpc | None = None
         self._round_id = 0
         self._other_load = 0
         if self._connection is None:
@@ -118,7 +118,7 @@ class Session:
         return self.usable and not (self._pending and self._pending.late)
 
     @property
-    def can_order(self) -> bool:
+    def can_send(self) -> bool:
         return self.usable and self._pending is None
 
     @property
@@ -138,7 +138,7 @@ class Session:
 
     def status(self) -> DrafterStatus:
         return DrafterStatus(
-            **dataclasses.asdict(self.tally),
+            **dataclasses.asdict(self.rpc_stats),
             address=self._link.address,
             connected=self._link.connection is not None,
             breaker=self.breaker.state,
@@ -149,7 +149,7 @@ class Session:
         """A request starts afresh if the drafter has forgotten it, or has no room for it."""
         jobs, now = [], self._clock()
         room = max(3, self._link.context_length - 2 * self._config.draft_tokens)
-        for request, committed, guessed, steps in specs:
+        for request, committed, assumed, steps in specs:
             state, length = self.states[request.id], len(request.sequence.tokens)
             too_long = length > room and state.cut.kept(length) > room
             if too_long or not state.context or now > state.sent_at + IDLE_SECONDS:
@@ -157,13 +157,13 @@ class Session:
                 state = self.states[request.id] = DraftRequestState(request, cut)
             state.sent_at = now
             state.probed = probe
-            jobs.append(state.job(committed, guessed, min(steps, request.max_len - length - len(guessed) - 1)))
+            jobs.append(state.job(committed, assumed, min(steps, request.max_len - length - len(assumed) - 1)))
         return jobs
 
-    def order(self, jobs: list[DraftJob], growth: Growth | None = None) -> None:
+    def send(self, jobs: list[DraftJob], growth: Growth | None = None) -> None:
         self._round_id += 1
-        self._pending = _Pending(DraftRequest(self._round_id, jobs, [], growth), self._clock())
-        self._link.send(self._pending.order)
+        self._pending = _PendingRpc(DraftRequest(self._round_id, jobs, [], growth), self._clock())
+        self._link.send(self._pending.request)
 
     def release(self, request_ids: list[int]) -> None:
         """Tells the drafter to forget requests."""
@@ -183,9 +183,9 @@ class Session:
         if self.breaker.state is State.OPEN:  # Its requests are free to move, and come back whole.
             self._pending = None
             self.release(list(self.states))
-            rest = max(_FIRST_REST_STEPS * self._policy.last_step, _SHORTEST_REST_SECONDS)
-            if self._connection is not None and self.breaker.start_trial(self._clock(), rest):
-                self.order([DraftJob(_TRIAL_ID, 0, [0], self._config.draft_tokens, _TRIAL_SAMPLING)])
+            cooldown = max(_FIRST_COOLDOWN_STEPS * self._policy.last_step, _MIN_COOLDOWN_SECONDS)
+            if self._connection is not None and self.breaker.start_probe(self._clock(), cooldown):
+                self.send([DraftJob(_PROBE_ID, 0, [0], self._config.draft_tokens, _PROBE_SAMPLING)])
         if (before is State.CLOSED) != self.usable:
             logger.info("the drafter at %s is %s", self._link.address, "in use" if self.usable else "left to rest")
 
@@ -196,83 +196,83 @@ class Session:
             if received is None:
                 if until >= deadline:
                     pending.late = True
-                    self.tally.late += 1
+                    self.rpc_stats.late += 1
                 # Silence is one failure for each allowance that passes.
-                if self._clock() > pending.sent_at + (pending.failures + 1) * self._allowance(pending):
+                if self._clock() > pending.sent_at + (pending.failures + 1) * self._failure_timeout(pending):
                     pending.failures += 1
                     self.breaker.fail(self._clock())
                 return
-            if received[0].round_id == pending.order.round_id:
+            if received[0].round_id == pending.request.round_id:
                 self._pending = None
-                self._absorb(pending, *received)
+                self._take_reply(pending, *received)
 
-    def _deadline(self, pending: _Pending) -> float:
+    def _deadline(self, pending: _PendingRpc) -> float:
         """How long a round may wait for the reply, from when the order was sent."""
-        jobs, growth, last_step = pending.order.jobs, pending.order.growth, self._policy.last_step
+        jobs, growth, last_step = pending.request.jobs, pending.request.growth, self._policy.last_step
         # Until it is measured, assume that the drafter is no slower than the target.
         step = self.step_seconds(len(jobs), growth.width if growth else 0) or last_step
-        drafting = pending.most_steps * step
+        drafting = pending.max_steps * step
         if growth:
             drafting = min(drafting, max(growth.seconds, growth.least_steps * step))
         expected = drafting + self.round_trips.estimate()
         # One stall must not teach us to sit out the next.
         expected = min(expected, _LONGEST_EXPECTED * self._config.draft_tokens * last_step)
-        return _PATIENCE * (expected + last_step) + _JITTER_SECONDS
+        return _DEADLINE_FACTOR * (expected + last_step) + _JITTER_SECONDS
 
-    def _allowance(self, pending: _Pending) -> float:
+    def _failure_timeout(self, pending: _PendingRpc) -> float:
         """How long the reply may take without blame. Reading prompts is not worth a wait, but is no fault."""
-        if not (unread := self._unread(pending)):
+        if not (unread := self._prefill_tokens(pending)):
             return self._deadline(pending)
         chunk = self._config.prefill_chunk
         as_the_target = -(-unread // chunk) * self._policy.target_steps.last_known(chunk)
-        return self._deadline(pending) + max(as_the_target, _PATIENCE * self._prefills.estimate(unread))
+        return self._deadline(pending) + max(as_the_target, _DEADLINE_FACTOR * self._prefills.estimate(unread))
 
-    def _unread(self, pending: _Pending) -> int:
+    def _prefill_tokens(self, pending: _PendingRpc) -> int:
         return sum([size for size in pending.sizes if size > self._config.draft_tokens])
 
-    def _absorb(self, pending: _Pending, reply: DraftReply, arrived_at: float) -> None:
+    def _take_reply(self, pending: _PendingRpc, reply: DraftReply, arrived_at: float) -> None:
         elapsed, self._other_load = arrived_at - pending.sent_at, reply.load
-        self.tally.replies += 1
-        self.tally.reply_seconds += elapsed
+        self.rpc_stats.replies += 1
+        self.rpc_stats.reply_seconds += elapsed
         if reply.refused:
-            self.tally.refused += 1
+            self.rpc_stats.refused += 1
             self.breaker.open(self._clock())
             return
 
         asked = useless = 0
-        for job in pending.order.jobs:
+        for job in pending.request.jobs:
             state, draft = self.states.get(job.request_id), reply.drafts.get(job.request_id, NO_DRAFT)
             if state and job.request_id in reply.lost:
                 self.states[job.request_id] = DraftRequestState(state.request)
-            elif job.steps and (state or job.request_id == _TRIAL_ID):
+            elif job.steps and (state or job.request_id == _PROBE_ID):
                 asked += 1
                 useless += not (draft.tokens and 0 <= draft.tokens[0] < self._config.vocab_size)
                 if state:
                     state.predict(draft)
                 else:
-                    self.release([_TRIAL_ID])
+                    self.release([_PROBE_ID])
         self._policy.acceptance.record([(1, ())] * useless)
 
-        timely = elapsed <= self._allowance(pending)
+        timely = elapsed <= self._failure_timeout(pending)
         if timely and not 0 < asked == useless:
             self.breaker.succeed()
         elif timely or not pending.failures:
             self.breaker.fail(self._clock())
         self._learn_times(pending, reply, elapsed)
 
-    def _learn_times(self, pending: _Pending, reply: DraftReply, elapsed: float) -> None:
+    def _learn_times(self, pending: _PendingRpc, reply: DraftReply, elapsed: float) -> None:
         drafting, reading = reply.drafting_seconds, reply.reading_seconds
         if not (drafting >= 0 and reading >= 0 and drafting + reading <= elapsed * 1.01):
             drafting = reading = 0.0  # They can't be true, so all of the time counts as the link's.
-        self.tally.drafting_seconds += drafting
-        self.tally.reading_seconds += reading
-        order = pending.order
+        self.rpc_stats.drafting_seconds += drafting
+        self.rpc_stats.reading_seconds += reading
+        order = pending.request
         jobs, width = sum([job.steps > 0 for job in order.jobs]) or 1, order.growth.width if order.growth else 0
         sent = sum(pending.sizes)
         self.rpc_records.append(RpcRecord(pending.sent_at, elapsed, jobs, width, reply.steps, drafting, reading, sent))
         if reply.steps and drafting:
             (self.tree_steps if width else self.draft_steps).record(drafting / reply.steps, jobs * (width or 1))
-        if reading and (unread := self._unread(pending)):
+        if reading and (unread := self._prefill_tokens(pending)):
             self._prefills.record(reading, unread)
         # Queueing at the drafter belongs to the round trip. The one-off cost of reading a prompt does not.
         self.round_trips.record(max(0.0, elapsed - drafting - reading))

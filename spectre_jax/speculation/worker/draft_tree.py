@@ -11,16 +11,16 @@ import operator
 from spectre_jax.core.batch import DraftNode, TopTokens
 from spectre_jax.core.tree import MAX_GROWN, MAX_SENT, ROOT, TokenTree
 
-_WORTH_A_ROW = 0.005  # the chance below which a side branch is not continued
-_WORTH_KEEPING = 0.001
-_CAN_WAIT = 0.8  # discounts a leaf for each level, since a deep one may get its turn in the next round
+_MIN_PROB_TO_EXPAND = 0.005  # the chance below which a side branch is not continued
+_MIN_PROB_TO_KEEP = 0.001
+_DEPTH_DISCOUNT = 0.8  # discounts a leaf for each level, since a deep one may get its turn in the next round
 _BY_PROB = operator.attrgetter("prob")
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class _Node:
     token: int
-    odds: float = 1.0  # the chance of its token, after its parent's
+    token_prob: float = 1.0  # the chance of its token, after its parent's
     prob: float = 1.0  # of the whole path from the root
     depth: int = 0
     ancestors: int = 0  # a bit for the slot of each
@@ -34,7 +34,7 @@ class Advance:
 
     slots: list[int]  # those whose KV is still of use, in the order in which they must now lie
     computed: int  # how many of them now belong to the context
-    surprise: float  # the first guesses that held, less the number that their chances promised
+    calibration_error: float  # the first guesses that held, less the number that their chances promised
 
 
 class GrowingTree:
@@ -57,8 +57,8 @@ class GrowingTree:
         The likeliest path's tip goes first whatever its chance, as in a chain. The rest are the likeliest leaves.
         """
         tip = self._spine()[-1]
-        sides = (n for n in self._leaves if n.prob >= _WORTH_A_ROW and n.depth < depth and n is not tip)
-        chosen = [tip] * (tip.depth < depth) + heapq.nlargest(width, sides, lambda n: n.prob * _CAN_WAIT**n.depth)
+        sides = (n for n in self._leaves if n.prob >= _MIN_PROB_TO_EXPAND and n.depth < depth and n is not tip)
+        chosen = [tip] * (tip.depth < depth) + heapq.nlargest(width, sides, lambda n: n.prob * _DEPTH_DISCOUNT**n.depth)
         self._chosen = chosen[: min(width, MAX_GROWN - self._grown)]
         if all(node.prob < floor for node in self._chosen):
             self._chosen = []
@@ -67,29 +67,31 @@ class GrowingTree:
             for slot, node in enumerate(self._chosen, self._grown)
         ]
 
-    def attach(self, guesses: list[TopTokens]) -> None:
+    def attach(self, top_tokens: list[TopTokens]) -> None:
         """Takes what the model expects after each of the nodes last chosen."""
-        for node, options in zip(self._chosen, guesses, strict=True):
+        for node, options in zip(self._chosen, top_tokens, strict=True):
             node.slot, self._grown = self._grown, self._grown + 1
-            for token, guess in options:
-                odds = min(guess, node.children[-1].odds if node.children else 1.0) if guess >= 0 else 0.0  # NaN too
-                wanted = not node.children or node.prob * odds >= _WORTH_KEEPING
+            for token, prob in options:
+                token_prob = (
+                    min(prob, node.children[-1].token_prob if node.children else 1.0) if prob >= 0 else 0.0
+                )  # NaN too
+                wanted = not node.children or node.prob * token_prob >= _MIN_PROB_TO_KEEP
                 if wanted and all(child.token != token for child in node.children):
-                    node.children.append(_Node(token, odds))
+                    node.children.append(_Node(token, token_prob))
             self._leaves.remove(node)
             self._leaves += _measure_children(node)
 
     def advance(self, tokens: list[int]) -> Advance:
         """Makes the last of `tokens` the root, and keeps what hangs below it."""
-        node, slots, surprise = self._root, [], 0.0
+        node, slots, calibration_error = self._root, [], 0.0
         for token in tokens:
             if node.slot is None:
                 node = _Node(tokens[-1])
                 break
             slots.append(node.slot)
-            surprise += (token == node.children[0].token) - node.children[0].odds
+            calibration_error += (token == node.children[0].token) - node.children[0].token_prob
             node = next((child for child in node.children if child.token == token), None) or _Node(token)
-        return Advance(slots + self._reroot(node), len(slots), surprise)
+        return Advance(slots + self._reroot(node), len(slots), calibration_error)
 
     def draft(self) -> TokenTree:
         """The nodes by falling chance, which puts parents first. The likeliest path is never left out."""
@@ -135,5 +137,5 @@ class GrowingTree:
 def _measure_children(parent: _Node) -> list[_Node]:
     ancestors = parent.ancestors | 1 << (parent.slot or 0)
     for child in parent.children:
-        child.prob, child.depth, child.ancestors = parent.prob * child.odds, parent.depth + 1, ancestors
+        child.prob, child.depth, child.ancestors = parent.prob * child.token_prob, parent.depth + 1, ancestors
     return parent.children

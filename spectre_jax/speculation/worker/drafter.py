@@ -84,32 +84,33 @@ class Drafter:
         counts = self.requests.counts()
         return DraftingStatus(len(counts), sum(counts.values()), self._steps, self._refused)
 
-    def submit(self, target: int, order: DraftRequest, reply: Callable[[DraftReply], None]) -> None:
+    def submit(self, target: int, draft_request: DraftRequest, reply: Callable[[DraftReply], None]) -> None:
         """An order that has jobs gets one reply, unless its target is forgotten first."""
-        for request_id in order.released:
+        for request_id in draft_request.released:
             self.requests.release(target, request_id)
-        if not order.jobs:
+        if not draft_request.jobs:
             return
-        if order.round_id < self._latest_round.get(target, 0):  # It would undo a later one.
-            reply(DraftReply(order.round_id))
+        if draft_request.round_id < self._latest_round.get(target, 0):  # It would undo a later one.
+            reply(DraftReply(draft_request.round_id))
             return
-        self._latest_round[target] = order.round_id
+        self._latest_round[target] = draft_request.round_id
         if target in self._tasks:  # Its target has given up on it.
             self._finish(target)
         if self._own_load() > self._load_limit:
             self._refused += 1
-            reply(DraftReply(order.round_id, refused=True, load=self._load(target)))
+            reply(DraftReply(draft_request.round_id, refused=True, load=self._load(target)))
             return
         now = self._clock()
         moves: list[Move] = []
         synced = {
-            job.request_id: self.requests.sync(target, job, now, moves, grows=bool(order.growth)) for job in order.jobs
+            job.request_id: self.requests.sync(target, job, now, moves, grows=bool(draft_request.growth))
+            for job in draft_request.jobs
         }
         self._runner.move(moves)
         lost = frozenset(request_id for request_id, request in synced.items() if request is None)
         todo = [request for request in synced.values() if request]
-        growing = [request for request in todo if order.growth and request.steps]
-        self._tasks[target] = _Task(order.round_id, reply, todo, lost, order.growth, now, growing)
+        growing = [request for request in todo if draft_request.growth and request.steps]
+        self._tasks[target] = _Task(draft_request.round_id, reply, todo, lost, draft_request.growth, now, growing)
 
     def forget(self, target: int) -> None:
         """Drops all that a target has left behind."""
@@ -147,9 +148,9 @@ class Drafter:
         for target, task in self._tasks.items():
             wanted = [request for request in task.todo if self._needs_work(request)]
             wanted = wanted[: self._config.max_running - len(batch)]
-            spare = {*batch, *wanted}
+            protected = {*batch, *wanted}
             for request in wanted:
-                if self.requests.reserve(request, spare):
+                if self.requests.reserve(request, protected):
                     batch.append(request)
                 elif target == turn:
                     task.todo.remove(request)
@@ -227,7 +228,7 @@ def grow(
     for request, growth, steps_taken in jobs:
         tree = request.tree = request.tree or GrowingTree(request.sequence.tokens[-1])
         width = max(1, min(growth.width - own_load, runner.scheduler_config.scored_rows // len(jobs)))
-        if not requests.reserve_spare(request, width - 1):
+        if not requests.reserve_branches(request, width - 1):
             width = 1
         nodes = tree.choose(width, request.depth, growth.floor if steps_taken >= growth.least_steps else 0.0)
         request.steps = request.steps - 1 if nodes else 0
@@ -236,9 +237,9 @@ def grow(
                 Expansion(request.sequence, request.sampling, requests.logit_scale(request.target), nodes)
             )
             served.append((request, tree))
-    guesses = iter(runner.grow(expansions) if expansions else ())
+    top_tokens = iter(runner.grow(expansions) if expansions else ())
     for expansion, (_, tree) in zip(expansions, served, strict=True):
-        tree.attach(list(itertools.islice(guesses, len(expansion.nodes))))
+        tree.attach(list(itertools.islice(top_tokens, len(expansion.nodes))))
     return [request for request, _ in served]
 
 

@@ -15,7 +15,7 @@ from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.scheduler.page_pool import PagePool
 from spectre_jax.speculation.worker.draft_tree import GrowingTree
 
-_MOST_FOR_A_TARGET = 2048  # Past this, its longest unused request is forgotten.
+_MAX_REQUESTS_PER_TARGET = 2048  # Past this, its longest unused request is forgotten.
 _SHARPENING = 0.05  # how far one surprise moves a target's sharpness
 # A batch's surprises all come before the new sharpness has any effect, so in full they would make it swing.
 _MOST_VOTES = 4  # requests' worth of surprise in a round
@@ -99,20 +99,20 @@ class DraftStates:
         sequence.tokens[job.keep :], request.context_len, request.used_at = new, length, now
         self._pool.publish(sequence, job.keep)
         request.depth = request.steps = min(job.steps, MAX_DRAFT_STEPS, self._config.context_length - length)
-        if len(held) > _MOST_FOR_A_TARGET:
+        if len(held) > _MAX_REQUESTS_PER_TARGET:
             self.release(target, next(iter(held)))
         return request
 
     def holds(self, request: DraftState) -> bool:
         return self._held.get(request.target, collections.OrderedDict()).get(request.request_id) is request
 
-    def reserve(self, request: DraftState, spare: Collection[DraftState]) -> bool:
-        """Finds pages for its context and steps, if need be from requests that are not in `spare`."""
+    def reserve(self, request: DraftState, protected: Collection[DraftState]) -> bool:
+        """Finds pages for its context and steps, if need be from requests that are not in `protected`."""
         sequence = request.sequence
         if not sequence.pages:
             self._pool.reuse_prefix(sequence)
         if shortfall := self._pool.shortfall(sequence, request.slots):
-            self.evict(shortfall, spare, request.target)
+            self.evict(shortfall, protected, request.target)
         return self._pool.reserve(sequence, request.slots)
 
     def skip_cached(self, request: DraftState) -> bytes | None:
@@ -136,15 +136,15 @@ class DraftStates:
         request.sequence.computed += tokens
         self._pool.publish(request.sequence, request.settled)
 
-    def reserve_spare(self, request: DraftState, branches: int) -> bool:
+    def reserve_branches(self, request: DraftState, branches: int) -> bool:
         """Finds pages for branches, which are worth nobody's eviction."""
         most = self._config.pages_per_sequence * self._config.page_size
         return self._pool.reserve(request.sequence, min(request.slots + branches, most))
 
-    def evict(self, pages: int, spare: Collection[DraftState] = (), for_target: int | None = None) -> bool:
+    def evict(self, pages: int, protected: Collection[DraftState] = (), for_target: int | None = None) -> bool:
         """Frees so many pages, or none if it can't. The requests' tokens stay, so their targets needn't know."""
         candidates = {
-            target: [request for request in held.values() if request.sequence.pages and request not in spare]
+            target: [request for request in held.values() if request.sequence.pages and request not in protected]
             for target, held in self._held.items()
         }
         # A request that can't fit asks in every round, so the usual refusal must be quick.
@@ -200,14 +200,14 @@ class DraftStates:
         """Keeps the KV of the path that `tokens` took through the tree, and of all below it."""
         advance, (least, most) = tree.advance(tokens), _SHARPNESS_RANGE
         vote = min(1.0, _MOST_VOTES / len(self._held[request.target]))
-        logit_scale = self.logit_scale(request.target) * math.exp(_SHARPENING * vote * advance.surprise)
+        logit_scale = self.logit_scale(request.target) * math.exp(_SHARPENING * vote * advance.calibration_error)
         self._logit_scale[request.target] = min(max(logit_scale, least), most)
-        moves = _close_up(request.sequence, advance.slots, self._config.page_size)
+        moves = _compaction_moves(request.sequence, advance.slots, self._config.page_size)
         request.sequence.computed += advance.computed
         return moves
 
 
-def _close_up(sequence: PagedSequence, kept: list[int], page_size: int) -> list[Move]:
+def _compaction_moves(sequence: PagedSequence, kept: list[int], page_size: int) -> list[Move]:
     """The moves that put a tree's `kept` slots side by side. They count from the sequence's first uncomputed token."""
 
     def cache_slot(slot: int) -> int:

@@ -23,8 +23,8 @@ from spectre_jax.weights.checkpoint import read_config
 
 class Step(NamedTuple):
     kind: str  # "prefill" or "decode"; on a drafter "chain" or "tree"; and for a local source "extend" or "draft"
-    rows: int  # after padding
-    sampled: int
+    tokens: int  # after padding
+    logit_rows: int
     sequences: int
     context: int  # their mean
 
@@ -48,21 +48,21 @@ def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost]:
     scheduler_config = SchedulerConfig(0, context, 16, 1 << 16, running, table.prefill_chunk, draft_tokens, buckets)
 
     def target(step: Step) -> float:
-        return _look_up((step.kind == "prefill" and table.prefill) or table.decode, step.rows)
+        return _look_up((step.kind == "prefill" and table.prefill) or table.decode, step.tokens)
 
     def drafter(step: Step) -> float:
-        chain = _look_up(table.chain or table.tree, step.rows)
+        chain = _look_up(table.chain or table.tree, step.tokens)
         if step.kind == "prefill":
-            return max(table.read_token * step.rows, _look_up(table.chain or table.tree, 1))
-        return _look_up(table.tree, step.rows) if step.kind == "tree" and table.tree else chain
+            return max(table.read_token * step.tokens, _look_up(table.chain or table.tree, 1))
+        return _look_up(table.tree, step.tokens) if step.kind == "tree" and table.tree else chain
 
     return Cost(scheduler_config, target), Cost(dataclasses.replace(scheduler_config, drafts=True), drafter)
 
 
-def _look_up(seconds: Mapping[int, float], rows: int) -> float:
+def _look_up(seconds: Mapping[int, float], tokens: int) -> float:
     """Between two measured sizes time is taken to be linear, and past the last, proportional."""
     sizes = sorted(seconds)
-    return float(np.interp(rows, sizes, [seconds[size] for size in sizes])) * max(1.0, rows / sizes[-1])
+    return float(np.interp(tokens, sizes, [seconds[size] for size in sizes])) * max(1.0, tokens / sizes[-1])
 
 
 def from_roofline(
@@ -93,7 +93,9 @@ def _pass_seconds(model: Decoder, device: Hardware, efficiency: float, overhead:
     workload = Workload(model, device)
 
     def seconds(step: Step) -> float:
-        bounds = workload.seconds(sequences=step.sequences, nodes=step.rows, sampled=step.sampled, context=step.context)
+        bounds = workload.seconds(
+            sequences=step.sequences, nodes=step.tokens, sampled=step.logit_rows, context=step.context
+        )
         return overhead + max(bounds.values()) / efficiency
 
     return seconds
@@ -111,6 +113,6 @@ def _head_seconds(head: Head, device: Hardware, efficiency: float, layer_overhea
     def seconds(step: Step) -> float:
         if step.kind != "extend":
             return draft(step)
-        return layer_overhead + max(reading, 2 * weights * step.rows / device.flops) / efficiency
+        return layer_overhead + max(reading, 2 * weights * step.tokens / device.flops) / efficiency
 
     return seconds

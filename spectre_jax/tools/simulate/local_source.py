@@ -9,7 +9,7 @@ from spectre_jax.core.tree import MAX_DRAFT, ROOT, TokenTree
 
 
 class _Node(NamedTuple):
-    negated_chance: float
+    negated_prob: float
     number: int
     token: int
     parent: int
@@ -23,12 +23,12 @@ def grow_tree(guess: Callable[[int, int], TopTokens], root: int, *, depth: int, 
         first = len(nodes)
         for above in frontier:
             for token, prob in guess(level, above.token)[:fan]:
-                nodes.append(_Node(above.negated_chance * prob, len(nodes), token, above.number))
+                nodes.append(_Node(above.negated_prob * prob, len(nodes), token, above.number))
         frontier = heapq.nsmallest(width, nodes[first:])
-    kept = [node for node in sorted(nodes)[:MAX_DRAFT] if node.negated_chance < 0]
+    kept = [node for node in sorted(nodes)[:MAX_DRAFT] if node.negated_prob < 0]
     ranks = {ROOT: ROOT} | {node.number: rank for rank, node in enumerate(kept)}
     return TokenTree(
         tuple(node.token for node in kept),
         tuple(ranks[node.parent] for node in kept),
-        tuple(-node.negated_chance for node in kept),
+        tuple(-node.negated_prob for node in kept),
     )

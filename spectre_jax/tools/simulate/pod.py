@@ -106,8 +106,8 @@ class Pod:
         if overrides:
             config = runner.scheduler_config
             policy = ModePolicy(overrides, config)
-            for rows in config.buckets:  # As a warm-up times them: with no context.
-                policy.target_steps.seed(layout.target.seconds(Step("decode", rows, rows, 0, 0)), rows)
+            for tokens in config.buckets:  # As a warm-up times them: with no context.
+                policy.target_steps.seed(layout.target.seconds(Step("decode", tokens, tokens, 0, 0)), tokens)
             if policy.local:
                 for requests in config.local_buckets:
                     policy.local.passes.seed(runner.local_pass_seconds(requests), requests)

@@ -57,18 +57,18 @@ def record(
     )
     with contextlib.closing(build_engine(options.draft_model, own, draft_address=("127.0.0.1", 0))) as drafter:
         answers = [
-            _guess_along(drafter.loop.engine, prompt, outputs[seed], SamplingMetadata(each, seed, len(prompt)))
+            _record_top_tokens(drafter.loop.engine, prompt, outputs[seed], SamplingMetadata(each, seed, len(prompt)))
             for seed, (prompt, each) in enumerate(jobs)
         ]
     source = f"{model} drafted by {options.draft_model}, at temperature {params.temperature:g}"
     return Trace(format=1, source=source, answers=answers)
 
 
-def _guess_along(idle: Engine, prompt: list[int], output: list[int], sampling: SamplingMetadata) -> Answer:
+def _record_top_tokens(idle: Engine, prompt: list[int], output: list[int], sampling: SamplingMetadata) -> Answer:
     """The answer goes through the drafter as trees without branches."""
     runner, config = idle.runner, idle.runner.scheduler_config
     tokens = [min(token, config.vocab_size - 1) for token in prompt + output]
-    sequence, guesses = PagedSequence(tokens), list[TopTokens]()
+    sequence, top_tokens = PagedSequence(tokens), list[TopTokens]()
     idle.pool.reserve(sequence, len(tokens))
     while unread := min(config.prefill_chunk, len(prompt) - 1 - sequence.computed):
         runner.prefill({sequence: unread})
@@ -76,8 +76,8 @@ def _guess_along(idle: Engine, prompt: list[int], output: list[int], sampling: S
     while path := tokens[sequence.computed : -1][: min(config.scored_rows, MAX_NODES)]:
         sequence.tokens = tokens[: sequence.computed + 1]
         nodes = [DraftNode(token, depth, depth, (2 << depth) - 1) for depth, token in enumerate(path)]
-        guesses += runner.grow([Expansion(sequence, sampling, 1.0, nodes)])
+        top_tokens += runner.grow([Expansion(sequence, sampling, 1.0, nodes)])
         sequence.computed += len(path)
     idle.pool.roll_back(sequence, 0)
-    rounded = [[(token, round(prob, 6)) for token, prob in each] for each in guesses]
+    rounded = [[(token, round(prob, 6)) for token, prob in each] for each in top_tokens]
     return Answer(prompt=prompt, output=output, guesses=rounded)

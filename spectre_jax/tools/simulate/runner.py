@@ -21,7 +21,7 @@ class Model(Protocol):
 
     def next_token(self, sampling: SamplingMetadata, position: int, previous: int) -> int: ...
 
-    def guesses(self, sampling: SamplingMetadata, position: int, previous: int, logit_scale: float) -> TopTokens: ...
+    def top_tokens(self, sampling: SamplingMetadata, position: int, previous: int, logit_scale: float) -> TopTokens: ...
 
 
 @dataclasses.dataclass
@@ -111,15 +111,17 @@ class SimulatedRunner:
         for sequence, sampling, steps in jobs:
             tokens, first = sequence.tokens[-1:], len(sequence.tokens) + sampling.skipped
             for position in range(first, first + steps):
-                tokens.append(self.model.guesses(sampling, position, tokens[-1], 1.0)[0][0])
+                tokens.append(self.model.top_tokens(sampling, position, tokens[-1], 1.0)[0][0])
             drafts.append(tokens[1:])
         return drafts
 
     def grow(self, expansions: list[Expansion]) -> list[TopTokens]:
-        rows = sum(len(expansion.nodes) for expansion in expansions)
-        self._run("tree", [expansion.sequence for expansion in expansions], rows, rows)
+        num_tokens = sum(len(expansion.nodes) for expansion in expansions)
+        self._run("tree", [expansion.sequence for expansion in expansions], num_tokens, num_tokens)
         return [
-            self.model.guesses(sampling, len(sequence.tokens) + sampling.skipped + node.depth, node.token, logit_scale)
+            self.model.top_tokens(
+                sampling, len(sequence.tokens) + sampling.skipped + node.depth, node.token, logit_scale
+            )
             for sequence, sampling, logit_scale, nodes in expansions
             for node in nodes
         ]
@@ -148,7 +150,7 @@ class SimulatedRunner:
 
         def tree(request: Request, known: list[int]) -> TokenTree:
             def guess(depth: int, token: int) -> TopTokens:
-                return self.model.guesses(request.sampling, len(known) + depth, token, local.logit_scale)
+                return self.model.top_tokens(request.sampling, len(known) + depth, token, local.logit_scale)
 
             depth = min(steps, proposal.max_depth, request.max_len - len(known) - 1)
             return grow_tree(guess, known[-1], depth=depth, width=config.local_width(count), fan=proposal.max_fan)
@@ -156,20 +158,26 @@ class SimulatedRunner:
         return [tree(request, tokens[request]) for request in requests]
 
     def _local_step(self, contexts: list[int], count: int) -> Step:
-        rows, sampled = self.scheduler_config.local_pass_size(count)
-        return Step("draft", rows, sampled, len(contexts), sum(contexts) // len(contexts))
+        num_tokens, logit_rows = self.scheduler_config.local_pass_size(count)
+        return Step("draft", num_tokens, logit_rows, len(contexts), sum(contexts) // len(contexts))
 
-    def _queue_extend(self, contexts: list[int], rows: int) -> None:
+    def _queue_extend(self, contexts: list[int], num_tokens: int) -> None:
         assert self.cost.local_seconds
-        step = Step("extend", self.scheduler_config.bucket(rows), 0, len(contexts), sum(contexts) // len(contexts))
+        step = Step(
+            "extend", self.scheduler_config.bucket(num_tokens), 0, len(contexts), sum(contexts) // len(contexts)
+        )
         self._occupy(self.cost.local_seconds(step))
 
-    def _run(self, kind: str, sequences: Iterable[PagedSequence], rows: int, sampled: int, times: int = 1) -> None:
-        self._queue(kind, [sequence.computed for sequence in sequences], rows, sampled, times)
+    def _run(
+        self, kind: str, sequences: Iterable[PagedSequence], num_tokens: int, logit_rows: int, times: int = 1
+    ) -> None:
+        self._queue(kind, [sequence.computed for sequence in sequences], num_tokens, logit_rows, times)
         self._world.sleep_until(self._free_at)
 
-    def _queue(self, kind: str, contexts: list[int], rows: int, sampled: int, times: int = 1) -> None:
-        step = Step(kind, self.scheduler_config.bucket(rows), sampled, len(contexts), sum(contexts) // len(contexts))
+    def _queue(self, kind: str, contexts: list[int], num_tokens: int, logit_rows: int, times: int = 1) -> None:
+        step = Step(
+            kind, self.scheduler_config.bucket(num_tokens), logit_rows, len(contexts), sum(contexts) // len(contexts)
+        )
         self._occupy(times * self.cost.seconds(step))
 
     def _occupy(self, seconds: float) -> None:

@@ -66,7 +66,7 @@ def _reroot(
     if (tip := tree.tip(committed[offered.base :])) is None:
         return None
     max_depth = min(proposal.max_depth, offered.request.max_len - len(committed) - 1, MAX_DEPTH - lag)
-    tip_chance = tree.probs[tip] if tree.probs and tip != ROOT else 1.0
+    tip_prob = tree.probs[tip] if tree.probs and tip != ROOT else 1.0
     kept = {tip: (ROOT, 0)}  # each node's new number and its depth
     children = collections.Counter[int]()
     tokens: list[int] = []
@@ -81,6 +81,6 @@ def _reroot(
             kept[node] = (len(tokens), depth + 1)
             tokens.append(tree.tokens[node])
             parents.append(number)
-            prob = tree.probs[node] / max(tip_chance, 1e-30) if tree.probs else offered.hit_rate ** len(tokens)
+            prob = tree.probs[node] / max(tip_prob, 1e-30) if tree.probs else offered.hit_rate ** len(tokens)
             probs.append(min(prob, probs[-1] if probs else 1.0))
     return TokenTree(tuple(tokens), tuple(parents), tuple(probs))

@@ -45,8 +45,8 @@ class SimulatedLink:
         self._one_way = round_trip / 2
         self._replies = Mailbox[tuple[DraftReply, float]](world)
 
-    def send(self, order: DraftRequest, delay: float = 0.0) -> None:
-        submit = functools.partial(self.server.engine.drafter.submit, self._target, order, self.reply)
+    def send(self, request: DraftRequest, delay: float = 0.0) -> None:
+        submit = functools.partial(self.server.engine.drafter.submit, self._target, request, self.reply)
         self.server.inbox.put(submit, self._one_way + delay)
 
     def reply(self, reply: DraftReply, delay: float = 0.0) -> None:

@@ -15,8 +15,8 @@ from spectre_jax.core.tree import MAX_FAN
 from spectre_jax.tools.bench.files import read_model
 
 _Token = Annotated[int, pydantic.Field(ge=0, lt=1 << 30)]
-_Guess = tuple[_Token, Annotated[float, pydantic.Field(ge=0, le=1.001)]]
-_NEXT_GUESS = 0.45  # the chance that a later guess is right, if none before it was; about SmolLM2's
+_TokenAndProb = tuple[_Token, Annotated[float, pydantic.Field(ge=0, le=1.001)]]
+_RUNNER_UP_RATE = 0.45  # the chance that a later guess is right, if none before it was; about SmolLM2's
 _ASSUMED_VOCAB = 100_000
 
 
@@ -24,7 +24,7 @@ class Answer(pydantic.BaseModel):
     prompt: list[_Token] = pydantic.Field(min_length=1)
     output: list[_Token] = pydantic.Field(min_length=2)
     # For each token of `output`, the drafter's likeliest tokens and their chances, given all that came before.
-    guesses: list[Annotated[list[_Guess], pydantic.Field(min_length=1, max_length=MAX_FAN)]]
+    guesses: list[Annotated[list[_TokenAndProb], pydantic.Field(min_length=1, max_length=MAX_FAN)]]
 
     @pydantic.model_validator(mode="after")
     def _guesses_each_token(self) -> Self:
@@ -49,7 +49,10 @@ class Trace(pydantic.BaseModel):
         Real traces do better on both counts, by prompt lookup and by spending nodes where the drafter is in doubt.
         """
         draw = random.Random(0)
-        probs = [acceptance, *((1 - acceptance) * _NEXT_GUESS * (1 - _NEXT_GUESS) ** n for n in range(MAX_FAN - 1))]
+        probs = [
+            acceptance,
+            *((1 - acceptance) * _RUNNER_UP_RATE * (1 - _RUNNER_UP_RATE) ** n for n in range(MAX_FAN - 1)),
+        ]
 
         def answer() -> Answer:
             tokens = draw.choices(range(MAX_FAN, _ASSUMED_VOCAB), k=prompt_tokens + new_tokens)
@@ -72,8 +75,8 @@ class Trace(pydantic.BaseModel):
 
     @property
     def vocab_size(self) -> int:
-        guessed = max(token for answer in self.answers for guesses in answer.guesses for token, _ in guesses)
-        return 1 + max(guessed, *(max(answer.prompt + answer.output) for answer in self.answers))
+        drafted = max(token for answer in self.answers for guesses in answer.guesses for token, _ in guesses)
+        return 1 + max(drafted, *(max(answer.prompt + answer.output) for answer in self.answers))
 
 
 class Replay:
@@ -88,20 +91,20 @@ class Replay:
         answer = self._answer(sampling)
         return answer.output[position - len(answer.prompt)]
 
-    def guesses(self, sampling: SamplingMetadata, position: int, previous: int, logit_scale: float) -> TopTokens:
+    def top_tokens(self, sampling: SamplingMetadata, position: int, previous: int, logit_scale: float) -> TopTokens:
         """Off the answer's path nothing was recorded. There the chances are another position's, and no guess holds."""
         answer = self._answer(sampling)
         index = position - len(answer.prompt)
         if index < len(answer.output) and previous == (answer.output[index - 1] if index else answer.prompt[-1]):
-            return _sharpened(answer.guesses[index], logit_scale)
+            return _rescaled(answer.guesses[index], logit_scale)
         borrowed = answer.guesses[(31 * position + previous) % len(answer.guesses)]
-        return _sharpened(list(enumerate((prob for _, prob in borrowed), self._unused_token)), logit_scale)
+        return _rescaled(list(enumerate((prob for _, prob in borrowed), self._unused_token)), logit_scale)
 
     def _answer(self, sampling: SamplingMetadata) -> Answer:
         return self._answers[sampling.seed % len(self._answers)]
 
 
-def _sharpened(guesses: TopTokens, logit_scale: float) -> TopTokens:
+def _rescaled(guesses: TopTokens, logit_scale: float) -> TopTokens:
     """The chance that the guesses leave over is taken to lie on tokens half as likely as the last."""
     probs = [max(prob, 1e-9) for _, prob in guesses]
     others = max(0.0, 1 - sum(probs)) * (probs[-1] / 2) ** (logit_scale - 1)

@@ -8,7 +8,7 @@ from tests.support.simulation import Simulation, plain_decoding
 def contexts(simulation):
     """The first request's context after each job, worked out from the orders as the .proto describes."""
     context = []
-    for job in (job for order in simulation.link.orders for job in order.jobs):
+    for job in (job for order in simulation.link.sent for job in order.jobs):
         context = context[: job.keep] + job.tokens
         yield context
 

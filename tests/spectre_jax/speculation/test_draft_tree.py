@@ -10,7 +10,7 @@ from spectre_jax.core.tree import MAX_GROWN, MAX_SENT
 from spectre_jax.speculation.worker.draft_tree import GrowingTree
 
 
-def guesses(path):
+def top_tokens(path):
     rng = random.Random(str(path))
     weights = sorted((rng.random() ** 2 for _ in range(3)), reverse=True)
     return [
@@ -19,7 +19,7 @@ def guesses(path):
 
 
 def prob(context, path):
-    return math.prod(dict(guesses(context + path[:at]))[token] for at, token in enumerate(path))
+    return math.prod(dict(top_tokens(context + path[:at]))[token] for at, token in enumerate(path))
 
 
 def paths(tree):
@@ -39,7 +39,7 @@ class Model:
             self.slots += [node.token for node in nodes]
             seen = [tuple(token for slot, token in enumerate(self.slots) if node.mask >> slot & 1) for node in nodes]
             assert [len(path) - 1 for path in seen] == [node.depth for node in nodes]
-            self.tree.attach([guesses(self.context[:-1] + path) for path in seen])
+            self.tree.attach([top_tokens(self.context[:-1] + path) for path in seen])
         return self.tree.draft()
 
     def commit(self, tokens):
@@ -52,7 +52,7 @@ class Model:
 def test_first_nodes_of_a_draft_are_the_likeliest_of_all_paths():
     every = [()]
     for path in every:
-        every += [(*path, token) for token, _ in guesses((0, *path))] if len(path) < 6 else []
+        every += [(*path, token) for token, _ in top_tokens((0, *path))] if len(path) < 6 else []
     best = sorted(every[1:], key=lambda path: -prob((0,), path))
     assert paths(Model().grow(8, width=8, depth=6))[:15] == best[:15]
 
@@ -60,7 +60,7 @@ def test_first_nodes_of_a_draft_are_the_likeliest_of_all_paths():
 def test_width_of_one_runs_the_greedy_chain():
     chain = (0,)
     for _ in range(6):
-        chain += (guesses(chain)[0][0],)
+        chain += (top_tokens(chain)[0][0],)
     assert Model().grow(6, width=1).spine() == list(chain[1:])
 
 

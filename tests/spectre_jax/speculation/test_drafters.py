@@ -37,22 +37,22 @@ def test_breaker_opens_after_three_failures_in_a_row():
 def test_rest_doubles_up_to_a_limit_until_the_drafter_has_proved_itself():
     breaker, seconds = Breaker(), itertools.count()
 
-    def rest():
+    def cooldown():
         breaker.open(start := next(seconds))
-        return next(now for now in seconds if breaker.start_trial(now, 1)) - start
+        return next(now for now in seconds if breaker.start_probe(now, 1)) - start
 
-    assert [rest() for _ in range(7)] == [1, 2, 4, 8, 16, 32, 32]
+    assert [cooldown() for _ in range(7)] == [1, 2, 4, 8, 16, 32, 32]
     breaker.succeed()
-    assert rest() == 32
+    assert cooldown() == 32
     for _ in range(16):
         breaker.succeed()
-    assert rest() == 1
+    assert cooldown() == 1
 
 
 def test_requests_spread_evenly_and_stick():
     simulation = Simulation("ordinary", drafters=3, batch=12).fill()
     simulation.rate(60)
-    asked = [{job.request_id for order in link.orders for job in order.jobs} for link in simulation.links]
+    asked = [{job.request_id for order in link.sent for job in order.jobs} for link in simulation.links]
     assert [len(ids) for ids in asked] == holdings(simulation) == [4, 4, 4]
     assert set().union(*asked) == set(range(12))
 
@@ -93,6 +93,6 @@ def test_only_drafter_that_fails_is_seldom_asked_and_never_waited_for(mode, faul
     simulation.rate(10)
     FAULTS[fault](simulation.link)
     simulation.rate(30)
-    simulation.link.orders.clear()
+    simulation.link.sent.clear()
     assert simulation.rate(300) == pytest.approx(4)
-    assert sum(bool(order.jobs) for order in simulation.link.orders) < 10
+    assert sum(bool(order.jobs) for order in simulation.link.sent) < 10

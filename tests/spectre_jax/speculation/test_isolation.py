@@ -66,8 +66,8 @@ prompts = st.lists(st.sampled_from([1, 2, *COMMON]), min_size=1, max_size=12)
 def test_another_clients_output_changes_no_draft(heads, shared_tail, salts, seeds, together):
     """The second client guesses the first one's secrets in one world, and is wrong about all of them in the other."""
     first, second = (head + shared_tail for head in heads)
-    guesses = text(seeds[0], 100) + text(seeds[1], 300)
-    worlds = [[(first, salts[0], text(seeds[0], secrets)), (second, salts[1], guesses)] for secrets in (100, 500)]
+    top_tokens = text(seeds[0], 100) + text(seeds[1], 300)
+    worlds = [[(first, salts[0], text(seeds[0], secrets)), (second, salts[1], top_tokens)] for secrets in (100, 500)]
     (right, right_outputs, _), (wrong, wrong_outputs, _) = (serve(jobs, together=together) for jobs in worlds)
     assert right[1]
     assert right[1] == wrong[1]

@@ -68,7 +68,7 @@ def test_silent_drafter_costs_one_deadline_and_is_used_again(mode):
     answer, simulation.link.tamper = simulation.link.tamper, lambda reply: []
     simulation.rate(3)
     assert simulation.rate(15) == pytest.approx(4)
-    assert simulation.sessions[0].tally.late == 1
+    assert simulation.sessions[0].rpc_stats.late == 1
     simulation.link.tamper = answer
     simulation.rate(30)
     assert simulation.rate(50) > 0.8 * healthy
@@ -78,7 +78,7 @@ def test_orders_carry_only_new_tokens():
     simulation = Simulation("ordinary")
     simulation.add(range(100), 200)
     simulation.rate(40)
-    sizes = [len(job.tokens) for order in simulation.link.orders for job in order.jobs]
+    sizes = [len(job.tokens) for order in simulation.link.sent for job in order.jobs]
     assert sum(sizes[:7]) == 100  # The prompt, a chunk at a time.
     assert max(sizes[7:]) <= 4
 
@@ -99,5 +99,5 @@ def test_drafter_that_keeps_slowing_does_not_lengthen_the_wait_without_limit():
     delays = (0.001 * 1.1**count for count in itertools.count())
     simulation.link.tamper = lambda reply: [(reply, next(delays))]
     slowest = min(simulation.rate(1) for _ in range(600))
-    assert simulation.sessions[0].tally.late
+    assert simulation.sessions[0].rpc_stats.late
     assert 4 / slowest < 2 * (3 * (16 + 1) * 0.02 + 0.05)  # two waits of the longest deadline

@@ -117,7 +117,7 @@ def test_any_mix_of_arrivals_aborts_stops_preemption_and_late_drafts_gives_plain
         for engine in (target, simulation.drafter):
             assert engine.pool.free_pages == engine.pool.num_pages
         stats = simulation.stats
-        seen.update(overlapped=stats.overlapped, accepted=stats.accepted, late=simulation.sessions[0].tally.late)
+        seen.update(overlapped=stats.overlapped, accepted=stats.accepted, late=simulation.sessions[0].rpc_stats.late)
         seen.update(preempted=target.scheduler.preemptions, aborted=len(aborted))
 
     run()

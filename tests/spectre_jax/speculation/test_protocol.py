@@ -41,7 +41,7 @@ def storm(simulation, rng):
     """Requests come and go on both sides while everything fails. Returns those that were aborted."""
     target, aborted = simulation.target, set()
     for link in simulation.links:
-        link.tamper, link.tamper_order = unreliable(rng, garbler(rng)), unreliable(rng)
+        link.tamper, link.tamper_request = unreliable(rng, garbler(rng)), unreliable(rng)
     for step in range(200):
         link = rng.choice(simulation.links)
         if rng.random() < 0.2:
@@ -62,7 +62,7 @@ def storm(simulation, rng):
 def calm(simulation):
     """Mends the links, and waits until all work is done and whatever was abandoned has expired."""
     for link in simulation.links:
-        link.tamper = link.tamper_order = deliver
+        link.tamper = link.tamper_request = deliver
         link.connection = link.connection or 1
     simulation.rate(400)
     for link in simulation.links:
@@ -107,7 +107,7 @@ def test_tokens_and_pages_survive_any_mix_of_faults_and_speculation_resumes(mode
         seen.update(preempted=simulation.target.scheduler.preemptions)
         seen.update(drafted=simulation.stats.wanted_drafts - simulation.stats.rolled_back)
         for session in simulation.sessions:
-            seen.update(late=session.tally.late, refused=session.tally.refused)
+            seen.update(late=session.rpc_stats.late, refused=session.rpc_stats.refused)
         assert resumes(simulation), seed
     assert min(seen.values()) > 10, seen
 
@@ -122,7 +122,7 @@ def test_drafter_that_lost_a_request_is_sent_it_again():
 
 def test_request_whose_finish_message_was_lost_expires():
     simulation = Simulation("ordinary")
-    simulation.link.tamper_order = lambda order: deliver(order) if order.jobs else []
+    simulation.link.tamper_request = lambda order: deliver(order) if order.jobs else []
     simulation.add(range(9), 20)
     pool, held = simulation.drafter.pool, []
     for seconds in (IDLE_SECONDS / 2, IDLE_SECONDS):

@@ -12,8 +12,8 @@ from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.speculation.policy.estimates import Timings
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode, better_mode
-from spectre_jax.speculation.policy.tuner import Measures, Overrides, Shape, cost_model, tune, usable_shares
-from spectre_jax.tools.simulate.trace import _sharpened
+from spectre_jax.speculation.policy.tuner import Measurements, Overrides, Shape, cost_model, tune, usable_shares
+from spectre_jax.tools.simulate.trace import _rescaled
 from tests.support.simulation import PAPER, MadeUpModel, Simulation
 
 CONFIG = SchedulerConfig(1000, 4096, 16, 4096, 16, 128, 8, (1, 2, 4, 8, 16, 32, 64, 128))
@@ -46,8 +46,8 @@ def simulate(mode, overrides, step, requests, acceptance=0.77, draft_share=0.1):
 
 def test_papers_threshold_is_the_special_case_without_branches():
     """The paper's example: γ = 4, L = 3, T_D = 2 ms and T_T = 30 ms give r* = 0.25, where someone always waits."""
-    known = Measures(4096, [0.8, 0.7, 0.5], 1.0, lambda _: 0.030, lambda _: 0.002, 0.0)
-    assert cost_model(Shape(4, 0), known, PAPER).threshold == pytest.approx(0.25)
+    measured = Measurements(4096, [0.8, 0.7, 0.5], 1.0, lambda _: 0.030, lambda _: 0.002, 0.0)
+    assert cost_model(Shape(4, 0), measured, PAPER).threshold == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize(
@@ -72,13 +72,13 @@ def test_pinned_shape_is_what_gets_verified():
     assert max(map(len, drafts)) == 5
     assert max(len(path) for draft in drafts for path in draft.paths()) == 3
     assert max(count for draft in drafts for count in collections.Counter(draft.parents).values()) == 2
-    assert max(order.growth.width for order in simulation.link.orders) == 4
+    assert max(order.growth.width for order in simulation.link.sent) == 4
 
 
 def test_drafts_shrink_as_the_batch_grows():
     probs = [0.8**rank for rank in range(1, 32)]
-    known = Measures(1, probs, 1.0, cpu, lambda _: 0.01, 0.0)
-    sizes = [tune(dataclasses.replace(known, batch=n), CONFIG, Overrides(), None).draft_tokens for n in (1, 4, 16)]
+    measured = Measurements(1, probs, 1.0, cpu, lambda _: 0.01, 0.0)
+    sizes = [tune(dataclasses.replace(measured, batch=n), CONFIG, Overrides(), None).draft_tokens for n in (1, 4, 16)]
     assert sizes[0] > sizes[1] > sizes[2] == 2
 
 
@@ -144,8 +144,8 @@ def test_branches_are_shed_while_the_drafter_has_users_of_its_own():
 
 def test_mode_holds_on_the_threshold_and_changes_well_past_it():
     def at(round_trip):
-        known = Measures(1, [0.8**n for n in range(1, 32)], 1.5, lambda _: 1.0, lambda _: 0.01, round_trip)
-        return cost_model(Shape(8, 4), known, Overrides())
+        measured = Measurements(1, [0.8**n for n in range(1, 32)], 1.5, lambda _: 1.0, lambda _: 0.01, round_trip)
+        return cost_model(Shape(8, 4), measured, Overrides())
 
     edge = next(n / 1000 for n in range(900) if better_mode(at(n / 1000))[0] is Mode.PARALLEL)
     jittered, policy = [at(edge + offset) for offset in (-0.01, 0.01) * 5], ModePolicy(Overrides(), CONFIG)
@@ -155,8 +155,8 @@ def test_mode_holds_on_the_threshold_and_changes_well_past_it():
 
 
 def test_drafts_shrink_as_requests_near_their_length_limit():
-    known = Measures(4, [0.9**rank for rank in range(1, 32)], 1.0, cpu, lambda _: 0.01, 0.0)
-    early, late = (dataclasses.replace(known, usable=usable_shares([left] * 4)) for left in (500, 2))
+    measured = Measurements(4, [0.9**rank for rank in range(1, 32)], 1.0, cpu, lambda _: 0.01, 0.0)
+    early, late = (dataclasses.replace(measured, usable=usable_shares([left] * 4)) for left in (500, 2))
     assert tune(early, CONFIG, Overrides(), None).draft_tokens > tune(late, CONFIG, Overrides(), None).draft_tokens == 2
 
 
@@ -189,13 +189,13 @@ def test_shared_budget_fills_the_bucket_that_pays(step, wanted, budget):
 
 def test_honest_drafters_chances_stay_as_they_are_in_a_large_batch(monkeypatch):
     """The shared budget ranks nodes of different requests by them."""
-    honest, seen = MadeUpModel.guesses, []
+    honest, seen = MadeUpModel.top_tokens, []
 
-    def guesses(*args):
+    def top_tokens(*args):
         seen.append(args[-1])
-        return _sharpened(honest(*args), args[-1])
+        return _rescaled(honest(*args), args[-1])
 
-    monkeypatch.setattr(MadeUpModel, "guesses", guesses)
+    monkeypatch.setattr(MadeUpModel, "top_tokens", top_tokens)
     simulation = simulate("parallel", Overrides(width=2), pod, requests=128)
     assert simulation.stats.accepted > 1000
     assert 0.8 < min(seen) < max(seen) < 1.25

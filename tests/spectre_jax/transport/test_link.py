@@ -24,12 +24,12 @@ def drafter(target_model):
 def exchange(drafter, *jobs, version=1):
     """Speaks the .proto directly, with an order for each job."""
     hello = pb.Hello(protocol_version=version, tokenizer_fingerprint=drafter.tokenizer.fingerprint)
-    orders = [pb.TargetMessage(order=pb.Order(round_id=number, jobs=[job])) for number, job in enumerate(jobs)]
+    sent = [pb.TargetMessage(order=pb.Order(round_id=number, jobs=[job])) for number, job in enumerate(jobs)]
     with grpc.insecure_channel(f"127.0.0.1:{drafter.draft_port}") as channel:
         call = channel.stream_stream(
             "/spectre.v1.Drafter/Draft", pb.TargetMessage.SerializeToString, pb.DrafterMessage.FromString
         )
-        return [message.reply for message in call(iter([pb.TargetMessage(hello=hello), *orders]))][1:]
+        return [message.reply for message in call(iter([pb.TargetMessage(hello=hello), *sent]))][1:]
 
 
 def test_drafter_rolls_back_in_place_and_frees_all_when_the_stream_ends(drafter, target_model, monkeypatch):

@@ -44,10 +44,10 @@ def test_own_users_get_a_round_for_each_k_draft_steps(options, pattern):
     drafter = simulation.drafter
     simulation.add([1], 99, drafter)
 
-    def order_again(_=None):
-        drafter.drafter.submit(0, DraftRequest(1, [job(0, [1], steps=5)], []), order_again)
+    def ask_again(_=None):
+        drafter.drafter.submit(0, DraftRequest(1, [job(0, [1], steps=5)], []), ask_again)
 
-    order_again()
+    ask_again()
     for _ in pattern:
         drafter.step()
     assert "".join("D" if what == "draft" else "u" for what in drafter.runner.calls) == pattern
@@ -170,10 +170,10 @@ def test_salt_scopes_a_drafters_prefixes_and_only_its_digest_is_sent():
     drafter, read = Simulation("plain").drafter, []
     for request_id, salt in enumerate(["secret", "other", None, "secret", None]):
         sampling = SamplingMetadata(SamplingParams(cache_salt=salt), 0)
-        order = wire.encode_order(DraftRequest(1, [DraftJob(request_id, 0, list(range(41)), 4, sampling)], []))
+        order = wire.encode_request(DraftRequest(1, [DraftJob(request_id, 0, list(range(41)), 4, sampling)], []))
         assert b"secret" not in order.SerializeToString()
         assert order.jobs[0].sampling.salt_digest == (hashlib.sha256(salt.encode()).digest() if salt else b"")
-        ask(drafter, 0, *wire.decode_order(order).jobs)
+        ask(drafter, 0, *wire.decode_request(order).jobs)
         ask(drafter, 0, released=[request_id])
         read.append(tokens_read(drafter))
     assert read == [40, 40, 40, 0, 0]
@@ -194,7 +194,7 @@ def test_past_its_load_limit_the_drafter_refuses_and_the_target_backs_off_until_
     users.append(simulation.add([1], 30_000, simulation.drafter))
     simulation.rate(3)
     assert simulation.rate(200) == pytest.approx(4)
-    assert 1 < simulation.sessions[0].tally.refused == simulation.drafter.status().lending.refused < 8
+    assert 1 < simulation.sessions[0].rpc_stats.refused == simulation.drafter.status().lending.refused < 8
     assert not simulation.drafter.status().lending.requests
     simulation.drafter.abort(users[0])
     simulation.rate(140)
