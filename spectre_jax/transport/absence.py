@@ -33,6 +33,8 @@ class OutageLog:
         logger.debug("the drafter at %s: %s, %s", address, code.name, details)
         self._attempts += 1
         is_unreachable = code is grpc.StatusCode.UNAVAILABLE
+        if code is grpc.StatusCode.INTERNAL and "deserializing" in details:
+            details = "it sent what is not a message"
         cause = _plain_cause(details) if is_unreachable else details
         if self._was_connected and self._attempts == 1:
             why = "" if is_unreachable else f" ({details})"

@@ -5,16 +5,15 @@ import queue
 import random
 import threading
 import time
-from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from spectre_jax.core.draft_messages import DraftReply, DraftRequest
 from spectre_jax.core.errors import InputError
 from spectre_jax.transport import drafter_pb2 as pb
 from spectre_jax.transport import wire
 from spectre_jax.transport.absence import OutageLog
+from spectre_jax.transport.drafter_pb2_grpc import DrafterStub
 from spectre_jax.transport.security import token_metadata
 
 logger = logging.getLogger(__name__)
@@ -22,6 +21,9 @@ logger = logging.getLogger(__name__)
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 5.0
 _HANDSHAKE_SECONDS = 5.0
 _REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED)
+
+# gRPC logs a traceback for each message that it can't parse, with which a broken drafter could fill our log.
+logging.getLogger("grpc._common").addFilter(lambda record: "deserializing" not in record.getMessage())
 
 
 class GrpcLink:
@@ -102,11 +104,10 @@ class GrpcLink:
         with self._lock:
             if self._closed.is_set():
                 return grpc.StatusCode.CANCELLED, "closed"
-            channel = self._channel = self._open_channel()
-            method: Any = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}", pb.TargetMessage.SerializeToString)
-            messages = method(iter(outbox.get, None), metadata=token_metadata(self._token))
+            channel = self._channel = wire.open_channel(self.address, self._tls)
+            messages = DrafterStub(channel).Draft(iter(outbox.get, None), metadata=token_metadata(self._token))
         try:
-            for message in map(pb.DrafterMessage.FromString, messages):
+            for message in messages:
                 if message.HasField("welcome") and self.connection is None:
                     self.context_length, self.connection = message.welcome.context_length, attempt
                     logger.info("drafting on %s", self.address)
@@ -117,13 +118,6 @@ class GrpcLink:
             return grpc.StatusCode.OK, "it ended the stream"
         except grpc.RpcError as error:
             return error.code(), error.details() or error.code().name
-        except DecodeError:
-            return grpc.StatusCode.INTERNAL, "it sent what is not a message"
         finally:
             outbox.put(None)
             channel.close()
-
-    def _open_channel(self) -> grpc.Channel:
-        if self._tls:
-            return grpc.secure_channel(self.address, self._tls, wire.CLIENT_OPTIONS)
-        return grpc.insecure_channel(self.address, wire.CLIENT_OPTIONS)

@@ -14,7 +14,8 @@ from spectre_jax.core.batch import Call
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.transport import hosts_pb2 as pb
 from spectre_jax.transport import wire
-from spectre_jax.transport.leader import JOIN_SECONDS, METHOD, SERVICE
+from spectre_jax.transport.hosts_pb2_grpc import LeaderStub
+from spectre_jax.transport.leader import JOIN_SECONDS
 from spectre_jax.transport.security import new_nonce, proof
 
 logger = logging.getLogger(__name__)
@@ -44,9 +45,7 @@ class LeaderLink:
         join = pb.Join(rank=rank, terms=terms, draft_model=draft_model, nonce=new_nonce() if token else b"")
         self._outbox.put(pb.FollowerMessage(join=join))
         self._inbox: queue.SimpleQueue[pb.LeaderMessage] = queue.SimpleQueue()
-        self._stream = self._channel.stream_stream(
-            f"/{SERVICE}/{METHOD}", pb.FollowerMessage.SerializeToString, pb.LeaderMessage.FromString
-        )(iter(self._outbox.get, None))
+        self._stream = LeaderStub(self._channel).Follow(iter(self._outbox.get, None))
         try:
             if token and not self._exchange_proofs(token, join.nonce):
                 raise SpectreError(f"the leader at {address} lacks this host's --dist-token or API key")
@@ -115,7 +114,7 @@ def _connect(address: str, seconds: float) -> grpc.Channel:
     """A new channel for each try looks the name up again: a scheduler may not have published it yet."""
     deadline, patience = time.monotonic() + seconds, _RETRY_SECONDS
     while time.monotonic() < deadline:
-        channel = grpc.insecure_channel(address, wire.CLIENT_OPTIONS)
+        channel = wire.open_channel(address)
         try:
             grpc.channel_ready_future(channel).result(patience)
             return channel

@@ -4,7 +4,6 @@ A collective can wait for ever on a host that has died. So plans travel over gRP
 connection at once, and a frozen host when it stops answering pings.
 """
 
-import concurrent.futures
 import contextlib
 import hmac
 import logging
@@ -17,19 +16,18 @@ import grpc
 from spectre_jax.core.batch import Call
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.transport import hosts_pb2 as pb
-from spectre_jax.transport import wire
+from spectre_jax.transport import hosts_pb2_grpc, wire
 from spectre_jax.transport.ports import host_port
 from spectre_jax.transport.security import new_nonce, proof
 
 logger = logging.getLogger(__name__)
 
-SERVICE, METHOD = "spectre.hosts.Leader", "Follow"
 JOIN_SECONDS = 600
 HANDSHAKE_SECONDS = 20.0  # A stream that stays silent must not keep a thread from a real host.
 _SPARE_THREADS = 32  # for turning strangers away
 
 
-class FollowerLinks:
+class FollowerLinks(hosts_pb2_grpc.LeaderServicer):
     """Every other host of the model. The first to fail ends the job, and all the others are told why."""
 
     def __init__(self, host: str, port: int, nnodes: int, terms: dict[str, str], token: str | None = None) -> None:
@@ -43,14 +41,8 @@ class FollowerLinks:
         self._failure: SpectreError | None = None
         self._on_failure: Callable[[SpectreError], None] = lambda _: None
         self._closing = False
-        method = grpc.stream_stream_rpc_method_handler(
-            self._serve, pb.FollowerMessage.FromString, pb.LeaderMessage.SerializeToString
-        )
-        self._server = grpc.server(
-            concurrent.futures.ThreadPoolExecutor(nnodes + _SPARE_THREADS, thread_name_prefix="spectre-hosts"),
-            handlers=[grpc.method_handlers_generic_handler(SERVICE, {METHOD: method})],
-            options=wire.SERVER_OPTIONS,
-        )
+        self._server = wire.new_server(nnodes + _SPARE_THREADS, "spectre-hosts")
+        hosts_pb2_grpc.add_LeaderServicer_to_server(self, self._server)
         self._server.add_insecure_port(host_port(host, port))
         self._server.start()
 
@@ -135,7 +127,7 @@ class FollowerLinks:
                 self._changed.notify_all()
                 self._on_failure(self._failure)
 
-    def _serve(
+    def Follow(
         self, messages: Iterator[pb.FollowerMessage], context: grpc.ServicerContext
     ) -> Iterator[pb.LeaderMessage]:
         deadline = threading.Timer(HANDSHAKE_SECONDS, context.cancel)

@@ -12,7 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from spectre_jax.core.draft_messages import DraftReply, DraftRequest
 from spectre_jax.core.errors import InputError
 from spectre_jax.transport import drafter_pb2 as pb
-from spectre_jax.transport import wire
+from spectre_jax.transport import drafter_pb2_grpc, wire
 from spectre_jax.transport.access import DraftAddress
 from spectre_jax.transport.ports import host_port
 from spectre_jax.transport.security import has_token
@@ -29,7 +29,7 @@ class DraftBackend(Protocol):
     def forget(self, target: int) -> None: ...
 
 
-class DraftServer:
+class DraftServer(drafter_pb2_grpc.DrafterServicer):
     def __init__(
         self,
         backend: DraftBackend,
@@ -47,16 +47,10 @@ class DraftServer:
         self._token = token
         self._targets = itertools.count()
         self._free_streams = threading.Semaphore(_MAX_TARGETS)
-        method = grpc.stream_stream_rpc_method_handler(
-            self._admit, pb.TargetMessage.FromString, pb.DrafterMessage.SerializeToString
-        )
-        self._server = grpc.server(
-            concurrent.futures.ThreadPoolExecutor(_MAX_TARGETS + _SPARE_THREADS, thread_name_prefix="spectre-draft"),
-            handlers=[grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: method})],
-            options=wire.SERVER_OPTIONS,
-        )
+        self._server = wire.new_server(_MAX_TARGETS + _SPARE_THREADS, "spectre-draft")
+        drafter_pb2_grpc.add_DrafterServicer_to_server(self, self._server)
         self._health = health.HealthServicer()
-        self._health.set(wire.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        self._health.set(pb.DESCRIPTOR.services_by_name["Drafter"].full_name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         where = address if isinstance(address, str) else host_port(*address)
         try:
@@ -69,9 +63,8 @@ class DraftServer:
         self._health.enter_graceful_shutdown()
         self._server.stop(grace=None).wait()
 
-    def _admit(
-        self, messages: Iterator[pb.TargetMessage], context: grpc.ServicerContext
-    ) -> Iterator[pb.DrafterMessage]:
+    def Draft(self, messages: Iterator[pb.TargetMessage], context: grpc.ServicerContext) -> Iterator[pb.DrafterMessage]:
+        """Serves one target's stream, if the target has the token and there is room for it."""
         if self._token and not has_token(context.invocation_metadata(), self._token):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "it needs its token or its API key, as --draft-token")
         if not self._free_streams.acquire(blocking=False):

@@ -1,7 +1,10 @@
-"""Converts between the engine's messages and their protobuf form."""
+"""What both ends of a gRPC link agree on: the connection's settings, and the protobuf form of draft messages."""
 
+import concurrent.futures
 import contextlib
 import math
+
+import grpc
 
 from spectre_jax.core.draft_messages import MAX_WIDTH, DraftJob, DraftReply, DraftRequest, Growth
 from spectre_jax.core.errors import check_int
@@ -11,7 +14,6 @@ from spectre_jax.core.tree import MAX_SENT, TokenTree
 from spectre_jax.transport import drafter_pb2 as pb
 
 PROTOCOL_VERSION = 1
-SERVICE, METHOD = "spectre.v1.Drafter", "Draft"
 
 # Both ends ping, so that a peer which vanishes without closing its socket is noticed.
 PING_TIMEOUT_SECONDS = 20
@@ -23,10 +25,17 @@ _CHANNEL_OPTIONS = [
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.max_receive_message_length", 64 << 20),
 ]
-# gRPC's default lets two servers share a port without a word.
-SERVER_OPTIONS = [*_CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)]
-# A channel shares no connection, or gRPC's back-off would add to ours. Prompts skip any proxy.
-CLIENT_OPTIONS = [*_CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+
+
+def new_server(threads: int, thread_name: str) -> grpc.Server:
+    options = [*_CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)]  # By default, two servers could silently share a port.
+    return grpc.server(concurrent.futures.ThreadPoolExecutor(threads, thread_name), options=options)
+
+
+def open_channel(address: str, tls: grpc.ChannelCredentials | None = None) -> grpc.Channel:
+    # A channel shares no connection, or gRPC's back-off would add to ours. Prompts must not pass through a proxy.
+    options = [*_CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+    return grpc.secure_channel(address, tls, options) if tls else grpc.insecure_channel(address, options)
 
 
 def encode_request(order: DraftRequest) -> pb.Order:

@@ -1,4 +1,4 @@
-"""A process that takes any target, and answers each order with nonsense: `python -m ... HOST:PORT`."""
+"""A process that accepts any target, and answers each draft request with nonsense: `python -m ... HOST:PORT`."""
 
 import concurrent.futures
 import random
@@ -7,7 +7,6 @@ import sys
 import grpc
 
 from spectre_jax.transport import drafter_pb2 as pb
-from spectre_jax.transport import wire
 
 
 def lie(order):
@@ -38,10 +37,16 @@ def draft(messages, _):
             yield pb.DrafterMessage(reply=lie(message.order)).SerializeToString()
 
 
-if __name__ == "__main__":
-    method = grpc.stream_stream_rpc_method_handler(draft, pb.TargetMessage.FromString)
-    handler = grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: method})
+def serve(answer, address):
+    """Returns a started server and its port. `answer` yields raw bytes, which the generated servicer could not send."""
+    method = grpc.stream_stream_rpc_method_handler(answer, pb.TargetMessage.FromString)
+    handler = grpc.method_handlers_generic_handler("spectre.v1.Drafter", {"Draft": method})
     server = grpc.server(concurrent.futures.ThreadPoolExecutor(4), handlers=[handler])
-    server.add_insecure_port(sys.argv[1])
+    port = server.add_insecure_port(address)
     server.start()
+    return server, port
+
+
+if __name__ == "__main__":
+    server, _ = serve(draft, sys.argv[1])
     server.wait_for_termination()

@@ -6,6 +6,7 @@ import ctypes
 import queue
 import socket
 import threading
+import types
 
 import grpc
 import numpy as np
@@ -16,7 +17,8 @@ from spectre_jax.core.batch import Call
 from spectre_jax.transport import hosts_pb2 as pb
 from spectre_jax.transport import wire
 from spectre_jax.transport.follower import LeaderLink
-from spectre_jax.transport.leader import METHOD, SERVICE, FollowerLinks
+from spectre_jax.transport.hosts_pb2_grpc import LeaderStub, add_LeaderServicer_to_server
+from spectre_jax.transport.leader import FollowerLinks
 from tests.support.processes import free_port_pair
 
 pytestmark = pytest.mark.timeout(120)  # A follower that has lost its leader waits here for ever.
@@ -102,20 +104,10 @@ def guarded(token="open-sesame"):
         yield followers, address, lambda own, at=address: pool.submit(LeaderLink, at, 1, TERMS, print, token=own)
 
 
-def stream_to(channel, messages):
-    method = channel.stream_stream(
-        f"/{SERVICE}/{METHOD}", pb.FollowerMessage.SerializeToString, pb.LeaderMessage.FromString
-    )
-    return method(messages)
-
-
 @contextlib.contextmanager
 def posing_as_leader(answer):
-    method = grpc.stream_stream_rpc_method_handler(
-        lambda messages, _: answer(messages), pb.FollowerMessage.FromString, pb.LeaderMessage.SerializeToString
-    )
-    handler = grpc.method_handlers_generic_handler(SERVICE, {METHOD: method})
-    server = grpc.server(concurrent.futures.ThreadPoolExecutor(2), handlers=[handler])
+    server = wire.new_server(2, "false-leader")
+    add_LeaderServicer_to_server(types.SimpleNamespace(Follow=lambda messages, _: answer(messages)), server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     try:
@@ -159,15 +151,15 @@ def test_follower_obeys_no_false_leader_and_what_it_sent_opens_no_real_one(trick
         with pytest.raises(SpectreError, match="lacks this host's --dist-token"):
             join("open-sesame", false_address).result()
         assert not any(b"open-sesame" in message.SerializeToString() for message in heard)
-        with grpc.insecure_channel(address, wire.CLIENT_OPTIONS) as channel:
-            kinds = [message.WhichOneof("kind") for message in stream_to(channel, iter(heard))]
+        with wire.open_channel(address) as channel:
+            kinds = [message.WhichOneof("kind") for message in LeaderStub(channel).Follow(iter(heard))]
         assert kinds == ["challenge", "failure"]
 
 
 def test_silent_stream_is_dropped(monkeypatch):
     monkeypatch.setattr("spectre_jax.transport.leader.HANDSHAKE_SECONDS", 0.05)
     silence = queue.SimpleQueue()
-    with guarded() as (_, address, _), grpc.insecure_channel(address, wire.CLIENT_OPTIONS) as channel:
+    with guarded() as (_, address, _), wire.open_channel(address) as channel:
         with pytest.raises(grpc.RpcError, match="CANCELLED"):
-            list(stream_to(channel, iter(silence.get, None)))
+            list(LeaderStub(channel).Follow(iter(silence.get, None)))
         silence.put(None)

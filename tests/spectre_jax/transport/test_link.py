@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +10,11 @@ from google.protobuf import descriptor_pb2
 
 from spectre_jax import SpectreError
 from spectre_jax.transport import drafter_pb2 as pb
-from spectre_jax.transport import wire
+from spectre_jax.transport import hosts_pb2, wire
 from spectre_jax.transport.client import GrpcLink
+from tests.support import lying_drafter
 from tests.support.checkpoints import reference_greedy
-from tests.support.engines import assert_every_page_free, deploy, prompt
+from tests.support.engines import assert_every_page_free, deploy, eventually, prompt
 
 
 @pytest.fixture(scope="module")
@@ -75,12 +77,28 @@ def test_malformed_tree_is_dropped():
     assert list(wire.decode_reply(pb.Reply(drafts=trees)).drafts) == [2]
 
 
-def test_generated_code_matches_the_proto(tmp_path):
-    source, out = "spectre_jax/transport/drafter.proto", tmp_path / "descriptors"
+def test_bytes_that_are_no_message_end_the_stream_with_a_plain_warning(caplog):
+    def answer(messages, _):
+        next(messages)
+        yield pb.DrafterMessage(welcome=pb.Welcome(context_length=256)).SerializeToString()
+        yield b"\xff is not a message"
+
+    server, port = lying_drafter.serve(answer, "127.0.0.1:0")
+    try:
+        with contextlib.closing(GrpcLink(f"127.0.0.1:{port}", "any")):
+            eventually(lambda: "(it sent what is not a message)" in caplog.text)
+    finally:
+        server.stop(None).wait()
+    assert "Traceback" not in caplog.text
+
+
+@pytest.mark.parametrize("generated", [pb, hosts_pb2], ids=["drafter", "hosts"])
+def test_generated_code_matches_the_proto(generated, tmp_path):
+    source, out = generated.DESCRIPTOR.name, tmp_path / "descriptors"
     command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--descriptor_set_out={out}", source]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[3])
     (fresh,) = descriptor_pb2.FileDescriptorSet.FromString(out.read_bytes()).file
     for message in fresh.message_type:
-        for field in message.field:
+        for field in itertools.chain(message.field, *(nested.field for nested in message.nested_type)):
             field.ClearField("json_name")
-    assert fresh == descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb)
+    assert fresh == descriptor_pb2.FileDescriptorProto.FromString(generated.DESCRIPTOR.serialized_pb)
