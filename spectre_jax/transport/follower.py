@@ -58,17 +58,19 @@ class LeaderLink:
     def worker_config(self) -> str:
         return self._inbox.get().worker_config
 
-    def calls(self, stage_weights: Callable[[str | None], None] = lambda _: None) -> Iterator[Call]:
-        """Says that this host is ready, and yields the leader's calls until it stops the job.
+    def calls(self, stage_weights: Callable[[str | None], None] = lambda _: None) -> Iterator[list[Call]]:
+        """Says that this host is ready, and yields the device calls of each step until the leader stops the job.
 
         `stage_weights` must not block. It gets a source to answer for with `report_weights`, or None to drop them.
         """
         self._outbox.put(pb.FollowerMessage(ready=True))
         while not (message := self._inbox.get()).stop:
-            if not message.HasField("call"):
+            if not message.HasField("calls"):
                 stage_weights(None if message.drop_weights else message.stage_weights)
                 continue
-            yield Call(message.call.program, message.call.bucket, np.frombuffer(message.call.buffer, np.int32))
+            yield [
+                Call(each.program, each.bucket, np.frombuffer(each.buffer, np.int32)) for each in message.calls.calls
+            ]
         self._close()
 
     def report_weights(self, fingerprint: str = "", problem: Exception | None = None) -> None:

@@ -1,7 +1,7 @@
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Mapping as _Mapping
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
@@ -50,10 +50,10 @@ class Weights(_message.Message):
     def __init__(self, fingerprint: _Optional[str] = ..., problem: _Optional[str] = ..., bad_input: _Optional[bool] = ...) -> None: ...
 
 class LeaderMessage(_message.Message):
-    __slots__ = ("all_joined", "worker_config", "call", "stop", "failure", "stage_weights", "drop_weights", "challenge", "proof")
+    __slots__ = ("all_joined", "worker_config", "calls", "stop", "failure", "stage_weights", "drop_weights", "challenge", "proof")
     ALL_JOINED_FIELD_NUMBER: _ClassVar[int]
     WORKER_CONFIG_FIELD_NUMBER: _ClassVar[int]
-    CALL_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     STAGE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
@@ -62,14 +62,20 @@ class LeaderMessage(_message.Message):
     PROOF_FIELD_NUMBER: _ClassVar[int]
     all_joined: bool
     worker_config: str
-    call: Call
+    calls: Calls
     stop: bool
     failure: str
     stage_weights: str
     drop_weights: bool
     challenge: bytes
     proof: bytes
-    def __init__(self, all_joined: _Optional[bool] = ..., worker_config: _Optional[str] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., stop: _Optional[bool] = ..., failure: _Optional[str] = ..., stage_weights: _Optional[str] = ..., drop_weights: _Optional[bool] = ..., challenge: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, all_joined: _Optional[bool] = ..., worker_config: _Optional[str] = ..., calls: _Optional[_Union[Calls, _Mapping]] = ..., stop: _Optional[bool] = ..., failure: _Optional[str] = ..., stage_weights: _Optional[str] = ..., drop_weights: _Optional[bool] = ..., challenge: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+
+class Calls(_message.Message):
+    __slots__ = ("calls",)
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedCompositeFieldContainer[Call]
+    def __init__(self, calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("program", "bucket", "buffer")

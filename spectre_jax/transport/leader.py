@@ -9,7 +9,7 @@ import hmac
 import logging
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import grpc
 
@@ -81,9 +81,10 @@ class FollowerLinks(hosts_pb2_grpc.LeaderServicer):
         self._wait_for_weights()
         self._broadcast(pb.LeaderMessage(drop_weights=True))
 
-    def announce(self, call: Call) -> None:
-        message = pb.Call(program=call.program, bucket=call.bucket, buffer=call.buffer.tobytes())
-        self._broadcast(pb.LeaderMessage(call=message))
+    def announce(self, calls: Sequence[Call]) -> None:
+        """Sends a step's device calls to every follower, in one message."""
+        encoded = [pb.Call(program=call.program, bucket=call.bucket, buffer=call.buffer.tobytes()) for call in calls]
+        self._broadcast(pb.LeaderMessage(calls=pb.Calls(calls=encoded)))
 
     def on_failure(self, callback: Callable[[SpectreError], None]) -> None:
         """It is called on another thread, or at once if a host has been lost already."""

@@ -37,18 +37,19 @@ def job():
         yield followers, lambda rank: pool.submit(LeaderLink, f"127.0.0.1:{port}", rank, TERMS, failures.put), failures
 
 
-def test_every_follower_gets_the_calls_in_order_and_a_stray_host_is_turned_away(job):
+def test_every_follower_gets_the_calls_of_each_step_together_and_a_stray_host_is_turned_away(job):
     followers, join, failures = job
     joining = [join(2), join(1)]
     followers.wait_until_joined()
     with pytest.raises(SpectreError, match="has all of its hosts"):
         join(1).result()
-    for bucket in range(50):
-        followers.announce(Call("forward", bucket, np.arange(bucket, dtype=np.int32) - 3))
+    steps = [[("forward", bucket, list(range(-3, bucket - 3))) for bucket in range(count)] for count in range(12)]
+    for step in steps:
+        followers.announce([Call(program, bucket, np.array(buffer, np.int32)) for program, bucket, buffer in step])
     followers.close()
     for leader in joining:
-        received = [(call.bucket, call.buffer.tolist()) for call in leader.result().calls()]
-        assert received == [(bucket, list(range(-3, bucket - 3))) for bucket in range(50)]
+        received = leader.result().calls()
+        assert [[(call.program, call.bucket, call.buffer.tolist()) for call in step] for step in received] == steps
     assert failures.empty()
 
 
@@ -57,7 +58,7 @@ def test_leader_that_stalls_while_it_closes_still_stops_its_followers_cleanly(jo
     joining = [join(1), join(2)]
     followers.wait_until_joined()
     for _ in range(2000):
-        followers.announce(Call("forward", 1, np.zeros(1, np.int32)))
+        followers.announce([Call("forward", 1, np.zeros(1, np.int32))])
     # It keeps the GIL, as a full garbage collection does.
     threading.Timer(0.02, ctypes.PyDLL(None).sleep, [3]).start()
     followers.close()
@@ -123,9 +124,9 @@ def test_host_without_the_token_gets_no_rank_and_does_not_end_the_job():
                 join(wrong).result()
         joining = join("open-sesame")
         followers.wait_until_joined()
-        followers.announce(Call("forward", 7, np.zeros(1, np.int32)))
+        followers.announce([Call("forward", 7, np.zeros(1, np.int32))])
         followers.close()
-        assert [call.bucket for call in joining.result().calls()] == [7]
+        assert [call.bucket for (call,) in joining.result().calls()] == [7]
 
 
 def test_token_that_only_the_follower_has_ends_both():
