@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import math
 
 import grpc
@@ -14,6 +15,12 @@ from spectre_jax.core.tree import MAX_SENT, TokenTree
 from spectre_jax.transport import drafter_pb2 as pb
 
 PROTOCOL_VERSION = 1
+
+# The sampling options that a drafter gets: those that have a field of the same name in `pb.Sampling`.
+# The seed is not among them, since the one that is sent has been drawn already if the request gave none.
+_FIELDS = pb.Sampling.DESCRIPTOR.fields_by_name
+_OPTIONS = [each.name for each in dataclasses.fields(SamplingParams) if each.name in _FIELDS and each.name != "seed"]
+_OPTIONAL = frozenset(name for name in _OPTIONS if _FIELDS[name].has_presence)
 
 # Both ends ping, so that a peer which vanishes without closing its socket is noticed.
 PING_TIMEOUT_SECONDS = 20
@@ -38,42 +45,33 @@ def open_channel(address: str, tls: grpc.ChannelCredentials | None = None) -> gr
     return grpc.secure_channel(address, tls, options) if tls else grpc.insecure_channel(address, options)
 
 
-def encode_request(order: DraftRequest) -> pb.Order:
-    growth = pb.Growth(**vars(order.growth)) if order.growth else None
-    encoded = pb.Order(round_id=order.round_id, released=order.released, growth=growth)
+def encode_request(request: DraftRequest) -> pb.Order:
+    growth = pb.Growth(**vars(request.growth)) if request.growth else None
+    encoded = pb.Order(round_id=request.round_id, released=request.released, growth=growth)
     add_job = encoded.jobs.add
-    for job in order.jobs:
+    for job in request.jobs:
         added = add_job(request_id=job.request_id, keep=job.keep, tokens=job.tokens, steps=job.steps)
         if job.sampling:
-            added.sampling.CopyFrom(_sampling(job.sampling))
+            added.sampling.CopyFrom(_encode_sampling(job.sampling))
     return encoded
 
 
-def decode_request(order: pb.Order) -> DraftRequest:
+def decode_request(message: pb.Order) -> DraftRequest:
     """Raises InputError for sampling options that are out of range."""
-    jobs = [
-        DraftJob(job.request_id, job.keep, list(job.tokens), job.steps, None if job.keep else _sampler(job.sampling))
-        for job in order.jobs
-    ]
-    return DraftRequest(
-        order.round_id, jobs, list(order.released), _growth(order.growth) if order.HasField("growth") else None
-    )
+    jobs = []
+    for job in message.jobs:
+        sampling = None if job.keep else _decode_sampling(job.sampling)
+        jobs.append(DraftJob(job.request_id, job.keep, list(job.tokens), job.steps, sampling))
+    growth = _decode_growth(message.growth) if message.HasField("growth") else None
+    return DraftRequest(message.round_id, jobs, list(message.released), growth)
 
 
 def encode_reply(reply: DraftReply) -> pb.Reply:
-    return pb.Reply(
-        round_id=reply.round_id,
-        drafts=[
-            pb.Tree(request_id=key, tokens=tree.tokens, parents=tree.parents, chances=tree.probs)
-            for key, tree in reply.drafts.items()
-        ],
-        lost=sorted(reply.lost),
-        steps=reply.steps,
-        drafting_seconds=reply.drafting_seconds,
-        reading_seconds=reply.reading_seconds,
-        refused=reply.refused,
-        load=reply.load,
-    )
+    drafts = [
+        pb.Tree(request_id=key, tokens=tree.tokens, parents=tree.parents, chances=tree.probs)
+        for key, tree in reply.drafts.items()
+    ]
+    return pb.Reply(**vars(reply) | {"drafts": drafts, "lost": sorted(reply.lost)})
 
 
 def decode_reply(reply: pb.Reply) -> DraftReply:
@@ -83,44 +81,25 @@ def decode_reply(reply: pb.Reply) -> DraftReply:
         with contextlib.suppress(ValueError):
             tokens, parents, probs = tree.tokens[:MAX_SENT], tree.parents[:MAX_SENT], tree.chances[:MAX_SENT]
             drafts[tree.request_id] = TokenTree(tuple(tokens), tuple(parents), tuple(probs))
-    return DraftReply(
-        reply.round_id,
-        drafts,
-        frozenset(reply.lost),
-        reply.steps,
-        reply.drafting_seconds,
-        reply.reading_seconds,
-        reply.refused,
-        reply.load,
-    )
+    times = (reply.drafting_seconds, reply.reading_seconds)
+    return DraftReply(reply.round_id, drafts, frozenset(reply.lost), reply.steps, *times, reply.refused, reply.load)
 
 
-def _growth(growth: pb.Growth) -> Growth:
+def _decode_growth(growth: pb.Growth) -> Growth:
     seconds = growth.seconds if growth.HasField("seconds") else math.inf
     return Growth(min(max(growth.width, 1), MAX_WIDTH), growth.least_steps, seconds, growth.floor)
 
 
-def _sampling(sampling: SamplingMetadata) -> pb.Sampling:
-    p = sampling.params
-    return pb.Sampling(
-        seed=sampling.seed,
-        temperature=p.temperature,
-        top_k=max(p.top_k, 0),
-        top_p=p.top_p,
-        min_p=p.min_p,
-        skipped=sampling.skipped,
-        salt_digest=salt_digest(p),
-    )
+def _encode_sampling(sampling: SamplingMetadata) -> pb.Sampling:
+    params = sampling.params
+    options = {name: getattr(params, name) for name in _OPTIONS}
+    options["top_k"] = max(params.top_k, 0)  # The field is unsigned, and 0 means what -1 does.
+    return pb.Sampling(seed=sampling.seed, skipped=sampling.skipped, salt_digest=salt_digest(params), **options)
 
 
-def _sampler(sampling: pb.Sampling) -> SamplingMetadata:
-    top_p = sampling.top_p if sampling.HasField("top_p") else 1.0
-    params = SamplingParams(
-        temperature=sampling.temperature,
-        top_k=sampling.top_k,
-        top_p=top_p,
-        min_p=sampling.min_p,
-        cache_salt=sampling.salt_digest.hex() or None,
-    )
+def _decode_sampling(sampling: pb.Sampling) -> SamplingMetadata:
+    """Checks the options as a user's are checked. An optional field that is absent leaves the option's default."""
+    options = {name: getattr(sampling, name) for name in _OPTIONS if name not in _OPTIONAL or sampling.HasField(name)}
+    params = SamplingParams(cache_salt=sampling.salt_digest.hex() or None, **options)
     check_int("skipped", sampling.skipped, 0, 2**30)
     return SamplingMetadata(params, sampling.seed, skipped=sampling.skipped)

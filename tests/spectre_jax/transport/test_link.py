@@ -8,7 +8,9 @@ import grpc
 import pytest
 from google.protobuf import descriptor_pb2
 
-from spectre_jax import SpectreError
+from spectre_jax import SamplingParams, SpectreError
+from spectre_jax.core.draft_messages import DraftJob, DraftRequest
+from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.transport import drafter_pb2 as pb
 from spectre_jax.transport import hosts_pb2, wire
 from spectre_jax.transport.client import GrpcLink
@@ -70,6 +72,31 @@ def test_handshake_checks_version_and_tokenizer(drafter):
         exchange(drafter, version=2)
     with pytest.raises(SpectreError, match="tokenizers differ"):
         GrpcLink(f"127.0.0.1:{drafter.draft_port}", "another")
+
+
+def received(sampling):
+    (job,) = wire.decode_request(pb.Order(jobs=[pb.Job(sampling=sampling)])).jobs
+    return job.sampling
+
+
+def test_drafter_gets_the_options_that_the_proto_names_and_the_drawn_seed():
+    shared = dict(temperature=0.7, top_p=0.0, min_p=0.1)
+    sampling = SamplingMetadata(SamplingParams(**shared, top_k=-1, seed=-1, max_new_tokens=3), 2**64 - 1, skipped=9)
+    (job,) = wire.encode_request(DraftRequest(1, [DraftJob(1, 0, [1], 1, sampling)], [])).jobs
+    assert job.sampling == pb.Sampling(**shared, seed=2**64 - 1, skipped=9)
+    assert received(job.sampling) == SamplingMetadata(SamplingParams(**shared, top_k=0), 2**64 - 1, skipped=9)
+
+
+def test_absent_options_mean_greedy_and_unfiltered():
+    assert received(pb.Sampling()).params == SamplingParams(temperature=0, top_k=0, top_p=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("top_p", 2), ("min_p", float("nan")), ("top_k", 2**31), ("skipped", 2**31)]
+)
+def test_option_out_of_range_is_refused(name, value):
+    with pytest.raises(SpectreError, match=name):
+        received(pb.Sampling(**{name: value}))
 
 
 def test_malformed_tree_is_dropped():
