@@ -7,9 +7,9 @@ from typing import Self
 
 ROOT = -1
 MAX_NODES = 32  # in a verify, where a node's ancestors travel to the attention kernel as one 32-bit mask
-MAX_DRAFT = MAX_NODES - 1  # those of them below the root
+MAX_DRAFT = MAX_NODES - 1  # draft tokens in a verify: every node but the root
 MAX_DEPTH = 64  # of a tree of candidates, which is as far back as the device remembers a request's tokens
-MAX_GROWN = 128  # nodes whose KV a drafter holds for one request: four such words
+MAX_GROWN = 128  # nodes whose KV a drafter holds for one request, which takes a mask of four 32-bit words
 MAX_SENT = 256  # nodes in a drafter's reply for one request
 MAX_FAN = 4  # children that a drafter gives a node
 _CHAIN = tuple(range(ROOT, MAX_SENT))
@@ -17,10 +17,10 @@ _CHAIN = tuple(range(ROOT, MAX_SENT))
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class TokenTree:
-    """Guesses at what follows a sequence. The root, that sequence's last token, is not stored.
+    """Draft tokens that may follow a sequence. The root, that sequence's last token, is not stored.
 
-    Parents come before their children, and siblings differ and stand likeliest first. A drafter sorts
-    all the nodes by the chance of their paths, so the first few of any subtree are the best few to verify.
+    Parents come before their children, and siblings differ and stand likeliest first. A drafter sorts all the
+    nodes by the probability of their paths, so the first few of any subtree are the best few to verify.
     """
 
     tokens: tuple[int, ...] = ()
@@ -31,7 +31,7 @@ class TokenTree:
         if len(self.tokens) != len(self.parents):
             raise ValueError("a tree needs one parent for each token")
         if self.probs and len(self.probs) != len(self.tokens):
-            raise ValueError("a tree needs a chance for each token, or for none")
+            raise ValueError("a tree needs a probability for each token, or for none")
         if self.is_chain:
             return
         if min(self.parents) < ROOT or not all(map(operator.lt, self.parents, range(len(self.parents)))):
@@ -40,8 +40,8 @@ class TokenTree:
             raise ValueError("siblings must hold different tokens")
 
     @classmethod
-    def chain(cls, tokens: Sequence[int]) -> Self:
-        return cls(tuple(tokens), tuple(range(ROOT, len(tokens) - 1)))
+    def chain(cls, tokens: Sequence[int], probs: tuple[float, ...] = ()) -> Self:
+        return cls(tuple(tokens), tuple(range(ROOT, len(tokens) - 1)), probs)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -51,14 +51,14 @@ class TokenTree:
         return self.parents == _CHAIN[: len(self.parents)]
 
     def paths(self) -> list[tuple[int, ...]]:
-        """For each node, the nodes from the root's child down to itself."""
+        """Returns each node's path: the nodes from the root's child down to itself."""
         paths: list[tuple[int, ...]] = []
         for node, parent in enumerate(self.parents):
             paths.append((node,) if parent == ROOT else (*paths[parent], node))
         return paths
 
     def spine(self, tip: int = ROOT) -> list[int]:
-        """The tokens on the likeliest path below `tip`: always the first child."""
+        """Returns the tokens on the likeliest path below the node `tip`, which always takes the first child."""
         tokens = []
         for node, parent in enumerate(self.parents):
             if parent == tip:
@@ -67,7 +67,7 @@ class TokenTree:
         return tokens
 
     def follow(self, tokens: Sequence[int]) -> list[int]:
-        """The nodes that `tokens` run through, for as long as the tree foresaw them."""
+        """Returns the nodes that match `tokens`, from the root down, until the tokens leave the tree."""
         path, tip, node = [], ROOT, ROOT
         try:
             for token in tokens:
@@ -80,13 +80,13 @@ class TokenTree:
         return path
 
     def tip(self, tokens: Sequence[int]) -> int | None:
-        """The node at which `tokens` end, if the tree foresaw all of them and something after them."""
+        """Returns the node at which `tokens` end, or None if they leave the tree or end at a leaf."""
         path = self.follow(tokens)
         tip = path[-1] if path else ROOT
         return tip if len(path) == len(tokens) and tip in self.parents else None
 
     def count_below(self, tip: int, most: int) -> int:
-        """How many nodes hang below `tip`, up to `most`."""
+        """Counts the descendants of the node `tip`, up to `most`."""
         if tip == ROOT or self.is_chain:
             return min(len(self.parents) - 1 - tip, most)
         subtree = {tip}
@@ -98,7 +98,7 @@ class TokenTree:
         return len(subtree) - 1
 
     def behind(self, tokens: Sequence[int]) -> "TokenTree":
-        """This tree, hung from the end of a chain of `tokens`. It has no chances, since theirs are unknown."""
+        """Returns a chain of `tokens` followed by this tree. It has no probabilities, since the chain has none."""
         parents = (*_CHAIN[: len(tokens)], *(parent + len(tokens) for parent in self.parents))
         return TokenTree((*tokens, *self.tokens), parents)
 

@@ -1,1 +1,1 @@
-"""Where drafts come from, and how many of them a round verifies."""
+"""Speculative decoding: the sources of drafts, and the choice of how many draft tokens each round verifies."""

@@ -1,24 +1,26 @@
-"""What a target remembers of its latest rounds, for reports. Times are in seconds, on its own clock."""
+"""Records of a target's latest passes and draft RPCs, for reports. Times are in seconds, on its own clock."""
 
 from typing import NamedTuple
 
 from spectre_jax.speculation.policy.threshold import Mode
 
-REMEMBERED = 4096  # of each kind
+REMEMBERED = 4096  # records of each kind
 
 
 class Pass(NamedTuple):
+    """One forward pass of the target."""
+
     start: float
     seconds: float
-    rows: int  # after padding
+    rows: int  # its tokens, after padding
     prefill: bool  # whether it read part of a prompt
     mode: Mode
-    rollback: float | None  # r, as the rule estimated it
+    rollback: float | None  # the estimate of r
     threshold: float | None  # r*
 
 
 class RpcRecord(NamedTuple):
-    """An order to a drafter, and what the reply said of it."""
+    """One draft request, with the times that its reply reported."""
 
     start: float
     seconds: float  # until the reply came

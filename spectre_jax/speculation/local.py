@@ -10,19 +10,19 @@ from spectre_jax.speculation.proposer import Round, learn_acceptance
 
 
 class LocalProposer:
-    """A `Proposer`, and the last one: it fills in wherever the others have no draft, or lookup has a poor one."""
+    """The last `Proposer`. It drafts for requests that have no remote draft, unless lookup has a better one."""
 
     def __init__(self, policy: ModePolicy) -> None:
         assert policy.local
         self._policy = policy
         self._local = policy.local
-        self._was_plain = False  # the last round
+        self._was_plain = False  # If it sat out the last round, catching up would distort its time in this one.
 
     def propose(self, round_: Round, proposal: Proposal) -> Proposal:
         cost, overrides, was_plain = round_.local, self._policy.overrides, self._was_plain
         self._was_plain = cost is None
         requests = round_.requests
-        if not round_.overlapped:  # Otherwise only the device will know whose drafts hold.
+        if not round_.overlapped:  # Otherwise only the device will know who has rolled back.
             covered = {each.request for each in proposal.candidates if each.source is Source.REMOTE}
             requests = [request for request in requests if request not in covered]
         if not (cost and requests):
@@ -40,7 +40,7 @@ class LocalProposer:
         return proposal._replace(local=local, budget=max(proposal.budget, size * len(round_.requests)))
 
     def observe(self, round_: Round, batch: Batch) -> None:
-        """It works on the device, between passes."""
+        """Does nothing: the drafting happens on the device, between passes."""
 
     def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
         local, drafts = batch.proposal.local, output.sources.count(Source.LOCAL)
@@ -54,4 +54,4 @@ class LocalProposer:
         self._local.calibrate(float(nodes.accepted[first].sum() - nodes.prob[first].sum()), drafts)
 
     def release(self, request: Request) -> None:
-        """Its KV lies in the request's own pages."""
+        """Does nothing: the drafter's KV lies in the request's own pages."""

@@ -1,4 +1,4 @@
-"""Lookup: a draft copied from where the request's last tokens stood before, in its own text or in another answer."""
+"""Prompt lookup: drafts what followed a request's last tokens before, in its own text or in an earlier answer."""
 
 import bisect
 import collections
@@ -12,27 +12,26 @@ from collections.abc import Mapping
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Batch, Candidates, Proposal, RunnerOutput, Source
 from spectre_jax.core.request import Request, common_prefix
-from spectre_jax.core.tree import MAX_DEPTH, MAX_DRAFT, ROOT, TokenTree
+from spectre_jax.core.tree import MAX_DEPTH, MAX_DRAFT, TokenTree
 from spectre_jax.speculation.policy.estimates import Acceptance
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.proposer import Round
 from spectre_jax.speculation.suffix_lookup import AnswerIndex, Match, SuffixLookup
 
-_KINDS = tuple(enumerate((2, 3, 4)))  # of match in a request's own text, with their lengths
-_PRIORS = (0.3, 0.45, 0.6)  # that the next token follows too, for each of those
+_KINDS = tuple(enumerate((2, 3, 4)))  # each kind of match in a request's own text, with its length
+_PRIORS = (0.3, 0.45, 0.6)  # for each kind, the probability that the next token matches too
 _WINDOW = 8192  # tokens searched
-_SCORED_DEPTH = 7
+_SCORED_DEPTH = 7  # tokens of a draft that are scored in hindsight
 _SCORED_EACH_ROUND = 4  # requests, where rounds are slow enough not to overlap
-_NEGLIGIBLE = 0.01  # a node's chance
-_CHAIN = tuple(range(ROOT, MAX_DEPTH))
+_NEGLIGIBLE = 0.01  # a node's probability
 
 
 class LookupProposer:
     """A `Proposer`, for the requests to which no earlier source gives a draft."""
 
     def __init__(self, policy: ModePolicy, config: SchedulerConfig, *, alone: bool) -> None:
-        """If it is `alone`, a pinned γ is meant for it. Beside a drafter it verifies only what is worth its rows."""
+        """A pinned γ applies only if lookup is `alone`. Beside a drafter, it verifies only the tokens that pay."""
         self._policy = policy
         self._config = config
         self._alone = alone
@@ -55,9 +54,9 @@ class LookupProposer:
         candidates = list(proposal.candidates)
         probs_of = functools.cache(lambda kind: _path_probs(self._kinds[kind].probs))
         for request, kind, match in matches:
-            # A stand-in takes the rows of the draft that it replaces.
+            # A fallback draft takes over the budget of the remote draft that it replaces.
             depth = round_.costs.draft_tokens - 1 if round_.costs and request in covered else depths[kind]
-            if round_.local:  # So does one that beats the local source's.
+            if round_.local:  # So does a draft that beats the local drafter's.
                 depth = max(depth, round_.local.draft_tokens - 1)
             if depth := min(depth, request.remaining - 1):
                 tokens = request.sequence.tokens
@@ -67,7 +66,7 @@ class LookupProposer:
                 else:
                     draft = continuation(tokens, match, count)
                 probs, size = probs_of(kind), len(draft)
-                chain = TokenTree(tuple(draft), _CHAIN[:size], probs[:size])
+                chain = TokenTree.chain(draft, probs[:size])
                 candidates.append(Candidates(request, Source.LOOKUP, len(tokens), chain, min(depth, size), probs[0]))
         return proposal._replace(candidates=candidates, budget=proposal.budget + nodes)
 
@@ -91,7 +90,7 @@ class LookupProposer:
         self._suffixes.release(request)
 
     def flush(self) -> None:
-        """Forgets the earlier answers. The hit rates stay."""
+        """Forgets the earlier answers, and keeps the acceptance rates."""
         self._suffixes.flush()
 
     @property
@@ -100,28 +99,28 @@ class LookupProposer:
         return overrides.looks_up and overrides.mode is not Mode.PLAIN
 
     def _matches(self, requests: list[Request], overlapped: bool) -> list[tuple[Request, int, Match | int]]:
-        """For each request that has one, the match that promises more tokens, with its index in `_kinds`.
+        """Returns each request's match with the most expected tokens, if it has any, and its index in `_kinds`.
 
         A match in the request's own text is given as how far back it is.
         """
-        promise = functools.cache(lambda kind, nodes: sum(self._kinds[kind].probs[:nodes]))
-        own_promises = [sum(acceptance.probs) for acceptance in self._lookup.kinds]
-        best_own = max(own_promises)
+        expected = functools.cache(lambda kind, nodes: sum(self._kinds[kind].probs[:nodes]))
+        own_expected = [sum(acceptance.probs) for acceptance in self._lookup.kinds]
+        best_own = max(own_expected)
         matches: list[tuple[Request, int, Match | int]] = []
         for request, match in zip(requests, self._suffixes.find(requests), strict=True):
             kind, tokens = 0, 0.0
             if match:  # A step in flight commits at least the first of its tokens.
-                kind = len(own_promises) + match.kind
-                tokens = promise(kind, min(match.available - overlapped, MAX_DRAFT))
+                kind = len(own_expected) + match.kind
+                tokens = expected(kind, min(match.available - overlapped, MAX_DRAFT))
             own = self._lookup.find(request) if tokens < best_own else None
-            if own and own_promises[own[0]] >= tokens:
+            if own and own_expected[own[0]] >= tokens:
                 matches.append((request, *own))
             elif match and tokens:
                 matches.append((request, kind, match))
         return matches
 
     def _depths(self, round_: Round, proposal: Proposal, counts: Mapping[int, int]) -> tuple[list[int], int]:
-        """The nodes to verify for each kind of match, of which there are `counts`; and the budget for all of them."""
+        """Returns how many nodes to verify for each kind of match, given each kind's count, and their total."""
         offers = [(counts.get(kind, 0), acceptance.probs) for kind, acceptance in enumerate(self._kinds)]
         if self._alone and (pinned := self._policy.overrides.draft_tokens):
             depths = [min(pinned - 1, proposal.max_depth)] * len(offers)
@@ -133,8 +132,10 @@ class LookupProposer:
         return depths, sum(count * depth for (count, _), depth in zip(offers, depths, strict=True))
 
     def _needing_lookup(self, round_: Round, covered: set[Request]) -> list[Request]:
-        """Those without candidates. While a step is in flight any other may turn out to have rolled back, so as many
-        of those get a stand-in as the step's count of trees is padded by anyway.
+        """Returns the requests that have no candidates, and some that may need a fallback draft.
+
+        While a step is in flight, any request may turn out to have rolled back. The count of trees is padded to a
+        bucket, so as many fallback drafts as fit in the padding cost nothing.
         """
         requests = [request for request in round_.requests if request not in covered]
         if round_.overlapped and round_.costs:
@@ -144,14 +145,14 @@ class LookupProposer:
 
 
 class Lookup:
-    """In a request's own text. Tokens are kept as the characters of a string, so that a search is one `rfind`."""
+    """Searches a request's own text. Tokens are kept as the characters of a string, so a search is one `rfind`."""
 
     def __init__(self) -> None:
         self.kinds = [Acceptance(prior) for prior in _PRIORS]  # by length of match
-        self._texts: dict[int, tuple[str, int]] = {}  # with the number of tokens that each ends at
+        self._texts: dict[int, tuple[str, int]] = {}  # by request id: its last tokens, and its length then
 
     def find(self, request: Request, back: int = 0) -> tuple[int, int] | None:
-        """The longest, latest match: its kind, and how far back it is. `back` pretends that the last tokens are due."""
+        """Returns the kind and the distance of the longest, latest match, ignoring the last `back` tokens."""
         text = self._text(request)
         end, found = len(text) - back, None
         limit = end - 1
@@ -192,12 +193,12 @@ class Lookup:
 
 
 def _likely(probs: list[float]) -> list[float]:
-    """Without the nodes that are not worth the host's time to weigh. The first always is: it may ride in padding."""
+    """Drops the nodes that are too unlikely to be worth the host's time. The first stays: padding may have room."""
     return probs[: max(1, bisect.bisect(probs, -_NEGLIGIBLE, key=operator.neg))]
 
 
 def _path_probs(probs: list[float]) -> tuple[float, ...]:
-    """For a chain of `MAX_DEPTH`, whose first tokens may be in flight. Nodes past those measured go on as the last."""
+    """Extends a chain's probabilities to `MAX_DEPTH` at their last ratio, since its first tokens may be in flight."""
     share = probs[-1] / probs[-2] if probs[-2] else 0.0
     return (
         *probs[:-1],
@@ -206,6 +207,6 @@ def _path_probs(probs: list[float]) -> tuple[float, ...]:
 
 
 def continuation(tokens: list[int], distance: int, count: int) -> list[int]:
-    """The next `count` tokens, if each repeats the one `distance` before it."""
+    """Returns the next `count` tokens, supposing that each repeats the one `distance` before it."""
     start = len(tokens) - distance
     return (tokens[start : start + count] * -(-count // distance))[:count]

@@ -1,4 +1,4 @@
-"""The one interface behind which every source of drafts stands."""
+"""The interface of a source of drafts, and the record of a round that every source sees."""
 
 import collections
 import dataclasses
@@ -17,10 +17,10 @@ class RoundStats:
     rounds: collections.Counter[Mode] = dataclasses.field(default_factory=collections.Counter)
     overlapped: int = 0  # rounds that were queued before the last one's tokens were read
     wanted_drafts: int = 0  # requests in rounds that use a remote drafter
-    rolled_back: int = 0  # those that began the round without a draft from a drafter
+    rolled_back: int = 0  # of those requests, the ones that began the round without a remote draft
     looked_up: int = 0  # drafts that prompt lookup gave
     speculated: int = 0  # requests in speculative rounds, with any source
-    undrafted: int = 0  # those that got a draft from none
+    undrafted: int = 0  # of those requests, the ones that got no draft at all
     drafted_by: collections.Counter[Source] = dataclasses.field(default_factory=collections.Counter)  # tokens verified
     accepted_by: collections.Counter[Source] = dataclasses.field(default_factory=collections.Counter)
     waited_seconds: float = 0.0  # for drafters
@@ -30,39 +30,42 @@ class RoundStats:
 
     @property
     def accepted(self) -> int:
-        """Draft tokens, from any source."""
+        """Counts the accepted draft tokens of all sources."""
         return self.accepted_by.total()
 
 
 @dataclasses.dataclass(frozen=True)
 class Round:
+    """One pass of the target, with the drafting for it."""
+
     mode: Mode
     costs: CostModel | None  # None unless the round uses the remote drafters
     batch: int  # requests that decode
-    requests: list[Request]  # those with room for a draft token beside the target's own
+    requests: list[Request]  # the decoding requests that have room for a draft token and the bonus token
     overlapped: bool  # whether the last step is in flight, so that requests lack its tokens
     stats: RoundStats
-    local: LocalCost | None = None  # how the local source drafts in this round, if it does
+    local: LocalCost | None = None  # how the local drafter drafts in this round, if it does
 
 
 class Proposer(Protocol):
     def propose(self, round_: Round, proposal: Proposal) -> Proposal:
-        """Adds its candidates after those of the sources before it, and the nodes that it asks for to the budget."""
+        """Returns `proposal` with this source's candidates appended, and the budget raised for them."""
 
     def observe(self, round_: Round, batch: Batch) -> None:
-        """Called while the device runs `batch`, once every earlier step is committed. Work done here is hidden."""
+        """Works while the device runs `batch`, which hides the time. Every earlier step has been committed."""
 
     def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
-        """Called once the tokens of `batch` are committed."""
+        """Updates this source's estimates, once the tokens of `batch` are committed."""
 
     def release(self, request: Request) -> None:
         """Forgets a request that has ended."""
 
 
 def learn_acceptance(acceptance: Acceptance, nodes: VerifiedNodes, drafts: int, *, shared: bool) -> None:
-    """Under a `shared` budget, one more node for each request buys the batch's next `drafts` likeliest nodes.
+    """Records which nodes of a step's `drafts` drafts were accepted.
 
-    So those count as one rank, whichever requests they belong to.
+    Under a `shared` budget, raising γ by one adds the batch's next `drafts` likeliest nodes. So those count as one
+    rank, whichever requests they belong to.
     """
     ranks, accepted = nodes.rank, nodes.accepted
     if shared:

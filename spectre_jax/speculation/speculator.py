@@ -18,8 +18,6 @@ from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.speculation.remote.proposer import Drafters, RemoteProposer
 from spectre_jax.speculation.remote.session import DraftLink, Session
 
-_WHOLE_PROMPTS = Compression()
-
 
 class Speculator:
     """For each round, the engine calls `propose`, queues the step, calls `observe`, and at last `learn`."""
@@ -30,11 +28,11 @@ class Speculator:
         policy: ModePolicy,
         config: SchedulerConfig,
         clock: Callable[[], float],
-        compression: Compression = _WHOLE_PROMPTS,
+        compression: Compression | None = None,
     ) -> None:
         self.stats = RoundStats()
         self.sessions = [Session(link, policy, config, clock) for link in links]
-        self.drafters = Drafters(self.sessions, compression)
+        self.drafters = Drafters(self.sessions, compression or Compression())
         self.policy = policy
         self.round = Round(Mode.PLAIN, None, 0, [], False, self.stats)  # the latest
         self._remote = RemoteProposer(self.drafters, policy, config, clock)
@@ -45,7 +43,7 @@ class Speculator:
         self._wants_to_wait = False
 
     def propose(self, decoding: list[Request], *, overlapped: bool) -> Proposal:
-        """Picks the round's mode, and waits for drafts as that says."""
+        """Picks the round's mode, waits for drafts if the mode calls for it, and gathers every source's candidates."""
         self.round = self._begin_round(decoding, overlapped)
         overrides = self.policy.overrides
         proposal = Proposal(max_depth=overrides.depth or MAX_DRAFT, max_fan=overrides.fan or MAX_DRAFT)
@@ -62,7 +60,7 @@ class Speculator:
             proposer.observe(self.round, batch)
 
     def ready_ahead(self, batch: Batch, started_at: float) -> bool:
-        """Whether the next round can be queued while `batch` runs. It waits for drafts until that pass should end."""
+        """Tells whether the next round can be queued while `batch` runs. It waits for drafts until that pass is due."""
         if self.round.local and self.policy.local and self.policy.local.timing_due(self.round.batch):
             return False
         if self._wants_to_wait:
@@ -91,8 +89,8 @@ class Speculator:
     def _begin_round(self, decoding: list[Request], overlapped: bool) -> Round:
         self._remote.poll()
         remaining = [request.max_len - len(request.sequence.tokens) - overlapped for request in decoding]
-        responds = self.drafters.respond
-        # Rounds overlap while the drafters are away. Where parallel ones are ruled out, one that returns waits a round.
+        responds = self.drafters.responds
+        # Rounds overlap while the drafters are away, and ordinary ones can't. So a returning drafter waits a round.
         deferred = responds and overlapped and self.policy.overrides.mode is Mode.ORDINARY
         mode, costs, local = self._choose(remaining, remote=responds and not deferred)
         self._wants_to_wait = deferred or (costs is not None and mode is Mode.ORDINARY)
@@ -103,7 +101,7 @@ class Speculator:
         return Round(mode, costs, len(decoding), requests, overlapped, self.stats, local)
 
     def _choose(self, remaining: list[int], *, remote: bool) -> tuple[Mode, CostModel | None, LocalCost | None]:
-        """The fastest of: the remote drafters, with or without the local source; that source alone; and neither."""
+        """Picks the fastest of: remote drafts, with or without the local drafter; the local drafter alone; and none."""
         policy, pinned = self.policy, self.policy.overrides.mode
         has_local = policy.local and remaining and pinned is not Mode.PLAIN
         alone, speed_up = policy.tune_local(remaining) if has_local else (None, 1.0)
@@ -120,7 +118,7 @@ class Speculator:
 
 
 def _untimed_drafting(round_: Round, batch: Batch, *, drafted: bool) -> float:
-    """The seconds of drafting that the host can't tell apart from the pass that follows."""
+    """Estimates the seconds of local drafting that the host can't tell apart from the pass that follows."""
     local = batch.proposal.local
     if not (round_.local and local) or local.timed:
         return 0.0
@@ -135,7 +133,7 @@ def _count(round_: Round, batch: Batch, output: RunnerOutput) -> None:
             stats.drafted_by[source] += int(drafted[source])
             stats.accepted_by[source] += int(accepted[source])
         for index, kept in output.cut_to.items():
-            if output.drafted[index]:  # What follows a stop is no gain, and a pass after the end is no part of it.
+            if output.drafted[index]:  # Tokens after a stop are no gain, and a pass after the end doesn't count.
                 source = Source(output.sources[index])
                 stats.accepted_by[source] -= len(output.tokens[index][kept:-1])
                 stats.drafted_by[source] -= 0 if kept else output.drafted[index]

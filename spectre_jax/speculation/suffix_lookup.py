@@ -1,10 +1,4 @@
-"""Recent answers, and a hash table from their n-grams to where each last stood. Both have a fixed size.
-
-Nothing here takes time in proportion to an answer's length. An answer is one flat array, so evicting it frees one
-object. Its entries stay in the table until they are overwritten, and a reader checks the tokens that it is pointed to.
-
-Lookup across requests, after suffix decoding (arXiv 2411.04975): a draft copied from an earlier answer.
-"""
+"""Lookup across requests, after suffix decoding (arXiv 2411.04975): a draft is copied from an earlier answer."""
 
 import array
 import bisect
@@ -31,26 +25,25 @@ _OVERHEAD = 96  # what an answer's objects weigh, in tokens, so that many short 
 # Two tokens say little about any answer, but much about one to the same prompt.
 _KEY_LENGTHS, _SCOPES = (GRAM, 6, 4, 2), [0, 1, 0, 1]
 _WEIGHTS = np.random.default_rng(0).integers(0, 2**63, (GRAM, len(_KEY_LENGTHS)), np.int64) * 2 + 1
-
-_LENGTHS = (2, 4, 8, 16, CONTEXT)  # at which each kind of match starts
-_PRIORS = (  # that the next token follows too, for each of those
-    (0.2, 0.35, 0.55, 0.7, 0.8),  # another prompt, other noise
-    (0.2, 0.4, 0.6, 0.8, 0.9),  # another prompt, the same noise
-    (0.4, 0.55, 0.7, 0.8, 0.85),  # the same prompt, other noise
-    (0.4, 0.6, 0.75, 0.9, 0.98),  # the same prompt and noise
-)
-# Running requests' output is indexed every so many rounds, for one in so many of them.
-_INDEXING_GAP, _INDEXING_SHARES = 4, 4
-_QUERIES_PER_ROUND = 16  # requests in a round, roughly
-_PADDING = -1  # as a token
-
-
 _WEIGHTS *= np.arange(GRAM, 0, -1)[:, None] <= _KEY_LENGTHS
 _MIXER = 0x2545F4914F6CDD1D
 
 # An entry of the table is an answer's number, a position in it, and more bits of the key's hash.
 _NUMBER_BITS, _POSITION_BITS, _CHECK_BITS = 23, 24, 16
 _CHECK = (1 << _CHECK_BITS) - 1
+
+# Acceptance is learnt for each kind of match: a range of lengths, and what the two requests have in common.
+_LENGTHS = (2, 4, 8, 16, CONTEXT)  # at which each range starts
+_PRIORS = (  # for each kind, the probability that the next token matches too
+    (0.2, 0.35, 0.55, 0.7, 0.8),  # another prompt, other noise
+    (0.2, 0.4, 0.6, 0.8, 0.9),  # another prompt, the same noise
+    (0.4, 0.55, 0.7, 0.8, 0.85),  # the same prompt, other noise
+    (0.4, 0.6, 0.75, 0.9, 0.98),  # the same prompt and noise
+)
+# Every `_INDEXING_GAP` rounds, one in `_INDEXING_SHARES` of the running requests has its new output indexed.
+_INDEXING_GAP, _INDEXING_SHARES = 4, 4
+_QUERIES_PER_ROUND = 16  # roughly
+_PADDING = -1  # stands for the tokens before the start of a text
 
 
 class Origin(NamedTuple):
@@ -68,6 +61,12 @@ class Answer:
 
 
 class AnswerIndex:
+    """Recent answers, and a hash table from their n-grams to where each last stood. Both have a fixed size.
+
+    Nothing here takes time in proportion to an answer's length. An answer is one flat array, so evicting it frees one
+    object. Its entries stay in the table until they are overwritten, so a reader must check the tokens that it finds.
+    """
+
     def __init__(self, capacity: int = CAPACITY) -> None:
         self.answers: collections.OrderedDict[int, Answer] = collections.OrderedDict()  # by number, oldest first
         self._capacity = capacity
@@ -105,18 +104,18 @@ class AnswerIndex:
         index = np.arange(len(run))
         places = (headers[:, 1] - (np.cumsum(counts) - counts))[run] + index
         grams = tokens[(index + GRAM * run)[:, None] + np.arange(GRAM)]
-        slots, checks = self._hash(grams, headers[run, 2:])
-        self._table[slots] = places[:, None] << _CHECK_BITS | checks
+        indices, checks = self._hash(grams, headers[run, 2:])
+        self._table[indices] = places[:, None] << _CHECK_BITS | checks
 
     def places(self, grams: list[int], scopes: list[int]) -> list[tuple[int, int, int]]:
-        """Where texts may have stood before: which text, in which answer, and the position of the token after it.
+        """Returns where texts may have stood before: which text, in which answer, and the next token's position.
 
         For each text, `grams` has its last `GRAM` tokens and `scopes` its two scopes. Hashes collide and answers are
         evicted, so the caller must check the tenant and the tokens.
         """
         self.update()
-        slots, checks = self._hash(_matrix(grams, GRAM), _matrix(scopes, 2))
-        entries = self._table[slots]
+        indices, checks = self._hash(_matrix(grams, GRAM), _matrix(scopes, 2))
+        entries = self._table[indices]
         texts, keys = np.nonzero((entries & _CHECK == checks) & (entries != 0))
         numbers, positions = np.divmod(entries[texts, keys] >> _CHECK_BITS, 1 << _POSITION_BITS)
         return list(zip(texts.tolist(), numbers.tolist(), positions.tolist(), strict=True))
@@ -132,8 +131,8 @@ class AnswerIndex:
             self._size -= len(oldest.tokens) + _OVERHEAD
 
     def _hash(self, grams: np.ndarray, scopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The slots and check bits `[N, keys]` of `grams [N, GRAM]` in `scopes [N, 2]`. Products wrap around."""
-        hashes = grams @ _WEIGHTS + scopes[:, _SCOPES]
+        """Returns table indices and check bits `[N, keys]` for `grams [N, GRAM]` in `scopes [N, 2]`."""
+        hashes = grams @ _WEIGHTS + scopes[:, _SCOPES]  # Products wrap around.
         hashes = (hashes ^ hashes >> 32) * _MIXER
         return hashes >> 36 & len(self._table) - 1, hashes >> 20 & _CHECK
 
@@ -152,7 +151,7 @@ class Match(NamedTuple):
 
 
 class _ShadowDraft(NamedTuple):
-    """A draft that lookup could have made, kept until the request's own tokens show how much of it held."""
+    """A draft that is never verified, but scored against the tokens that its request goes on to decode."""
 
     kind: int
     base: int  # the request's length then
@@ -165,12 +164,12 @@ class _State:
     indexed: int  # the request's length when its output was last added to the index
     answer: int = 0  # the number that its output has there
     match: Match | None = None
-    is_new: bool = True  # whether it has yet to ask the index
+    is_new: bool = True  # whether it has yet to query the index
     shadow_drafts: Sequence[_ShadowDraft] = ()
 
 
 class SuffixLookup:
-    """A request stays on the answer that it is following, and asks the index only while its match is short."""
+    """Finds matches in other answers. A request keeps following one, and queries only while its match is short."""
 
     def __init__(self, index: AnswerIndex, *, across_prompts: bool = False) -> None:
         """A request without a salt is drafted only from answers to its own prompt, unless `across_prompts`.
@@ -184,9 +183,9 @@ class SuffixLookup:
         self._rounds = 0
 
     def find(self, requests: Sequence[Request]) -> list[Match | None]:
-        """For each request, the longest match known in another answer of its tenant.
+        """Returns each request's longest known match in another answer of its tenant.
 
-        In a large batch they take turns to ask the index. It has rows only for long matches, and those can wait.
+        In a large batch, requests take turns to query the index. Only long matches pay there, and those can wait.
         """
         states = [self._states.get(request.id) or self._start(request) for request in requests]
         gap = -(-len(requests) // _QUERIES_PER_ROUND)
@@ -203,7 +202,7 @@ class SuffixLookup:
         return [state.match for state in states]
 
     def draft(self, match: Match, count: int) -> list[int]:
-        """Up to `count` tokens, of a match that has just been found."""
+        """Returns up to `count` draft tokens for a match that has just been found."""
         return self._index.answers[match.answer].tokens[match.position : match.position + count].tolist()
 
     def record(self, batch: Batch) -> None:
@@ -221,7 +220,7 @@ class SuffixLookup:
         self._index.update()
 
     def learn(self, requests: Sequence[Request]) -> None:
-        """Scores these requests' earlier trials and starts one more, so the hit rates need no verify to improve."""
+        """Scores the requests' shadow drafts and starts new ones, so acceptance is learnt without any verify."""
         for request, match in zip(requests, self.find(requests), strict=True):
             state = self._states[request.id]
             state.shadow_drafts = [shadow for shadow in state.shadow_drafts if not self._score(shadow, request)]
@@ -241,7 +240,7 @@ class SuffixLookup:
         sampling, tenant = request.sampling, request.sequence.tenant
         if not (tenant or self._across_prompts):
             tenant = b"prompt %d" % request.prompt_hash()
-        # Whoever lacks a tenant's salt can't work out which slots of the table its text takes.
+        # Whoever lacks a tenant's salt can't work out which entries of the table its text takes.
         scope = int.from_bytes(hashlib.blake2b(tenant, digest_size=8).digest(), signed=True)
         scopes, temperature = (scope, hash((scope, request.prompt_hash()))), sampling.params.temperature
         origin = Origin(tenant, scopes, (temperature, sampling.seed) if temperature else None)
@@ -258,7 +257,7 @@ class SuffixLookup:
         state.indexed = len(tokens)
 
     def _follow(self, state: _State, match: Match, tokens: list[int]) -> Match | None:
-        """The match as it is now, if its answer has the request's newer tokens too, and something after them."""
+        """Advances a match over the request's new tokens. Returns None if its answer differs, or ends with them."""
         kind, length, number, base, position, _ = match
         answer, end = self._index.answers.get(number), position + len(tokens) - base
         if not answer or end >= len(answer.tokens) or answer.tokens[position:end].tolist() != tokens[base:]:
@@ -296,12 +295,12 @@ class SuffixLookup:
                 state.match = Match(kind, length, number, len(tokens), position, len(theirs) - position)
 
     def _score(self, shadow: _ShadowDraft, request: Request) -> bool:
-        """Records a trial if its outcome is known, and says whether it was."""
+        """Records a shadow draft's outcome if that is known, and tells whether it was."""
         decoded = request.sequence.tokens[shadow.base : shadow.base + len(shadow.tokens)]
-        held = common_prefix(shadow.tokens, decoded)
-        if held == len(decoded) < len(shadow.tokens) and not (request.finished and decoded):
+        accepted = common_prefix(shadow.tokens, decoded)
+        if accepted == len(decoded) < len(shadow.tokens) and not (request.finished and decoded):
             return False
-        self.kinds[shadow.kind].record([(len(decoded), range(held))])
+        self.kinds[shadow.kind].record([(len(decoded), range(accepted))])
         return True
 
 
@@ -311,5 +310,5 @@ def _kind(ours: Origin, theirs: Origin, length: int) -> int:
 
 
 def _tail(tokens: list[int], end: int, count: int) -> list[int]:
-    """The `count` tokens before `end`, padded in front."""
+    """Returns the `count` tokens before `end`, padded in front."""
     return [_PADDING] * (count - end) + tokens[max(0, end - count) : end]

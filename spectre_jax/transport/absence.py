@@ -21,7 +21,7 @@ _CLOSED = "it closed the connection, as it does if only one side has TLS"
 
 
 class OutageLog:
-    """One spell without a drafter. Each cause is logged once, however often the link tries again."""
+    """Logs why a drafter is unreachable during one outage: each cause once, however often the link retries."""
 
     def __init__(self, *, was_connected: bool = False) -> None:
         self._was_connected = was_connected

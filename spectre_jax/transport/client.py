@@ -1,4 +1,4 @@
-"""The target's end of the link: a stream that keeps reconnecting, behind calls that never raise."""
+"""The target's end of the link to a drafter: a stream that keeps reconnecting, behind calls that never raise."""
 
 import logging
 import queue
@@ -32,7 +32,7 @@ class GrpcLink:
     def __init__(
         self, address: str, fingerprint: str, *, token: str | None = None, tls: grpc.ChannelCredentials | None = None
     ) -> None:
-        """Raises InputError if the drafter refuses us. One that can't be reached is retried in the background."""
+        """Raises InputError if the drafter refuses this target. An unreachable one is retried in the background."""
         self.connection: int | None = None
         self.context_length = 0
         self.address = address
@@ -80,19 +80,19 @@ class GrpcLink:
     def _stay_connected(self) -> None:
         attempt = 0
         delay = _FIRST_RETRY_SECONDS
-        absence = OutageLog()
+        outage = OutageLog()
         while not self._closed.is_set():
             attempt += 1
             code, details = self._stream(attempt)
             if self.connection is not None:
                 self.connection = None
                 delay = _FIRST_RETRY_SECONDS
-                absence = OutageLog(was_connected=True)
+                outage = OutageLog(was_connected=True)
                 self._inbox.put((attempt, None))  # Wakes a round that is waiting.
             if code in _REFUSALS and attempt == 1:
                 self._refusal = details
             elif not self._closed.is_set():
-                absence.report(self.address, code, details)
+                outage.report(self.address, code, details)
             self._tried.set()
             self._closed.wait(delay * random.uniform(0.8, 1.2))  # Many targets must not all return at once.
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
@@ -113,7 +113,7 @@ class GrpcLink:
                     logger.info("drafting on %s", self.address)
                     self._tried.set()
                 elif message.HasField("reply") and message.reply.round_id == self._awaited:
-                    self._awaited = None  # So a flood of replies takes no memory.
+                    self._awaited = None  # Duplicates are dropped, so a flood of replies takes no memory.
                     self._inbox.put((attempt, (wire.decode_reply(message.reply), time.monotonic())))
             return grpc.StatusCode.OK, "it ended the stream"
         except grpc.RpcError as error:

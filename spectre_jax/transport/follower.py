@@ -1,4 +1,4 @@
-"""A follower's end of the link between hosts."""
+"""`LeaderLink`: a follower's connection to the leader, when one model runs on several hosts."""
 
 import hmac
 import logging
@@ -36,8 +36,8 @@ class LeaderLink:
     ) -> None:
         """Returns when every host has joined. With a `token`, it obeys only a leader that proves to have it too.
 
-        From then on, the end of the job by anything but the leader's order goes to `on_failure`. It is called
-        on another thread, since the one that runs the model may be stuck in a collective.
+        From then on, `on_failure` is called if the job ends in any way but by the leader's `stop`. It is called on
+        another thread, since the one that runs the model may be stuck in a collective.
         """
         logger.info("waiting for the leader at %s", address)
         self._channel = _connect(address, seconds)
@@ -80,7 +80,7 @@ class LeaderLink:
         self._outbox.put(pb.FollowerMessage(weights=weights))
 
     def report(self, failure: str) -> None:
-        """The leader passes it on to every host, this one included."""
+        """Tells the leader why this host is failing. The leader passes that on to every host, this one included."""
         self._outbox.put(pb.FollowerMessage(failure=failure))
 
     def _exchange_proofs(self, token: str, nonce: bytes) -> bool:
@@ -113,7 +113,7 @@ class LeaderLink:
 
 
 def _connect(address: str, seconds: float) -> grpc.Channel:
-    """A new channel for each try looks the name up again: a scheduler may not have published it yet."""
+    """Opens a new channel for each attempt, to resolve the name again: a cluster may not have published it yet."""
     deadline, patience = time.monotonic() + seconds, _RETRY_SECONDS
     while time.monotonic() < deadline:
         channel = wire.open_channel(address)

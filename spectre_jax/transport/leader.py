@@ -1,6 +1,6 @@
-"""The leader's end of the link between hosts.
+"""`FollowerLinks`: the leader's connections to the followers, when one model runs on several hosts.
 
-A collective can wait for ever on a host that has died. So plans travel over gRPC, which notices a broken
+A collective can wait for ever on a host that has died. So device calls travel over gRPC, which notices a broken
 connection at once, and a frozen host when it stops answering pings.
 """
 
@@ -28,13 +28,13 @@ _SPARE_THREADS = 32  # for turning strangers away
 
 
 class FollowerLinks(hosts_pb2_grpc.LeaderServicer):
-    """Every other host of the model. The first to fail ends the job, and all the others are told why."""
+    """The links to every other host. The first host to fail ends the job, and all the others are told why."""
 
     def __init__(self, host: str, port: int, nnodes: int, terms: dict[str, str], token: str | None = None) -> None:
         self._token = token
         self._ranks, self._terms = set(range(1, nnodes)), terms
         self._outboxes: dict[int, queue.SimpleQueue[pb.LeaderMessage]] = {}
-        self.draft_models: dict[int, str] = {}  # by rank, as in `Join`
+        self.draft_models: dict[int, str] = {}  # by rank: a digest of that host's draft model config
         self._ready: set[int] = set()
         self._weights: dict[int, pb.Weights] = {}  # by rank
         self._changed = threading.Condition()
@@ -57,11 +57,11 @@ class FollowerLinks(hosts_pb2_grpc.LeaderServicer):
         self._broadcast(pb.LeaderMessage(worker_config=worker_config))
 
     def wait_until_ready(self) -> None:
-        """A collective may time out on a host that is still loading, so none starts before this returns."""
+        """Waits until every follower has loaded and compiled, since a collective could time out on one that hasn't."""
         self._wait(lambda: self._ready == self._ranks, None)
 
     def stage_weights(self, source: str) -> None:
-        """`check_weights` or `drop_weights` must follow."""
+        """Asks the followers to stage new weights. `check_weights` or `drop_weights` must follow."""
         with self._changed:
             self._weights.clear()
         self._broadcast(pb.LeaderMessage(stage_weights=source))
@@ -87,7 +87,7 @@ class FollowerLinks(hosts_pb2_grpc.LeaderServicer):
         self._broadcast(pb.LeaderMessage(calls=pb.Calls(calls=encoded)))
 
     def on_failure(self, callback: Callable[[SpectreError], None]) -> None:
-        """It is called on another thread, or at once if a host has been lost already."""
+        """Registers a callback for the loss of a host. It runs on another thread, or at once if one is lost already."""
         with self._changed:
             self._on_failure = callback
             if self._failure:
@@ -141,7 +141,7 @@ class FollowerLinks(hosts_pb2_grpc.LeaderServicer):
             return
         finally:
             deadline.cancel()
-        if not is_ours:  # It learns nothing of the job, and can't end it.
+        if not is_ours:  # A stranger learns nothing of the job, and can't end it.
             logger.warning("turned away a host at %s, which lacks this one's --dist-token or API key", context.peer())
             yield pb.LeaderMessage(failure="the leader refused this host: it needs the same --dist-token or API key")
             return

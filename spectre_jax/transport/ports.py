@@ -1,4 +1,4 @@
-"""Listening sockets."""
+"""Addresses and listening sockets."""
 
 import ipaddress
 import os

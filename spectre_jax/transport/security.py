@@ -16,7 +16,7 @@ _HEADER = "authorization"
 
 
 def server_credentials(certificate: str | None, key: str | None) -> grpc.ServerCredentials | None:
-    """From PEM files. None leaves the port without TLS."""
+    """Loads a drafter's certificate and key from PEM files. Without them it returns None, for a port without TLS."""
     if certificate is None or key is None:
         return None
     pair = _read(key), _read(certificate)
@@ -28,7 +28,7 @@ def server_credentials(certificate: str | None, key: str | None) -> grpc.ServerC
 
 
 def client_credentials(authority: str | None) -> grpc.ChannelCredentials | None:
-    """From a PEM file of the certificates to trust. None connects without TLS."""
+    """Loads the certificates to trust from a PEM file. Without one it returns None, to connect without TLS."""
     if authority is None:
         return None
     roots = _read(authority)
@@ -44,7 +44,7 @@ def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
 
 
 def has_token(metadata: Iterable[Any], token: str) -> bool:
-    """Says whether a target presents the token, or the one that is derived from it."""
+    """Tells whether a target presents the token, or the one that is derived from it."""
     accepted = [os.fsencode(f"Bearer {each}") for each in (token, derived_token(token))]
     presented = [value.encode() for key, value in metadata if key == _HEADER]
     return any(hmac.compare_digest(value, expected) for value in presented for expected in accepted)

@@ -1,4 +1,4 @@
-"""The drafter's end of the link: the gRPC service."""
+"""The drafter's end of the link to its targets: the gRPC service."""
 
 import concurrent.futures
 import itertools
@@ -22,7 +22,7 @@ _SPARE_THREADS = 8  # for health checks, and for turning targets away
 
 
 class DraftBackend(Protocol):
-    """Called from gRPC's threads. `target` numbers the stream."""
+    """The engine behind the service. It is called from gRPC's threads, with a `target` number for each stream."""
 
     def draft(self, target: int, request: DraftRequest, reply: Callable[[DraftReply], None]) -> None: ...
 
@@ -40,7 +40,7 @@ class DraftServer(drafter_pb2_grpc.DrafterServicer):
         token: str | None = None,
         tls: grpc.ServerCredentials | None = None,
     ) -> None:
-        """Port 0 takes any free one, which `self.port` then gives."""
+        """Starts listening. With port 0 it takes any free port, which `self.port` then gives."""
         self._backend = backend
         self._fingerprint = fingerprint
         self._context_length = context_length

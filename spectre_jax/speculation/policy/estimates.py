@@ -1,7 +1,4 @@
-"""Running estimates of times and acceptance.
-
-How long a drafter takes to read a context.
-"""
+"""Running estimates of step times and acceptance rates."""
 
 import collections
 import math
@@ -12,14 +9,14 @@ from spectre_jax.core.tree import MAX_NODES
 
 _DECAY = 0.99  # of counts, each time that more are recorded
 _NOISE = 0.5  # roughly the standard deviation of a speed-up that is estimated from one draft
-
-_KEPT = 7  # samples of each size
+_KEPT = 7  # samples of a duration, for each size
+_MAX_CALIBRATING_REQUESTS = 4
+_MIN_LOGIT_SCALE, _MAX_LOGIT_SCALE = 0.25, 32.0
 
 
 class Timings:
-    """Recent durations, by bucket of size. A median, so that one stall changes no decision."""
+    """Recent durations, by bucket of size. An estimate is their median, so that one stall changes no decision."""
 
-    _KEPT = 7  # samples
     _FIRST_GAP, _LONGEST_GAP = 256, 4096  # records for which a size goes unused before it ages
     _AGING = 0.8
 
@@ -35,18 +32,18 @@ class Timings:
         self._records = 0
 
     def seed(self, seconds: float, size: int) -> None:
-        """Sets a guess, which two real measurements outvote."""
+        """Sets an initial estimate, which two real measurements outvote."""
         bucket = self._bucket(size)
         self._seeds[bucket] = self._medians[bucket] = self._unaged[bucket] = seconds
-        self._samples[bucket], self._touched[bucket] = collections.deque([seconds], self._KEPT), self._records
+        self._samples[bucket], self._touched[bucket] = collections.deque([seconds], _KEPT), self._records
         self._untried.add(bucket)
 
     def record(self, seconds: float, size: int = 1) -> None:
         bucket = self._bucket(size)
-        samples = self._samples.setdefault(bucket, collections.deque(maxlen=self._KEPT))
+        samples = self._samples.setdefault(bucket, collections.deque(maxlen=_KEPT))
         samples.append(seconds)
         self._medians[bucket] = self._unaged[bucket] = statistics.median_low(samples)
-        if len(samples) == self._KEPT:
+        if len(samples) == _KEPT:
             self._gaps.pop(bucket, None)
         self._correct_seeds(bucket)
         self._touched[bucket] = self._records = self._records + 1
@@ -54,19 +51,19 @@ class Timings:
             self._age()
 
     def estimate(self, size: int = 1) -> float:
-        """An unmeasured size is taken to cost what the next smaller one does, so that it gets tried."""
+        """Returns a size's seconds. An unmeasured size gets those of the next smaller one, so that it is tried."""
         bucket = self._bucket(size)
         if bucket in self._medians:
             return self._medians[bucket]
         return self._medians.get(max((known for known in self._medians if known < bucket), default=-1), 0.0)
 
     def last_known(self, size: int) -> float:
-        """As `estimate`, without the decay that gets an unused size tried."""
+        """Returns what `estimate` would, without the decay that gets an unused size tried."""
         bucket = self._bucket(size)
         return self._unaged.get(max((known for known in self._unaged if known <= bucket), default=-1), 0.0)
 
     def _correct_seeds(self, measured: int) -> None:
-        """A seed is timed with no context to read. What that has added to one size, it will add to the larger ones."""
+        """Adds to the larger seeds what context has added to the `measured` bucket: a seed is timed without any."""
         self._untried.discard(measured)
         added = max(0.0, self._medians[measured] - self._seeds.get(measured, math.inf))
         for bucket in self._untried:
@@ -74,7 +71,7 @@ class Timings:
                 self._samples[bucket][0] = self._medians[bucket] = self._seeds[bucket] + added
 
     def _age(self) -> None:
-        """An unused bucket's estimate decays until it is tried, or one slow spell would rule it out for good.
+        """Lowers an unused bucket's estimate until it is tried, or one slow spell would rule it out for good.
 
         A try costs a slow pass. So one measurement replaces the estimate, and the wait doubles after each try.
         """
@@ -88,32 +85,27 @@ class Timings:
 
 
 class Acceptance:
-    """The chance that a draft's first node is accepted, its second, and so on. Drafts put likelier nodes first.
+    """Learns `probs`: the probability that a draft's likeliest node is accepted, its second likeliest, and so on.
 
-    So the sum of the first γ − 1 chances, plus one, is L for any γ. Each is learnt as a share of the one before it,
-    which lets drafts of all sizes add evidence, and lets a rank that was never tried borrow its neighbour's share.
+    One plus the sum of the first γ − 1 is L, for any γ. Each is learnt as a share of the one before it, which lets
+    drafts of all sizes add evidence, and lets a rank that was never tried borrow its neighbour's share.
     """
 
-    _BORROWED = 2.0  # samples' worth
+    _BORROWED = 2.0  # the weight of the neighbour's share, in samples
 
     def __init__(self, prior: float = 0.75) -> None:
-        """The default is hopeful, so that a new drafter is tried."""
+        """The default prior is optimistic, so that a new drafter is tried."""
         self._tried, self._accepted = [0.0] * MAX_NODES, [0.0] * MAX_NODES
         self._tried[0], self._accepted[0] = 4.0, 4.0 * prior
         self._update(1.0)
 
     @property
-    def weight(self) -> float:
-        """How many drafts the estimate rests on."""
-        return self._tried[0]
-
-    @property
     def break_even(self) -> float:
-        """The estimated speed-up below which speculation loses by more than the noise, which evidence shrinks."""
-        return 1 - _NOISE / math.sqrt(self.weight)
+        """Returns the speed-up below which speculation loses by more than the noise. Evidence raises it towards 1."""
+        return 1 - _NOISE / math.sqrt(self._tried[0])
 
     def record(self, drafts: Sequence[tuple[int, Sequence[int]]]) -> None:
-        """Takes drafts' sizes, each with the nodes that were accepted."""
+        """Records drafts, each as its size and the ranks of its accepted nodes."""
         for size, accepted in drafts:
             self._tried[0] += 1
             for node in accepted:
@@ -124,7 +116,7 @@ class Acceptance:
             self._update(_DECAY)
 
     def record_counts(self, verified: Sequence[float], accepted: Sequence[float]) -> None:
-        """Takes, for each rank, how many nodes were verified and how many of them were accepted."""
+        """Records, for each rank, how many nodes were verified and how many of them were accepted."""
         for rank, (count, accepted_count) in enumerate(zip(verified, accepted, strict=True)):
             self._tried[rank] += count * accepted[rank - 1] / verified[rank - 1] if rank else count
             self._accepted[rank] += accepted_count
@@ -133,7 +125,7 @@ class Acceptance:
 
     def age(self) -> None:
         """Makes all evidence so far count for less against what comes next."""
-        self._update(max(0.5, min(1.0, 1 / self.weight)))
+        self._update(max(0.5, min(1.0, 1 / self._tried[0])))
 
     def _update(self, decay: float) -> None:
         self._tried = [decay * count for count in self._tried]
@@ -146,7 +138,7 @@ class Acceptance:
 
 
 class BranchOdds:
-    """What branches are worth: the misses that they catch for each that they don't, per doubling of the width."""
+    """Learns the odds that a branch saves a request from a rollback, for each doubling of the tree's width."""
 
     def __init__(self) -> None:
         self._caught, self._missed = 6.0, 4.0
@@ -156,15 +148,25 @@ class BranchOdds:
         return max(0.05, self._caught / max(self._missed, 1.0))
 
     def record(self, expected: float, missed: int, doublings: float) -> None:
-        """`expected` requests would have rolled back without branches, and `missed` did."""
+        """Records a round in which `missed` requests rolled back, and `expected` would have without branches."""
         self._caught = _DECAY * self._caught + (expected - missed) / doublings
         self._missed = _DECAY * self._missed + missed
 
 
-class PrefillTiming:
-    """It decides only when a drafter is blamed, so it errs on the long side, and it doesn't decay while unused.
+def calibrated(logit_scale: float, error: float, requests: int, rate: float) -> float:
+    """Returns a drafter's next logit scale, so that its top-1 tokens are accepted as often as it predicts.
 
-    A context that the drafter had cached takes no time, and says nothing about the next. So the slowest sample counts.
+    `error` is the top-1 tokens accepted, less their summed probabilities. A batch's errors all arrive before the
+    new scale has any effect, and in full they would make it oscillate. So a batch of `requests` counts as a few.
+    """
+    weight = min(1.0, _MAX_CALIBRATING_REQUESTS / requests)
+    return min(max(logit_scale * math.exp(rate * weight * error), _MIN_LOGIT_SCALE), _MAX_LOGIT_SCALE)
+
+
+class PrefillTiming:
+    """Estimates how long a drafter takes to prefill, which decides only whether its silence counts as a failure.
+
+    So it errs on the long side, and doesn't decay. A cached context takes no time, so the slowest sample counts.
     """
 
     def __init__(self) -> None:
@@ -175,7 +177,7 @@ class PrefillTiming:
         samples.append(seconds / tokens)
 
     def estimate(self, tokens: int) -> float:
-        """By the nearest size that has been measured, or 0 if none has."""
+        """Scales from the nearest size that has been measured. Returns 0 if none has."""
         if not self._token_seconds:
             return 0.0
         nearest = min(self._token_seconds, key=lambda size: (abs(size - tokens.bit_length()), size))

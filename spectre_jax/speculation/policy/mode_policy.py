@@ -17,21 +17,24 @@ from spectre_jax.speculation.policy.tuner import Measurements, Overrides, Shape
 
 _MIN_SPEED_UP = 1.05  # the speed-up at which speculation starts: the drafter must catch up, and step times are noisy
 _MODE_MARGIN = 1.01  # by which the other mode must win, or a pair that lies on the threshold would flap
-_MIN_TOP1_RATE = 0.05  # a drafter that guesses right less often is left to its own users, even if it costs us nothing
+_MIN_TOP1_RATE = 0.05  # A drafter that is right less often is left to its own users, even if it costs us nothing.
 _FIRST_PROBE_GAP, _LONGEST_PROBE_GAP = 8, 64  # plain rounds between probes
 _SEARCH_GAP = 16  # rounds between comparisons of all shapes, where the host's time counts
 
 
+_DraftStep = Callable[[int, int], float]  # a remote draft step's seconds, by batch size and width
+
+
 @dataclasses.dataclass
 class _Search:
-    """When all of a source's shapes were last compared."""
+    """Remembers when the tuner last compared all shapes for a drafter."""
 
-    conditions: tuple[int, Overrides] | None = None  # with a batch size
+    conditions: tuple[int, Overrides] | None = None  # the batch size and the overrides then
     room: int = 0  # the longest draft that any request had room for
     rounds_since: int = 0
 
     def due(self, conditions: tuple[int, Overrides], room: int, *, saves_host_time: bool) -> bool:
-        """A shape that was chosen for a request's last tokens is too short for the next request."""
+        """Decides whether to compare them again. More `room` forces it: a shape for a request's end is too short."""
         self.rounds_since += 1
         if saves_host_time and conditions == self.conditions and room <= self.room and self.rounds_since < _SEARCH_GAP:
             return False
@@ -59,17 +62,17 @@ class ModePolicy:
         self._probe_gap = _FIRST_PROBE_GAP
 
     def record_pass(self, timed: Pass, *, exact: bool, drafting: float = 0.0) -> None:
-        """A pass that had ended before the host looked has no `exact` time, only an upper bound.
+        """Records a pass's time, less the local `drafting` that is thought to be part of it.
 
-        `drafting` is the part of its time that the local source is thought to have taken.
+        A pass that had ended before the host looked has no `exact` time, only an upper bound.
         """
         self.last_step = timed.seconds
         if not timed.prefill:  # A prefill chunk has another cost per node.
             bound = math.inf if exact else self.target_steps.estimate(timed.rows) or math.inf
             self.target_steps.record(min(max(timed.seconds - drafting, timed.seconds / 8), bound), timed.rows)
 
-    def tune(self, remaining: list[int], draft_step: Callable[[int, int], float], round_trip: float) -> CostModel:
-        """`remaining` has the tokens that each request has left. `draft_step` takes a batch size and a width."""
+    def tune(self, remaining: list[int], draft_step: _DraftStep, round_trip: float) -> CostModel:
+        """Returns the cost model of the best shape for remote drafts, given the tokens that each request has left."""
         measured = self._measurements(remaining, draft_step, round_trip)
         if self.local:
             local_cost = functools.partial(self.local.cost, measured=measured, overrides=self.overrides)
@@ -81,7 +84,7 @@ class ModePolicy:
         return costs
 
     def tune_local(self, remaining: list[int]) -> tuple[LocalCost, float]:
-        """The best way to draft with the local source alone, and its speed-up over plain decoding."""
+        """Returns the best way to draft with the local drafter alone, and its speed-up over plain decoding."""
         assert self.local
         measured = self._measurements(remaining, lambda *_: 0.0, 0.0)
         return self.local.tune(measured, self.overrides, search=self._search_due(Source.LOCAL, measured))
@@ -91,9 +94,7 @@ class ModePolicy:
         room = len(measured.usable) - measured.usable.count(0.0)
         return self._searches[source].due((measured.batch, self.overrides), room, saves_host_time=saves_host_time)
 
-    def _measurements(
-        self, remaining: list[int], draft_step: Callable[[int, int], float], round_trip: float
-    ) -> Measurements:
+    def _measurements(self, remaining: list[int], draft_step: _DraftStep, round_trip: float) -> Measurements:
         batch = len(remaining) or 1
         return Measurements(
             batch=batch,
@@ -110,7 +111,7 @@ class ModePolicy:
     def depths_to_verify(
         self, offers: Sequence[tuple[int, Sequence[float]]], batch: int, drafted: int, costs: CostModel | None
     ) -> list[int]:
-        """As `tuner.depths_to_verify`, for a pass that has `drafted` nodes already."""
+        """Calls `tuner.depths_to_verify` for a pass that has `drafted` nodes already."""
         most = min((self.overrides.draft_tokens or MAX_NODES) - 1, self.overrides.depth or MAX_NODES)
         offers = [(count, probs[:most]) for count, probs in offers]
         tokens = batch + (drafted * (costs.accept_length - 1) / (costs.draft_tokens - 1) if costs else 0)
@@ -118,9 +119,9 @@ class ModePolicy:
         return tuner.depths_to_verify(offers, batch + drafted, tokens, room, self.target_steps.estimate)
 
     def shared_budget(self, batch: int, wanted: int, costs: CostModel | None) -> int:
-        """The draft nodes that fill a bucket, for a pass whose sources have asked for `wanted`.
+        """Returns the number of draft nodes that fills a bucket, for a pass whose sources have asked for `wanted`.
 
-        How many requests bring a draft is a matter of chance, and a few too many must not double the pass.
+        How many requests bring a draft varies, and a few too many must not double the pass.
         """
         room = tuner.max_draft_budget(batch, self._config)
         size = batch + min(wanted, room)
@@ -138,7 +139,7 @@ class ModePolicy:
         return max(larger, smaller, key=rate)
 
     def choose(self, costs: CostModel, local_speed_up: float = 1.0) -> Mode:
-        """PLAIN leaves the remote drafters out. `local_speed_up` is a round's without them."""
+        """Picks the mode. PLAIN leaves the remote drafters out, for a round that gains `local_speed_up`."""
         if self.overrides.mode:
             return self.overrides.mode
         mode, speed_up = better_mode(costs)
@@ -148,7 +149,7 @@ class ModePolicy:
         # Stopping is easier than starting again, for which the drafter must catch up. So speculation goes on
         # until it loses by more than the noise in the estimate, which shrinks with the evidence.
         needed = self.acceptance.break_even if self._streak else _MIN_SPEED_UP
-        if self.local and local_speed_up > 1:  # That is no worse a bet, and it leaves the drafter to its own users.
+        if self.local and local_speed_up > 1:  # On a tie, leave the remote drafter to its own users.
             needed = math.inf if self.local.in_evaluation else local_speed_up * max(needed, 1)
         if speed_up < needed or costs.top1_rate < _MIN_TOP1_RATE:
             self._streak = 0
@@ -159,7 +160,7 @@ class ModePolicy:
         return mode
 
     def probe_due(self) -> bool:
-        """Asked in plain rounds: whether to have the drafter guess along, to see if it has become worth using."""
+        """Decides, in a plain round, whether to probe the drafter, to see if it has become worth using."""
         self._rounds_since_probe += 1
         if self.overrides.mode or self._rounds_since_probe < self._probe_gap:
             return False

@@ -1,4 +1,4 @@
-"""SPECTRE's rule for choosing a round's mode, as pure functions. docs/design.md derives it."""
+"""SPECTRE's rule for choosing a round's mode, as pure functions. docs/speculation.md derives it."""
 
 import dataclasses
 import enum
@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-# Of a round. Overlap has its price: a pass for a request that has stopped, and a later start for a new one.
+# The share of a round that overlap must save. It wastes a pass on a request that stops, and delays a new one.
 _MIN_OVERLAP_GAIN = 0.02
 
 
@@ -20,10 +20,10 @@ class Mode(enum.StrEnum):
 def rollback_threshold(
     accept_length: float, parallel_seconds: float, ordinary_seconds: float, fill_length: float = 1.0
 ) -> float:
-    """r*, the share of requests rolled back at which both modes commit tokens equally fast.
+    """Returns r*, the share of requests rolled back at which both modes commit tokens equally fast.
 
     It solves (r·F + (1 − r)·L) / T_par = L / T_ord, and is clipped to [0, 1]. A request that has rolled back commits
-    F tokens: one in the paper, and more where a local source fills in.
+    F tokens: one in the paper, and more where a local drafter fills in.
     """
     if accept_length <= fill_length:  # A rollback loses nothing, so the shorter round wins whatever r is.
         return float(parallel_seconds <= ordinary_seconds)
@@ -32,36 +32,36 @@ def rollback_threshold(
 
 
 def overlap_pays(host_seconds: float, pass_seconds: float) -> bool:
-    """Whether to queue a plain step while the one before it runs."""
+    """Tells whether to queue a plain step while the one before it runs."""
     return host_seconds > _MIN_OVERLAP_GAIN * pass_seconds
 
 
 def round_seconds(device_seconds: float, host_seconds: float) -> float:
-    """Of a round that waits for no remote drafter."""
+    """Returns the time of a round that waits for no remote drafter."""
     overlaps = overlap_pays(host_seconds, device_seconds)
     return max(device_seconds, host_seconds) if overlaps else device_seconds + host_seconds
 
 
 class LocalCost(NamedTuple):
-    """One way for a source on the target's own devices to draft."""
+    """One way for a local drafter to draft, with what it gains and costs."""
 
     draft_tokens: int  # γ
     steps: int
     accept_length: float
     seconds: float
-    standby: float = 0.0  # of `seconds`, what an overlapped round pays even if the source turns out not to be needed
+    standby: float = 0.0  # of `seconds`, what an overlapped round pays even if no request needs a draft
 
 
 @dataclasses.dataclass(frozen=True)
 class CostModel:
-    """What has been measured for the current batch. Times are in seconds."""
+    """Predicts each mode's speed for one shape of draft, from what has been measured. Times are in seconds."""
 
     batch: int
     draft_tokens: int  # γ
     accept_length: float  # L: tokens committed by a verified draft
-    top1_rate: float  # chance that the drafter foresees the target's next token
-    full_accept_rate: float  # chance that a whole draft is accepted
-    target_step: Callable[[int], float]  # a pass, by its rows
+    top1_rate: float  # the probability that the drafter's top-1 token is the target's
+    full_accept_rate: float  # the probability that a whole draft is accepted
+    target_step: Callable[[int], float]  # a pass, by its tokens
     draft_step: float  # T_D
     round_trip: float
     host_step: float = 0.0  # the host's work for a speculative round
@@ -69,11 +69,11 @@ class CostModel:
     fixed_size: bool = True  # whether every request gets γ, or γ is only the batch's mean
     # The rest describe branches. The defaults are the paper's chains.
     width: int = 0
-    waited_steps: int | None = None  # of the drafter, while the target waits; γ − 1
-    ahead_steps: int | None = None  # the fewest while the target verifies; γ
+    waited_steps: int | None = None  # draft steps while the target waits; γ − 1 for chains
+    ahead_steps: int | None = None  # the fewest draft steps while the target verifies; γ for chains
     ahead_step: float | None = None  # T_D, at that width
-    branch_hit_rate: float = 0.0  # the share of a chain's rollbacks that a branch foresees
-    fill: LocalCost | None = None  # how a local source fills in for the requests that roll back in a parallel round
+    branch_hit_rate: float = 0.0  # the share of a chain's rollbacks that a branch prevents
+    fill: LocalCost | None = None  # how a local drafter fills in for the requests that roll back in a parallel round
 
     @functools.cached_property
     def plain_step(self) -> float:
@@ -85,7 +85,7 @@ class CostModel:
 
     @functools.cached_property
     def verify_step(self) -> float:
-        """T_T: a pass with a draft for everyone."""
+        """Returns T_T, the time of a pass in which every request has a draft."""
         return self.target_step(self.batch * self.draft_tokens)
 
     @property
@@ -94,7 +94,7 @@ class CostModel:
 
     @property
     def drafting_hides(self) -> bool:
-        """Whether drafting ahead ends before the verify does, and so costs the target nothing."""
+        """Tells whether drafting ahead ends before the verify does, and so costs the target nothing."""
         return self.drafting_ahead <= self.verify_step
 
     @property
@@ -103,14 +103,14 @@ class CostModel:
 
     @property
     def rollback_prob(self) -> float:
-        """The chance that a request with a draft rolls back."""
+        """Returns the probability that a request with a draft rolls back."""
         return self.chain_rollback_prob * (1 - self.branch_hit_rate)
 
     @functools.cached_property
     def rollback_ratio(self) -> float:
-        """r, as parallel mode would settle on it.
+        """Returns r, the share of requests that parallel mode would have without a draft in its steady state.
 
-        The last round's count won't do. A request without a draft needs only one right guess to get one, so
+        The last round's count won't do. A request without a draft needs only one right token to get one, so
         ordinary rounds show a higher r than parallel ones would, and would keep choosing themselves.
         """
         rollback_prob = self.rollback_prob
@@ -120,39 +120,39 @@ class CostModel:
 
     @property
     def fill_length(self) -> float:
-        """F."""
+        """Returns F, the tokens that a request commits in a parallel round after it has rolled back."""
         return self.fill.accept_length if self.fill else 1.0
 
     def _filling(self, *, overlapped: bool) -> float:
-        """The local source drafts only in rounds in which some request has rolled back."""
+        """Returns the local drafter's mean time. It drafts only in rounds in which some request has rolled back."""
         if not self.fill:
             return 0.0
         nobody = (1 - self.rollback_prob) ** self.batch
         return (1 - nobody) * self.fill.seconds + nobody * overlapped * self.fill.standby
 
     def expected_drafts(self, offered: int) -> int:
-        """For how many of the drafts on offer a pass has rows, when it is queued before the rollbacks are known."""
+        """Returns how many of the offered drafts to budget for, in a pass queued before the rollbacks are known."""
         return offered if self.fixed_size else math.ceil(offered * (1 - self.rollback_ratio))
 
     @functools.cached_property
     def overlaps(self) -> bool:
-        """Whether a parallel round is better queued while the one before it runs."""
+        """Tells whether a parallel round is better queued while the one before it runs."""
         return self._overlapped_round * (1 + _MIN_OVERLAP_GAIN) < self._serial_round
 
     @property
     def parallel_round(self) -> float:
-        """T_par."""
+        """Returns T_par."""
         return self._overlapped_round if self.overlaps else self._serial_round
 
     @functools.cached_property
     def _overlapped_round(self) -> float:
-        """The host's work is hidden too, but it shortens the drafter's time, and the bucket is chosen blind."""
+        """Returns T_par with overlap. That hides the host's work, but picks the bucket before rollbacks are known."""
         tokens = self.batch + (self.batch if self.fill else self.expected_drafts(self.batch)) * (self.draft_tokens - 1)
         return max(self.target_step(tokens) + self._filling(overlapped=True), self.drafting_ahead + self.host_step)
 
     @functools.cached_property
     def _serial_round(self) -> float:
-        """Requests that rolled back make the pass cheaper, but only where they let it take a smaller bucket."""
+        """Returns T_par without overlap. Rollbacks then make the pass cheaper, if they allow a smaller bucket."""
         if self.fill:
             return self.host_step + self._filling(overlapped=False) + max(self.verify_step, self.drafting_ahead)
         drafting, r, batch = self.drafting_ahead, self.rollback_ratio, self.batch
@@ -164,7 +164,7 @@ class CostModel:
 
     @functools.cached_property
     def ordinary_round(self) -> float:
-        """T_ord. The device idles through the host's work, since that must find out who has rolled back."""
+        """Returns T_ord. The device idles through the host's work, since that must find out who has rolled back."""
         step = self.verify_step + self.host_step
         wait = (self.waited_steps or self.draft_tokens - 1) * self.draft_step + self.round_trip
         if self.drafting_hides:  # A small batch then sometimes has no request to wait for.
@@ -177,7 +177,7 @@ class CostModel:
         return rollback_threshold(self.accept_length, self.parallel_round, self.ordinary_round, self.fill_length)
 
     def speed_up(self, mode: Mode) -> float:
-        """Over plain decoding."""
+        """Returns a mode's speed as a multiple of plain decoding's."""
         if mode is Mode.PARALLEL:
             r = self.rollback_ratio
             return (r * self.fill_length + (1 - r) * self.accept_length) * self.plain_round / self.parallel_round
@@ -185,6 +185,6 @@ class CostModel:
 
 
 def better_mode(costs: CostModel) -> tuple[Mode, float]:
-    """Parallel when r ≤ r*, else ordinary; and that mode's speed-up over plain decoding."""
+    """Returns parallel if r ≤ r* and otherwise ordinary, with that mode's speed-up over plain decoding."""
     mode = Mode.PARALLEL if costs.rollback_ratio <= costs.threshold else Mode.ORDINARY
     return mode, costs.speed_up(mode)

@@ -1,4 +1,4 @@
-"""How much to draft and to verify, as pure functions of what has been measured. docs/design.md explains the model."""
+"""How much to draft and to verify, as pure functions of measurements. docs/speculation.md explains the model."""
 
 import bisect
 import dataclasses
@@ -14,9 +14,9 @@ from spectre_jax.core.tree import MAX_DRAFT, MAX_NODES
 from spectre_jax.speculation.policy.threshold import CostModel, LocalCost, Mode, better_mode
 
 _MARGIN = 1.03  # by which a change must win, so that noise causes none
-_SIZES = (2, 3, 4, 6, 8)
+_SIZES = (2, 3, 4, 6, 8)  # values of γ that are always compared
 _WIDTHS = (2, 4, 8)
-_SPARE_TIME = 0.05  # of a pass, by which the drafter is asked to finish before it
+_SPARE_TIME = 0.05  # The drafter is asked to finish this share of a pass before the target does.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Overrides:
     mode: Mode | None = None
     draft_tokens: int | None = None
     depth: int | None = None
-    fan: int | None = None  # 1 verifies chains
+    fan: int | None = None  # children of a node, as SGLang's top-k; 1 verifies chains
     width: int | None = None
     looks_up: bool = True
     looks_across_prompts: bool = False  # even for requests without a salt
@@ -47,7 +47,7 @@ class Overrides:
 
 class Shape(NamedTuple):
     draft_tokens: int  # γ: the positions verified for a request
-    width: int  # the nodes that the drafter continues in a step. 0 orders the paper's chains.
+    width: int  # the leaves that the drafter expands in a step. 0 asks for the paper's chains.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,27 +55,27 @@ class Measurements:
     batch: int
     probs: Sequence[float]  # as `Acceptance` has them
     branch_odds: float  # as `BranchOdds` has it
-    target_step: Callable[[int], float]  # by rows
+    target_step: Callable[[int], float]  # by tokens
     draft_step: Callable[[int], float]  # by width
     round_trip: float
     host_step: float = 0.0
     plain_host_step: float = 0.0
     usable: Sequence[float] = (1.0,) * MAX_DRAFT  # by rank: the share of requests that have that many tokens left
-    local_cost: Callable[[int], LocalCost] | None = None  # by γ, where there is a local source
+    local_cost: Callable[[int], LocalCost] | None = None  # by γ, where there is a local drafter
 
 
 def max_draft_budget(batch: int, config: SchedulerConfig) -> int:
-    """The draft nodes that a step has room for. A row is reserved for each prefill that could end in it."""
+    """Returns the most draft nodes that a step can verify. Each prefill that could end in it keeps a logit row."""
     return config.verified_rows - max(config.max_running, batch)
 
 
 def accept_length(probs: Sequence[float], usable: Sequence[float]) -> float:
-    """L, for a draft whose nodes have these chances."""
+    """Returns L, for a draft whose nodes are accepted with these probabilities."""
     return 1 + sum(map(operator.mul, probs, usable))
 
 
 def sizes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[int]:
-    """The values of γ worth comparing, ascending: small ones, and the ones that fill a bucket."""
+    """Returns the values of γ worth comparing, ascending: small ones, and the ones that fill a bucket."""
     most = min(MAX_NODES, max_draft_budget(batch, config) // batch + 1)
     if overrides.fan == 1 and overrides.depth:
         most = min(most, overrides.depth + 1)
@@ -84,13 +84,13 @@ def sizes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[int
 
 
 def shapes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[Shape]:
-    """Simplest first."""
+    """Returns the shapes worth comparing, simplest first, so that the simplest wins a tie."""
     widths = (int((overrides.fan or 1) > 1), *_WIDTHS) if overrides.width is None else (overrides.width,)
     return [Shape(size, width) for size in sizes(batch, config, overrides) for width in widths]
 
 
 def cost_model(shape: Shape, measured: Measurements, overrides: Overrides) -> CostModel:
-    """With a width of 0, these are the paper's. A local source fills in if that pays, or if the mode is pinned."""
+    """Returns a shape's cost model. A local drafter fills in if that pays, or if the mode is pinned."""
     size, width = shape
     length = accept_length(measured.probs[: size - 1], measured.usable)
     waited_steps, ahead_steps = size - 1, size
@@ -125,19 +125,18 @@ def cost_model(shape: Shape, measured: Measurements, overrides: Overrides) -> Co
 
 
 def tune(measured: Measurements, config: SchedulerConfig, overrides: Overrides, current: Shape | None) -> CostModel:
-    """The conditions of the fastest shape. The `current` one stays unless another is clearly faster."""
+    """Returns the cost model of the fastest shape. The `current` shape stays unless another is clearly faster."""
 
     def merit(costs: CostModel) -> float:
         speed_up = costs.speed_up(overrides.mode) if overrides.mode else better_mode(costs)[1]
         return speed_up * _MARGIN if (costs.draft_tokens, costs.width) == current else speed_up
 
-    return max(
-        (cost_model(shape, measured, overrides) for shape in shapes(measured.batch, config, overrides)), key=merit
-    )
+    models = (cost_model(shape, measured, overrides) for shape in shapes(measured.batch, config, overrides))
+    return max(models, key=merit)
 
 
 def usable_shares(remaining: Sequence[int]) -> list[float]:
-    """For each rank of a draft, the share of requests that have room for it before their last token."""
+    """Returns, for each rank of a draft, the share of requests that have room for it before their last token."""
     if min(remaining, default=MAX_NODES) >= MAX_NODES:
         return [1.0] * MAX_DRAFT
     ordered = sorted(remaining)
@@ -145,22 +144,23 @@ def usable_shares(remaining: Sequence[int]) -> list[float]:
 
 
 def growth_ahead(costs: CostModel, pass_seconds: float, mode: Mode) -> Growth:
-    """As much as the drafter can do before the next step must be queued."""
+    """Asks for as much drafting as fits in before the next step must be queued."""
     host = costs.host_step if mode is Mode.PARALLEL and costs.overlaps else 0.0
     seconds = max(0.0, (1 - _SPARE_TIME) * pass_seconds - costs.round_trip - host)
     return Growth(costs.width, costs.ahead_steps or 1, seconds)
 
 
 def depth_ahead(costs: CostModel, overrides: Overrides) -> int:
-    """How deep a draft may be. Where requests share the budget, a sure one can use more than the mean."""
+    """Returns how deep a draft may be. Under a shared budget, a predictable request can use more than the mean."""
     share = 1 if costs.fixed_size or costs.batch == 1 else 4
     return min(overrides.depth or MAX_DRAFT, share * (costs.draft_tokens - 1))
 
 
 def growth_waited(costs: CostModel, overrides: Overrides) -> Growth | None:
-    """The target is idle, so a step must promise more tokens than the target would commit in its time.
+    """Asks for only the draft steps that are worth an idle target's wait.
 
-    Twice as many, since its node displaces another, and could be grown for nothing during the verify.
+    A step must gain twice what the target would commit in its time, since its node displaces another, and could be
+    grown for nothing during the verify.
     """
     floor = min(0.5, 2 * costs.draft_step * costs.accept_length / max(costs.verify_step, 1e-9))
     width = _waited_width(Shape(costs.draft_tokens, costs.width))
@@ -170,10 +170,10 @@ def growth_waited(costs: CostModel, overrides: Overrides) -> Growth | None:
 def depths_to_verify(
     offers: Sequence[tuple[int, Sequence[float]]], size: int, tokens: float, room: int, seconds: Callable[[int], float]
 ) -> list[int]:
-    """How many nodes to verify of each kind of free draft, for the most tokens a second.
+    """Returns how many nodes to verify of each kind of ready-made draft, for the most tokens a second.
 
-    An offer is a number of requests and their nodes' chances. The pass has `size` so far, which promise `tokens`,
-    and `room` for more.
+    An offer is a number of requests and their nodes' probabilities. So far the pass has `size` nodes, from which it
+    expects `tokens`, and it has `room` for more.
     """
     nodes = sorted((-prob, kind) for kind, (count, probs) in enumerate(offers) if count for prob in probs)
     depths, best_depths = [0] * len(offers), [0] * len(offers)
@@ -192,5 +192,5 @@ def depths_to_verify(
 
 
 def _waited_width(shape: Shape) -> int:
-    """Each node brings its siblings for nothing, so a small tree needs only its likeliest path run."""
+    """Returns the width to use while the target waits. Siblings come free, so a small tree needs only one path run."""
     return min(shape.width, -(-shape.draft_tokens // 8))

@@ -4,13 +4,13 @@ import enum
 
 _FAILURES_TO_OPEN = 3  # in a row
 _SUCCESSES_TO_RESET = 16  # in a row
-_LONGEST_BACK_OFF = 32  # times the first rest
+_LONGEST_BACK_OFF = 32  # times the first cooldown
 
 
 class State(enum.StrEnum):
     CLOSED = "closed"  # The drafter is used.
     OPEN = "open"  # It is left alone.
-    HALF_OPEN = "half_open"  # A trial order is out, which nobody waits for.
+    HALF_OPEN = "half_open"  # A probe has been sent, which no round waits for.
 
 
 class Breaker:
@@ -23,7 +23,7 @@ class Breaker:
     def succeed(self) -> None:
         self.state, self._failures = State.CLOSED, 0
         self._successes += 1
-        # One good trial isn't enough to shorten the next rest: a drafter at its limit passes trials, and fails work.
+        # One success must not shorten the next cooldown: an overloaded drafter answers probes, but fails real work.
         if self._successes >= _SUCCESSES_TO_RESET:
             self._back_off = 0
 
@@ -38,7 +38,7 @@ class Breaker:
             self._back_off = min(max(1, 2 * self._back_off), _LONGEST_BACK_OFF)
 
     def start_probe(self, now: float, first_cooldown: float) -> bool:
-        """Turns half open if the drafter has rested long enough. The rest doubles each time the breaker opens."""
+        """Turns half open if the cooldown is over, and tells whether it did. Each opening doubles the cooldown."""
         due = self.state is State.OPEN and now >= self._opened_at + self._back_off * first_cooldown
         if due:
             self.state = State.HALF_OPEN

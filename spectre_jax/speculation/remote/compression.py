@@ -18,11 +18,11 @@ class Cut:
         return self.stop - self.start
 
     def kept(self, length: int) -> int:
-        """How many of the first `length` tokens the drafter gets."""
+        """Counts how many of the first `length` tokens the drafter gets."""
         return min(length, self.start) + max(0, length - self.stop)
 
     def select(self, tokens: list[int], first: int, end: int) -> list[int]:
-        """What the drafter gets of `tokens[first:end]`."""
+        """Returns what the drafter gets of `tokens[first:end]`."""
         return tokens[first : min(end, self.start)] + tokens[max(first, self.stop) : end]
 
 
@@ -32,7 +32,7 @@ class Compression:
     cap: int | None = None
 
     def cut(self, prompt_len: int, length: int, room: int) -> Cut:
-        """For a request that has grown to `length` tokens, and a drafter that can hold `room` of them."""
+        """Chooses the cut for a request of `length` tokens, and a drafter that can hold `room` of them."""
         kept = min(prompt_len, max(math.ceil(self.share * prompt_len), _MIN_KEPT), self.cap or prompt_len)
         if kept + length - prompt_len <= room:
             return _middle(prompt_len, kept)

@@ -1,7 +1,4 @@
-"""A target's drafters as one: which of them has a request, and how long a round must allow for them.
-
-Drafts from remote drafters: when to order them, and whether to wait.
-"""
+"""Drafts from remote drafters: which drafter gets a request, when to ask for drafts, and whether to wait."""
 
 import collections
 import math
@@ -20,17 +17,19 @@ from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.speculation.remote.request_state import DraftRequestState, DraftSpec
 from spectre_jax.speculation.remote.session import Session
 
-Tips = dict[DraftRequestState, int]  # for each prediction that holds, the node that its request has reached
-_MAX_COUNTED_DRAFTS = 16  # Among more, a few short ones seldom spare the pass a bucket, and counting takes time.
+Tips = dict[DraftRequestState, int]  # for each prediction that is still valid, the node that its request has reached
+_MAX_COUNTED_DRAFTS = 16  # Counting the nodes of more drafts takes time, and seldom allows a smaller bucket.
 
 
 class Drafters:
+    """All of a target's remote drafters, as one."""
+
     def __init__(self, sessions: list[Session], compression: Compression) -> None:
         self.sessions = sessions
         self.compression = compression
 
     @property
-    def respond(self) -> bool:
+    def responds(self) -> bool:
         return any(session.responds for session in self.sessions)
 
     @property
@@ -38,7 +37,7 @@ class Drafters:
         return any(session.can_send for session in self.sessions)
 
     def step_seconds(self, batch: int, width: int) -> float:
-        """A round waits for the slowest drafter."""
+        """Estimates T_D by the slowest drafter, since a round waits for all of them."""
         sessions = self._in_use()
         return max(session.step_seconds(-(-batch // len(sessions)), width) for session in sessions)
 
@@ -46,10 +45,10 @@ class Drafters:
         return max(session.round_trips.estimate() for session in self._in_use())
 
     def request_drafts(self, specs: Iterable[DraftSpec], growth: Growth | None, *, probe: bool = False) -> None:
-        sent = collections.defaultdict[Session | None, list[DraftSpec]](list)
+        by_session = collections.defaultdict[Session | None, list[DraftSpec]](list)
         for spec in specs:
-            sent[self._session(spec[0]) or self._assign(spec[0])].append(spec)
-        for session, own in sent.items():
+            by_session[self._session(spec[0]) or self._assign(spec[0])].append(spec)
+        for session, own in by_session.items():
             if session and session.can_send:
                 session.send(session.jobs(own, self.compression, probe=probe), growth)
 
@@ -58,7 +57,7 @@ class Drafters:
             session.release([request.id])
 
     def states_of(self, requests: Iterable[Request]) -> list[DraftRequestState]:
-        """Of those that a drafter has."""
+        """Returns the states of those of `requests` that a drafter has."""
         ids = [request.id for request in requests]
         return [session.states[id_] for session in self.sessions for id_ in ids if id_ in session.states]
 
@@ -69,7 +68,7 @@ class Drafters:
         return [session for session in self.sessions if session.responds] or self.sessions
 
     def _assign(self, request: Request) -> Session | None:
-        """A request goes to the least loaded drafter, and stays until that one's breaker opens."""
+        """Gives a request to the least loaded drafter, where it stays until that one's breaker opens."""
         session = min((each for each in self.sessions if each.responds), key=lambda each: each.load, default=None)
         if session:
             session.states[request.id] = DraftRequestState(request)
@@ -83,7 +82,7 @@ class Drafters:
 
 
 class RemoteProposer:
-    """A `Proposer`. In a plain round it only probes: the drafter guesses along, to show if it has become useful."""
+    """A `Proposer`. In plain rounds it only probes: it asks for drafts now and then, to see if they would pay."""
 
     def __init__(
         self, drafters: Drafters, policy: ModePolicy, config: SchedulerConfig, clock: Callable[[], float]
@@ -92,7 +91,7 @@ class RemoteProposer:
         self._policy = policy
         self._config = config
         self._clock = clock
-        self._drafted_ahead: CostModel | None = None  # the last round's, if it was speculative and drafted ahead
+        self._drafted_ahead: CostModel | None = None  # the last round's costs, if it drafted ahead
         self._had_draft: dict[Request, bool] = {}  # for each request that wanted one, in the latest round
 
     def poll(self) -> None:
@@ -100,7 +99,7 @@ class RemoteProposer:
             session.collect(until=-math.inf)
 
     def wait_until(self, time: float, stats: RoundStats) -> bool:
-        """Waits for the replies that are due, and says whether there is none left to wait for."""
+        """Waits for the replies that are due, and tells whether there is none left to wait for."""
         start = self._clock()
         for session in self._drafters.sessions:
             session.collect(until=time)
@@ -163,7 +162,7 @@ class RemoteProposer:
         return proposal._replace(candidates=[*proposal.candidates, *candidates], budget=proposal.budget + nodes)
 
     def _propose_probes(self, round_: Round, proposal: Proposal) -> Proposal:
-        """A probe's draft is verified as far as it is worth its rows."""
+        """Offers the drafts that probes have brought, as deep as verifying them pays."""
         probed = [state.request for state in self._drafters.states() if state.probed and state.candidates.tokens]
         states = list(self._tips(request for request in probed if request.decoding and request.remaining >= 2))
         if not states:
@@ -173,7 +172,7 @@ class RemoteProposer:
         return self._offer(proposal, states, depth, depth * len(states)) if depth else proposal
 
     def _gather(self, round_: Round, costs: CostModel) -> Tips:
-        """The drafts that are ready and, in an ordinary round, fresh ones for the requests that rolled back."""
+        """Collects the drafts that are ready. An ordinary round also waits for fresh ones after rollbacks."""
         if round_.requests:
             self.wait_until(math.inf, round_.stats)
         self._score_top1_tokens()
@@ -194,7 +193,7 @@ class RemoteProposer:
         return {state: tip for state in self._drafters.states_of(requests) if (tip := state.tip()) is not None}
 
     def _count_rollbacks(self, round_: Round, has_draft: dict[Request, bool]) -> None:
-        rolled_back = [request for request, held in has_draft.items() if not held]
+        rolled_back = [request for request, is_valid in has_draft.items() if not is_valid]
         round_.stats.wanted_drafts += len(has_draft)
         round_.stats.rolled_back += len(rolled_back)
         last, drafted = self._drafted_ahead, sum(self._had_draft.values())
@@ -204,16 +203,16 @@ class RemoteProposer:
         self._had_draft = has_draft
 
     def _score_top1_tokens(self) -> None:
-        """A drafter that is always wrong gets no draft verified, and shows only here."""
+        """Scores the drafts that were too wrong to be verified, or a useless drafter would never show as one."""
         if self._drafted_ahead:
             undrafted = [request for request, had_draft in self._had_draft.items() if not had_draft]
-            guesses = (state.top1_was_right() for state in self._drafters.states_of(undrafted))
-            self._policy.acceptance.record([(1, [0] * held) for held in guesses if held is not None])
+            outcomes = (state.top1_was_right() for state in self._drafters.states_of(undrafted))
+            self._policy.acceptance.record([(1, [0] * right) for right in outcomes if right is not None])
 
     def _draft_ahead(self, round_: Round, batch: Batch) -> None:
-        """A chain goes on from the end of the draft, as if all of it will hold. A tree grows below all of it."""
+        """Asks for the next drafts. A chain assumes that this draft is accepted whole; a tree grows below all of it."""
         costs, growth = round_.costs, None
-        guesses: dict[Request, list[int]] = {}
+        spines: dict[Request, list[int]] = {}
         steps = costs.draft_tokens if costs else self._config.draft_tokens
         draft_depth = 0  # that a tree must reach past, for a request that may have a draft in this pass
         if costs and costs.width:
@@ -221,11 +220,11 @@ class RemoteProposer:
             draft_depth = tuner.depth_ahead(costs, self._policy.overrides)
             steps = 1 + draft_depth
         elif costs:
-            guesses = _spines(batch.proposal, steps - 1)
+            spines = _spines(batch.proposal, steps - 1)
 
         specs: list[DraftSpec] = []
         for request in batch.decodes:
-            length, assumed = len(request.sequence.tokens), guesses.get(request) or []
+            length, assumed = len(request.sequence.tokens), spines.get(request) or []
             if request.max_len - length >= len(assumed) + 3 and not request.finished:
                 may_have_draft = round_.overlapped or bool(round_.local) or self._had_draft.get(request, False)
                 specs.append((request, length, assumed, steps + draft_depth * may_have_draft))
@@ -235,21 +234,21 @@ class RemoteProposer:
         self._drafters.request_drafts(specs, growth, probe=not costs)
 
     def _score_probes(self) -> None:
-        """Nobody waits for a probe. Its guesses are compared with what plain decoding goes on to commit."""
+        """Compares the probes' drafts with what plain decoding has gone on to commit."""
         depth = self._config.draft_tokens - 1
         scores = (state.score_probe(depth) for state in self._drafters.states() if state.probed)
         self._policy.acceptance.record([(depth, range(score)) for score in scores if score is not None])
 
 
 def _nodes_below(state: DraftRequestState, tip: int, most: int) -> int:
-    """At least as many as the device will find to verify."""
+    """Returns an upper bound on the nodes that the device will find to verify."""
     if state.candidates.is_chain:
         most = min(most, state.request.remaining - 1)
     return state.candidates.count_below(tip, most)
 
 
 def _spines(proposal: Proposal, length: int) -> dict[Request, list[int]]:
-    """The start of the likeliest path that the device can verify for each request."""
+    """Returns, for each request, the start of the likeliest path that the device can verify."""
     spines = {}
     for request, _, base, tree, max_nodes, _ in proposal.candidates:
         if request not in spines and (tip := tree.tip(request.sequence.tokens[base:])) is not None:

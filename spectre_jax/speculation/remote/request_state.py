@@ -7,7 +7,7 @@ from spectre_jax.core.request import Request, common_prefix
 from spectre_jax.core.tree import NO_DRAFT, TokenTree
 from spectre_jax.speculation.remote.compression import Cut
 
-# What to ask for: a request, how many of its leading tokens to send, what to assume after those, and the steps.
+# What to ask a drafter for: a request, how many of its tokens to send, draft tokens to assume after those, and steps.
 DraftSpec = tuple[Request, int, list[int], int]
 
 
@@ -24,14 +24,14 @@ class DraftRequestState:
     context: list[int] = dataclasses.field(default_factory=list)
     settled: int = 0  # leading tokens of `context` that were committed when it was sent
     prediction: TokenTree = NO_DRAFT
-    candidates: TokenTree = NO_DRAFT  # the prediction, behind the rest of the context: rooted at `settled`
+    candidates: TokenTree = NO_DRAFT  # the context after `settled`, followed by the prediction
     probed: bool = False  # whether the prediction is a probe's, and has yet to be scored
 
     def job(self, committed: int, assumed: list[int], steps: int) -> DraftJob:
-        """Asks for `steps` tokens to follow the request's first `committed` tokens and then `assumed`."""
+        """Returns a job for `steps` draft tokens after the request's first `committed` tokens and then `assumed`."""
         tokens = self.request.sequence.tokens
         keep = min(committed, self.settled)
-        if len(self.context) > self.settled:  # Guesses that have come true need not be sent again.
+        if len(self.context) > self.settled:  # Assumed tokens that have since been committed need not be sent again.
             keep = min(committed, common_prefix(self.context, tokens, self.settled))
         new = tokens[keep:committed] + assumed
         self.context[keep:] = new
@@ -49,22 +49,22 @@ class DraftRequestState:
             self.candidates = prediction.behind(self.context[self.settled :])
 
     def tip(self) -> int | None:
-        """The node of `candidates` that the request has reached. None if it has rolled back.
+        """Returns the node of `candidates` that the request has reached, or None if it has rolled back.
 
-        This one rule covers hits, misses, late replies and preemption: a prediction holds for as long as the
-        committed tokens run through it.
+        This one rule covers hits, misses, late replies and preemption: a prediction is valid for as long as the
+        committed tokens stay inside it.
         """
         return self.candidates.tip(self.request.sequence.tokens[self.settled :])
 
     def top1_was_right(self) -> bool | None:
-        """Whether the prediction foresaw the one token committed since its context. None in any other case."""
+        """Tells whether the top-1 token was right. Returns None unless just one token has followed the context."""
         tokens = self.request.sequence.tokens
         if not self.prediction or common_prefix(self.context, tokens, self.settled) != len(self.context):
             return None
         return tokens[-1] == self.prediction.tokens[0] if len(tokens) == len(self.context) + 1 else None
 
     def score_probe(self, depth: int) -> int | None:
-        """How many of a probe's first `depth` tokens a verify would have accepted. Known once, else None."""
+        """Returns how many of a probe's first `depth` tokens were right, once that is known. Otherwise None."""
         if not (self.probed and self.prediction):
             return None
         decoded = self.request.sequence.tokens[len(self.context) :][:depth]

@@ -1,4 +1,4 @@
-"""A target's dealings with one drafter: what it has been told, what it owes, and whether to rely on it."""
+"""A target's session with one drafter: the outstanding RPC, its deadline, and whether the drafter can be relied on."""
 
 import collections
 import dataclasses
@@ -26,33 +26,28 @@ _DEADLINE_FACTOR = 3.0  # A reply is late after this many times its expected dur
 _JITTER_SECONDS = 0.05  # ...plus this much for the two hosts' schedulers.
 _LONGEST_EXPECTED = 4  # target steps for each drafted token
 _FIRST_COOLDOWN_STEPS, _MIN_COOLDOWN_SECONDS = 4, 0.1  # for a breaker that has opened
-_PROBE_ID = 2**64 - 1
+_PROBE_ID = 2**64 - 1  # the request id of the breaker's probe
 _PROBE_SAMPLING = SamplingMetadata(SamplingParams(temperature=0), 0)
 
 
 class DraftLink(Protocol):
-    @property
-    def address(self) -> str: ...
+    """The connection to one drafter: over gRPC, or simulated."""
 
-    @property
-    def connection(self) -> int | None:
-        """A number that changes when the link reconnects, or None while it is down."""
-
-    @property
-    def context_length(self) -> int:
-        """The drafter's."""
+    address: str
+    connection: int | None  # a number that changes when the link reconnects, or None while it is down
+    context_length: int  # the drafter's
 
     def send(self, request: DraftRequest) -> None:
-        """Never blocks, and never raises."""
+        """Sends a draft request. It never blocks, and never raises."""
 
     def receive(self, timeout: float) -> tuple[DraftReply, float] | None:
-        """The next reply and its time of arrival. None after `timeout` seconds, or if the link goes down."""
+        """Returns the next reply and its time of arrival, or None after `timeout` seconds or if the link goes down."""
 
 
 @dataclasses.dataclass
 class RpcStats:
     replies: int = 0
-    reply_seconds: float = 0.0  # from order to reply, summed
+    reply_seconds: float = 0.0  # from each request to its reply, summed
     drafting_seconds: float = 0.0  # as the drafter reports them
     reading_seconds: float = 0.0
     late: int = 0
@@ -72,7 +67,11 @@ class _PendingRpc:
     request: DraftRequest
     sent_at: float
     late: bool = False  # Nobody waits for it any more.
-    failures: int = 0  # that it has cost the breaker
+    failures: int = 0  # that its silence has been counted as
+
+    @property
+    def width(self) -> int:
+        return self.request.growth.width if self.request.growth else 0
 
     @functools.cached_property
     def max_steps(self) -> int:
@@ -80,12 +79,12 @@ class _PendingRpc:
 
     @functools.cached_property
     def sizes(self) -> list[int]:
-        """The tokens that each job sent."""
+        """Returns how many tokens each job sent."""
         return [len(job.tokens) for job in self.request.jobs]
 
 
 class Session:
-    """At most one order is unanswered at a time. So a drafter that stalls costs one deadline, and no more."""
+    """Has at most one RPC outstanding, so a drafter that stalls costs one deadline, and no more."""
 
     def __init__(
         self, link: DraftLink, policy: ModePolicy, config: SchedulerConfig, clock: Callable[[], float]
@@ -127,11 +126,11 @@ class Session:
 
     @property
     def load(self) -> int:
-        """The requests that the drafter works on: ours, other targets' and its own users'."""
+        """Counts the requests that the drafter works on: ours, other targets' and its own users'."""
         return len(self.states) + self._other_load
 
     def step_seconds(self, jobs: int, width: int) -> float:
-        """T_D. Until a kind of step has been timed, it is taken to cost what the other kind does."""
+        """Estimates T_D. Until chain steps or tree steps have been timed, they are taken to cost the same."""
         if width:
             return self.tree_steps.estimate(jobs * width) or self.draft_steps.estimate(jobs)
         return self.draft_steps.estimate(jobs) or self.tree_steps.estimate(jobs)
@@ -146,7 +145,7 @@ class Session:
         )
 
     def jobs(self, specs: list[DraftSpec], rule: Compression, *, probe: bool) -> list[DraftJob]:
-        """A request starts afresh if the drafter has forgotten it, or has no room for it."""
+        """Builds the jobs for `specs`. A request is sent afresh if the drafter has forgotten it, or has no room."""
         jobs, now = [], self._clock()
         room = max(3, self._link.context_length - 2 * self._config.draft_tokens)
         for request, committed, assumed, steps in specs:
@@ -173,14 +172,14 @@ class Session:
             self._link.send(DraftRequest(0, [], request_ids))
 
     def collect(self, *, until: float) -> None:
-        """Takes in the reply to the pending order, if it comes by the time `until` and by its own deadline."""
+        """Takes in the pending reply if it comes by `until` and by its deadline, and then updates the breaker."""
         before = self.breaker.state
         self._receive(until if self.responds else -math.inf)
         if self._link.connection != self._connection:
             self._connection = self._link.connection
             self.breaker.open(self._clock())
 
-        if self.breaker.state is State.OPEN:  # Its requests are free to move, and come back whole.
+        if self.breaker.state is State.OPEN:  # Its requests may go to another drafter, and are sent afresh.
             self._pending = None
             self.release(list(self.states))
             cooldown = max(_FIRST_COOLDOWN_STEPS * self._policy.last_step, _MIN_COOLDOWN_SECONDS)
@@ -197,7 +196,7 @@ class Session:
                 if until >= deadline:
                     pending.late = True
                     self.rpc_stats.late += 1
-                # Silence is one failure for each allowance that passes.
+                # Silence counts as one failure each time that the timeout passes.
                 if self._clock() > pending.sent_at + (pending.failures + 1) * self._failure_timeout(pending):
                     pending.failures += 1
                     self.breaker.fail(self._clock())
@@ -207,20 +206,20 @@ class Session:
                 self._take_reply(pending, *received)
 
     def _deadline(self, pending: _PendingRpc) -> float:
-        """How long a round may wait for the reply, from when the order was sent."""
+        """Returns how long a round may wait for the reply, from when the request was sent."""
         jobs, growth, last_step = pending.request.jobs, pending.request.growth, self._policy.last_step
         # Until it is measured, assume that the drafter is no slower than the target.
-        step = self.step_seconds(len(jobs), growth.width if growth else 0) or last_step
+        step = self.step_seconds(len(jobs), pending.width) or last_step
         drafting = pending.max_steps * step
         if growth:
             drafting = min(drafting, max(growth.seconds, growth.least_steps * step))
         expected = drafting + self.round_trips.estimate()
-        # One stall must not teach us to sit out the next.
+        # A stall raises the estimates, and must not make us wait out the next one.
         expected = min(expected, _LONGEST_EXPECTED * self._config.draft_tokens * last_step)
         return _DEADLINE_FACTOR * (expected + last_step) + _JITTER_SECONDS
 
     def _failure_timeout(self, pending: _PendingRpc) -> float:
-        """How long the reply may take without blame. Reading prompts is not worth a wait, but is no fault."""
+        """Returns when silence becomes a failure. A round won't wait for a long prefill, but that is no fault."""
         if not (unread := self._prefill_tokens(pending)):
             return self._deadline(pending)
         chunk = self._config.prefill_chunk
@@ -266,8 +265,7 @@ class Session:
             drafting = reading = 0.0  # They can't be true, so all of the time counts as the link's.
         self.rpc_stats.drafting_seconds += drafting
         self.rpc_stats.reading_seconds += reading
-        order = pending.request
-        jobs, width = sum([job.steps > 0 for job in order.jobs]) or 1, order.growth.width if order.growth else 0
+        jobs, width = sum([job.steps > 0 for job in pending.request.jobs]) or 1, pending.width
         sent = sum(pending.sizes)
         self.rpc_records.append(RpcRecord(pending.sent_at, elapsed, jobs, width, reply.steps, drafting, reading, sent))
         if reply.steps and drafting:

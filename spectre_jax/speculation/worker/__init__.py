@@ -1,1 +1,1 @@
-"""The drafter's side: it takes targets' orders, holds their requests and grows draft trees."""
+"""The drafter's side: it takes targets' draft requests, holds their contexts and grows draft trees."""

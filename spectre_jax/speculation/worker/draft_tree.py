@@ -1,4 +1,4 @@
-"""A drafter's tree of guesses for one request. It grows best first, and lives on from round to round.
+"""A drafter's draft tree for one request. It grows best first, and lives on from round to round.
 
 Draft trees and branches are one thing here. While the target verifies the top of the tree, the drafter goes on
 growing it wherever a path is likeliest. What hangs below the tokens that the target then commits is the next draft.
@@ -11,7 +11,7 @@ import operator
 from spectre_jax.core.batch import DraftNode, TopTokens
 from spectre_jax.core.tree import MAX_GROWN, MAX_SENT, ROOT, TokenTree
 
-_MIN_PROB_TO_EXPAND = 0.005  # the chance below which a side branch is not continued
+_MIN_PROB_TO_EXPAND = 0.005  # for a leaf that is not on the likeliest path
 _MIN_PROB_TO_KEEP = 0.001
 _DEPTH_DISCOUNT = 0.8  # discounts a leaf for each level, since a deep one may get its turn in the next round
 _BY_PROB = operator.attrgetter("prob")
@@ -20,10 +20,10 @@ _BY_PROB = operator.attrgetter("prob")
 @dataclasses.dataclass(eq=False, slots=True)
 class _Node:
     token: int
-    token_prob: float = 1.0  # the chance of its token, after its parent's
+    token_prob: float = 1.0  # given its parent
     prob: float = 1.0  # of the whole path from the root
     depth: int = 0
-    ancestors: int = 0  # a bit for the slot of each
+    ancestors: int = 0  # a bit for the KV slot of each
     slot: int | None = None  # of its KV, once the model has run it
     children: list["_Node"] = dataclasses.field(default_factory=list)  # likeliest first
 
@@ -32,49 +32,43 @@ class _Node:
 class Advance:
     """What became of a tree when tokens were committed."""
 
-    slots: list[int]  # those whose KV is still of use, in the order in which they must now lie
+    slots: list[int]  # the KV slots that are still of use, in the order in which they must now lie
     computed: int  # how many of them now belong to the context
-    calibration_error: float  # the first guesses that held, less the number that their chances promised
+    calibration_error: float  # the top-1 tokens that were accepted, less their summed probabilities
 
 
 class GrowingTree:
-    """The root is the context's last token. Slots are counted from the root's, in the order in which nodes ran."""
+    """The root is the context's last token. KV slots count from the root's, in the order in which nodes ran."""
 
     def __init__(self, last_token: int) -> None:
         self._root = _Node(last_token)
-        self._grown = 0
+        self.grown = 0  # the KV slots in use
         self._leaves = [self._root]  # the nodes that the model has not run
         self._chosen: list[_Node] = []
 
-    @property
-    def grown(self) -> int:
-        """The slots in use."""
-        return self._grown
-
     def choose(self, width: int, depth: int, floor: float = 0.0) -> list[DraftNode]:
-        """Up to `width` leaves to continue, for a tree of at most `depth`. None, if no leaf's chance reaches `floor`.
+        """Picks up to `width` leaves to expand, within `depth`; or none, if no leaf's probability reaches `floor`.
 
-        The likeliest path's tip goes first whatever its chance, as in a chain. The rest are the likeliest leaves.
+        The likeliest path's leaf goes first whatever its probability, as in a chain. The rest are the likeliest leaves.
         """
         tip = self._spine()[-1]
         sides = (n for n in self._leaves if n.prob >= _MIN_PROB_TO_EXPAND and n.depth < depth and n is not tip)
         chosen = [tip] * (tip.depth < depth) + heapq.nlargest(width, sides, lambda n: n.prob * _DEPTH_DISCOUNT**n.depth)
-        self._chosen = chosen[: min(width, MAX_GROWN - self._grown)]
+        self._chosen = chosen[: min(width, MAX_GROWN - self.grown)]
         if all(node.prob < floor for node in self._chosen):
             self._chosen = []
         return [
             DraftNode(node.token, node.depth, slot, node.ancestors | 1 << slot)
-            for slot, node in enumerate(self._chosen, self._grown)
+            for slot, node in enumerate(self._chosen, self.grown)
         ]
 
     def attach(self, top_tokens: list[TopTokens]) -> None:
-        """Takes what the model expects after each of the nodes last chosen."""
+        """Gives each of the leaves last chosen its children: the model's top tokens after it."""
         for node, options in zip(self._chosen, top_tokens, strict=True):
-            node.slot, self._grown = self._grown, self._grown + 1
+            node.slot, self.grown = self.grown, self.grown + 1
             for token, prob in options:
-                token_prob = (
-                    min(prob, node.children[-1].token_prob if node.children else 1.0) if prob >= 0 else 0.0
-                )  # NaN too
+                ceiling = node.children[-1].token_prob if node.children else 1.0
+                token_prob = min(prob, ceiling) if prob >= 0 else 0.0  # NaN becomes 0 too.
                 wanted = not node.children or node.prob * token_prob >= _MIN_PROB_TO_KEEP
                 if wanted and all(child.token != token for child in node.children):
                     node.children.append(_Node(token, token_prob))
@@ -94,7 +88,7 @@ class GrowingTree:
         return Advance(slots + self._reroot(node), len(slots), calibration_error)
 
     def draft(self) -> TokenTree:
-        """The nodes by falling chance, which puts parents first. The likeliest path is never left out."""
+        """Returns the nodes by falling probability, which puts parents first. The likeliest path is always kept."""
         nodes, parents = [self._root], {}
         for node in nodes:
             nodes += node.children
@@ -128,7 +122,7 @@ class GrowingTree:
         for slot, node in enumerate(run):
             node.slot = slot
             _measure_children(node)
-        self._root, self._grown = root, len(run)
+        self._root, self.grown = root, len(run)
         self._leaves = [node for node in nodes if node.slot is None]
         self._chosen = []
         return old_slots

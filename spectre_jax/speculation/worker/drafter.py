@@ -1,11 +1,9 @@
-"""The drafter's side of a SPECTRE round: take orders from several targets in turn, read their contexts, draft.
-
-A drafter's step for orders that ask for trees: how wide each grows, and when it stops.
-"""
+"""The drafter's side of a SPECTRE round: it serves several targets in turn, prefills their contexts, and drafts."""
 
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 
 from spectre_jax.core.batch import Expansion, Move
@@ -19,17 +17,17 @@ from spectre_jax.speculation.worker.request_state import DraftState, DraftStates
 
 @dataclasses.dataclass(frozen=True)
 class DraftingStatus:
-    """This engine as a drafter."""
+    """What an engine has done as a drafter for other targets."""
 
     targets: int
     requests: int  # whose state it holds
     steps: int  # so far
-    refused: int  # orders, so far
+    refused: int  # draft requests, so far
 
 
 @dataclasses.dataclass(eq=False)
 class _Task:
-    """An order under way."""
+    """A draft request that is being worked on."""
 
     round_id: int
     reply: Callable[[DraftReply], None]
@@ -45,7 +43,7 @@ class _Task:
 
 
 class Drafter:
-    """Targets take turns, a device call each, and the others' jobs fill the rows that the call has left.
+    """Targets take turns, a device call each, and the others' jobs fill what room the call has left.
 
     Between calls the engine's own users may run, and take any request's pages.
     """
@@ -60,7 +58,7 @@ class Drafter:
         *,
         isolates: bool = False,
     ) -> None:
-        """`own_load` counts the requests of the engine's own users. Past `load_limit` of them, orders are refused."""
+        """`own_load` counts the requests of the engine's own users. Past `load_limit`, it refuses to draft."""
         self.requests = DraftStates(pool, runner.scheduler_config, isolates=isolates)
         self._runner = runner
         self._config = runner.scheduler_config
@@ -77,40 +75,40 @@ class Drafter:
 
     @property
     def has_targets(self) -> bool:
-        """Whether any target has requests here, and so will send more orders."""
+        """Tells whether any target has requests here, and so will ask for more drafts."""
         return any(self.requests.counts().values())
 
     def status(self) -> DraftingStatus:
         counts = self.requests.counts()
         return DraftingStatus(len(counts), sum(counts.values()), self._steps, self._refused)
 
-    def submit(self, target: int, draft_request: DraftRequest, reply: Callable[[DraftReply], None]) -> None:
-        """An order that has jobs gets one reply, unless its target is forgotten first."""
-        for request_id in draft_request.released:
+    def submit(self, target: int, message: DraftRequest, reply: Callable[[DraftReply], None]) -> None:
+        """Queues a draft request. One that has jobs gets one reply, unless its target is forgotten first."""
+        for request_id in message.released:
             self.requests.release(target, request_id)
-        if not draft_request.jobs:
+        if not message.jobs:
             return
-        if draft_request.round_id < self._latest_round.get(target, 0):  # It would undo a later one.
-            reply(DraftReply(draft_request.round_id))
+        if message.round_id < self._latest_round.get(target, 0):  # It would undo a later one.
+            reply(DraftReply(message.round_id))
             return
-        self._latest_round[target] = draft_request.round_id
-        if target in self._tasks:  # Its target has given up on it.
+        self._latest_round[target] = message.round_id
+        if target in self._tasks:  # The target has given up waiting for its last request.
             self._finish(target)
         if self._own_load() > self._load_limit:
             self._refused += 1
-            reply(DraftReply(draft_request.round_id, refused=True, load=self._load(target)))
+            reply(DraftReply(message.round_id, refused=True, load=self._load(target)))
             return
         now = self._clock()
         moves: list[Move] = []
         synced = {
-            job.request_id: self.requests.sync(target, job, now, moves, grows=bool(draft_request.growth))
-            for job in draft_request.jobs
+            job.request_id: self.requests.sync(target, job, now, moves, grows=bool(message.growth))
+            for job in message.jobs
         }
         self._runner.move(moves)
         lost = frozenset(request_id for request_id, request in synced.items() if request is None)
         todo = [request for request in synced.values() if request]
-        growing = [request for request in todo if draft_request.growth and request.steps]
-        self._tasks[target] = _Task(draft_request.round_id, reply, todo, lost, draft_request.growth, now, growing)
+        growing = [request for request in todo if message.growth and request.steps]
+        self._tasks[target] = _Task(message.round_id, reply, todo, lost, message.growth, now, growing)
 
     def forget(self, target: int) -> None:
         """Drops all that a target has left behind."""
@@ -124,7 +122,7 @@ class Drafter:
         if batch := self._next_batch(turn):
             start = self._clock()
             prefills = any(request.sequence.num_uncomputed > 1 for request in batch if request.target == turn)
-            work = self._prefill if prefills else self._grow if self._tasks[turn].growth else self._draft
+            work = self._prefill if prefills else self._grow_trees if self._tasks[turn].growth else self._draft_chains
             served, steps = work(batch)
             for task in {self._tasks[request.target] for request in served}:
                 if prefills:
@@ -143,7 +141,7 @@ class Drafter:
         return (request.steps > 0 or request.sequence.num_uncomputed > 1) and self.requests.holds(request)
 
     def _next_batch(self, turn: int) -> list[DraftState]:
-        """Jobs that have their pages. One that can't get any, even in its target's turn, has no draft this round."""
+        """Returns the jobs that have their pages. One that gets none in its target's turn has no draft this round."""
         batch: list[DraftState] = []
         for target, task in self._tasks.items():
             wanted = [request for request in task.todo if self._needs_work(request)]
@@ -159,7 +157,7 @@ class Drafter:
         return batch
 
     def _prefill(self, batch: list[DraftState]) -> tuple[list[DraftState], int]:
-        """Reads one chunk of the contexts, up to their last tokens, which start the drafting loop.
+        """Prefills one chunk of the contexts, short of their last tokens, which start the drafting loop.
 
         Of several samples of one prompt, one reads a page while the others wait to reuse it.
         """
@@ -178,8 +176,8 @@ class Drafter:
             self.requests.record_read(request, count)
         return list(counts), 1
 
-    def _draft(self, batch: list[DraftState]) -> tuple[list[DraftState], int]:
-        # A passenger that asked for more steps would hold up the target whose turn it is.
+    def _draft_chains(self, batch: list[DraftState]) -> tuple[list[DraftState], int]:
+        # Another target's job joins this call only if it needs about as few steps, or it would delay the reply.
         most = max(request.steps for request in batch if request.target == batch[0].target)
         chains = (request for request in batch if not self._tasks[request.target].growth)
         ready = [request for request in chains if request.sequence.num_uncomputed == 1 and request.steps <= most + 1]
@@ -192,21 +190,42 @@ class Drafter:
             task.drafts[request.request_id], task.steps = TokenTree.chain(tokens), max(task.steps, len(tokens))
         return ready, max(map(len, drafted))
 
-    def _grow(self, batch: list[DraftState]) -> tuple[list[DraftState], int]:
+    def _grow_trees(self, batch: list[DraftState]) -> tuple[list[DraftState], int]:
+        """Runs one draft step for the jobs that ask for trees.
+
+        Branches are the first thing to go when the engine's own users need it: each of their requests narrows
+        every tree by one, down to a chain. Nor does a job then go on drafting just to fill its time.
+        """
         start, own_load = self._clock(), self._own_load()
         tasks = ((request, self._tasks[request.target]) for request in batch if request.sequence.num_uncomputed == 1)
         jobs = [(request, task.growth, request.depth - request.steps) for request, task in tasks if task.growth]
-        served = grow(self._runner, self.requests, jobs, own_load)
-        after_next = 2 * self._clock() - start
-        for request, growth, steps_before in jobs:
-            if time_is_up(growth, steps_before + 1, after_next - self._tasks[request.target].arrived_at, own_load):
+        expansions, trees = [], {}
+        for request, growth, steps_taken in jobs:
+            tree = request.tree = request.tree or GrowingTree(request.sequence.tokens[-1])
+            width = max(1, min(growth.width - own_load, self._config.scored_rows // len(jobs)))
+            if not self.requests.reserve_branches(request, width - 1):
+                width = 1
+            nodes = tree.choose(width, request.depth, growth.floor if steps_taken >= growth.least_steps else 0.0)
+            request.steps = request.steps - 1 if nodes else 0
+            if nodes:
+                logit_scale = self.requests.logit_scale(request.target)
+                expansions.append(Expansion(request.sequence, request.sampling, logit_scale, nodes))
+                trees[request] = tree
+        top_tokens = iter(self._runner.grow(expansions) if expansions else ())
+        for expansion, tree in zip(expansions, trees.values(), strict=True):
+            tree.attach(list(itertools.islice(top_tokens, len(expansion.nodes))))
+
+        next_step_ends = 2 * self._clock() - start
+        for request, growth, steps_taken in jobs:
+            must_yield = own_load > 0 or next_step_ends - self._tasks[request.target].arrived_at > growth.seconds
+            if must_yield and growth.seconds < math.inf and steps_taken + 1 >= growth.least_steps:
                 request.steps = 0
-        for target in {request.target for request in served}:
+        for target in {request.target for request in trees}:
             self._tasks[target].steps += 1
-        return served, int(bool(served))
+        return list(trees), int(bool(trees))
 
     def _load(self, target: int) -> int:
-        """The requests that are not this target's."""
+        """Counts the requests that are not this target's."""
         return self._own_load() + sum(count for other, count in self.requests.counts().items() if other != target)
 
     def _finish(self, target: int) -> None:
@@ -214,36 +233,3 @@ class Drafter:
         task.drafts.update((request.request_id, request.tree.draft()) for request in task.growing if request.tree)
         times = (task.drafting_seconds, task.reading_seconds)
         task.reply(DraftReply(task.round_id, task.drafts, task.lost, task.steps, *times, load=self._load(target)))
-
-
-def grow(
-    runner: ModelRunner, requests: DraftStates, jobs: list[tuple[DraftState, Growth, int]], own_load: int
-) -> list[DraftState]:
-    """Runs one step for jobs, each with the steps that it has had. Returns those that had something to grow.
-
-    Branches are the first thing to go when the drafter is needed: each request of its own users takes a row from
-    every job, down to a chain.
-    """
-    expansions, served = [], []
-    for request, growth, steps_taken in jobs:
-        tree = request.tree = request.tree or GrowingTree(request.sequence.tokens[-1])
-        width = max(1, min(growth.width - own_load, runner.scheduler_config.scored_rows // len(jobs)))
-        if not requests.reserve_branches(request, width - 1):
-            width = 1
-        nodes = tree.choose(width, request.depth, growth.floor if steps_taken >= growth.least_steps else 0.0)
-        request.steps = request.steps - 1 if nodes else 0
-        if nodes:
-            expansions.append(
-                Expansion(request.sequence, request.sampling, requests.logit_scale(request.target), nodes)
-            )
-            served.append((request, tree))
-    top_tokens = iter(runner.grow(expansions) if expansions else ())
-    for expansion, (_, tree) in zip(expansions, served, strict=True):
-        tree.attach(list(itertools.islice(top_tokens, len(expansion.nodes))))
-    return [request for request, _ in served]
-
-
-def time_is_up(growth: Growth, steps_taken: int, seconds_after_next: float, own_load: int) -> bool:
-    """An order with a time limit takes what time there is, but none that the drafter's own users could have."""
-    fills_time = growth.seconds < float("inf")
-    return steps_taken >= growth.least_steps and fills_time and (own_load > 0 or seconds_after_next > growth.seconds)

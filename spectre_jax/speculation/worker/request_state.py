@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import math
 from collections.abc import Collection, Iterator
 
 from spectre_jax.config.scheduler import SchedulerConfig
@@ -13,63 +12,62 @@ from spectre_jax.core.params import tenant_of
 from spectre_jax.core.request import PagedSequence, SamplingMetadata, common_prefix
 from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.scheduler.page_pool import PagePool
+from spectre_jax.speculation.policy.estimates import calibrated
 from spectre_jax.speculation.worker.draft_tree import GrowingTree
 
-_MAX_REQUESTS_PER_TARGET = 2048  # Past this, its longest unused request is forgotten.
-_SHARPENING = 0.05  # how far one surprise moves a target's sharpness
-# A batch's surprises all come before the new sharpness has any effect, so in full they would make it swing.
-_MOST_VOTES = 4  # requests' worth of surprise in a round
-_SHARPNESS_RANGE = (0.25, 32.0)
+_MAX_REQUESTS_PER_TARGET = 2048  # Past this, the least recently used is forgotten.
+_CALIBRATION_RATE = 0.05
 
 
 @dataclasses.dataclass(eq=False)
 class DraftState:
-    """A target's request, as the drafter holds it: the context, then the drafter's own guesses."""
+    """A target's request, as the drafter holds it: the context, then the drafter's own draft tokens."""
 
     target: int
     request_id: int
     sequence: PagedSequence
     sampling: SamplingMetadata
     context_len: int = 0
-    steps: int = 0  # that are left of the current order
-    depth: int = 0  # that the order asks for
-    tree: GrowingTree | None = None  # holds the guesses in place of `sequence`, if the order asks for a tree
+    steps: int = 0  # that are left of the current job
+    depth: int = 0  # that the job asks for
+    tree: GrowingTree | None = None  # holds the draft tokens in place of `sequence`, if a tree was asked for
     used_at: float = 0.0
 
     @property
     def settled(self) -> int:
-        """Leading tokens that its target won't take back. A context may end in a draft."""
+        """Counts the leading tokens that its target won't take back. A context may end in a draft."""
         return self.context_len - MAX_DRAFT
 
     @property
-    def slots(self) -> int:
-        """What the next call needs: for a chain, all of its steps; for a tree, one more node."""
+    def kv_slots(self) -> int:
+        """Counts the KV slots that the next call needs: for a chain, all of its steps; for a tree, one more node."""
         return len(self.sequence.tokens) + (self.tree.grown if self.tree else self.steps - 1)
 
 
 class DraftStates:
-    """Request ids and cached prefixes belong to a target, and prefixes to a salt too, so none can detect another's."""
+    """Holds every target's requests. Ids and cached prefixes are private to a target, and prefixes to a salt too."""
 
     def __init__(self, pool: PagePool, config: SchedulerConfig, *, isolates: bool) -> None:
         """If it `isolates` requests, none reuses another's pages."""
         self._isolates = isolates
         self._pool = pool
         self._config = config
-        self._held: dict[int, collections.OrderedDict[int, DraftState]] = {}  # by target; longest unused first
+        self._held: dict[int, collections.OrderedDict[int, DraftState]] = {}  # by target; least recently used first
         self._logit_scale: dict[int, float] = {}
 
     def counts(self) -> dict[int, int]:
-        """By target. Any thread may ask."""
+        """Counts each target's requests. Any thread may call it."""
         return {target: len(held) for target, held in self._held.copy().items()}
 
     def logit_scale(self, target: int) -> float:
-        """Scales the drafter's scores, so that its first guesses hold for this target as often as it says."""
+        """Returns the scale on the drafter's logits, which is calibrated for each target."""
         return self._logit_scale.get(target, 1.0)
 
     def sync(self, target: int, job: DraftJob, now: float, moves: list[Move], *, grows: bool) -> DraftState | None:
-        """Cuts to the common prefix and appends: the one rule for a hit and for every kind of rollback.
+        """Applies a job to its request's context, and returns the request, or None if the context is lost.
 
-        It adds to `moves`, which the device must make before the pool is next asked for a page.
+        It cuts to the common prefix and appends: one rule for a hit and for every kind of rollback. It adds to
+        `moves`, which the device must make before the pool is next asked for a page.
         """
         held = self._held.setdefault(target, collections.OrderedDict())
         if job.sampling and job.tokens:
@@ -104,19 +102,19 @@ class DraftStates:
         return request
 
     def holds(self, request: DraftState) -> bool:
-        return self._held.get(request.target, collections.OrderedDict()).get(request.request_id) is request
+        return request.target in self._held and self._held[request.target].get(request.request_id) is request
 
     def reserve(self, request: DraftState, protected: Collection[DraftState]) -> bool:
-        """Finds pages for its context and steps, if need be from requests that are not in `protected`."""
+        """Finds pages for a request's context and steps, if need be by evicting requests that are not `protected`."""
         sequence = request.sequence
         if not sequence.pages:
             self._pool.reuse_prefix(sequence)
-        if shortfall := self._pool.shortfall(sequence, request.slots):
+        if shortfall := self._pool.shortfall(sequence, request.kv_slots):
             self.evict(shortfall, protected, request.target)
-        return self._pool.reserve(sequence, request.slots)
+        return self._pool.reserve(sequence, request.kv_slots)
 
     def skip_cached(self, request: DraftState) -> bytes | None:
-        """Takes the pages of its context that others have published since it reserved its own.
+        """Reuses the pages of a request's context that others have published since it reserved its own.
 
         Returns the digest of the page that it reads next, if another request could read that for it.
         """
@@ -129,7 +127,7 @@ class DraftStates:
         if can_reuse():
             self._pool.roll_back(sequence, sequence.computed)
             self._pool.reuse_prefix(sequence, request.settled)
-            self._pool.reserve(sequence, request.slots)  # It needs no more pages than it has just returned.
+            self._pool.reserve(sequence, request.kv_slots)  # It needs no more pages than it has just returned.
         return self._pool.next_digest(sequence) if can_reuse() else None
 
     def record_read(self, request: DraftState, tokens: int) -> None:
@@ -137,9 +135,9 @@ class DraftStates:
         self._pool.publish(request.sequence, request.settled)
 
     def reserve_branches(self, request: DraftState, branches: int) -> bool:
-        """Finds pages for branches, which are worth nobody's eviction."""
+        """Finds pages for branches, among the free ones only: branches are not worth an eviction."""
         most = self._config.pages_per_sequence * self._config.page_size
-        return self._pool.reserve(request.sequence, min(request.slots + branches, most))
+        return self._pool.reserve(request.sequence, min(request.kv_slots + branches, most))
 
     def evict(self, pages: int, protected: Collection[DraftState] = (), for_target: int | None = None) -> bool:
         """Frees so many pages, or none if it can't. The requests' tokens stay, so their targets needn't know."""
@@ -177,7 +175,7 @@ class DraftStates:
             self._pool.release(request.sequence)
 
     def _eviction_order(self, candidates: dict[int, list[DraftState]], for_target: int | None) -> Iterator[DraftState]:
-        """Each is the longest unused of the target that then has most pages.
+        """Yields victims: each time, the least recently used request of the target that has the most pages.
 
         A target takes only from itself and from those that have more, so shares even out.
         """
@@ -198,20 +196,19 @@ class DraftStates:
 
     def _advance(self, request: DraftState, tree: GrowingTree, tokens: list[int]) -> list[Move]:
         """Keeps the KV of the path that `tokens` took through the tree, and of all below it."""
-        advance, (least, most) = tree.advance(tokens), _SHARPNESS_RANGE
-        vote = min(1.0, _MOST_VOTES / len(self._held[request.target]))
-        logit_scale = self.logit_scale(request.target) * math.exp(_SHARPENING * vote * advance.calibration_error)
-        self._logit_scale[request.target] = min(max(logit_scale, least), most)
+        advance, target = tree.advance(tokens), request.target
+        scale, error = self.logit_scale(target), advance.calibration_error
+        self._logit_scale[target] = calibrated(scale, error, len(self._held[target]), _CALIBRATION_RATE)
         moves = _compaction_moves(request.sequence, advance.slots, self._config.page_size)
         request.sequence.computed += advance.computed
         return moves
 
 
 def _compaction_moves(sequence: PagedSequence, kept: list[int], page_size: int) -> list[Move]:
-    """The moves that put a tree's `kept` slots side by side. They count from the sequence's first uncomputed token."""
+    """Returns the moves that put a tree's `kept` KV slots side by side. They count from the root's slot."""
 
-    def cache_slot(slot: int) -> int:
+    def kv_slot(slot: int) -> int:
         column, offset = divmod(sequence.computed + slot, page_size)
         return sequence.pages[column] * page_size + offset
 
-    return [(cache_slot(old), cache_slot(new)) for new, old in enumerate(kept) if old != new]
+    return [(kv_slot(old), kv_slot(new)) for new, old in enumerate(kept) if old != new]

@@ -22,26 +22,28 @@ from spectre_jax.weights.checkpoint import read_config
 
 
 class Step(NamedTuple):
-    kind: str  # "prefill" or "decode"; on a drafter "chain" or "tree"; and for a local source "extend" or "draft"
+    """The size of one device call."""
+
+    kind: str  # "prefill" or "decode"; on a drafter "chain" or "tree"; and for a local drafter "extend" or "draft"
     tokens: int  # after padding
     logit_rows: int
     sequences: int
-    context: int  # their mean
+    context: int  # the sequences' mean length
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """One model on its hardware."""
+    """One model's sizes and step times on its hardware."""
 
     scheduler_config: SchedulerConfig
     seconds: Callable[[Step], float]  # on the device
     host_seconds: float = 0.0  # for each round
-    local_seconds: Callable[[Step], float] | None = None  # of one pass of a source on the same devices
+    local_seconds: Callable[[Step], float] | None = None  # of one pass of a local drafter
     devices: int = 1
 
 
 def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost]:
-    """A target's and its drafter's. Each has a pool of a million tokens."""
+    """Returns a target's cost and its drafter's, from a sweep's step times. Each has a pool of a million tokens."""
     running = max(options.max_running_requests or 1, table.max_running)
     draft_tokens, context = options.draft_tokens or table.draft_tokens, options.context_length or 1 << 20
     buckets = buckets_up_to(max(table.prefill_chunk, running * draft_tokens), table.buckets)
@@ -60,7 +62,7 @@ def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost]:
 
 
 def _look_up(seconds: Mapping[int, float], tokens: int) -> float:
-    """Between two measured sizes time is taken to be linear, and past the last, proportional."""
+    """Interpolates between the measured sizes. Past the last, time is taken to be proportional to size."""
     sizes = sorted(seconds)
     return float(np.interp(tokens, sizes, [seconds[size] for size in sizes])) * max(1.0, tokens / sizes[-1])
 
@@ -75,7 +77,7 @@ def from_roofline(
     overhead: float,
     local: DraftConfig | None = None,
 ) -> Cost:
-    """A step takes `overhead` seconds, plus its roofline divided by `efficiency`. `local` shares the devices."""
+    """Returns a cost in which a step takes `overhead` seconds, plus its roofline divided by `efficiency`."""
     device, count = parse_hardware(hardware)
     config, runtime = read_config(model, options), runtime_config_for(options, abstract_mesh(count), device.platform)
     decoder, source = Decoder(config, runtime), build_local(local, config, runtime) if local else None
@@ -93,16 +95,15 @@ def _pass_seconds(model: Decoder, device: Hardware, efficiency: float, overhead:
     workload = Workload(model, device)
 
     def seconds(step: Step) -> float:
-        bounds = workload.seconds(
-            sequences=step.sequences, nodes=step.tokens, sampled=step.logit_rows, context=step.context
-        )
+        sizes = {"sequences": step.sequences, "nodes": step.tokens, "sampled": step.logit_rows, "context": step.context}
+        bounds = workload.seconds(**sizes)
         return overhead + max(bounds.values()) / efficiency
 
     return seconds
 
 
 def _head_seconds(head: Head, device: Hardware, efficiency: float, layer_overhead: float) -> Callable[[Step], float]:
-    """It drafts as a model of its layers and its vocabulary would. To extend its cache takes only projections."""
+    """Times a head's drafting as a model of its layers and vocabulary. Extending its KV takes only projections."""
     layers = dataclasses.replace(head.config.layers, vocab_size=head.config.draft_vocab_size)
     draft = _pass_seconds(Decoder(layers, head.runtime), device, efficiency, layer_overhead * layers.num_layers)
     keys_and_values = 2 * layers.num_layers * layers.num_kv_heads * layers.head_dim

@@ -24,6 +24,8 @@ from spectre_jax.tools.simulate.world import World
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
+    """The simulated servers: how many there are, what their steps cost, and the load on the drafters."""
+
     target: Cost
     drafter: Cost | None = None  # a remote one
     # The target as it would be started with no drafter, and with only the remote one. Each leaves more room for KV.
@@ -31,7 +33,7 @@ class Layout:
     remote_target: Cost | None = None
     round_trip: float = 0.0
     targets: int = 1
-    drafters: int = 1  # Targets are dealt to them in turn.
+    drafters: int = 1  # Targets are assigned to them round robin.
     background_rate: float = 0.0  # requests a second, from each drafter's own users
 
     @property
@@ -49,7 +51,7 @@ class Pod:
     def __init__(
         self, layout: Layout, trace: Trace, overrides: Overrides | None, new_tokens: int, remote: Trace | None = None
     ) -> None:
-        """Without `overrides`, the targets decode plainly. `remote` has other guesses at the same answers."""
+        """Without `overrides`, the targets decode plainly. `remote` has other draft tokens for the same answers."""
         self.world = World()
         self.background: list[Sample] = []
         self._trace, self._new_tokens, self._unused_token = trace, new_tokens, trace.vocab_size
@@ -64,11 +66,13 @@ class Pod:
         ]
         self._targets = [self._target(layout, number, overrides) for number in range(layout.targets)]
         for number, drafter in enumerate(self._drafters if layout.background_rate else ()):
-            self.world.spawn(functools.partial(self._visit, drafter, layout.background_rate, random.Random(number)))
+            self.world.spawn(
+                functools.partial(self._send_background, drafter, layout.background_rate, random.Random(number))
+            )
 
     @property
     def drafter_busy_seconds(self) -> float:
-        """Their mean."""
+        """Returns the device time that a drafter has used so far, as a mean over the drafters."""
         return sum(each.runner.busy_seconds for each in self._drafters) / max(1, len(self._drafters))
 
     @property
@@ -80,7 +84,7 @@ class Pod:
         return self._targets[0].engine.history(since)
 
     def load(self, answers: range, concurrency: int, new_tokens: int | None = None) -> list[Sample]:
-        """Each target gets these of the trace's answers, `concurrency` at a time, from an empty prefix cache."""
+        """Has each target serve these of the trace's answers, `concurrency` at a time, from an empty prefix cache."""
         samples: list[Sample] = []
 
         def send_next(server: SimulatedServer, queue: Iterator[int], finished: Sample | None = None) -> None:
@@ -106,7 +110,7 @@ class Pod:
         if overrides:
             config = runner.scheduler_config
             policy = ModePolicy(overrides, config)
-            for tokens in config.buckets:  # As a warm-up times them: with no context.
+            for tokens in config.buckets:  # They are timed with no context, as in a warm-up.
                 policy.target_steps.seed(layout.target.seconds(Step("decode", tokens, tokens, 0, 0)), tokens)
             if policy.local:
                 for requests in config.local_buckets:
@@ -126,7 +130,7 @@ class Pod:
         for output in outputs:
             self._receivers[output.request_id](output)
 
-    def _visit(self, drafter: SimulatedServer, rate: float, draw: random.Random) -> None:
+    def _send_background(self, drafter: SimulatedServer, rate: float, draw: random.Random) -> None:
         for index in itertools.count():
             self.world.sleep(draw.expovariate(rate))
             self._send(drafter, index, self._new_tokens, self.background.append)

@@ -20,7 +20,7 @@ def predict(
     overrides: Overrides,
     remote: Trace | None = None,
 ) -> Iterator[Run]:
-    """Throughput is each target's. `remote` has a remote drafter's guesses, if they are not those of `trace`."""
+    """Yields a run for each batch size and mode. `remote` is the remote drafter's trace, if it has its own."""
     for batch, turns in method.turns(batches).items():
         for mode in modes:
             chosen = None if mode == "plain" else overrides_for(mode, overrides, layout.target.scheduler_config)
@@ -41,7 +41,7 @@ def _run(pod: Pod, layout: Layout, method: Method, turns: list[range], run: Run)
         found["throughput_per_device"] = found["throughput"] / devices
         found["kv_tokens"] = sizes.num_pages * sizes.page_size
         found["preemptions"] = pod.preemptions - preemptions
-        found["throughput"] /= layout.targets
+        found["throughput"] /= layout.targets  # It is reported for each target.
         if layout.drafter:
             found["drafter_busy"] = (pod.drafter_busy_seconds - busy) / (pod.world.now - start)
         run.add(found, pod.history(start))

@@ -1,4 +1,4 @@
-"""Records a trace. The target answers first, and then the drafter guesses along, so one is loaded at a time."""
+"""Records a trace. The target answers first, and then the drafter reads those answers, so one is loaded at a time."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ from spectre_jax.weights.tokenizer import Tokenizer
 def record(
     model: str, options: EngineOptions, examples: Sequence[Example], params: SamplingParams, *, raw: bool
 ) -> Trace:
-    """Request `i` has the seed `i`, as in `spectre bench`."""
+    """Returns the trace of a model and its drafter on `examples`. Request `i` has the seed `i`, as in a bench."""
     if not options.draft_model or options.nnodes > 1:
         raise InputError("a trace is recorded on one host, and needs --draft-model")
     checkpoint = open_checkpoint(model, options)
@@ -65,7 +65,7 @@ def record(
 
 
 def _record_top_tokens(idle: Engine, prompt: list[int], output: list[int], sampling: SamplingMetadata) -> Answer:
-    """The answer goes through the drafter as trees without branches."""
+    """Runs an answer through the drafter as chains of draft nodes, for its top tokens at each position."""
     runner, config = idle.runner, idle.runner.scheduler_config
     tokens = [min(token, config.vocab_size - 1) for token in prompt + output]
     sequence, top_tokens = PagedSequence(tokens), list[TopTokens]()

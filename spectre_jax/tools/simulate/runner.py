@@ -7,7 +7,17 @@ from typing import Protocol
 
 import numpy as np
 
-from spectre_jax.core.batch import NO_SOURCE, Batch, Expansion, Move, Proposal, RunnerOutput, TopTokens, VerifiedNodes
+from spectre_jax.core.batch import (
+    NO_SOURCE,
+    Batch,
+    DraftNode,
+    Expansion,
+    Move,
+    Proposal,
+    RunnerOutput,
+    TopTokens,
+    VerifiedNodes,
+)
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
 from spectre_jax.core.tree import NO_DRAFT, TokenTree
 from spectre_jax.tools.simulate.costs import Cost, Step
@@ -17,7 +27,7 @@ from spectre_jax.tools.simulate.world import World
 
 
 class Model(Protocol):
-    """What stands at `position`, after the token `previous`."""
+    """The target's token, and a drafter's top tokens, at `position` and after the token `previous`."""
 
     def next_token(self, sampling: SamplingMetadata, position: int, previous: int) -> int: ...
 
@@ -26,7 +36,7 @@ class Model(Protocol):
 
 @dataclasses.dataclass
 class SimulatedStep:
-    """Has what the engine reads of a `PendingStep`."""
+    """Stands in for a `PendingStep`, with the fields that the engine reads."""
 
     batch: Batch
     output: RunnerOutput
@@ -44,14 +54,14 @@ class SimulatedRunner:
     """Has `ModelRunner`'s methods. Like a device, it runs ahead of what the host has committed."""
 
     def __init__(self, model: Model, cost: Cost, world: World) -> None:
-        """On a target, the guesses of `model` are those of its local source."""
+        """On a target, the top tokens of `model` are those of its local drafter."""
         self.scheduler_config = cost.scheduler_config
         self.model = model
         self.cost = cost
         self.busy_seconds = 0.0
         self._world = world
         self._free_at = 0.0
-        self._tokens: dict[int | None, list[int]] = {}  # by slot
+        self._tokens: dict[int | None, list[int]] = {}  # by request index
 
     def dispatch(self, batch: Batch) -> SimulatedStep:
         if self.cost.host_seconds:
@@ -89,7 +99,7 @@ class SimulatedRunner:
         return SimulatedStep(batch, output, ends_at, self._world, local_seconds=output.local_seconds)
 
     def verify(self, request: Request, tokens: list[int], draft: TokenTree) -> list[int]:
-        """The draft's tokens that hold, and then the target's own."""
+        """Returns the accepted draft tokens and then the bonus token."""
         new = [self.model.next_token(request.sampling, len(tokens), tokens[-1])]
         while len(draft.follow(new)) == len(new):
             new.append(self.model.next_token(request.sampling, len(tokens) + len(new), new[-1]))
@@ -116,21 +126,19 @@ class SimulatedRunner:
         return drafts
 
     def grow(self, expansions: list[Expansion]) -> list[TopTokens]:
-        num_tokens = sum(len(expansion.nodes) for expansion in expansions)
-        self._run("tree", [expansion.sequence for expansion in expansions], num_tokens, num_tokens)
+        size = sum(len(expansion.nodes) for expansion in expansions)
+        self._run("tree", [expansion.sequence for expansion in expansions], size, size)
         return [
-            self.model.top_tokens(
-                sampling, len(sequence.tokens) + sampling.skipped + node.depth, node.token, logit_scale
-            )
+            top_tokens
             for sequence, sampling, logit_scale, nodes in expansions
-            for node in nodes
+            for top_tokens in self._expand(sampling, len(sequence.tokens) + sampling.skipped, nodes, logit_scale)
         ]
 
     def move(self, moves: list[Move]) -> None:
         """There is no KV to move."""
 
     def local_pass_seconds(self, requests: int) -> float:
-        """As a warm-up times it: with no context."""
+        """Returns the time of the local drafter's pass with no context, as a warm-up would measure it."""
         assert self.cost.local_seconds
         return self.cost.local_seconds(self._local_step([0] * requests, requests))
 
@@ -157,29 +165,28 @@ class SimulatedRunner:
 
         return [tree(request, tokens[request]) for request in requests]
 
+    def _expand(self, sampling: SamplingMetadata, length: int, nodes: list[DraftNode], scale: float) -> list[TopTokens]:
+        """Returns the top tokens after each node of a tree whose root ends a sequence of this length."""
+        return [self.model.top_tokens(sampling, length + node.depth, node.token, scale) for node in nodes]
+
     def _local_step(self, contexts: list[int], count: int) -> Step:
-        num_tokens, logit_rows = self.scheduler_config.local_pass_size(count)
-        return Step("draft", num_tokens, logit_rows, len(contexts), sum(contexts) // len(contexts))
+        return _step("draft", contexts, *self.scheduler_config.local_pass_size(count))
 
-    def _queue_extend(self, contexts: list[int], num_tokens: int) -> None:
+    def _queue_extend(self, contexts: list[int], size: int) -> None:
         assert self.cost.local_seconds
-        step = Step(
-            "extend", self.scheduler_config.bucket(num_tokens), 0, len(contexts), sum(contexts) // len(contexts)
-        )
-        self._occupy(self.cost.local_seconds(step))
+        self._occupy(self.cost.local_seconds(_step("extend", contexts, self.scheduler_config.bucket(size), 0)))
 
-    def _run(
-        self, kind: str, sequences: Iterable[PagedSequence], num_tokens: int, logit_rows: int, times: int = 1
-    ) -> None:
-        self._queue(kind, [sequence.computed for sequence in sequences], num_tokens, logit_rows, times)
+    def _run(self, kind: str, sequences: Iterable[PagedSequence], size: int, logit_rows: int, times: int = 1) -> None:
+        self._queue(kind, [sequence.computed for sequence in sequences], size, logit_rows, times)
         self._world.sleep_until(self._free_at)
 
-    def _queue(self, kind: str, contexts: list[int], num_tokens: int, logit_rows: int, times: int = 1) -> None:
-        step = Step(
-            kind, self.scheduler_config.bucket(num_tokens), logit_rows, len(contexts), sum(contexts) // len(contexts)
-        )
-        self._occupy(times * self.cost.seconds(step))
+    def _queue(self, kind: str, contexts: list[int], size: int, logit_rows: int, times: int = 1) -> None:
+        self._occupy(times * self.cost.seconds(_step(kind, contexts, self.scheduler_config.bucket(size), logit_rows)))
 
     def _occupy(self, seconds: float) -> None:
         self.busy_seconds += seconds
         self._free_at = max(self._free_at, self._world.now) + seconds
+
+
+def _step(kind: str, contexts: list[int], tokens: int, logit_rows: int) -> Step:
+    return Step(kind, tokens, logit_rows, len(contexts), sum(contexts) // len(contexts))

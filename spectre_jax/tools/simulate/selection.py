@@ -15,9 +15,9 @@ def select_drafts(
     config: SchedulerConfig,
     draft_locally: Callable[[list[Request]], list[TokenTree]] | None = None,
 ) -> dict[Request, tuple[Source, TokenTree]]:
-    """For each request whose candidates hold, given its `committed` tokens. Its draft may be empty.
+    """Returns a draft, perhaps empty, for each request whose `committed` tokens have stayed inside its candidates.
 
-    `draft_locally` gives the local source's trees, and is called only if the device would run that source.
+    `draft_locally` gives the local drafter's trees, and is called only if the device would run that drafter.
     """
     width = config.candidate_shapes[config.candidate_bucket(len(proposal.candidates))]
     offers: dict[Request, tuple[Source, TokenTree]] = {}
@@ -44,14 +44,15 @@ def _fill_in(
     committed: Mapping[Request, list[int]],
     draft_locally: Callable[[list[Request]], list[TokenTree]],
 ) -> None:
-    promised = {}
+    """Replaces each offer that is not a remote drafter's with the local drafter's, if that has more expected tokens."""
+    expected = {}
     for request in local.requests:
-        source, held = offers.get(request, (Source.LOCAL, NO_DRAFT))
+        source, offered = offers.get(request, (Source.LOCAL, NO_DRAFT))
         if source is not Source.REMOTE and len(committed[request]) + 1 < request.max_len:
-            promised[request] = sum(held.probs[: local.size])
-    if min(promised.values(), default=local.enough) < local.enough:
-        for request, tree in zip(promised, draft_locally(list(promised)), strict=True):
-            if sum(tree.probs[: min(local.size, local.max_nodes)]) > promised[request]:
+            expected[request] = sum(offered.probs[: local.size])
+    if min(expected.values(), default=local.enough) < local.enough:
+        for request, tree in zip(expected, draft_locally(list(expected)), strict=True):
+            if sum(tree.probs[: min(local.size, local.max_nodes)]) > expected[request]:
                 offers[request] = (Source.LOCAL, _first(tree, local.max_nodes))
 
 
@@ -62,6 +63,7 @@ def _first(tree: TokenTree, count: int) -> TokenTree:
 def _reroot(
     offered: Candidates, committed: list[int], proposal: Proposal, width: int, config: SchedulerConfig
 ) -> TokenTree | None:
+    """Returns the candidates below the committed tokens, within the proposal's limits, or None after a rollback."""
     tree, lag = offered.tree, len(committed) - offered.base
     if (tip := tree.tip(committed[offered.base :])) is None:
         return None

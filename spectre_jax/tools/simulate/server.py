@@ -32,7 +32,7 @@ class SimulatedServer:
 
 
 class SimulatedLink:
-    """A `DraftLink`."""
+    """A `DraftLink` that delays each message by half a round trip."""
 
     address = "simulated"
     connection: int | None = 1

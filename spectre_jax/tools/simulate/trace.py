@@ -1,7 +1,4 @@
-"""An acceptance trace: a target's answers, and what a drafter guessed at each of their tokens.
-
-Stands in for a pair of models, with the tokens of a trace. A request's seed says which answer it gets.
-"""
+"""An acceptance trace: a target's answers, with a drafter's top tokens at each position; and its replay as a model."""
 
 import random
 from pathlib import Path
@@ -16,14 +13,14 @@ from spectre_jax.tools.bench.files import read_model
 
 _Token = Annotated[int, pydantic.Field(ge=0, lt=1 << 30)]
 _TokenAndProb = tuple[_Token, Annotated[float, pydantic.Field(ge=0, le=1.001)]]
-_RUNNER_UP_RATE = 0.45  # the chance that a later guess is right, if none before it was; about SmolLM2's
+_RUNNER_UP_RATE = 0.45  # the probability that a top token is right, if no likelier one is; about SmolLM2's
 _ASSUMED_VOCAB = 100_000
 
 
 class Answer(pydantic.BaseModel):
     prompt: list[_Token] = pydantic.Field(min_length=1)
     output: list[_Token] = pydantic.Field(min_length=2)
-    # For each token of `output`, the drafter's likeliest tokens and their chances, given all that came before.
+    # For each token of `output`, the drafter's top tokens and their probabilities, given all before it.
     guesses: list[Annotated[list[_TokenAndProb], pydantic.Field(min_length=1, max_length=MAX_FAN)]]
 
     @pydantic.model_validator(mode="after")
@@ -44,15 +41,13 @@ class Trace(pydantic.BaseModel):
 
     @classmethod
     def assumed(cls, acceptance: float, answers: int, prompt_tokens: int, new_tokens: int) -> Self:
-        """Each guess is right independently. No text repeats, and the drafter is never surer of one token than another.
+        """Makes up a trace in which no text repeats, and each top-1 token is right with the same probability.
 
         Real traces do better on both counts, by prompt lookup and by spending nodes where the drafter is in doubt.
         """
         draw = random.Random(0)
-        probs = [
-            acceptance,
-            *((1 - acceptance) * _RUNNER_UP_RATE * (1 - _RUNNER_UP_RATE) ** n for n in range(MAX_FAN - 1)),
-        ]
+        rate = _RUNNER_UP_RATE
+        probs = [acceptance, *((1 - acceptance) * rate * (1 - rate) ** n for n in range(MAX_FAN - 1))]
 
         def answer() -> Answer:
             tokens = draw.choices(range(MAX_FAN, _ASSUMED_VOCAB), k=prompt_tokens + new_tokens)
@@ -65,7 +60,7 @@ class Trace(pydantic.BaseModel):
 
     @property
     def acceptance(self) -> float:
-        """How often the drafter's first guess is right."""
+        """Returns how often the drafter's top-1 token is right."""
         pairs = [pair for each in self.answers for pair in zip(each.output, each.guesses, strict=True)]
         return sum(token == guesses[0][0] for token, guesses in pairs) / len(pairs)
 
@@ -80,7 +75,7 @@ class Trace(pydantic.BaseModel):
 
 
 class Replay:
-    """A `runner.Model`."""
+    """A `runner.Model` that takes its tokens from a trace. A request's seed says which answer it gets."""
 
     def __init__(self, trace: Trace, unused_token: int) -> None:
         """No answer has a token from `unused_token` up."""
@@ -92,7 +87,7 @@ class Replay:
         return answer.output[position - len(answer.prompt)]
 
     def top_tokens(self, sampling: SamplingMetadata, position: int, previous: int, logit_scale: float) -> TopTokens:
-        """Off the answer's path nothing was recorded. There the chances are another position's, and no guess holds."""
+        """Nothing was recorded off the answer's path. There it gives wrong tokens, with borrowed probabilities."""
         answer = self._answer(sampling)
         index = position - len(answer.prompt)
         if index < len(answer.output) and previous == (answer.output[index - 1] if index else answer.prompt[-1]):
@@ -104,9 +99,9 @@ class Replay:
         return self._answers[sampling.seed % len(self._answers)]
 
 
-def _rescaled(guesses: TopTokens, logit_scale: float) -> TopTokens:
-    """The chance that the guesses leave over is taken to lie on tokens half as likely as the last."""
-    probs = [max(prob, 1e-9) for _, prob in guesses]
+def _rescaled(top_tokens: TopTokens, logit_scale: float) -> TopTokens:
+    """Applies a logit scale. The leftover probability is taken to lie on tokens half as likely as the last."""
+    probs = [max(prob, 1e-9) for _, prob in top_tokens]
     others = max(0.0, 1 - sum(probs)) * (probs[-1] / 2) ** (logit_scale - 1)
     total = sum(prob**logit_scale for prob in probs) + others
-    return [(token, prob**logit_scale / total) for (token, _), prob in zip(guesses, probs, strict=True)]
+    return [(token, prob**logit_scale / total) for (token, _), prob in zip(top_tokens, probs, strict=True)]

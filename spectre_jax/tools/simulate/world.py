@@ -42,7 +42,7 @@ class World:
         self.suspend()
 
     def waker(self) -> Callable[[], object]:
-        """The action that resumes the calling process."""
+        """Returns the action that resumes the calling process."""
         process = greenlet.getcurrent()
         return self._wake_main if process is self._main else process.switch
 
@@ -69,7 +69,7 @@ class World:
 
 
 class Mailbox(Generic[Item]):
-    """It has one reader."""
+    """A queue with one reader, whose items arrive after a simulated delay."""
 
     def __init__(self, world: World) -> None:
         self._world = world
