@@ -11,7 +11,7 @@ import operator
 from spectre_jax.core.batch import DraftNode, TopTokens
 from spectre_jax.core.tree import MAX_GROWN, MAX_SENT, ROOT, TokenTree
 
-_MIN_PROB_TO_EXPAND = 0.005  # for a leaf that is not on the likeliest path
+_MIN_SIDE_PROB = 0.005  # to expand a leaf that is not on the likeliest path
 _MIN_PROB_TO_KEEP = 0.001
 _DEPTH_DISCOUNT = 0.8  # discounts a leaf for each level, since a deep one may get its turn in the next round
 _BY_PROB = operator.attrgetter("prob")
@@ -46,13 +46,14 @@ class GrowingTree:
         self._leaves = [self._root]  # the nodes that the model has not run
         self._chosen: list[_Node] = []
 
-    def choose(self, width: int, depth: int, floor: float = 0.0) -> list[DraftNode]:
+    def choose(self, width: int, depth: int, floor: float = 0.0, *, shallowest: int = 0) -> list[DraftNode]:
         """Picks up to `width` leaves to expand, within `depth`; or none, if no leaf's probability reaches `floor`.
 
-        The likeliest path's leaf goes first whatever its probability, as in a chain. The rest are the likeliest leaves.
+        The likeliest path's leaf goes first whatever its probability, as in a chain. The rest are the likeliest leaves
+        from the depth `shallowest` down.
         """
         tip = self._spine()[-1]
-        sides = (n for n in self._leaves if n.prob >= _MIN_PROB_TO_EXPAND and n.depth < depth and n is not tip)
+        sides = (n for n in self._leaves if n.prob >= _MIN_SIDE_PROB and shallowest <= n.depth < depth and n is not tip)
         chosen = [tip] * (tip.depth < depth) + heapq.nlargest(width, sides, lambda n: n.prob * _DEPTH_DISCOUNT**n.depth)
         self._chosen = chosen[: min(width, MAX_GROWN - self.grown)]
         if all(node.prob < floor for node in self._chosen):

@@ -20,8 +20,8 @@ from spectre_jax.core.batch import (
 )
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
 from spectre_jax.core.tree import NO_DRAFT, TokenTree
+from spectre_jax.speculation.worker.draft_tree import GrowingTree
 from spectre_jax.tools.simulate.costs import Cost, Step
-from spectre_jax.tools.simulate.local_source import grow_tree
 from spectre_jax.tools.simulate.selection import select_drafts
 from spectre_jax.tools.simulate.world import World
 
@@ -156,14 +156,15 @@ class SimulatedRunner:
         step = self._local_step([len(tokens[request]) for request in requests], count)
         self._occupy(passes * self.cost.local_seconds(step))
 
-        def tree(request: Request, known: list[int]) -> TokenTree:
-            def guess(depth: int, token: int) -> TopTokens:
-                return self.model.top_tokens(request.sampling, len(known) + depth, token, local.logit_scale)
+        def draft(request: Request, known: list[int]) -> TokenTree:
+            tree, depth = GrowingTree(known[-1]), min(steps, proposal.max_depth, request.max_len - len(known) - 1)
+            for level in range(depth):  # The device expands one depth at a time.
+                nodes = tree.choose(config.local_width(count), depth, shallowest=level)
+                expanded = self._expand(request.sampling, len(known), nodes, local.logit_scale)
+                tree.attach([top_tokens[: proposal.max_fan] for top_tokens in expanded])
+            return tree.draft()
 
-            depth = min(steps, proposal.max_depth, request.max_len - len(known) - 1)
-            return grow_tree(guess, known[-1], depth=depth, width=config.local_width(count), fan=proposal.max_fan)
-
-        return [tree(request, tokens[request]) for request in requests]
+        return [draft(request, tokens[request]) for request in requests]
 
     def _expand(self, sampling: SamplingMetadata, length: int, nodes: list[DraftNode], scale: float) -> list[TopTokens]:
         """Returns the top tokens after each node of a tree whose root ends a sequence of this length."""
