@@ -38,7 +38,7 @@ def plain_decoding(request):
 
 
 class MadeUpModel:
-    """If its first guess is wrong, each of the others is right with 0.6 of that one's chance.
+    """If its top-1 token is wrong, each of the others is right with 0.6 times the top-1 probability.
 
     Like a real drafter it errs at the same places in every mode, so short runs compare well. `acceptance` may be
     a function of a request's seed.
@@ -88,8 +88,8 @@ class AuditedRunner(SimulatedRunner):
         assert batch.num_rows <= config.verified_rows
         self.calls.append(batch)
         self.page_table |= {request.index: [] for request in batch.admitted}
-        for slot, column, page in batch.new_pages:
-            self.page_table[slot][column : column + 1] = [page]
+        for index, column, page in batch.new_pages:
+            self.page_table[index][column : column + 1] = [page]
         self._copy(batch.copies.before)
         for request, start, end, _ in batch.prefills:
             if end > start:
@@ -103,7 +103,7 @@ class AuditedRunner(SimulatedRunner):
         return self.local_step if step.kind == "draft" or self.scheduler_config.catches_up else 0.0
 
     def _audit_draft_model(self, batch):
-        """It must have read all that it drafts from, in passes that have the rows for it."""
+        """It must have read all that it drafts from, in passes that have room for it."""
         config, local, caught_up = self.scheduler_config, batch.proposal.local, set()
         for catch_up in batch.catch_ups:
             nodes = 0
@@ -169,7 +169,7 @@ class AuditedRunner(SimulatedRunner):
             memory.update({divmod(new, size): memory[divmod(old, size)] for old, new in moves})
 
     def _write_node(self, sequence, sampling, node):
-        """The slots in its mask must hold a path that this model could have guessed."""
+        """The slots in its mask must hold a path that this model could have drafted."""
         size, root = self.scheduler_config.page_size, sequence.computed
         self._write(sequence.pages, sequence.tokens[:root], root)
         slots = [root + slot for slot in range(node.slot + 1) if node.mask >> slot & 1]
@@ -194,7 +194,7 @@ def deliver(message):
 
 
 class FaultyLink(SimulatedLink):
-    """`tamper` and `tamper_request` may change a reply or an order, and return its copies with their delays."""
+    """`tamper` and `tamper_request` may change a message, and return its copies with their delays."""
 
     def __init__(self, world, server, address, round_trip):
         super().__init__(world, server, 0, round_trip)
@@ -203,10 +203,10 @@ class FaultyLink(SimulatedLink):
         self.tamper = self.tamper_request = deliver
         self.sent = []
 
-    def send(self, order):
+    def send(self, request):
         if self.connection is not None:
-            self.sent.append(order)
-            for copy, delay in self.tamper_request(order):
+            self.sent.append(request)
+            for copy, delay in self.tamper_request(request):
                 super().send(copy, delay)
 
     def reply(self, reply):

@@ -6,9 +6,9 @@ from tests.support.simulation import Simulation, plain_decoding
 
 
 def contexts(simulation):
-    """The first request's context after each job, worked out from the orders as the .proto describes."""
+    """The first request's context after each job, worked out from the draft requests as the .proto describes."""
     context = []
-    for job in (job for order in simulation.link.sent for job in order.jobs):
+    for job in (job for message in simulation.link.sent for job in message.jobs):
         context = context[: job.keep] + job.tokens
         yield context
 

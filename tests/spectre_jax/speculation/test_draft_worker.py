@@ -19,7 +19,7 @@ def job(request_id, tokens, steps=4, keep=0):
 
 
 def ask(engine, target, *jobs, released=(), round_id=1):
-    """Runs an order to its end, and returns its reply."""
+    """Runs a draft request to its end, and returns its reply."""
     replies = []
     engine.drafter.submit(target, DraftRequest(round_id, list(jobs), list(released)), replies.append)
     while engine.drafter.busy:
@@ -118,11 +118,11 @@ def test_drafter_reads_a_prompt_about_once_for_all_of_its_samples(chunk):
     assert list(drafts.values()) == [ask(drafter, 1, job(0, range(1000))).drafts[0]] * 16
 
 
-def test_small_order_does_not_wait_for_a_large_one():
+def test_small_draft_request_does_not_wait_for_a_large_one():
     drafter, answered = Simulation("plain").drafter, {}
     for target, jobs in enumerate([[job(key, range(400)) for key in range(20)], [job(0, [1])]]):
-        order = DraftRequest(1, jobs, [])
-        drafter.drafter.submit(target, order, lambda _, t=target: answered.update({t: len(drafter.runner.calls)}))
+        message = DraftRequest(1, jobs, [])
+        drafter.drafter.submit(target, message, lambda _, t=target: answered.update({t: len(drafter.runner.calls)}))
     while drafter.busy:
         drafter.step()
     assert answered[1] == 2 < 25 < answered[0]
@@ -170,16 +170,16 @@ def test_salt_scopes_a_drafters_prefixes_and_only_its_digest_is_sent():
     drafter, read = Simulation("plain").drafter, []
     for request_id, salt in enumerate(["secret", "other", None, "secret", None]):
         sampling = SamplingMetadata(SamplingParams(cache_salt=salt), 0)
-        order = wire.encode_request(DraftRequest(1, [DraftJob(request_id, 0, list(range(41)), 4, sampling)], []))
-        assert b"secret" not in order.SerializeToString()
-        assert order.jobs[0].sampling.salt_digest == (hashlib.sha256(salt.encode()).digest() if salt else b"")
-        ask(drafter, 0, *wire.decode_request(order).jobs)
+        message = wire.encode_request(DraftRequest(1, [DraftJob(request_id, 0, list(range(41)), 4, sampling)], []))
+        assert b"secret" not in message.SerializeToString()
+        assert message.jobs[0].sampling.salt_digest == (hashlib.sha256(salt.encode()).digest() if salt else b"")
+        ask(drafter, 0, *wire.decode_request(message).jobs)
         ask(drafter, 0, released=[request_id])
         read.append(tokens_read(drafter))
     assert read == [40, 40, 40, 0, 0]
 
 
-def test_order_that_was_overtaken_changes_nothing():
+def test_draft_request_that_was_overtaken_changes_nothing():
     drafter = Simulation("plain", acceptance=1.0).drafter
     draft = ask(drafter, 0, job(1, [5, 6, 7]), round_id=2).drafts
     assert ask(drafter, 0, job(1, [9]), round_id=1).drafts == {}

@@ -34,7 +34,7 @@ def test_breaker_opens_after_three_failures_in_a_row():
     assert states == [State.CLOSED] * 5 + [State.OPEN]
 
 
-def test_rest_doubles_up_to_a_limit_until_the_drafter_has_proved_itself():
+def test_cooldown_doubles_up_to_a_limit_until_the_drafter_has_proved_itself():
     breaker, seconds = Breaker(), itertools.count()
 
     def cooldown():
@@ -52,7 +52,7 @@ def test_rest_doubles_up_to_a_limit_until_the_drafter_has_proved_itself():
 def test_requests_spread_evenly_and_stick():
     simulation = Simulation("ordinary", drafters=3, batch=12).fill()
     simulation.rate(60)
-    asked = [{job.request_id for order in link.sent for job in order.jobs} for link in simulation.links]
+    asked = [{job.request_id for message in link.sent for job in message.jobs} for link in simulation.links]
     assert [len(ids) for ids in asked] == holdings(simulation) == [4, 4, 4]
     assert set().union(*asked) == set(range(12))
 
@@ -75,7 +75,7 @@ def test_requests_move_from_a_drafter_that_fails_and_new_ones_return(mode, fault
     simulation.rate(10)
     FAULTS[fault](simulation.link)
     simulation.rate(40)
-    assert holdings(simulation) in ([0, 4], [1, 4])  # It may hold a trial.
+    assert holdings(simulation) in ([0, 4], [1, 4])  # It may hold the breaker's probe.
     assert simulation.rate(20) == pytest.approx(16)
 
     simulation.link.tamper, simulation.link.connection = deliver, 2
@@ -95,4 +95,44 @@ def test_only_drafter_that_fails_is_seldom_asked_and_never_waited_for(mode, faul
     simulation.rate(30)
     simulation.link.sent.clear()
     assert simulation.rate(300) == pytest.approx(4)
-    assert sum(bool(order.jobs) for order in simulation.link.sent) < 10
+    assert sum(bool(message.jobs) for message in simulation.link.sent) < 10
+
+
+PREFILL_SIZES = dict(batch=2, prefill_chunk=128, buckets=(1, 2, 4, 8, 128), acceptance=1.0)
+
+
+def failures_while_reading(simulation, tokens):
+    breaker, failures = simulation.sessions[0].breaker, []
+    breaker.fail = failures.append
+    request = simulation.add(tokens, 40)
+    while not request.finished:
+        simulation.step()
+    assert breaker.state is State.CLOSED
+    assert sum(output.accepted for output in simulation.outputs[request.id]) > 0
+    return len(failures)
+
+
+def test_time_allowed_for_a_prefill_does_not_decay_while_no_prompt_comes():
+    simulation = Simulation(
+        "parallel",
+        target_step=lambda nodes: 0.3 if nodes > 8 else 0.005,
+        draft_step=lambda nodes: 0.25 if nodes > 8 else 0.0005,
+        **PREFILL_SIZES,
+    )
+    simulation.add([1], 30_000)
+    simulation.rate(10)
+    timings = simulation.target.speculator.policy.target_steps
+    for _ in range(50_000):
+        timings.record(0.005, 4)
+    assert timings.estimate(128) < 0.02
+    assert failures_while_reading(simulation, range(100)) == 0
+
+
+def test_drafter_that_reads_more_slowly_than_its_target_is_held_to_its_own_pace():
+    simulation = Simulation(
+        "parallel", target_step=lambda _: 0.005, draft_step=lambda nodes: 0.1 if nodes > 8 else 0.0005, **PREFILL_SIZES
+    )
+    simulation.add([1], 30_000)
+    simulation.rate(10)
+    assert failures_while_reading(simulation, range(100)) > 0
+    assert failures_while_reading(simulation, range(200, 300)) == 0

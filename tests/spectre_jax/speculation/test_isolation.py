@@ -55,6 +55,7 @@ def serve(jobs, *, together=False, drafters=0, **options):
 prompts = st.lists(st.sampled_from([1, 2, *COMMON]), min_size=1, max_size=12)
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     heads=st.tuples(prompts, prompts).filter(lambda pair: pair[0] != pair[1]),

@@ -1,4 +1,4 @@
-"""The scheduler and the policy with a source on the target's own devices, on a simulated clock."""
+"""The scheduler and the policy with a local drafter, on a simulated clock."""
 
 import collections
 import random
@@ -63,7 +63,7 @@ def by_rows(rows):
 
 
 @pytest.mark.parametrize("host_step", [0, 0.3])
-@pytest.mark.parametrize(("batch", "least"), [(1, 3.0), (8, 1.4), (32, 0.98)])
+@pytest.mark.parametrize(("batch", "least"), [(1, 3.0), pytest.param(8, 1.4, marks=pytest.mark.slow), (32, 0.98)])
 def test_a_head_is_pruned_as_the_batch_grows_and_never_loses_to_plain_decoding(batch, least, host_step):
     conditions = dict(drafters=0, batch=batch, target_step=by_rows, host_step=host_step, overrides=TUNED)
     simulation = Simulation(
@@ -73,7 +73,7 @@ def test_a_head_is_pruned_as_the_batch_grows_and_never_loses_to_plain_decoding(b
     assert simulation.rate(300) > least * batch / by_rows(batch)
 
 
-def test_a_source_that_was_useless_is_taken_up_again_when_it_becomes_good():
+def test_a_drafter_that_was_useless_is_taken_up_again_when_it_becomes_good():
     conditions = dict(drafters=0, local_acceptance=0.02, local_step=0.3, overrides=TUNED, buckets=BUCKETS)
     simulation = Simulation("hybrid", local=MODEL, **conditions)
     simulation.fill().rate(30)
@@ -84,6 +84,7 @@ def test_a_source_that_was_useless_is_taken_up_again_when_it_becomes_good():
     assert simulation.rate(50) > 1.5 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host_step", [0, 0.3])
 def test_two_sources_are_as_fast_as_the_better_one(host_step):
     """One model in both places. It is too far away to wait for, and too slow to run in every round."""

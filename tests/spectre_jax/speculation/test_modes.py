@@ -11,6 +11,7 @@ def rate(mode, batch, **conditions):
     return Simulation(mode, batch=batch, **conditions).fill().rate({1: 600, 4: 250, 32: 100}[batch])
 
 
+@pytest.mark.slow
 def test_hybrid_is_within_3_percent_of_the_better_mode():
     wins, ratios = {"ordinary": 0, "parallel": 0}, {}
     for point in itertools.product((1, 4, 32), (0.4, 0.6, 0.8, 0.95), (0.02, 0.1, 0.2, 0.35)):
@@ -74,11 +75,11 @@ def test_silent_drafter_costs_one_deadline_and_is_used_again(mode):
     assert simulation.rate(50) > 0.8 * healthy
 
 
-def test_orders_carry_only_new_tokens():
+def test_draft_requests_carry_only_new_tokens():
     simulation = Simulation("ordinary")
     simulation.add(range(100), 200)
     simulation.rate(40)
-    sizes = [len(job.tokens) for order in simulation.link.sent for job in order.jobs]
+    sizes = [len(job.tokens) for message in simulation.link.sent for job in message.jobs]
     assert sum(sizes[:7]) == 100  # The prompt, a chunk at a time.
     assert max(sizes[7:]) <= 4
 

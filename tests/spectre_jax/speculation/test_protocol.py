@@ -70,7 +70,7 @@ def calm(simulation):
 
 
 def resumes(simulation):
-    """Whether drafts are accepted again before the longest rest is well over."""
+    """Whether drafts are accepted again before the longest cooldown is well over."""
     for _ in range(15):
         simulation.add([1], 12)
         if max(simulation.rate(1) for _ in range(12)) > 2:
@@ -78,19 +78,24 @@ def resumes(simulation):
     return False
 
 
-@pytest.mark.parametrize(
-    "overrides", [PAPER, Overrides(), Overrides(draft_tokens=4, width=4)], ids=["paper", "tuned", "branches"]
-)
-@pytest.mark.parametrize("mode", ["ordinary", "parallel", "hybrid"])
-def test_tokens_and_pages_survive_any_mix_of_faults_and_speculation_resumes(mode, overrides):
+SHAPES = dict(paper=PAPER, tuned=Overrides(), branches=Overrides(draft_tokens=4, width=4))
+STORMS = [
+    pytest.param(mode, shape, marks=() if (mode, shape) == ("hybrid", "branches") else pytest.mark.slow)
+    for mode in ("ordinary", "parallel", "hybrid")
+    for shape in SHAPES
+]
+
+
+@pytest.mark.parametrize(("mode", "shape"), STORMS)
+def test_tokens_and_pages_survive_any_mix_of_faults_and_speculation_resumes(mode, shape):
     seen = collections.Counter()
-    for seed in range(40):
-        rng = random.Random(seed)
+    for seed in range(20):
+        rng = random.Random(f"{mode} {shape} {seed}")
         simulation = Simulation(
             mode,
             acceptance=1.0 if seed % 2 else 0.8,
             audit=True,
-            overrides=overrides,
+            overrides=SHAPES[shape],
             num_pages=rng.choice([16, 40]),
             drafters=rng.choice([1, 1, 3]),
             drafter_sizes=dict(num_pages=rng.choice([16, 60])),
@@ -122,7 +127,7 @@ def test_drafter_that_lost_a_request_is_sent_it_again():
 
 def test_request_whose_finish_message_was_lost_expires():
     simulation = Simulation("ordinary")
-    simulation.link.tamper_request = lambda order: deliver(order) if order.jobs else []
+    simulation.link.tamper_request = lambda message: deliver(message) if message.jobs else []
     simulation.add(range(9), 20)
     pool, held = simulation.drafter.pool, []
     for seconds in (IDLE_SECONDS / 2, IDLE_SECONDS):

@@ -162,7 +162,7 @@ def test_rollout_that_strays_finds_its_way_back_after_two_tokens():
     assert found == [[1], [2], None, None, [12]]
 
 
-def test_chances_are_learnt_apart_for_another_seed(monkeypatch):
+def test_probabilities_are_learnt_apart_for_another_seed(monkeypatch):
     def strays(seed, position, previous):
         is_own = random.Random(f"{seed} {position}").random() < 0.2
         return random.Random(f"{seed if is_own else ''}/{position}").randrange(1000)

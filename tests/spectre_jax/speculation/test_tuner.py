@@ -72,7 +72,7 @@ def test_pinned_shape_is_what_gets_verified():
     assert max(map(len, drafts)) == 5
     assert max(len(path) for draft in drafts for path in draft.paths()) == 3
     assert max(count for draft in drafts for count in collections.Counter(draft.parents).values()) == 2
-    assert max(order.growth.width for order in simulation.link.sent) == 4
+    assert max(message.growth.width for message in simulation.link.sent) == 4
 
 
 def test_drafts_shrink_as_the_batch_grows():
@@ -82,7 +82,7 @@ def test_drafts_shrink_as_the_batch_grows():
     assert sizes[0] > sizes[1] > sizes[2] == 2
 
 
-@pytest.mark.parametrize("step", [cpu, pod])
+@pytest.mark.parametrize("step", [cpu, pytest.param(pod, marks=pytest.mark.slow)])
 def test_branches_and_trees_beat_the_papers_method_at_its_best_length(step):
     chains = [dataclasses.replace(PAPER, draft_tokens=size) for size in (4, 8)]
     ours, *papers = (simulate("hybrid", overrides, step, 1) for overrides in (Overrides(), *chains))
@@ -91,7 +91,7 @@ def test_branches_and_trees_beat_the_papers_method_at_its_best_length(step):
 
 
 @pytest.mark.parametrize(("acceptance", "draft_share"), [(0.0, 0.1), (0.3, 0.1), (0.77, 0.1), (0.77, 2.0)])
-@pytest.mark.parametrize("requests", [1, 4, 16, 64])
+@pytest.mark.parametrize("requests", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 16)), 64])
 def test_never_much_slower_than_plain_decoding(requests, acceptance, draft_share):
     rate = simulate("hybrid", Overrides(), cpu, requests, acceptance, draft_share).rate(80)
     assert rate >= 0.95 * requests / cpu(requests)
@@ -110,13 +110,14 @@ def test_untried_bucket_is_charged_what_context_adds_to_a_smaller_one():
     assert [steps.estimate(rows) for rows in (128, 256)] == [6.5, 14.0]  # A measurement stands.
 
 
+@pytest.mark.slow
 def test_passes_that_keep_proving_too_slow_are_tried_ever_more_rarely():
     simulation = simulate("hybrid", Overrides(), lambda rows: 0.01 * padded(rows), 8)  # No draft is worth its rows.
     simulation.rate(3000)
     assert simulation.rate(1000) >= 0.99 * 100
 
 
-@pytest.mark.parametrize("requests", [1, 4])
+@pytest.mark.parametrize("requests", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_shape_holds_still_under_noisy_step_times(requests):
     rng = random.Random(0)
     simulation = simulate("hybrid", Overrides(), lambda rows: cpu(rows) * rng.uniform(0.95, 1.05), requests)
@@ -187,7 +188,8 @@ def test_shared_budget_fills_the_bucket_that_pays(step, wanted, budget):
     assert policy.shared_budget(16, wanted, costs) == budget
 
 
-def test_honest_drafters_chances_stay_as_they_are_in_a_large_batch(monkeypatch):
+@pytest.mark.slow
+def test_honest_drafters_probabilities_stay_as_they_are_in_a_large_batch(monkeypatch):
     """The shared budget ranks nodes of different requests by them."""
     honest, seen = MadeUpModel.top_tokens, []
 

@@ -53,6 +53,7 @@ def test_every_follower_gets_the_calls_of_each_step_together_and_a_stray_host_is
     assert failures.empty()
 
 
+@pytest.mark.slow
 def test_leader_that_stalls_while_it_closes_still_stops_its_followers_cleanly(job):
     followers, join, failures = job
     joining = [join(1), join(2)]
@@ -84,7 +85,8 @@ def test_two_hosts_of_one_rank_end_the_job(job):
             wait()
 
 
-def test_neither_side_waits_for_ever_for_the_other(job):
+def test_neither_side_waits_for_ever_for_the_other(job, monkeypatch):
+    monkeypatch.setattr("spectre_jax.transport.follower._RETRY_SECONDS", 0.05)
     with pytest.raises(SpectreError, match="no host of rank 1, 2 joined"):
         job[0].wait_until_joined(seconds=0.1)
     with socket.socket() as silent:

@@ -3,6 +3,7 @@ import itertools
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import grpc
 import pytest
@@ -21,12 +22,12 @@ from tests.support.engines import assert_every_page_free, deploy, eventually, pr
 
 @pytest.fixture(scope="module")
 def drafter(target_model):
-    with contextlib.closing(deploy(target_model, draft_port=0)) as deployment:
-        yield deployment
+    with contextlib.closing(deploy(target_model, draft_port=0)) as engine:
+        yield engine
 
 
 def exchange(drafter, *jobs, version=1):
-    """Speaks the .proto directly, with an order for each job."""
+    """Speaks the .proto directly, with a draft request for each job."""
     hello = pb.Hello(protocol_version=version, tokenizer_fingerprint=drafter.tokenizer.fingerprint)
     sent = [pb.TargetMessage(order=pb.Order(round_id=number, jobs=[job])) for number, job in enumerate(jobs)]
     with grpc.insecure_channel(f"127.0.0.1:{drafter.draft_port}") as channel:
@@ -36,22 +37,18 @@ def exchange(drafter, *jobs, version=1):
         return [message.reply for message in call(iter([pb.TargetMessage(hello=hello), *sent]))][1:]
 
 
-def test_drafter_rolls_back_in_place_and_frees_all_when_the_stream_ends(drafter, target_model, monkeypatch):
-    context, read = prompt(21), []
-    runner, prefill = drafter.loop.engine.runner, drafter.loop.engine.runner.prefill
-    monkeypatch.setattr(runner, "prefill", lambda chunks: (read.extend(chunks.values()), prefill(chunks)))
+def test_drafter_rolls_back_in_place_and_frees_all_when_the_stream_ends(drafter, target_model):
+    context, runner = prompt(21), drafter.loop.engine.runner
     first = reference_greedy(target_model, context, 5)
     corrected = [*first[:2], first[2] ^ 1]
-    replies = exchange(
-        drafter,
-        pb.Job(request_id=1, tokens=context, steps=5),
-        pb.Job(request_id=1, keep=21, tokens=corrected, steps=4),
-    )
+    jobs = [pb.Job(request_id=1, tokens=context, steps=5), pb.Job(request_id=1, keep=21, tokens=corrected, steps=4)]
+    with mock.patch.object(runner, "prefill", wraps=runner.prefill) as prefill:
+        replies = exchange(drafter, *jobs)
     assert [list(reply.drafts[0].tokens) for reply in replies] == [
         first,
         reference_greedy(target_model, context + corrected, 4),
     ]
-    assert sum(read) == 20  # Only the prompt was ever read.
+    assert sum(sum(call.args[0].values()) for call in prefill.call_args_list) == 20  # Only the prompt was ever read.
     assert_every_page_free(drafter)
 
 
@@ -60,7 +57,7 @@ def test_unknown_request_is_reported_lost(drafter):
     assert [(list(reply.lost), len(reply.drafts)) for reply in exchange(drafter, *jobs)] == [([1], 0), ([2], 0)]
 
 
-def test_bad_order_leaves_the_drafter_running(drafter):
+def test_bad_draft_request_leaves_the_drafter_running(drafter):
     with pytest.raises(grpc.RpcError, match="temperature"):
         exchange(drafter, pb.Job(tokens=[1], sampling=pb.Sampling(temperature=-1)))
     replies = exchange(drafter, pb.Job(tokens=[1] * 300, steps=1), pb.Job(tokens=[2**32 - 1], steps=2**32 - 1))

@@ -3,11 +3,13 @@
 import contextlib
 import hashlib
 import hmac
+import os
 import shutil
 import stat
 import tempfile
 import types
 from pathlib import Path
+from unittest import mock
 
 import grpc
 import pytest
@@ -24,7 +26,7 @@ from spectre_jax.transport.security import client_credentials, server_credential
 from spectre_jax.transport.service import DraftServer
 from tests.support.engines import answers, eventually, pair, prompt
 
-ECHO = types.SimpleNamespace(draft=lambda _, order, reply: reply(DraftReply(order.round_id)), forget=lambda _: None)
+ECHO = types.SimpleNamespace(draft=lambda _, request, reply: reply(DraftReply(request.round_id)), forget=lambda _: None)
 
 
 @pytest.fixture(scope="module")
@@ -92,11 +94,12 @@ def test_unusable_pem_file_is_named(pem):
         client_credentials("absent.pem")
 
 
-def test_engines_take_tls_from_options_and_the_token_from_the_environment(target_model, plain, pem, monkeypatch):
-    lending = dict(draft_tls_cert=pem.cert, draft_tls_key=pem.key, draft_token="open-sesame")
-    monkeypatch.setenv("SPECTRE_DRAFT_TOKEN", "open-sesame")
+@pytest.mark.slow
+@mock.patch.dict(os.environ, SPECTRE_DRAFT_TOKEN="open-sesame")
+def test_engines_take_tls_from_options_and_the_token_from_the_environment(target_model, plain, pem):
+    secured = dict(draft_tls_cert=pem.cert, draft_tls_key=pem.key, draft_token="open-sesame")
     jobs = [(prompt(9), SamplingParams(seed=1, max_new_tokens=60, ignore_eos=True))]
-    with pair(target_model, target_model, lending, drafter_tls_ca=pem.ca) as (target, drafter):
+    with pair(target_model, target_model, secured, drafter_tls_ca=pem.ca) as (target, drafter):
 
         def accepts_drafts():
             assert answers(target, jobs) == answers(plain, jobs)
