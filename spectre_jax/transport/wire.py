@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import math
+from typing import Any
 
 import grpc
 
@@ -50,9 +51,8 @@ def encode_request(request: DraftRequest) -> pb.Order:
     encoded = pb.Order(round_id=request.round_id, released=request.released, growth=growth)
     add_job = encoded.jobs.add
     for job in request.jobs:
-        added = add_job(request_id=job.request_id, keep=job.keep, tokens=job.tokens, steps=job.steps)
-        if job.sampling:
-            added.sampling.CopyFrom(_encode_sampling(job.sampling))
+        sampling = _sampling_fields(job.sampling) if job.sampling else None
+        add_job(request_id=job.request_id, keep=job.keep, tokens=job.tokens, steps=job.steps, sampling=sampling)
     return encoded
 
 
@@ -71,7 +71,8 @@ def encode_reply(reply: DraftReply) -> pb.Reply:
         pb.Tree(request_id=key, tokens=tree.tokens, parents=tree.parents, chances=tree.probs)
         for key, tree in reply.drafts.items()
     ]
-    return pb.Reply(**vars(reply) | {"drafts": drafts, "lost": sorted(reply.lost)})
+    fields: dict[str, Any] = {**vars(reply), "drafts": drafts, "lost": sorted(reply.lost)}
+    return pb.Reply(**fields)
 
 
 def decode_reply(reply: pb.Reply) -> DraftReply:
@@ -90,11 +91,13 @@ def _decode_growth(growth: pb.Growth) -> Growth:
     return Growth(min(max(growth.width, 1), MAX_WIDTH), growth.least_steps, seconds, growth.floor)
 
 
-def _encode_sampling(sampling: SamplingMetadata) -> pb.Sampling:
+def _sampling_fields(sampling: SamplingMetadata) -> dict[str, Any]:
     params = sampling.params
-    options = {name: getattr(params, name) for name in _OPTIONS}
-    options["top_k"] = max(params.top_k, 0)  # The field is unsigned, and 0 means what -1 does.
-    return pb.Sampling(seed=sampling.seed, skipped=sampling.skipped, salt_digest=salt_digest(params), **options)
+    fields = {"seed": sampling.seed, "skipped": sampling.skipped, "salt_digest": salt_digest(params)}
+    for name in _OPTIONS:
+        fields[name] = getattr(params, name)
+    fields["top_k"] = max(params.top_k, 0)  # The field is unsigned, and 0 means what -1 does.
+    return fields
 
 
 def _decode_sampling(sampling: pb.Sampling) -> SamplingMetadata:

@@ -80,7 +80,7 @@ def resumes(simulation):
 
 SHAPES = dict(paper=PAPER, tuned=Overrides(), branches=Overrides(draft_tokens=4, width=4))
 STORMS = [
-    pytest.param(mode, shape, marks=() if (mode, shape) == ("hybrid", "branches") else pytest.mark.slow)
+    pytest.param(mode, shape, marks=() if (mode, shape) == ("hybrid", "paper") else pytest.mark.slow)
     for mode in ("ordinary", "parallel", "hybrid")
     for shape in SHAPES
 ]
