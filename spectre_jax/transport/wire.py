@@ -33,17 +33,18 @@ _CHANNEL_OPTIONS = [
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.max_receive_message_length", 64 << 20),
 ]
+# By default, two servers could silently share a port.
+SERVER_OPTIONS = [*_CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)]
+# A channel shares no connection, or gRPC's back-off would add to ours. Prompts must not pass through a proxy.
+CLIENT_OPTIONS = [*_CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 
 
 def new_server(threads: int, thread_name: str) -> grpc.Server:
-    options = [*_CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)]  # By default, two servers could silently share a port.
-    return grpc.server(concurrent.futures.ThreadPoolExecutor(threads, thread_name), options=options)
+    return grpc.server(concurrent.futures.ThreadPoolExecutor(threads, thread_name), options=SERVER_OPTIONS)
 
 
 def open_channel(address: str, tls: grpc.ChannelCredentials | None = None) -> grpc.Channel:
-    # A channel shares no connection, or gRPC's back-off would add to ours. Prompts must not pass through a proxy.
-    options = [*_CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-    return grpc.secure_channel(address, tls, options) if tls else grpc.insecure_channel(address, options)
+    return grpc.secure_channel(address, tls, CLIENT_OPTIONS) if tls else grpc.insecure_channel(address, CLIENT_OPTIONS)
 
 
 def encode_request(request: DraftRequest) -> pb.Order:
