@@ -1,29 +1,144 @@
-"""Lookup across requests, after suffix decoding (arXiv 2411.04975): a draft copied from an earlier answer."""
+"""Lookup across requests, after suffix decoding (arXiv 2411.04975): a draft is copied from an earlier answer."""
 
+import array
 import bisect
+import collections
 import dataclasses
 import hashlib
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from spectre_jax.core.batch import Batch
 from spectre_jax.core.request import Request, common_prefix
 from spectre_jax.core.tree import MAX_DRAFT
-from spectre_jax.speculation.answer_index import CONTEXT, GRAM, AnswerIndex, Origin
 from spectre_jax.speculation.policy.estimates import Acceptance
 
-_LENGTHS = (2, 4, 8, 16, CONTEXT)  # at which each kind of match starts
-_PRIORS = (  # that the next token follows too, for each of those
+CAPACITY = 1 << 20  # tokens, of all tenants together
+CONTEXT = 32  # tokens that are kept from before an answer
+GRAM = 16  # tokens in the longest key
+_OVERHEAD = 96  # what an answer's objects weigh, in tokens, so that many short answers are bounded too
+
+# Each position has four keys: the length of an n-gram, and which of `Origin.scopes` it is hashed with.
+# Two tokens say little about any answer, but much about one to the same prompt.
+_KEY_LENGTHS, _SCOPES = (GRAM, 6, 4, 2), [0, 1, 0, 1]
+_WEIGHTS = np.random.default_rng(0).integers(0, 2**63, (GRAM, len(_KEY_LENGTHS)), np.int64) * 2 + 1
+_WEIGHTS *= np.arange(GRAM, 0, -1)[:, None] <= _KEY_LENGTHS
+_MIXER = 0x2545F4914F6CDD1D
+
+# An entry of the table is an answer's number, a position in it, and more bits of the key's hash.
+_NUMBER_BITS, _POSITION_BITS, _CHECK_BITS = 23, 24, 16
+_CHECK = (1 << _CHECK_BITS) - 1
+
+# Acceptance is learnt for each kind of match: a range of lengths, and what the two requests have in common.
+_LENGTHS = (2, 4, 8, 16, CONTEXT)  # at which each range starts
+_PRIORS = (  # for each kind, the probability that the next token matches too
     (0.2, 0.35, 0.55, 0.7, 0.8),  # another prompt, other noise
     (0.2, 0.4, 0.6, 0.8, 0.9),  # another prompt, the same noise
     (0.4, 0.55, 0.7, 0.8, 0.85),  # the same prompt, other noise
     (0.4, 0.6, 0.75, 0.9, 0.98),  # the same prompt and noise
 )
-# Running requests' output is indexed every so many rounds, for one in so many of them.
+# Every `_INDEXING_GAP` rounds, one in `_INDEXING_SHARES` of the running requests has its new output indexed.
 _INDEXING_GAP, _INDEXING_SHARES = 4, 4
-_ASKING = 16  # requests in a round, roughly
-_BEFORE_THE_TEXT = -1  # as a token
+_QUERIES_PER_ROUND = 16  # roughly
+_PADDING = -1  # stands for the tokens before the start of a text
+
+
+class Origin(NamedTuple):
+    """What an answer was generated from."""
+
+    tenant: bytes
+    scopes: tuple[int, int]  # signed 64-bit hashes: of the tenant, and of the tenant with the prompt
+    noise: tuple[float, int] | None  # the temperature and the seed; None if greedy
+
+
+@dataclasses.dataclass(slots=True)
+class Answer:
+    origin: Origin
+    tokens: "array.array[int]"  # `CONTEXT` of them, and then the output
+
+
+class AnswerIndex:
+    """Recent answers, and a hash table from their n-grams to where each last stood. Both have a fixed size.
+
+    Nothing here takes time in proportion to an answer's length. An answer is one flat array, so evicting it frees one
+    object. Its entries stay in the table until they are overwritten, so a reader must check the tokens that it finds.
+    """
+
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        self.answers: collections.OrderedDict[int, Answer] = collections.OrderedDict()  # by number, oldest first
+        self._capacity = capacity
+        self._size = 0
+        self._last_number = 0
+        self._table = np.zeros(1 << (len(_KEY_LENGTHS) * capacity - 1).bit_length(), np.int64)
+        # Runs of tokens are hashed together, since a NumPy call costs as much as a hundred keys.
+        self._runs = array.array("i")
+        self._run_headers: list[tuple[int, int, int, int]] = []  # the new tokens, the first's place, and the scopes
+
+    def open(self, origin: Origin, context: list[int]) -> int:
+        """Starts an answer after `CONTEXT` tokens, and returns its number, which is never 0."""
+        number = self._last_number = self._last_number % ((1 << _NUMBER_BITS) - 1) + 1
+        self.answers[number] = Answer(origin, array.array("i", context))
+        self._grow(len(context) + _OVERHEAD)
+        return number
+
+    def extend(self, number: int, tokens: list[int]) -> None:
+        """Appends to an answer that has not been evicted. Its keys enter the table at the next `update`."""
+        answer = self.answers[number]
+        start = len(answer.tokens)
+        answer.tokens.fromlist(tokens)
+        self._runs += answer.tokens[start - GRAM :]
+        self._run_headers.append((len(tokens), number << _POSITION_BITS | start, *answer.origin.scopes))
+        self._grow(len(tokens))
+
+    def update(self) -> None:
+        if not self._run_headers:
+            return
+        headers, tokens = np.array(self._run_headers, np.int64), np.array(self._runs, np.int64)
+        self._runs = array.array("i")
+        self._run_headers = []
+        counts = headers[:, 0]
+        run = np.repeat(np.arange(len(counts)), counts)  # for each new token
+        index = np.arange(len(run))
+        places = (headers[:, 1] - (np.cumsum(counts) - counts))[run] + index
+        grams = tokens[(index + GRAM * run)[:, None] + np.arange(GRAM)]
+        indices, checks = self._hash(grams, headers[run, 2:])
+        self._table[indices] = places[:, None] << _CHECK_BITS | checks
+
+    def places(self, grams: list[int], scopes: list[int]) -> list[tuple[int, int, int]]:
+        """Returns where texts may have stood before: which text, in which answer, and the next token's position.
+
+        For each text, `grams` has its last `GRAM` tokens and `scopes` its two scopes. Hashes collide and answers are
+        evicted, so the caller must check the tenant and the tokens.
+        """
+        self.update()
+        indices, checks = self._hash(_matrix(grams, GRAM), _matrix(scopes, 2))
+        entries = self._table[indices]
+        texts, keys = np.nonzero((entries & _CHECK == checks) & (entries != 0))
+        numbers, positions = np.divmod(entries[texts, keys] >> _CHECK_BITS, 1 << _POSITION_BITS)
+        return list(zip(texts.tolist(), numbers.tolist(), positions.tolist(), strict=True))
+
+    def clear(self) -> None:
+        self.answers.clear()
+        self._size = 0
+
+    def _grow(self, tokens: int) -> None:
+        self._size += tokens
+        while self._size > self._capacity:
+            _, oldest = self.answers.popitem(last=False)
+            self._size -= len(oldest.tokens) + _OVERHEAD
+
+    def _hash(self, grams: np.ndarray, scopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns table indices and check bits `[N, keys]` for `grams [N, GRAM]` in `scopes [N, 2]`."""
+        hashes = grams @ _WEIGHTS + scopes[:, _SCOPES]  # Products wrap around.
+        hashes = (hashes ^ hashes >> 32) * _MIXER
+        return hashes >> 36 & len(self._table) - 1, hashes >> 20 & _CHECK
+
+
+def _matrix(values: list[int], width: int) -> np.ndarray:
+    return np.frombuffer(array.array("q", values), np.int64).reshape(-1, width)
 
 
 class Match(NamedTuple):
@@ -35,8 +150,8 @@ class Match(NamedTuple):
     available: int  # tokens from there on
 
 
-class _Trial(NamedTuple):
-    """A draft that lookup could have made, kept until the request's own tokens show how much of it held."""
+class _ShadowDraft(NamedTuple):
+    """A draft that is never verified, but scored against the tokens that its request goes on to decode."""
 
     kind: int
     base: int  # the request's length then
@@ -49,12 +164,12 @@ class _State:
     indexed: int  # the request's length when its output was last added to the index
     answer: int = 0  # the number that its output has there
     match: Match | None = None
-    is_new: bool = True  # whether it has yet to ask the index
-    trials: Sequence[_Trial] = ()
+    is_new: bool = True  # whether it has yet to query the index
+    shadow_drafts: Sequence[_ShadowDraft] = ()
 
 
 class SuffixLookup:
-    """A request stays on the answer that it is following, and asks the index only while its match is short."""
+    """Finds matches in other answers. A request keeps following one, and queries only while its match is short."""
 
     def __init__(self, index: AnswerIndex, *, across_prompts: bool = False) -> None:
         """A request without a salt is drafted only from answers to its own prompt, unless `across_prompts`.
@@ -68,26 +183,26 @@ class SuffixLookup:
         self._rounds = 0
 
     def find(self, requests: Sequence[Request]) -> list[Match | None]:
-        """For each request, the longest match known in another answer of its tenant.
+        """Returns each request's longest known match in another answer of its tenant.
 
-        In a large batch they take turns to ask the index. It has rows only for long matches, and those can wait.
+        In a large batch, requests take turns to query the index. Only long matches pay there, and those can wait.
         """
         states = [self._states.get(request.id) or self._start(request) for request in requests]
-        gap = -(-len(requests) // _ASKING)
-        asking: list[tuple[list[int], _State]] = []
+        gap = -(-len(requests) // _QUERIES_PER_ROUND)
+        queries: list[tuple[list[int], _State]] = []
         for turn, (request, state) in enumerate(zip(requests, states, strict=True), self._rounds):
             tokens, match = request.sequence.tokens, state.match
             if match:
                 match = state.match = self._follow(state, match, tokens)
             if (turn % gap == 0 or state.is_new) and not (match and match.length >= GRAM):
                 state.is_new = False
-                asking.append((tokens, state))
-        if asking:
-            self._ask(asking)
+                queries.append((tokens, state))
+        if queries:
+            self._query(queries)
         return [state.match for state in states]
 
     def draft(self, match: Match, count: int) -> list[int]:
-        """Up to `count` tokens, of a match that has just been found."""
+        """Returns up to `count` draft tokens for a match that has just been found."""
         return self._index.answers[match.answer].tokens[match.position : match.position + count].tolist()
 
     def record(self, batch: Batch) -> None:
@@ -105,18 +220,18 @@ class SuffixLookup:
         self._index.update()
 
     def learn(self, requests: Sequence[Request]) -> None:
-        """Scores these requests' earlier trials and starts one more, so the hit rates need no verify to improve."""
+        """Scores the requests' shadow drafts and starts new ones, so acceptance is learnt without any verify."""
         for request, match in zip(requests, self.find(requests), strict=True):
             state = self._states[request.id]
-            state.trials = [trial for trial in state.trials if not self._score(trial, request)]
+            state.shadow_drafts = [shadow for shadow in state.shadow_drafts if not self._score(shadow, request)]
             if match:
-                state.trials.append(_Trial(match.kind, match.base, self.draft(match, MAX_DRAFT)))
+                state.shadow_drafts.append(_ShadowDraft(match.kind, match.base, self.draft(match, MAX_DRAFT)))
 
     def release(self, request: Request) -> None:
         if state := self._states.pop(request.id, None):
             self._add_output(request, state)
-            for trial in state.trials:
-                self._score(trial, request)
+            for shadow in state.shadow_drafts:
+                self._score(shadow, request)
 
     def flush(self) -> None:
         self._index.clear()
@@ -125,7 +240,7 @@ class SuffixLookup:
         sampling, tenant = request.sampling, request.sequence.tenant
         if not (tenant or self._across_prompts):
             tenant = b"prompt %d" % request.prompt_hash()
-        # Whoever lacks a tenant's salt can't work out which slots of the table its text takes.
+        # Whoever lacks a tenant's salt can't work out which entries of the table its text takes.
         scope = int.from_bytes(hashlib.blake2b(tenant, digest_size=8).digest(), signed=True)
         scopes, temperature = (scope, hash((scope, request.prompt_hash()))), sampling.params.temperature
         origin = Origin(tenant, scopes, (temperature, sampling.seed) if temperature else None)
@@ -142,7 +257,7 @@ class SuffixLookup:
         state.indexed = len(tokens)
 
     def _follow(self, state: _State, match: Match, tokens: list[int]) -> Match | None:
-        """The match as it is now, if its answer has the request's newer tokens too, and something after them."""
+        """Advances a match over the request's new tokens. Returns None if its answer differs, or ends with them."""
         kind, length, number, base, position, _ = match
         answer, end = self._index.answers.get(number), position + len(tokens) - base
         if not answer or end >= len(answer.tokens) or answer.tokens[position:end].tolist() != tokens[base:]:
@@ -152,14 +267,14 @@ class SuffixLookup:
             kind = _kind(state.origin, answer.origin, length)
         return Match(kind, length, number, len(tokens), end, len(answer.tokens) - end)
 
-    def _ask(self, asking: list[tuple[list[int], _State]]) -> None:
+    def _query(self, queries: list[tuple[list[int], _State]]) -> None:
         grams: list[int] = []
         scopes: list[int] = []
-        for tokens, state in asking:
+        for tokens, state in queries:
             grams += _tail(tokens, len(tokens), GRAM)
             scopes += state.origin.scopes
         for text, number, position in self._index.places(grams, scopes):
-            self._consider(*asking[text], number, position)
+            self._consider(*queries[text], number, position)
 
     def _consider(self, tokens: list[int], state: _State, number: int, position: int) -> None:
         """Takes a place that the index has named, if its match is longer, or as long and of a likelier kind."""
@@ -172,20 +287,20 @@ class SuffixLookup:
         theirs, most, length = answer.tokens, min(CONTEXT, len(tokens)), 0
         while length < most and theirs[position - 1 - length] == tokens[-1 - length]:
             length += 1
-        if length == len(tokens) < CONTEXT and theirs[position - 1 - length] == _BEFORE_THE_TEXT:
+        if length == len(tokens) < CONTEXT and theirs[position - 1 - length] == _PADDING:
             length = CONTEXT  # A text that is the same from its start is as good as any long match.
         if length >= _LENGTHS[0]:
             kind = _kind(state.origin, answer.origin, length)
             if not best or (length, kind) > (best.length, best.kind):
                 state.match = Match(kind, length, number, len(tokens), position, len(theirs) - position)
 
-    def _score(self, trial: _Trial, request: Request) -> bool:
-        """Records a trial if its outcome is known, and says whether it was."""
-        decoded = request.sequence.tokens[trial.base : trial.base + len(trial.tokens)]
-        held = common_prefix(trial.tokens, decoded)
-        if held == len(decoded) < len(trial.tokens) and not (request.finished and decoded):
+    def _score(self, shadow: _ShadowDraft, request: Request) -> bool:
+        """Records a shadow draft's outcome if that is known, and tells whether it was."""
+        decoded = request.sequence.tokens[shadow.base : shadow.base + len(shadow.tokens)]
+        accepted = common_prefix(shadow.tokens, decoded)
+        if accepted == len(decoded) < len(shadow.tokens) and not (request.finished and decoded):
             return False
-        self.kinds[trial.kind].record([(len(decoded), range(held))])
+        self.kinds[shadow.kind].record([(len(decoded), range(accepted))])
         return True
 
 
@@ -195,5 +310,5 @@ def _kind(ours: Origin, theirs: Origin, length: int) -> int:
 
 
 def _tail(tokens: list[int], end: int, count: int) -> list[int]:
-    """The `count` tokens before `end`, padded in front."""
-    return [_BEFORE_THE_TEXT] * (count - end) + tokens[max(0, end - count) : end]
+    """Returns the `count` tokens before `end`, padded in front."""
+    return [_PADDING] * (count - end) + tokens[max(0, end - count) : end]

@@ -20,8 +20,8 @@ _CAUSES = {
 _CLOSED = "it closed the connection, as it does if only one side has TLS"
 
 
-class Absence:
-    """One spell without a drafter. Each cause is logged once, however often the link tries again."""
+class OutageLog:
+    """Logs why a drafter is unreachable during one outage: each cause once, however often the link retries."""
 
     def __init__(self, *, was_connected: bool = False) -> None:
         self._was_connected = was_connected
@@ -33,6 +33,8 @@ class Absence:
         logger.debug("the drafter at %s: %s, %s", address, code.name, details)
         self._attempts += 1
         is_unreachable = code is grpc.StatusCode.UNAVAILABLE
+        if code is grpc.StatusCode.INTERNAL and "deserializing" in details:
+            details = "it sent what is not a message"
         cause = _plain_cause(details) if is_unreachable else details
         if self._was_connected and self._attempts == 1:
             why = "" if is_unreachable else f" ({details})"

@@ -1,20 +1,19 @@
-"""The target's end of the link: a stream that keeps reconnecting, behind calls that never raise."""
+"""The target's end of the link to a drafter: a stream that keeps reconnecting, behind calls that never raise."""
 
 import logging
 import queue
 import random
 import threading
 import time
-from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from spectre_jax.core.draft_messages import DraftReply, DraftRequest
 from spectre_jax.core.errors import InputError
 from spectre_jax.transport import drafter_pb2 as pb
 from spectre_jax.transport import wire
-from spectre_jax.transport.absence import Absence
+from spectre_jax.transport.absence import OutageLog
+from spectre_jax.transport.drafter_pb2_grpc import DrafterStub
 from spectre_jax.transport.security import token_metadata
 
 logger = logging.getLogger(__name__)
@@ -23,6 +22,9 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 5.0
 _HANDSHAKE_SECONDS = 5.0
 _REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED)
 
+# gRPC logs a traceback for each message that it can't parse, with which a broken drafter could fill our log.
+logging.getLogger("grpc._common").addFilter(lambda record: "deserializing" not in record.getMessage())
+
 
 class GrpcLink:
     """A `DraftLink`. Its thread receives replies while the engine's thread waits on the device."""
@@ -30,7 +32,7 @@ class GrpcLink:
     def __init__(
         self, address: str, fingerprint: str, *, token: str | None = None, tls: grpc.ChannelCredentials | None = None
     ) -> None:
-        """Raises InputError if the drafter refuses us. One that can't be reached is retried in the background."""
+        """Raises InputError if the drafter refuses this target. An unreachable one is retried in the background."""
         self.connection: int | None = None
         self.context_length = 0
         self.address = address
@@ -51,11 +53,11 @@ class GrpcLink:
             self.close()
             raise InputError(f"the drafter at {address} refused this target: {self._refusal}")
 
-    def send(self, order: DraftRequest) -> None:
+    def send(self, request: DraftRequest) -> None:
         if self.connection is not None:
-            if order.jobs:
-                self._awaited = order.round_id
-            self._outbox.put(pb.TargetMessage(order=wire.encode_order(order)))
+            if request.jobs:
+                self._awaited = request.round_id
+            self._outbox.put(pb.TargetMessage(order=wire.encode_request(request)))
 
     def receive(self, timeout: float) -> tuple[DraftReply, float] | None:
         deadline = time.monotonic() + timeout
@@ -78,19 +80,19 @@ class GrpcLink:
     def _stay_connected(self) -> None:
         attempt = 0
         delay = _FIRST_RETRY_SECONDS
-        absence = Absence()
+        outage = OutageLog()
         while not self._closed.is_set():
             attempt += 1
             code, details = self._stream(attempt)
             if self.connection is not None:
                 self.connection = None
                 delay = _FIRST_RETRY_SECONDS
-                absence = Absence(was_connected=True)
+                outage = OutageLog(was_connected=True)
                 self._inbox.put((attempt, None))  # Wakes a round that is waiting.
             if code in _REFUSALS and attempt == 1:
                 self._refusal = details
             elif not self._closed.is_set():
-                absence.report(self.address, code, details)
+                outage.report(self.address, code, details)
             self._tried.set()
             self._closed.wait(delay * random.uniform(0.8, 1.2))  # Many targets must not all return at once.
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
@@ -102,28 +104,20 @@ class GrpcLink:
         with self._lock:
             if self._closed.is_set():
                 return grpc.StatusCode.CANCELLED, "closed"
-            channel = self._channel = self._open_channel()
-            method: Any = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}", pb.TargetMessage.SerializeToString)
-            messages = method(iter(outbox.get, None), metadata=token_metadata(self._token))
+            channel = self._channel = wire.open_channel(self.address, self._tls)
+            messages = DrafterStub(channel).Draft(iter(outbox.get, None), metadata=token_metadata(self._token))
         try:
-            for message in map(pb.DrafterMessage.FromString, messages):
+            for message in messages:
                 if message.HasField("welcome") and self.connection is None:
                     self.context_length, self.connection = message.welcome.context_length, attempt
                     logger.info("drafting on %s", self.address)
                     self._tried.set()
                 elif message.HasField("reply") and message.reply.round_id == self._awaited:
-                    self._awaited = None  # So a flood of replies takes no memory.
+                    self._awaited = None  # Duplicates are dropped, so a flood of replies takes no memory.
                     self._inbox.put((attempt, (wire.decode_reply(message.reply), time.monotonic())))
             return grpc.StatusCode.OK, "it ended the stream"
         except grpc.RpcError as error:
             return error.code(), error.details() or error.code().name
-        except DecodeError:
-            return grpc.StatusCode.INTERNAL, "it sent what is not a message"
         finally:
             outbox.put(None)
             channel.close()
-
-    def _open_channel(self) -> grpc.Channel:
-        if self._tls:
-            return grpc.secure_channel(self.address, self._tls, wire.CLIENT_OPTIONS)
-        return grpc.insecure_channel(self.address, wire.CLIENT_OPTIONS)

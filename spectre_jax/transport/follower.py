@@ -1,4 +1,4 @@
-"""A follower's end of the link between hosts."""
+"""`LeaderLink`: a follower's connection to the leader, when one model runs on several hosts."""
 
 import hmac
 import logging
@@ -14,7 +14,8 @@ from spectre_jax.core.batch import Call
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.transport import hosts_pb2 as pb
 from spectre_jax.transport import wire
-from spectre_jax.transport.leader import JOIN_SECONDS, METHOD, SERVICE
+from spectre_jax.transport.hosts_pb2_grpc import LeaderStub
+from spectre_jax.transport.leader import JOIN_SECONDS
 from spectre_jax.transport.security import new_nonce, proof
 
 logger = logging.getLogger(__name__)
@@ -35,8 +36,8 @@ class LeaderLink:
     ) -> None:
         """Returns when every host has joined. With a `token`, it obeys only a leader that proves to have it too.
 
-        From then on, the end of the job by anything but the leader's order goes to `on_failure`. It is called
-        on another thread, since the one that runs the model may be stuck in a collective.
+        From then on, `on_failure` is called if the job ends in any way but by the leader's `stop`. It is called on
+        another thread, since the one that runs the model may be stuck in a collective.
         """
         logger.info("waiting for the leader at %s", address)
         self._channel = _connect(address, seconds)
@@ -44,9 +45,7 @@ class LeaderLink:
         join = pb.Join(rank=rank, terms=terms, draft_model=draft_model, nonce=new_nonce() if token else b"")
         self._outbox.put(pb.FollowerMessage(join=join))
         self._inbox: queue.SimpleQueue[pb.LeaderMessage] = queue.SimpleQueue()
-        self._stream = self._channel.stream_stream(
-            f"/{SERVICE}/{METHOD}", pb.FollowerMessage.SerializeToString, pb.LeaderMessage.FromString
-        )(iter(self._outbox.get, None))
+        self._stream = LeaderStub(self._channel).Follow(iter(self._outbox.get, None))
         try:
             if token and not self._exchange_proofs(token, join.nonce):
                 raise SpectreError(f"the leader at {address} lacks this host's --dist-token or API key")
@@ -59,17 +58,19 @@ class LeaderLink:
     def worker_config(self) -> str:
         return self._inbox.get().worker_config
 
-    def calls(self, stage_weights: Callable[[str | None], None] = lambda _: None) -> Iterator[Call]:
-        """Says that this host is ready, and yields the leader's calls until it stops the job.
+    def calls(self, stage_weights: Callable[[str | None], None] = lambda _: None) -> Iterator[list[Call]]:
+        """Says that this host is ready, and yields the device calls of each step until the leader stops the job.
 
         `stage_weights` must not block. It gets a source to answer for with `report_weights`, or None to drop them.
         """
         self._outbox.put(pb.FollowerMessage(ready=True))
         while not (message := self._inbox.get()).stop:
-            if not message.HasField("call"):
+            if not message.HasField("calls"):
                 stage_weights(None if message.drop_weights else message.stage_weights)
                 continue
-            yield Call(message.call.program, message.call.bucket, np.frombuffer(message.call.buffer, np.int32))
+            yield [
+                Call(each.program, each.bucket, np.frombuffer(each.buffer, np.int32)) for each in message.calls.calls
+            ]
         self._close()
 
     def report_weights(self, fingerprint: str = "", problem: Exception | None = None) -> None:
@@ -79,7 +80,7 @@ class LeaderLink:
         self._outbox.put(pb.FollowerMessage(weights=weights))
 
     def report(self, failure: str) -> None:
-        """The leader passes it on to every host, this one included."""
+        """Tells the leader why this host is failing. The leader passes that on to every host, this one included."""
         self._outbox.put(pb.FollowerMessage(failure=failure))
 
     def _exchange_proofs(self, token: str, nonce: bytes) -> bool:
@@ -112,10 +113,10 @@ class LeaderLink:
 
 
 def _connect(address: str, seconds: float) -> grpc.Channel:
-    """A new channel for each try looks the name up again: a scheduler may not have published it yet."""
+    """Opens a new channel for each attempt, to resolve the name again: a cluster may not have published it yet."""
     deadline, patience = time.monotonic() + seconds, _RETRY_SECONDS
     while time.monotonic() < deadline:
-        channel = grpc.insecure_channel(address, wire.CLIENT_OPTIONS)
+        channel = wire.open_channel(address)
         try:
             grpc.channel_ready_future(channel).result(patience)
             return channel

@@ -1,56 +1,48 @@
-"""The leader's end of the link between hosts.
+"""`FollowerLinks`: the leader's connections to the followers, when one model runs on several hosts.
 
-A collective can wait for ever on a host that has died. So plans travel over gRPC, which notices a broken
+A collective can wait for ever on a host that has died. So device calls travel over gRPC, which notices a broken
 connection at once, and a frozen host when it stops answering pings.
 """
 
-import concurrent.futures
 import contextlib
 import hmac
 import logging
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import grpc
 
 from spectre_jax.core.batch import Call
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.transport import hosts_pb2 as pb
-from spectre_jax.transport import wire
+from spectre_jax.transport import hosts_pb2_grpc, wire
 from spectre_jax.transport.ports import host_port
 from spectre_jax.transport.security import new_nonce, proof
 
 logger = logging.getLogger(__name__)
 
-SERVICE, METHOD = "spectre.hosts.Leader", "Follow"
 JOIN_SECONDS = 600
 HANDSHAKE_SECONDS = 20.0  # A stream that stays silent must not keep a thread from a real host.
 _SPARE_THREADS = 32  # for turning strangers away
 
 
-class FollowerLinks:
-    """Every other host of the model. The first to fail ends the job, and all the others are told why."""
+class FollowerLinks(hosts_pb2_grpc.LeaderServicer):
+    """The links to every other host. The first host to fail ends the job, and all the others are told why."""
 
     def __init__(self, host: str, port: int, nnodes: int, terms: dict[str, str], token: str | None = None) -> None:
         self._token = token
         self._ranks, self._terms = set(range(1, nnodes)), terms
         self._outboxes: dict[int, queue.SimpleQueue[pb.LeaderMessage]] = {}
-        self.draft_models: dict[int, str] = {}  # by rank, as in `Join`
+        self.draft_models: dict[int, str] = {}  # by rank: a digest of that host's draft model config
         self._ready: set[int] = set()
         self._weights: dict[int, pb.Weights] = {}  # by rank
         self._changed = threading.Condition()
         self._failure: SpectreError | None = None
         self._on_failure: Callable[[SpectreError], None] = lambda _: None
         self._closing = False
-        method = grpc.stream_stream_rpc_method_handler(
-            self._serve, pb.FollowerMessage.FromString, pb.LeaderMessage.SerializeToString
-        )
-        self._server = grpc.server(
-            concurrent.futures.ThreadPoolExecutor(nnodes + _SPARE_THREADS, thread_name_prefix="spectre-hosts"),
-            handlers=[grpc.method_handlers_generic_handler(SERVICE, {METHOD: method})],
-            options=wire.SERVER_OPTIONS,
-        )
+        self._server = wire.new_server(nnodes + _SPARE_THREADS, "spectre-hosts")
+        hosts_pb2_grpc.add_LeaderServicer_to_server(self, self._server)
         self._server.add_insecure_port(host_port(host, port))
         self._server.start()
 
@@ -65,11 +57,11 @@ class FollowerLinks:
         self._broadcast(pb.LeaderMessage(worker_config=worker_config))
 
     def wait_until_ready(self) -> None:
-        """A collective may time out on a host that is still loading, so none starts before this returns."""
+        """Waits until every follower has loaded and compiled, since a collective could time out on one that hasn't."""
         self._wait(lambda: self._ready == self._ranks, None)
 
     def stage_weights(self, source: str) -> None:
-        """`check_weights` or `drop_weights` must follow."""
+        """Asks the followers to stage new weights. `check_weights` or `drop_weights` must follow."""
         with self._changed:
             self._weights.clear()
         self._broadcast(pb.LeaderMessage(stage_weights=source))
@@ -89,12 +81,13 @@ class FollowerLinks:
         self._wait_for_weights()
         self._broadcast(pb.LeaderMessage(drop_weights=True))
 
-    def announce(self, call: Call) -> None:
-        message = pb.Call(program=call.program, bucket=call.bucket, buffer=call.buffer.tobytes())
-        self._broadcast(pb.LeaderMessage(call=message))
+    def announce(self, calls: Sequence[Call]) -> None:
+        """Sends a step's device calls to every follower, in one message."""
+        encoded = [pb.Call(program=call.program, bucket=call.bucket, buffer=call.buffer.tobytes()) for call in calls]
+        self._broadcast(pb.LeaderMessage(calls=pb.Calls(calls=encoded)))
 
     def on_failure(self, callback: Callable[[SpectreError], None]) -> None:
-        """It is called on another thread, or at once if a host has been lost already."""
+        """Registers a callback for the loss of a host. It runs on another thread, or at once if one is lost already."""
         with self._changed:
             self._on_failure = callback
             if self._failure:
@@ -135,7 +128,7 @@ class FollowerLinks:
                 self._changed.notify_all()
                 self._on_failure(self._failure)
 
-    def _serve(
+    def Follow(
         self, messages: Iterator[pb.FollowerMessage], context: grpc.ServicerContext
     ) -> Iterator[pb.LeaderMessage]:
         deadline = threading.Timer(HANDSHAKE_SECONDS, context.cancel)
@@ -148,7 +141,7 @@ class FollowerLinks:
             return
         finally:
             deadline.cancel()
-        if not is_ours:  # It learns nothing of the job, and can't end it.
+        if not is_ours:  # A stranger learns nothing of the job, and can't end it.
             logger.warning("turned away a host at %s, which lacks this one's --dist-token or API key", context.peer())
             yield pb.LeaderMessage(failure="the leader refused this host: it needs the same --dist-token or API key")
             return

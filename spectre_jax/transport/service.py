@@ -1,4 +1,4 @@
-"""The drafter's end of the link: the gRPC service."""
+"""The drafter's end of the link to its targets: the gRPC service."""
 
 import concurrent.futures
 import itertools
@@ -12,7 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from spectre_jax.core.draft_messages import DraftReply, DraftRequest
 from spectre_jax.core.errors import InputError
 from spectre_jax.transport import drafter_pb2 as pb
-from spectre_jax.transport import wire
+from spectre_jax.transport import drafter_pb2_grpc, wire
 from spectre_jax.transport.access import DraftAddress
 from spectre_jax.transport.ports import host_port
 from spectre_jax.transport.security import has_token
@@ -22,14 +22,14 @@ _SPARE_THREADS = 8  # for health checks, and for turning targets away
 
 
 class DraftBackend(Protocol):
-    """Called from gRPC's threads. `target` numbers the stream."""
+    """The engine behind the service. It is called from gRPC's threads, with a `target` number for each stream."""
 
-    def draft(self, target: int, order: DraftRequest, reply: Callable[[DraftReply], None]) -> None: ...
+    def draft(self, target: int, request: DraftRequest, reply: Callable[[DraftReply], None]) -> None: ...
 
     def forget(self, target: int) -> None: ...
 
 
-class DraftServer:
+class DraftServer(drafter_pb2_grpc.DrafterServicer):
     def __init__(
         self,
         backend: DraftBackend,
@@ -40,23 +40,17 @@ class DraftServer:
         token: str | None = None,
         tls: grpc.ServerCredentials | None = None,
     ) -> None:
-        """Port 0 takes any free one, which `self.port` then gives."""
+        """Starts listening. With port 0 it takes any free port, which `self.port` then gives."""
         self._backend = backend
         self._fingerprint = fingerprint
         self._context_length = context_length
         self._token = token
         self._targets = itertools.count()
-        self._seats = threading.Semaphore(_MAX_TARGETS)
-        method = grpc.stream_stream_rpc_method_handler(
-            self._admit, pb.TargetMessage.FromString, pb.DrafterMessage.SerializeToString
-        )
-        self._server = grpc.server(
-            concurrent.futures.ThreadPoolExecutor(_MAX_TARGETS + _SPARE_THREADS, thread_name_prefix="spectre-draft"),
-            handlers=[grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: method})],
-            options=wire.SERVER_OPTIONS,
-        )
+        self._free_streams = threading.Semaphore(_MAX_TARGETS)
+        self._server = wire.new_server(_MAX_TARGETS + _SPARE_THREADS, "spectre-draft")
+        drafter_pb2_grpc.add_DrafterServicer_to_server(self, self._server)
         self._health = health.HealthServicer()
-        self._health.set(wire.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        self._health.set(pb.DESCRIPTOR.services_by_name["Drafter"].full_name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         where = address if isinstance(address, str) else host_port(*address)
         try:
@@ -69,17 +63,16 @@ class DraftServer:
         self._health.enter_graceful_shutdown()
         self._server.stop(grace=None).wait()
 
-    def _admit(
-        self, messages: Iterator[pb.TargetMessage], context: grpc.ServicerContext
-    ) -> Iterator[pb.DrafterMessage]:
+    def Draft(self, messages: Iterator[pb.TargetMessage], context: grpc.ServicerContext) -> Iterator[pb.DrafterMessage]:
+        """Serves one target's stream, if the target has the token and there is room for it."""
         if self._token and not has_token(context.invocation_metadata(), self._token):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "it needs its token or its API key, as --draft-token")
-        if not self._seats.acquire(blocking=False):
+        if not self._free_streams.acquire(blocking=False):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has {_MAX_TARGETS} targets already")
         try:
             yield from self._serve(messages, context)
         finally:
-            self._seats.release()
+            self._free_streams.release()
 
     def _serve(
         self, messages: Iterator[pb.TargetMessage], context: grpc.ServicerContext
@@ -94,10 +87,10 @@ class DraftServer:
             return
         try:
             for message in messages:
-                order = wire.decode_order(message.order)
+                request = wire.decode_request(message.order)
                 reply: concurrent.futures.Future[DraftReply] = concurrent.futures.Future()
-                self._backend.draft(target, order, reply.set_result)
-                if order.jobs:
+                self._backend.draft(target, request, reply.set_result)
+                if request.jobs:
                     concurrent.futures.wait([reply, ended], return_when=concurrent.futures.FIRST_COMPLETED)
                     if ended.done():
                         return

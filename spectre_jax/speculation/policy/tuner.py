@@ -1,4 +1,4 @@
-"""How much to draft and to verify, as pure functions of what has been measured. docs/design.md explains the model."""
+"""How much to draft and to verify, as pure functions of measurements. docs/speculation.md explains the model."""
 
 import bisect
 import dataclasses
@@ -14,9 +14,9 @@ from spectre_jax.core.tree import MAX_DRAFT, MAX_NODES
 from spectre_jax.speculation.policy.threshold import CostModel, LocalCost, Mode, better_mode
 
 _MARGIN = 1.03  # by which a change must win, so that noise causes none
-_SIZES = (2, 3, 4, 6, 8)
+_SIZES = (2, 3, 4, 6, 8)  # values of γ that are always compared
 _WIDTHS = (2, 4, 8)
-_SPARE_TIME = 0.05  # of a pass, by which the drafter is asked to finish before it
+_SPARE_TIME = 0.05  # The drafter is asked to finish this share of a pass before the target does.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Overrides:
     mode: Mode | None = None
     draft_tokens: int | None = None
     depth: int | None = None
-    fan: int | None = None  # 1 verifies chains
+    fan: int | None = None  # children of a node, as SGLang's top-k; 1 verifies chains
     width: int | None = None
     looks_up: bool = True
     looks_across_prompts: bool = False  # even for requests without a salt
@@ -47,36 +47,36 @@ class Overrides:
 
 class Shape(NamedTuple):
     draft_tokens: int  # γ: the positions verified for a request
-    width: int  # the nodes that the drafter continues in a step. 0 orders the paper's chains.
+    width: int  # the leaves that the drafter expands in a step. 0 asks for the paper's chains.
 
 
 @dataclasses.dataclass(frozen=True)
-class Measures:
+class Measurements:
     batch: int
     probs: Sequence[float]  # as `Acceptance` has them
-    reach: float  # as `Reach` has it
-    target_step: Callable[[int], float]  # by rows
+    branch_odds: float  # as `BranchOdds` has it
+    target_step: Callable[[int], float]  # by tokens
     draft_step: Callable[[int], float]  # by width
     round_trip: float
     host_step: float = 0.0
     plain_host_step: float = 0.0
     usable: Sequence[float] = (1.0,) * MAX_DRAFT  # by rank: the share of requests that have that many tokens left
-    local_cost: Callable[[int], LocalCost] | None = None  # by γ, where there is a local source
+    local_cost: Callable[[int], LocalCost] | None = None  # by γ, where there is a local drafter
 
 
-def spare_rows(batch: int, config: SchedulerConfig) -> int:
-    """The draft nodes that a step has room for. A row is reserved for each prefill that could end in it."""
+def max_draft_budget(batch: int, config: SchedulerConfig) -> int:
+    """Returns the most draft nodes that a step can verify. Each prefill that could end in it keeps a logit row."""
     return config.verified_rows - max(config.max_running, batch)
 
 
 def accept_length(probs: Sequence[float], usable: Sequence[float]) -> float:
-    """L, for a draft whose nodes have these chances."""
+    """Returns L, for a draft whose nodes are accepted with these probabilities."""
     return 1 + sum(map(operator.mul, probs, usable))
 
 
 def sizes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[int]:
-    """The values of γ worth comparing, ascending: small ones, and the ones that fill a bucket."""
-    most = min(MAX_NODES, spare_rows(batch, config) // batch + 1)
+    """Returns the values of γ worth comparing, ascending: small ones, and the ones that fill a bucket."""
+    most = min(MAX_NODES, max_draft_budget(batch, config) // batch + 1)
     if overrides.fan == 1 and overrides.depth:
         most = min(most, overrides.depth + 1)
     fitting = {size for size in (*_SIZES, *(bucket // batch for bucket in config.buckets)) if 2 <= size <= most}
@@ -84,58 +84,59 @@ def sizes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[int
 
 
 def shapes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[Shape]:
-    """Simplest first."""
+    """Returns the shapes worth comparing, simplest first, so that the simplest wins a tie."""
     widths = (int((overrides.fan or 1) > 1), *_WIDTHS) if overrides.width is None else (overrides.width,)
     return [Shape(size, width) for size in sizes(batch, config, overrides) for width in widths]
 
 
-def cost_model(shape: Shape, known: Measures, overrides: Overrides) -> CostModel:
-    """With a width of 0, these are the paper's. A local source fills in if that pays, or if the mode is pinned."""
+def cost_model(shape: Shape, measured: Measurements, overrides: Overrides) -> CostModel:
+    """Returns a shape's cost model. A local drafter fills in if that pays, or if the mode is pinned."""
     size, width = shape
-    length = accept_length(known.probs[: size - 1], known.usable)
+    length = accept_length(measured.probs[: size - 1], measured.usable)
     waited_steps, ahead_steps = size - 1, size
     if width and overrides.depth:
         waited_steps, ahead_steps = overrides.depth, overrides.depth + 1
     elif width:  # A tree stops where it gets unlikely, and is kept from round to round.
-        waited_steps = min(waited_steps, math.ceil(length) + known.batch.bit_length())
+        waited_steps = min(waited_steps, math.ceil(length) + measured.batch.bit_length())
         ahead_steps = min(ahead_steps, math.ceil(length) + 2)
-    odds = known.reach * math.log2(width or 1)
+    odds = measured.branch_odds * math.log2(width or 1)
     costs = CostModel(
-        batch=known.batch,
+        batch=measured.batch,
         draft_tokens=size,
         accept_length=length,
-        first_hit=known.probs[0],
-        full_hit=known.probs[size - 2],
-        target_step=known.target_step,
-        draft_step=known.draft_step(_waited_width(shape)),
-        round_trip=known.round_trip,
-        host_step=known.host_step,
-        plain_host_step=known.plain_host_step,
+        top1_rate=measured.probs[0],
+        full_accept_rate=measured.probs[size - 2],
+        target_step=measured.target_step,
+        draft_step=measured.draft_step(_waited_width(shape)),
+        round_trip=measured.round_trip,
+        host_step=measured.host_step,
+        plain_host_step=measured.plain_host_step,
         fixed_size=overrides.draft_tokens is not None,
         width=width,
         waited_steps=waited_steps,
         ahead_steps=ahead_steps,
-        ahead_step=known.draft_step(width),
-        rescued=odds / (1 + odds),
+        ahead_step=measured.draft_step(width),
+        branch_hit_rate=odds / (1 + odds),
     )
-    if not known.local_cost:
+    if not measured.local_cost:
         return costs
-    filled = dataclasses.replace(costs, fill=known.local_cost(size))
+    filled = dataclasses.replace(costs, fill=measured.local_cost(size))
     return filled if overrides.mode or filled.speed_up(Mode.PARALLEL) >= costs.speed_up(Mode.PARALLEL) else costs
 
 
-def tune(known: Measures, config: SchedulerConfig, overrides: Overrides, current: Shape | None) -> CostModel:
-    """The conditions of the fastest shape. The `current` one stays unless another is clearly faster."""
+def tune(measured: Measurements, config: SchedulerConfig, overrides: Overrides, current: Shape | None) -> CostModel:
+    """Returns the cost model of the fastest shape. The `current` shape stays unless another is clearly faster."""
 
     def merit(costs: CostModel) -> float:
         speed_up = costs.speed_up(overrides.mode) if overrides.mode else better_mode(costs)[1]
         return speed_up * _MARGIN if (costs.draft_tokens, costs.width) == current else speed_up
 
-    return max((cost_model(shape, known, overrides) for shape in shapes(known.batch, config, overrides)), key=merit)
+    models = (cost_model(shape, measured, overrides) for shape in shapes(measured.batch, config, overrides))
+    return max(models, key=merit)
 
 
 def usable_shares(remaining: Sequence[int]) -> list[float]:
-    """For each rank of a draft, the share of requests that have room for it before their last token."""
+    """Returns, for each rank of a draft, the share of requests that have room for it before their last token."""
     if min(remaining, default=MAX_NODES) >= MAX_NODES:
         return [1.0] * MAX_DRAFT
     ordered = sorted(remaining)
@@ -143,52 +144,53 @@ def usable_shares(remaining: Sequence[int]) -> list[float]:
 
 
 def growth_ahead(costs: CostModel, pass_seconds: float, mode: Mode) -> Growth:
-    """As much as the drafter can do before the next step must be queued."""
+    """Asks for as much drafting as fits in before the next step must be queued."""
     host = costs.host_step if mode is Mode.PARALLEL and costs.overlaps else 0.0
     seconds = max(0.0, (1 - _SPARE_TIME) * pass_seconds - costs.round_trip - host)
     return Growth(costs.width, costs.ahead_steps or 1, seconds)
 
 
 def depth_ahead(costs: CostModel, overrides: Overrides) -> int:
-    """How deep a draft may be. Where requests share the budget, a sure one can use more than the mean."""
+    """Returns how deep a draft may be. Under a shared budget, a predictable request can use more than the mean."""
     share = 1 if costs.fixed_size or costs.batch == 1 else 4
     return min(overrides.depth or MAX_DRAFT, share * (costs.draft_tokens - 1))
 
 
 def growth_waited(costs: CostModel, overrides: Overrides) -> Growth | None:
-    """The target is idle, so a step must promise more tokens than the target would commit in its time.
+    """Asks for only the draft steps that are worth an idle target's wait.
 
-    Twice as many, since its node displaces another, and could be grown for nothing during the verify.
+    A step must gain twice what the target would commit in its time, since its node displaces another, and could be
+    grown for nothing during the verify.
     """
     floor = min(0.5, 2 * costs.draft_step * costs.accept_length / max(costs.verify_step, 1e-9))
     width = _waited_width(Shape(costs.draft_tokens, costs.width))
     return Growth(width, overrides.depth or 2, floor=floor) if width else None
 
 
-def worth_verifying(
-    offers: Sequence[tuple[int, Sequence[float]]], rows: int, tokens: float, room: int, seconds: Callable[[int], float]
+def depths_to_verify(
+    offers: Sequence[tuple[int, Sequence[float]]], size: int, tokens: float, room: int, seconds: Callable[[int], float]
 ) -> list[int]:
-    """How many nodes to verify of each kind of free draft, for the most tokens a second.
+    """Returns how many nodes to verify of each kind of ready-made draft, for the most tokens a second.
 
-    An offer is a number of requests and their nodes' chances. The pass has `rows` so far, which promise `tokens`,
-    and `room` for more.
+    An offer is a number of requests and their nodes' probabilities. So far the pass has `size` nodes, from which it
+    expects `tokens`, and it has `room` for more.
     """
     nodes = sorted((-prob, kind) for kind, (count, probs) in enumerate(offers) if count for prob in probs)
     depths, best_depths = [0] * len(offers), [0] * len(offers)
-    first_seconds, most = max(seconds(rows), 1e-9), rows + room
+    first_seconds, most = max(seconds(size), 1e-9), size + room
     best = tokens / first_seconds
     for minus_prob, kind in nodes:
         count = offers[kind][0]
-        rows, tokens = rows + count, tokens - minus_prob * count
-        if rows > most:
+        size, tokens = size + count, tokens - minus_prob * count
+        if size > most:
             break
         depths[kind] += 1
-        rate = tokens / max(seconds(rows), first_seconds) / _MARGIN
+        rate = tokens / max(seconds(size), first_seconds) / _MARGIN
         if rate > best:
             best, best_depths = rate, list(depths)
     return best_depths
 
 
 def _waited_width(shape: Shape) -> int:
-    """Each node brings its siblings for nothing, so a small tree needs only its likeliest path run."""
+    """Returns the width to use while the target waits. Siblings come free, so a small tree needs only one path run."""
     return min(shape.width, -(-shape.draft_tokens // 8))

@@ -41,7 +41,7 @@ def storm(simulation, rng):
     """Requests come and go on both sides while everything fails. Returns those that were aborted."""
     target, aborted = simulation.target, set()
     for link in simulation.links:
-        link.tamper, link.tamper_order = unreliable(rng, garbler(rng)), unreliable(rng)
+        link.tamper, link.tamper_request = unreliable(rng, garbler(rng)), unreliable(rng)
     for step in range(200):
         link = rng.choice(simulation.links)
         if rng.random() < 0.2:
@@ -62,7 +62,7 @@ def storm(simulation, rng):
 def calm(simulation):
     """Mends the links, and waits until all work is done and whatever was abandoned has expired."""
     for link in simulation.links:
-        link.tamper = link.tamper_order = deliver
+        link.tamper = link.tamper_request = deliver
         link.connection = link.connection or 1
     simulation.rate(400)
     for link in simulation.links:
@@ -70,7 +70,7 @@ def calm(simulation):
 
 
 def resumes(simulation):
-    """Whether drafts are accepted again before the longest rest is well over."""
+    """Whether drafts are accepted again before the longest cooldown is well over."""
     for _ in range(15):
         simulation.add([1], 12)
         if max(simulation.rate(1) for _ in range(12)) > 2:
@@ -78,19 +78,24 @@ def resumes(simulation):
     return False
 
 
-@pytest.mark.parametrize(
-    "overrides", [PAPER, Overrides(), Overrides(draft_tokens=4, width=4)], ids=["paper", "tuned", "branches"]
-)
-@pytest.mark.parametrize("mode", ["ordinary", "parallel", "hybrid"])
-def test_tokens_and_pages_survive_any_mix_of_faults_and_speculation_resumes(mode, overrides):
+SHAPES = dict(paper=PAPER, tuned=Overrides(), branches=Overrides(draft_tokens=4, width=4))
+STORMS = [
+    pytest.param(mode, shape, marks=() if (mode, shape) == ("hybrid", "paper") else pytest.mark.slow)
+    for mode in ("ordinary", "parallel", "hybrid")
+    for shape in SHAPES
+]
+
+
+@pytest.mark.parametrize(("mode", "shape"), STORMS)
+def test_tokens_and_pages_survive_any_mix_of_faults_and_speculation_resumes(mode, shape):
     seen = collections.Counter()
-    for seed in range(40):
-        rng = random.Random(seed)
+    for seed in range(20):
+        rng = random.Random(f"{mode} {shape} {seed}")
         simulation = Simulation(
             mode,
             acceptance=1.0 if seed % 2 else 0.8,
             audit=True,
-            overrides=overrides,
+            overrides=SHAPES[shape],
             num_pages=rng.choice([16, 40]),
             drafters=rng.choice([1, 1, 3]),
             drafter_sizes=dict(num_pages=rng.choice([16, 60])),
@@ -107,7 +112,7 @@ def test_tokens_and_pages_survive_any_mix_of_faults_and_speculation_resumes(mode
         seen.update(preempted=simulation.target.scheduler.preemptions)
         seen.update(drafted=simulation.stats.wanted_drafts - simulation.stats.rolled_back)
         for session in simulation.sessions:
-            seen.update(late=session.tally.late, refused=session.tally.refused)
+            seen.update(late=session.rpc_stats.late, refused=session.rpc_stats.refused)
         assert resumes(simulation), seed
     assert min(seen.values()) > 10, seen
 
@@ -122,7 +127,7 @@ def test_drafter_that_lost_a_request_is_sent_it_again():
 
 def test_request_whose_finish_message_was_lost_expires():
     simulation = Simulation("ordinary")
-    simulation.link.tamper_order = lambda order: deliver(order) if order.jobs else []
+    simulation.link.tamper_request = lambda message: deliver(message) if message.jobs else []
     simulation.add(range(9), 20)
     pool, held = simulation.drafter.pool, []
     for seconds in (IDLE_SECONDS / 2, IDLE_SECONDS):

@@ -8,9 +8,8 @@ import pytest
 from spectre_jax.core.batch import Batch, Source
 from spectre_jax.core.params import SamplingParams, tenant_of
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
-from spectre_jax.speculation.answer_index import AnswerIndex
 from spectre_jax.speculation.policy.tuner import Overrides
-from spectre_jax.speculation.suffix_lookup import SuffixLookup
+from spectre_jax.speculation.suffix_lookup import AnswerIndex, SuffixLookup
 from tests.support.simulation import Simulation, plain_decoding
 
 PROMPT = list(range(100, 150))
@@ -163,7 +162,7 @@ def test_rollout_that_strays_finds_its_way_back_after_two_tokens():
     assert found == [[1], [2], None, None, [12]]
 
 
-def test_chances_are_learnt_apart_for_another_seed(monkeypatch):
+def test_probabilities_are_learnt_apart_for_another_seed(monkeypatch):
     def strays(seed, position, previous):
         is_own = random.Random(f"{seed} {position}").random() < 0.2
         return random.Random(f"{seed if is_own else ''}/{position}").randrange(1000)

@@ -12,8 +12,8 @@ from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.speculation.policy.estimates import Timings
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode, better_mode
-from spectre_jax.speculation.policy.tuner import Measures, Overrides, Shape, cost_model, tune, usable_shares
-from spectre_jax.tools.simulate.replay import _sharpened
+from spectre_jax.speculation.policy.tuner import Measurements, Overrides, Shape, cost_model, tune, usable_shares
+from spectre_jax.tools.simulate.trace import _rescaled
 from tests.support.simulation import PAPER, MadeUpModel, Simulation
 
 CONFIG = SchedulerConfig(1000, 4096, 16, 4096, 16, 128, 8, (1, 2, 4, 8, 16, 32, 64, 128))
@@ -46,8 +46,8 @@ def simulate(mode, overrides, step, requests, acceptance=0.77, draft_share=0.1):
 
 def test_papers_threshold_is_the_special_case_without_branches():
     """The paper's example: γ = 4, L = 3, T_D = 2 ms and T_T = 30 ms give r* = 0.25, where someone always waits."""
-    known = Measures(4096, [0.8, 0.7, 0.5], 1.0, lambda _: 0.030, lambda _: 0.002, 0.0)
-    assert cost_model(Shape(4, 0), known, PAPER).threshold == pytest.approx(0.25)
+    measured = Measurements(4096, [0.8, 0.7, 0.5], 1.0, lambda _: 0.030, lambda _: 0.002, 0.0)
+    assert cost_model(Shape(4, 0), measured, PAPER).threshold == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize(
@@ -72,17 +72,17 @@ def test_pinned_shape_is_what_gets_verified():
     assert max(map(len, drafts)) == 5
     assert max(len(path) for draft in drafts for path in draft.paths()) == 3
     assert max(count for draft in drafts for count in collections.Counter(draft.parents).values()) == 2
-    assert max(order.growth.width for order in simulation.link.orders) == 4
+    assert max(message.growth.width for message in simulation.link.sent) == 4
 
 
 def test_drafts_shrink_as_the_batch_grows():
     probs = [0.8**rank for rank in range(1, 32)]
-    known = Measures(1, probs, 1.0, cpu, lambda _: 0.01, 0.0)
-    sizes = [tune(dataclasses.replace(known, batch=n), CONFIG, Overrides(), None).draft_tokens for n in (1, 4, 16)]
+    measured = Measurements(1, probs, 1.0, cpu, lambda _: 0.01, 0.0)
+    sizes = [tune(dataclasses.replace(measured, batch=n), CONFIG, Overrides(), None).draft_tokens for n in (1, 4, 16)]
     assert sizes[0] > sizes[1] > sizes[2] == 2
 
 
-@pytest.mark.parametrize("step", [cpu, pod])
+@pytest.mark.parametrize("step", [cpu, pytest.param(pod, marks=pytest.mark.slow)])
 def test_branches_and_trees_beat_the_papers_method_at_its_best_length(step):
     chains = [dataclasses.replace(PAPER, draft_tokens=size) for size in (4, 8)]
     ours, *papers = (simulate("hybrid", overrides, step, 1) for overrides in (Overrides(), *chains))
@@ -91,7 +91,7 @@ def test_branches_and_trees_beat_the_papers_method_at_its_best_length(step):
 
 
 @pytest.mark.parametrize(("acceptance", "draft_share"), [(0.0, 0.1), (0.3, 0.1), (0.77, 0.1), (0.77, 2.0)])
-@pytest.mark.parametrize("requests", [1, 4, 16, 64])
+@pytest.mark.parametrize("requests", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 16)), 64])
 def test_never_much_slower_than_plain_decoding(requests, acceptance, draft_share):
     rate = simulate("hybrid", Overrides(), cpu, requests, acceptance, draft_share).rate(80)
     assert rate >= 0.95 * requests / cpu(requests)
@@ -110,13 +110,14 @@ def test_untried_bucket_is_charged_what_context_adds_to_a_smaller_one():
     assert [steps.estimate(rows) for rows in (128, 256)] == [6.5, 14.0]  # A measurement stands.
 
 
+@pytest.mark.slow
 def test_passes_that_keep_proving_too_slow_are_tried_ever_more_rarely():
     simulation = simulate("hybrid", Overrides(), lambda rows: 0.01 * padded(rows), 8)  # No draft is worth its rows.
     simulation.rate(3000)
     assert simulation.rate(1000) >= 0.99 * 100
 
 
-@pytest.mark.parametrize("requests", [1, 4])
+@pytest.mark.parametrize("requests", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_shape_holds_still_under_noisy_step_times(requests):
     rng = random.Random(0)
     simulation = simulate("hybrid", Overrides(), lambda rows: cpu(rows) * rng.uniform(0.95, 1.05), requests)
@@ -144,8 +145,8 @@ def test_branches_are_shed_while_the_drafter_has_users_of_its_own():
 
 def test_mode_holds_on_the_threshold_and_changes_well_past_it():
     def at(round_trip):
-        known = Measures(1, [0.8**n for n in range(1, 32)], 1.5, lambda _: 1.0, lambda _: 0.01, round_trip)
-        return cost_model(Shape(8, 4), known, Overrides())
+        measured = Measurements(1, [0.8**n for n in range(1, 32)], 1.5, lambda _: 1.0, lambda _: 0.01, round_trip)
+        return cost_model(Shape(8, 4), measured, Overrides())
 
     edge = next(n / 1000 for n in range(900) if better_mode(at(n / 1000))[0] is Mode.PARALLEL)
     jittered, policy = [at(edge + offset) for offset in (-0.01, 0.01) * 5], ModePolicy(Overrides(), CONFIG)
@@ -155,8 +156,8 @@ def test_mode_holds_on_the_threshold_and_changes_well_past_it():
 
 
 def test_drafts_shrink_as_requests_near_their_length_limit():
-    known = Measures(4, [0.9**rank for rank in range(1, 32)], 1.0, cpu, lambda _: 0.01, 0.0)
-    early, late = (dataclasses.replace(known, usable=usable_shares([left] * 4)) for left in (500, 2))
+    measured = Measurements(4, [0.9**rank for rank in range(1, 32)], 1.0, cpu, lambda _: 0.01, 0.0)
+    early, late = (dataclasses.replace(measured, usable=usable_shares([left] * 4)) for left in (500, 2))
     assert tune(early, CONFIG, Overrides(), None).draft_tokens > tune(late, CONFIG, Overrides(), None).draft_tokens == 2
 
 
@@ -187,15 +188,16 @@ def test_shared_budget_fills_the_bucket_that_pays(step, wanted, budget):
     assert policy.shared_budget(16, wanted, costs) == budget
 
 
-def test_honest_drafters_chances_stay_as_they_are_in_a_large_batch(monkeypatch):
+@pytest.mark.slow
+def test_honest_drafters_probabilities_stay_as_they_are_in_a_large_batch(monkeypatch):
     """The shared budget ranks nodes of different requests by them."""
-    honest, seen = MadeUpModel.guesses, []
+    honest, seen = MadeUpModel.top_tokens, []
 
-    def guesses(*args):
+    def top_tokens(*args):
         seen.append(args[-1])
-        return _sharpened(honest(*args), args[-1])
+        return _rescaled(honest(*args), args[-1])
 
-    monkeypatch.setattr(MadeUpModel, "guesses", guesses)
+    monkeypatch.setattr(MadeUpModel, "top_tokens", top_tokens)
     simulation = simulate("parallel", Overrides(width=2), pod, requests=128)
     assert simulation.stats.accepted > 1000
     assert 0.8 < min(seen) < max(seen) < 1.25

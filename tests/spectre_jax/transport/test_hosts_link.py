@@ -6,6 +6,7 @@ import ctypes
 import queue
 import socket
 import threading
+import types
 
 import grpc
 import numpy as np
@@ -16,7 +17,8 @@ from spectre_jax.core.batch import Call
 from spectre_jax.transport import hosts_pb2 as pb
 from spectre_jax.transport import wire
 from spectre_jax.transport.follower import LeaderLink
-from spectre_jax.transport.leader import METHOD, SERVICE, FollowerLinks
+from spectre_jax.transport.hosts_pb2_grpc import LeaderStub, add_LeaderServicer_to_server
+from spectre_jax.transport.leader import FollowerLinks
 from tests.support.processes import free_port_pair
 
 pytestmark = pytest.mark.timeout(120)  # A follower that has lost its leader waits here for ever.
@@ -35,27 +37,29 @@ def job():
         yield followers, lambda rank: pool.submit(LeaderLink, f"127.0.0.1:{port}", rank, TERMS, failures.put), failures
 
 
-def test_every_follower_gets_the_calls_in_order_and_a_stray_host_is_turned_away(job):
+def test_every_follower_gets_the_calls_of_each_step_together_and_a_stray_host_is_turned_away(job):
     followers, join, failures = job
     joining = [join(2), join(1)]
     followers.wait_until_joined()
     with pytest.raises(SpectreError, match="has all of its hosts"):
         join(1).result()
-    for bucket in range(50):
-        followers.announce(Call("forward", bucket, np.arange(bucket, dtype=np.int32) - 3))
+    steps = [[("forward", bucket, list(range(-3, bucket - 3))) for bucket in range(count)] for count in range(12)]
+    for step in steps:
+        followers.announce([Call(program, bucket, np.array(buffer, np.int32)) for program, bucket, buffer in step])
     followers.close()
     for leader in joining:
-        received = [(call.bucket, call.buffer.tolist()) for call in leader.result().calls()]
-        assert received == [(bucket, list(range(-3, bucket - 3))) for bucket in range(50)]
+        received = leader.result().calls()
+        assert [[(call.program, call.bucket, call.buffer.tolist()) for call in step] for step in received] == steps
     assert failures.empty()
 
 
+@pytest.mark.slow
 def test_leader_that_stalls_while_it_closes_still_stops_its_followers_cleanly(job):
     followers, join, failures = job
     joining = [join(1), join(2)]
     followers.wait_until_joined()
     for _ in range(2000):
-        followers.announce(Call("forward", 1, np.zeros(1, np.int32)))
+        followers.announce([Call("forward", 1, np.zeros(1, np.int32))])
     # It keeps the GIL, as a full garbage collection does.
     threading.Timer(0.02, ctypes.PyDLL(None).sleep, [3]).start()
     followers.close()
@@ -81,7 +85,8 @@ def test_two_hosts_of_one_rank_end_the_job(job):
             wait()
 
 
-def test_neither_side_waits_for_ever_for_the_other(job):
+def test_neither_side_waits_for_ever_for_the_other(job, monkeypatch):
+    monkeypatch.setattr("spectre_jax.transport.follower._RETRY_SECONDS", 0.05)
     with pytest.raises(SpectreError, match="no host of rank 1, 2 joined"):
         job[0].wait_until_joined(seconds=0.1)
     with socket.socket() as silent:
@@ -102,20 +107,10 @@ def guarded(token="open-sesame"):
         yield followers, address, lambda own, at=address: pool.submit(LeaderLink, at, 1, TERMS, print, token=own)
 
 
-def stream_to(channel, messages):
-    method = channel.stream_stream(
-        f"/{SERVICE}/{METHOD}", pb.FollowerMessage.SerializeToString, pb.LeaderMessage.FromString
-    )
-    return method(messages)
-
-
 @contextlib.contextmanager
 def posing_as_leader(answer):
-    method = grpc.stream_stream_rpc_method_handler(
-        lambda messages, _: answer(messages), pb.FollowerMessage.FromString, pb.LeaderMessage.SerializeToString
-    )
-    handler = grpc.method_handlers_generic_handler(SERVICE, {METHOD: method})
-    server = grpc.server(concurrent.futures.ThreadPoolExecutor(2), handlers=[handler])
+    server = wire.new_server(2, "false-leader")
+    add_LeaderServicer_to_server(types.SimpleNamespace(Follow=lambda messages, _: answer(messages)), server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     try:
@@ -131,9 +126,9 @@ def test_host_without_the_token_gets_no_rank_and_does_not_end_the_job():
                 join(wrong).result()
         joining = join("open-sesame")
         followers.wait_until_joined()
-        followers.announce(Call("forward", 7, np.zeros(1, np.int32)))
+        followers.announce([Call("forward", 7, np.zeros(1, np.int32))])
         followers.close()
-        assert [call.bucket for call in joining.result().calls()] == [7]
+        assert [call.bucket for (call,) in joining.result().calls()] == [7]
 
 
 def test_token_that_only_the_follower_has_ends_both():
@@ -159,15 +154,15 @@ def test_follower_obeys_no_false_leader_and_what_it_sent_opens_no_real_one(trick
         with pytest.raises(SpectreError, match="lacks this host's --dist-token"):
             join("open-sesame", false_address).result()
         assert not any(b"open-sesame" in message.SerializeToString() for message in heard)
-        with grpc.insecure_channel(address, wire.CLIENT_OPTIONS) as channel:
-            kinds = [message.WhichOneof("kind") for message in stream_to(channel, iter(heard))]
+        with wire.open_channel(address) as channel:
+            kinds = [message.WhichOneof("kind") for message in LeaderStub(channel).Follow(iter(heard))]
         assert kinds == ["challenge", "failure"]
 
 
 def test_silent_stream_is_dropped(monkeypatch):
     monkeypatch.setattr("spectre_jax.transport.leader.HANDSHAKE_SECONDS", 0.05)
     silence = queue.SimpleQueue()
-    with guarded() as (_, address, _), grpc.insecure_channel(address, wire.CLIENT_OPTIONS) as channel:
+    with guarded() as (_, address, _), wire.open_channel(address) as channel:
         with pytest.raises(grpc.RpcError, match="CANCELLED"):
-            list(stream_to(channel, iter(silence.get, None)))
+            list(LeaderStub(channel).Follow(iter(silence.get, None)))
         silence.put(None)
