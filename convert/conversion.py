@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from convert import parts, verify
-from convert.pytorch_files import open_pytorch
+from convert.sources import missing_tokenizer_json, open_pytorch
 from convert.staging import Staging, check_destination
-from convert.tokenizer_files import missing_tokenizer_json
 from spectre_jax import logs
 from spectre_jax.config.model import INT8_METHOD, is_head
 from spectre_jax.config.options import EngineOptions, parse_overrides
@@ -24,8 +23,7 @@ from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.models.drafters.head_weights import HeadCheckpoint, open_head, take_head_inventory
 from spectre_jax.weights.checkpoint import COMPANION_FILES, Checkpoint, CheckpointFiles, open_model, take_snapshot
 from spectre_jax.weights.converted import FORMAT_VERSION, MANIFEST, WEIGHTS
-from spectre_jax.weights.inspection import Inspection
-from spectre_jax.weights.inventory import take_inventory
+from spectre_jax.weights.inventory import Inspection, take_inventory
 from spectre_jax.weights.quantized import requantize
 from spectre_jax.weights.snapshot import stamp
 from spectre_jax.weights.stored import Tensors

@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from convert.extra import require
+from convert.sources import require
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.models.decoder import Decoder, prompt_logits

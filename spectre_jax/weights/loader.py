@@ -1,28 +1,44 @@
-"""Loads a checkpoint onto the mesh, one parameter at a time. A host reads only what its own devices hold."""
+"""Loads a checkpoint onto the mesh, one parameter at a time. A host reads only what its own devices hold.
 
+Reads the shards of a parameter that this host's devices hold. Each stored row is read once, however it is cut.
+
+Lays matrices out for the CPU's matmul kernel, as `kernels_pallas.packed_matmul.api` describes.
+"""
+
+import collections
 import concurrent.futures
 import dataclasses
 import logging
+import math
 import os
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
+import jax
+import numpy as np
 from flax import nnx
 
+from kernels_pallas.packed_matmul.api import PANEL
 from spectre_jax import logs
 from spectre_jax.config.model import ModelConfig
+from spectre_jax.layers.linear import Packed
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.weights.checkpoint import Checkpoint
-from spectre_jax.weights.inspection import Inspection
-from spectre_jax.weights.inventory import has_bfloat16_matrices, matrix_types, take_inventory
+from spectre_jax.weights.inventory import Inspection, has_bfloat16_matrices, matrix_types, take_inventory
 from spectre_jax.weights.name_map import Piece, parameters
-from spectre_jax.weights.provenance import PROVENANCE, Provenance
 from spectre_jax.weights.quantized import requantize, widened, with_row_scales
-from spectre_jax.weights.shards import read_shards
-from spectre_jax.weights.stored import Tensors
+from spectre_jax.weights.snapshot import Stamp
+from spectre_jax.weights.stored import Box, Stored, Tensors, bands
 
 logger = logging.getLogger(__name__)
 
 READERS = min(16, os.cpu_count() or 1)
+
+_ALIGNMENT = 64
+_Bounds = tuple[tuple[int, int], ...]  # of a shard. Unlike slices, they can be a key.
 
 
 def load_decoder(checkpoint: Checkpoint, runtime: RuntimeConfig, *, progress: bool) -> Decoder:
@@ -65,3 +81,130 @@ def fill_parameters(params: list[tuple[nnx.Param, list[Piece]]], tensors: Tensor
         for param, pieces in params:
             param.set_value(read_shards(param, pieces, tensors, pool).to_devices().block_until_ready())
             advance(1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    files: dict[Path, Stamp]  # Those of a folder. Arrays and hub models have none.
+    filled_rows: dict[str, int]  # as `Inspection` found them
+
+
+# It is kept beside the model, because an attribute of the model would be part of every program's signature.
+PROVENANCE = weakref.WeakKeyDictionary[Decoder, Provenance]()
+
+
+@dataclasses.dataclass(frozen=True)
+class HostShards:
+    """A parameter in host memory. Devices that hold the same part share one entry."""
+
+    shape: tuple[int, ...]
+    sharding: jax.sharding.Sharding
+    parts: dict[_Bounds, np.ndarray]
+
+    def to_devices(self) -> jax.Array:
+        return jax.make_array_from_callback(self.shape, self.sharding, lambda box: self.parts[_bounds(box, self.shape)])
+
+
+class _Overlap(NamedTuple):
+    source: Box  # in a stored tensor
+    target: np.ndarray  # a view of a shard, with that tensor's axes
+
+
+def own_shard_bytes(array: jax.Array) -> int:
+    """What its `HostShards` take."""
+    return len(_own_shards(array)) * math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
+def read_shards(
+    param: nnx.Param, pieces: list[Piece], tensors: Tensors, pool: concurrent.futures.Executor
+) -> HostShards:
+    like = param.get_value()
+    if not isinstance(param, Packed):
+        return HostShards(like.shape, like.sharding, _read_parts(like, pieces, tensors, pool))
+    parts, boxes = _read_parts(param.unpacked, pieces, tensors, pool), _own_shards(param.unpacked)
+    places, packed = like.sharding.devices_indices_map(like.shape), {}
+    for bounds, device in boxes.items():
+        part, shard = parts.pop(bounds), _aligned_zeros(like.sharding.shard_shape(like.shape), like.dtype)
+        pack_into(shard, part.reshape(len(shard), -1, part.shape[-1]))
+        packed[_bounds(places[device], like.shape)] = shard
+    return HostShards(like.shape, like.sharding, packed)
+
+
+def _read_parts(
+    like: jax.ShapeDtypeStruct | jax.Array, pieces: list[Piece], tensors: Tensors, pool: concurrent.futures.Executor
+) -> dict[_Bounds, np.ndarray]:
+    """A file gives whole rows, so the overlaps that lie side by side in a tensor are read together."""
+    shape = like.sharding.shard_shape(like.shape)
+    parts = {bounds: _aligned_zeros(shape, like.dtype) for bounds in _own_shards(like)}
+    by_rows = collections.defaultdict[tuple[str, int, int], list[_Overlap]](list)
+    for bounds, part in parts.items():
+        for name, overlap in _overlaps(pieces, bounds, part):
+            by_rows[name, overlap.source[0].start, overlap.source[0].stop].append(overlap)
+
+    copies = []
+    for (name, *_), overlaps in by_rows.items():
+        sides = zip(*(overlap.source for overlap in overlaps), strict=True)
+        cover = tuple(slice(min(each.start for each in side), max(each.stop for each in side)) for side in sides)
+        copies += [pool.submit(_copy_band, tensors[name], band, overlaps) for band in bands(cover)]
+    for copied in copies:
+        copied.result()
+    return parts
+
+
+def _overlaps(pieces: list[Piece], bounds: _Bounds, part: np.ndarray) -> Iterator[tuple[str, _Overlap]]:
+    start, stop = np.array(bounds).T
+    for piece in pieces:
+        if 0 not in piece.axes and not start[0] <= piece.corner[0] < stop[0]:
+            continue  # A quick way past other devices' experts, which are thousands.
+        extent, axes = np.ones_like(start), list(piece.axes)
+        extent[axes] = [len(side) for side in piece.box]
+        low, high = np.maximum(start, piece.corner), np.minimum(stop, piece.corner + extent)
+        if (low < high).all():
+            shift = np.array([side.start for side in piece.box]) - np.array(piece.corner)[axes]
+            target = np.moveaxis(part[_box(low - start, high - start)], axes, range(len(axes)))
+            target = target.squeeze(tuple(range(len(axes), target.ndim)))
+            yield piece.name, _Overlap(_box(low[axes] + shift, high[axes] + shift), target)
+
+
+def _copy_band(tensor: Stored, band: Box, overlaps: list[_Overlap]) -> None:
+    values = tensor.read(band)
+    for (rows, *columns), target in overlaps:
+        within = map(_relative, columns, band[1:])
+        target[_relative(band[0], rows)] = values[:, *within]
+
+
+def _relative(side: slice, to: slice) -> slice:
+    return slice(side.start - to.start, side.stop - to.start)
+
+
+def _own_shards(like: jax.ShapeDtypeStruct | jax.Array) -> dict[_Bounds, jax.Device]:
+    """Each distinct part that this host holds, and a device that holds it."""
+    boxes = like.sharding.addressable_devices_indices_map(like.shape)
+    return {_bounds(box, like.shape): device for device, box in boxes.items()}
+
+
+def _bounds(box: Box | None, shape: tuple[int, ...]) -> _Bounds:
+    assert box is not None
+    return tuple(side.indices(size)[:2] for side, size in zip(box, shape, strict=True))
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """On a CPU, JAX takes over an array that is aligned as its own are, and copies any other."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def _box(low: np.ndarray, high: np.ndarray) -> Box:
+    return tuple(map(slice, low.tolist(), high.tolist()))
+
+
+def pack_into(packed: np.ndarray, matrices: np.ndarray) -> None:
+    """Fills zeroed `packed [E, panels, words, 16]` from bfloat16 or int8 `matrices [E, out, in]`."""
+    count, outputs, inputs = matrices.shape
+    padding = ((0, 0), (0, -outputs % PANEL), (0, -inputs % (4 // matrices.itemsize)))
+    if np.any(padding):
+        matrices = np.pad(matrices, padding)
+    panels = matrices.view(np.uint32).reshape(count, -1, PANEL, packed.shape[2])
+    packed[:, : panels.shape[1]] = panels.swapaxes(2, 3)

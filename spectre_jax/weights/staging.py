@@ -2,35 +2,66 @@
 
 The devices have no room for a second copy. So the weights are first read, checked and cut into shards in the host's
 memory, while the old ones serve. Nothing about the checkpoint can go wrong after that, and the swap is only transfers.
+
+Remembers what a model's weights were read from, to tell when an update is only partly written.
+
+How much more memory this process can take before the kernel would kill something.
+
+Arrays in memory, such as a trainer's, as the tensors of a checkpoint.
 """
 
 import concurrent.futures
+import contextlib
 import dataclasses
+import functools
+import math
+import re
+import threading
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.weights.arrays import open_arrays
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.fingerprint import fingerprint
-from spectre_jax.weights.host_memory import free_host_bytes
-from spectre_jax.weights.inspection import Inspection
-from spectre_jax.weights.inventory import take_inventory
-from spectre_jax.weights.loader import READERS, as_parameters, log_rounding
+from spectre_jax.weights.inventory import Inspection, take_inventory
+from spectre_jax.weights.loader import (
+    PROVENANCE,
+    READERS,
+    HostShards,
+    Provenance,
+    as_parameters,
+    log_rounding,
+    own_shard_bytes,
+    read_shards,
+)
 from spectre_jax.weights.name_map import EMBEDDING, HEAD, parameters
-from spectre_jax.weights.provenance import PROVENANCE, Provenance, check_all_replaced, check_no_new_zeros
 from spectre_jax.weights.quantized import SCALES
-from spectre_jax.weights.shards import HostShards, own_shard_bytes, read_shards
-from spectre_jax.weights.stored import Tensors
+from spectre_jax.weights.snapshot import Stamp
+from spectre_jax.weights.stored import Box, Stored, Tensors
 
 WeightSource = str | Mapping[str, Any]  # a folder or a hub id; or arrays by their checkpoint names
 _ARRAYS = "the mapping of arrays"
+
+# Fewer rows than this may become zeros in a whole checkpoint, as when a dead neuron's weights underflow in FP8.
+_ZERO_ROWS = 8
+
+_MEMINFO = Path("/proc/meminfo")
+_CGROUP = Path("/sys/fs/cgroup")
+# A container's limit, its statistics, and those of them that can't be reclaimed: in cgroups v2, and in v1.
+_LIMITS = (
+    ("memory.max", "memory.stat", ("anon", "shmem")),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", ("total_rss", "total_shmem")),
+)
+
+_KEPT_BYTES = 2 << 30
 
 
 @dataclasses.dataclass
@@ -126,3 +157,89 @@ def _check_room(arrays: list[jax.Array]) -> None:
             f"new weights wait in the host's memory, where they need {needed / 1e9:.1f} GB, "
             f"and {free / 1e9:.1f} GB are free"
         )
+
+
+def check_all_replaced(served: dict[Path, Stamp], new: dict[Path, Stamp], name: str) -> None:
+    """Refuses a folder in which some shards are still the served ones and others have been replaced."""
+    # Only the content counts, and a new hard link or permission changes the last field.
+    is_same = {file: served[file][:2] == new[file][:2] for file in sorted(new.keys() & served.keys())}
+    kept = [file for file, same in is_same.items() if same]
+    if kept and len(kept) < len(is_same):
+        raise InputError(
+            f"{name} is only partly replaced: {kept[0]} is still the file that is being served. Try again once it is "
+            "written, or `touch` the files that are meant to stay"
+        )
+
+
+def check_no_new_zeros(served: dict[str, int], new: dict[str, int], name: str, tokens: int) -> None:
+    """Refuses a tensor that has become zeros, or now ends in them. Tables may end in padding, past `tokens` rows."""
+    for tensor, filled in new.items():
+        before = served.get(tensor, 0)
+        if tensor.endswith(".bias") or filled >= before:  # An earlier checkpoint may have its biases' initial zeros.
+            continue
+        if tensor in (EMBEDDING, HEAD):
+            before = min(before, tokens)
+        if not filled or before - filled >= _ZERO_ROWS:
+            where = f"zeros from row {filled} on" if filled else "all zeros"
+            raise InputError(f"{tensor} in {name} is {where}, and the served one is not: is its file half written?")
+
+
+def free_host_bytes() -> float:
+    """Infinite where the system doesn't say."""
+    bounds = [math.inf]
+    with contextlib.suppress(OSError, KeyError):
+        bounds.append(1024 * _counters(_MEMINFO)["MemAvailable"])
+    for limit, statistics, held in _LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # No limit reads as "max".
+            counters = _counters(_CGROUP / statistics)
+            bounds.append(int((_CGROUP / limit).read_text()) - sum(counters.get(name, 0) for name in held))
+    return min(bounds)
+
+
+def _counters(file: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", file.read_text(), re.MULTILINE)}
+
+
+def open_arrays(arrays: Mapping[str, Any]) -> Tensors:
+    """`arrays` has JAX or NumPy arrays, under their Hugging Face names and in those shapes."""
+    copies = _HostCopies(arrays)
+    for name, array in arrays.items():
+        if not isinstance(name, str):
+            raise InputError(f"a tensor's name must be a string, not {name!r}")
+        if not isinstance(array, jax.Array | np.ndarray):
+            raise InputError(f"{name} must be a JAX or NumPy array, not {type(array).__name__}")
+        if isinstance(array, jax.Array) and array.is_deleted():
+            raise InputError(f"the array for {name} has been deleted or donated")
+        if isinstance(array, jax.Array) and not array.is_fully_addressable:
+            raise InputError(f"part of the array for {name} is on another host: save the weights to a folder instead")
+    return {
+        name: Stored(array.shape, array.dtype.name, functools.partial(copies.read, name))
+        for name, array in arrays.items()
+    }
+
+
+class _HostCopies:
+    """A tensor is read in many parts. Cutting each on the device would compile a program, and take memory there."""
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self._arrays = arrays
+        self._copies: dict[str, np.ndarray] = {}  # oldest first
+        self._kept_bytes = 0
+        self._lock = threading.Lock()
+
+    def read(self, name: str, box: Box) -> np.ndarray:
+        with self._lock:
+            if name not in self._copies:
+                while self._kept_bytes > _KEPT_BYTES:
+                    self._kept_bytes -= self._copies.pop(next(iter(self._copies))).nbytes
+                self._copies[name] = _on_host(self._arrays[name])
+                self._kept_bytes += self._copies[name].nbytes
+            return self._copies[name][box]
+
+
+def _on_host(array: jax.Array | np.ndarray) -> np.ndarray:
+    if isinstance(array, np.ndarray):
+        return array
+    # JAX keeps a host copy for as long as the array lives, so it is asked for that of a short-lived alias.
+    shards = [shard.data for shard in array.addressable_shards]
+    return np.asarray(jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards))

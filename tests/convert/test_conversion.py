@@ -18,7 +18,7 @@ import torch
 from convert import parts, verify
 from spectre_jax import SamplingParams, SpectreError
 from spectre_jax.frontend.chat import encode_question
-from spectre_jax.weights import converted, shards, stored
+from spectre_jax.weights import converted, loader, stored
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 from tests.support import forward
@@ -207,11 +207,11 @@ def test_a_host_reads_only_its_own_devices_parts(convert, moe_model, tmp_path, m
     convert(moe_model, tmp_path / "out")
     reads, read = [], converted._read
     monkeypatch.setattr(converted, "_read", lambda *args: reads.append((args[0].name, args[-1])) or read(*args))
-    own_shards = shards._own_shards  # This host is given the second and third of four devices.
+    own_shards = loader._own_shards  # This host is given the second and third of four devices.
     monkeypatch.setattr(
-        shards, "_own_shards", lambda like: {at: d for at, d in own_shards(like).items() if d.id in (1, 2)}
+        loader, "_own_shards", lambda like: {at: d for at, d in own_shards(like).items() if d.id in (1, 2)}
     )
-    monkeypatch.setattr(shards.HostShards, "to_devices", lambda _: jnp.zeros(()))
+    monkeypatch.setattr(loader.HostShards, "to_devices", lambda _: jnp.zeros(()))
     forward.load(tmp_path / "out", tp_size=4, ep_size=4)
 
     def boxes(name):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kernels_pallas.grouped_matmul.groups import make_groups
 from kernels_pallas.packed_matmul.api import packed_matmul, packed_rows, packed_shape
-from spectre_jax.weights.packing import pack_into
+from spectre_jax.weights.loader import pack_into
 from tests.support.cpu_kernels import load, on_each_instruction_set
 
 multiply = jax.jit(packed_matmul, static_argnames=("width", "instructions"))

@@ -19,8 +19,7 @@ from spectre_jax.weights.checkpoint import (
     CheckpointFiles,
     read_manifest,
 )
-from spectre_jax.weights.inspection import Inspection
-from spectre_jax.weights.inventory import FLOATS, Expected, check_tensors, sizing_runtime
+from spectre_jax.weights.inventory import FLOATS, Expected, Inspection, check_tensors, sizing_runtime
 from spectre_jax.weights.loader import exact_runtime, fill_parameters, log_rounding
 from spectre_jax.weights.name_map import Piece, attention_pieces, block_pieces, finish_pieces, whole
 from spectre_jax.weights.snapshot import Snapshot

@@ -19,8 +19,9 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
 from spectre_jax.models.drafters.head_weights import fit_head, load_head
 from spectre_jax.models.drafters.loading import open_draft
-from spectre_jax.weights import inspection, snapshot
+from spectre_jax.weights import snapshot
 from spectre_jax.weights.checkpoint import open_checkpoint
+from spectre_jax.weights.inventory import Inspection
 from spectre_jax.weights.loader import load_decoder
 from spectre_jax.weights.staging import stage_weights
 from spectre_jax.weights.tokenizer import Tokenizer
@@ -94,7 +95,7 @@ def move_link(link, folder):
 @contextlib.contextmanager
 def midway(change):
     """Runs `change` once, between two of the reads inside."""
-    read, reads = inspection.Inspection._read, itertools.count()
+    read, reads = Inspection._read, itertools.count()
 
     def interrupted(*arguments):
         if next(reads) == 3:
@@ -102,7 +103,7 @@ def midway(change):
         return read(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(inspection.Inspection, "_read", interrupted)
+        patch.setattr(Inspection, "_read", interrupted)
         yield
 
 

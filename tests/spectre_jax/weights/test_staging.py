@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
-from spectre_jax.weights import host_memory, staging
+from spectre_jax.weights import staging
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.fingerprint import full_fingerprint
 from spectre_jax.weights.name_map import EMBEDDING, HEAD
@@ -100,12 +100,12 @@ def test_read_that_fails_half_way_is_an_error_of_staging(target_model, draft_mod
 def test_update_that_a_containers_memory_cannot_hold_is_refused(target_model, tmp_path):
     (tmp_path / "memory.max").write_text("5000000\n")
     (tmp_path / "memory.stat").write_text("anon 4900000\nfile 90000\nshmem 0\n")
-    with mock.patch.object(host_memory, "_CGROUP", tmp_path):
-        assert host_memory.free_host_bytes() == 100_000
+    with mock.patch.object(staging, "_CGROUP", tmp_path):
+        assert staging.free_host_bytes() == 100_000
         with pytest.raises(SpectreError, match="wait in the host's memory"):
             stage(target_model, target_model)
         (tmp_path / "memory.max").write_text("max\n")
-        assert host_memory.free_host_bytes() > 5_000_000
+        assert staging.free_host_bytes() > 5_000_000
 
 
 def test_fingerprint_follows_the_values_and_not_the_files(target_model, tmp_path):

@@ -13,7 +13,7 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.models.drafters.head_weights import fit_head, load_head
 from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.weights.checkpoint import open_checkpoint
-from spectre_jax.weights.inspection import Inspection
+from spectre_jax.weights.inventory import Inspection
 from spectre_jax.weights.name_map import EMBEDDING, HEAD
 from spectre_jax.weights.staging import stage_weights
 from spectre_jax.weights.stored import Stored

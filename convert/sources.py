@@ -1,6 +1,13 @@
-"""Reads PyTorch `.bin` files. They are pickles, so torch is told to take tensors only and to run nothing."""
+"""The `convert` extra, which only PyTorch files and `--verify` need.
+
+Reads PyTorch `.bin` files. They are pickles, so torch is told to take tensors only and to run nothing.
+
+Writes tokenizer.json for a source that has none.
+"""
 
 import functools
+import importlib.util
+import os
 import pickle
 import threading
 import zipfile
@@ -9,11 +16,18 @@ from typing import Any
 
 import numpy as np
 
-from convert.extra import require
-from spectre_jax.core.errors import InputError, first_line
+from spectre_jax.core.errors import InputError, SpectreError, first_line
+from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.stored import Box, Stored, Tensors
+from spectre_jax.weights.tokenizer import Tokenizer
+from spectre_jax.weights.vocabulary import NeedsConversion
 
 _LOADING = threading.Lock()  # torch.load keeps state of its own, and writers share one copy of an old file.
+
+
+def require(purpose: str, *packages: str) -> None:
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        raise SpectreError(f"{purpose} needs {missing[0]}: run pip install '.[convert]' in the spectre-jax checkout")
 
 
 def open_pytorch(file: Path) -> Tensors:
@@ -61,3 +75,23 @@ def _unpickle(file: Path, *, mmap: bool) -> Any:
         raise InputError(f"{file} is damaged, or holds more than tensors; we never run a checkpoint's code") from error
     except Exception as error:  # A broken pickle can raise anything.
         raise InputError(f"{file} is cut short or is not a PyTorch file: {first_line(error)}") from error
+
+
+def missing_tokenizer_json(model: Checkpoint) -> str | None:
+    """Returns the text of tokenizer.json, or None if the model has that file. A broken tokenizer is an error."""
+    try:
+        tokenizer = Tokenizer(model)
+    except NeedsConversion:
+        return _from_transformers(model.folder)
+    return None if (model.folder / "tokenizer.json").exists() else tokenizer.definition
+
+
+def _from_transformers(folder: Path) -> str:
+    require("a tokenizer without tokenizer.json", "transformers")
+    import transformers
+
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(os.fspath(folder), trust_remote_code=False)
+        return tokenizer.backend_tokenizer.to_str()
+    except Exception as error:  # It raises all sorts, and names any package that it lacks.
+        raise InputError(f"transformers cannot read the tokenizer in {folder}: {first_line(error)}") from error
