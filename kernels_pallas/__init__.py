@@ -1,1 +1,1 @@
-"""Internal. Kernels: a folder per op, with its API, its reference and a file per back end."""
+"""Kernels: a folder for each op, with its API, its reference and a file for each back end."""

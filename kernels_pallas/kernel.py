@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """`xla` is the op in plain JAX, which compiles everywhere. None falls back to another."""
+    """Names a back end. `xla` is plain JAX, which compiles everywhere. No back end falls back to another."""
 
     name: Literal["xla", "tpu", "triton"]
     interpret: Any = False  # True, or a Pallas interpreter's parameters, to run a kernel on the CPU

@@ -6,11 +6,11 @@ from jax import Array, lax
 
 
 def precision_for(dtype: jax.typing.DTypeLike) -> lax.Precision:
-    """Accelerators round float32 operands to fewer bits unless told not to."""
+    """Returns the precision that keeps an accelerator from rounding float32 operands to fewer bits."""
     return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
 
 
 def matmul_transposed(left: Array, right: Array) -> Array:
-    """`[M, K]` by `[N, K]`, as float32 `[M, N]`."""
+    """Multiplies `[M, K]` by the transpose of `[N, K]`, giving float32 `[M, N]`."""
     precision = precision_for(left.dtype)
     return lax.dot_general(left, right, (((1,), (1,)), ((), ())), precision, preferred_element_type=jnp.float32)

@@ -1,4 +1,4 @@
-"""The one size of array that Pallas's Triton back end addresses wrongly."""
+"""Guards against the one range of array sizes that Pallas's Triton back end addresses wrongly."""
 
 import math
 
@@ -9,9 +9,10 @@ _WIDE_OFFSETS_ABOVE = 2**32  # bytes
 
 
 def is_reachable(elements: int, itemsize: int) -> bool:
-    """Pallas widens its offsets by an array's bytes, but they count elements and are signed.
+    """Tells whether a Triton kernel can address an array of this size.
 
-    So in an array of 2 to 4 GiB of 8-bit values they turn negative, and the kernel reads and writes out of bounds.
+    Pallas widens its offsets by an array's bytes, but they count elements and are signed. So in 2 to 4 GiB of 8-bit
+    values they turn negative, and the kernel reads and writes out of bounds.
     """
     return elements <= MOST_ELEMENTS or elements * itemsize > _WIDE_OFFSETS_ABOVE
 

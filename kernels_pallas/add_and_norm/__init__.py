@@ -1,1 +1,1 @@
-"""Internal. The addition to the residual stream, fused with the RMSNorm that follows it."""
+"""The addition to the residual stream, fused with the RMSNorm that follows it."""

@@ -7,7 +7,7 @@ from kernels_pallas.kernel import Kernel
 
 
 def add_and_norm(residual: Array, update: Array, weight: Array, eps: float, kernel: Kernel) -> tuple[Array, Array]:
-    """The sum of two `[T, size]`, and its RMSNorm under `weight [size]`."""
+    """Returns the sum of two `[T, size]` arrays, and that sum's RMSNorm under `weight [size]`."""
     if residual.shape != update.shape or residual.shape[1:] != weight.shape:
         raise ValueError(f"cannot add {residual.shape} to {update.shape}, and norm by {weight.shape}")
     if kernel.name == "xla":

@@ -5,7 +5,7 @@ from jax import Array, lax
 
 
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
-    """Over the last axis. As in `transformers`, it rounds to `x`'s dtype before the weight is applied."""
+    """Norms the last axis. As in `transformers`, it rounds to `x`'s dtype before the weight is applied."""
     wide = x.astype(jnp.float32)
     normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
     return normed.astype(x.dtype) * weight

@@ -1,1 +1,1 @@
-"""Internal. What the CPU's kernels share: their build, their threads, vectors, and XLA's calling convention."""
+"""What the CPU's kernels share: their build, their threads, vectors, and XLA's calling convention."""

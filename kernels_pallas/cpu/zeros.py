@@ -12,6 +12,6 @@ from kernels_pallas.cpu.library import kernel
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def lazy_zeros(shape: tuple[int, ...], sharding: NamedSharding) -> Array:
-    """In float32."""
+    """Returns float32 zeros whose pages are not backed by memory until they are written."""
     shard = kernel("zeros", jax.ShapeDtypeStruct(sharding.shard_shape(shape), jnp.float32), None)
     return jax.shard_map(shard, mesh=sharding.mesh, in_specs=(), out_specs=sharding.spec, check_vma=False)()

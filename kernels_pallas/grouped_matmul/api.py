@@ -57,13 +57,13 @@ def grouped_matmul(
 
 
 def apply_gate(outputs: Array) -> Array:
-    """`silu(gate) * up`, from the two side by side."""
+    """Returns `silu(gate) * up`, given the two side by side."""
     gate, up = jnp.split(outputs, 2, axis=1)
     return jax.nn.silu(gate) * up
 
 
 def matmul(inputs: Array, weights: Array, scales: Array, backend: MatmulBackend) -> Array:
-    """`inputs [T, in]` by one quantized matrix `[out, in]` with `scales [blocks, out]`, giving `[T, out]`."""
+    """Multiplies `inputs [T, in]` by one quantized matrix `[out, in]` with `scales [blocks, out]`."""
     count, rows = len(inputs), backend.tile_rows(len(inputs), 1)
     tiles = -(-count // rows)
     tokens = jnp.minimum(jnp.arange(tiles * rows), count - 1)

@@ -45,20 +45,21 @@ class MatmulBackend:
             raise ValueError(f"the triton kernel takes sides that are multiples of {_SMALLEST_SIDE}, not {sides}")
 
     def tile_rows(self, tokens: int, share: float) -> int:
-        """For `tokens` of which an expert expects `share`: enough that most experts fill only one tile."""
+        """Returns a tile height at which most experts fill only one tile, if each expects `share` of `tokens`."""
         wanted = int(min(tokens, max(4, 2 * tokens * share)))
         return max(1 if self.name == "xla" else _SMALLEST_SIDE, min(1 << (wanted - 1).bit_length(), 128))
 
 
 def tpu_candidates() -> list[MatmulBackend]:
-    """The default first."""
+    """Returns the TPU back ends that are worth timing, the default first."""
     return [MatmulBackend("tpu", block_outputs=block) for block in _BLOCKS["tpu"]]
 
 
 def gpu_candidates(capability: float, cores: int, *, rounds: bool) -> list[MatmulBackend]:
-    """The default first. All have the same arithmetic, so that no timing decides a model's logits.
+    """Returns the GPU back ends that are worth timing, the default first.
 
-    `rounds` asks for FP8 inputs beside FP8 weights in blocks of 128, if the card has FP8 instructions.
+    All have the same arithmetic, so that no timing decides a model's logits. `rounds` asks for FP8 inputs beside FP8
+    weights in blocks of 128, if the card has FP8 instructions.
     """
     has_fp8 = capability >= 8.9
     plain = MatmulBackend(

@@ -10,21 +10,21 @@ _LEAST_PEAK = 1e-10  # keeps a block of zeros from dividing by zero
 
 
 def round_blocks(blocks: Array) -> tuple[Array, Array]:
-    """`[..., block]` as FP8, and the float32 scales `[...]` that take each block's largest value to FP8's."""
+    """Rounds `[..., block]` to FP8, with float32 scales `[...]` that take each block's largest value to FP8's."""
     wide = blocks.astype(jnp.float32)
     scales = jnp.maximum(jnp.abs(wide).max(axis=-1), _LEAST_PEAK) / LARGEST
     return (wide / scales[..., None]).astype(FP8), scales
 
 
 def widen_bits(bits: Array) -> Array:
-    """The float32 values of FP8's finite codes, given as int8, for a card that has no instruction for it."""
+    """Widens finite FP8 codes, given as int8, to float32 on a card that has no instruction for it."""
     # Moved to the top of a float16, whose exponent has one more bit, the code reads as 1/256 of its value.
     half = (bits.astype(jnp.int16) << 7) & ~0x4000
     return lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32) * 256
 
 
 def narrow_to_bits(values: Array) -> Array:
-    """The codes, as int8, of the FP8 numbers nearest to `values`, or of NaN. Any card can compute them."""
+    """Returns the int8 codes of the FP8 numbers nearest to `values`, or of NaN. Any card can compute them."""
     wide = values.astype(jnp.float32)
     size = jnp.minimum(jnp.abs(wide), LARGEST)
     bits = lax.bitcast_convert_type(size, jnp.int32)

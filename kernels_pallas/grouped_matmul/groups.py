@@ -14,11 +14,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-_SMALLEST_STEP = 8  # Its rows are mostly padding: it is the one that serves a single request.
+_SMALLEST_STEP = 8  # tokens. This bucket serves a single request, so it is mostly padding.
 
 
 class Groups(NamedTuple):
-    """Live tiles come first, in the order of their experts. All int32."""
+    """Tokens sorted into tiles. Live tiles come first, in the order of their experts. Every field is int32."""
 
     num_live: Array  # []
     experts: Array  # [N]
@@ -31,21 +31,21 @@ class Groups(NamedTuple):
 
 
 def most_tiles(tokens: int, choices: int, experts: int, tile_rows: int) -> int:
-    """That any routing can fill."""
+    """Returns the most tiles that any routing can fill."""
     most_rows = tokens * min(choices, experts)
     spread_thin = (most_rows + experts * (tile_rows - 1)) // tile_rows
     return min(most_rows, spread_thin, experts * -(-tokens // tile_rows))
 
 
 def likely_tiles(tokens: int, share: float, experts: int, tile_rows: int) -> float:
-    """That are live, if a token chooses each expert with the chance `share`."""
+    """Estimates the live tiles, if a token chooses each expert with probability `share`."""
     if tokens <= _SMALLEST_STEP:
         tokens = 1
     return experts * max(1 - (1 - share) ** tokens, tokens * share / tile_rows)
 
 
 def make_groups(chosen: Array, num_experts: int, tile_rows: int) -> Groups:
-    """`chosen [T, C]` holds a token's different experts. One outside `range(num_experts)` is not here."""
+    """Sorts tokens by their distinct `chosen [T, C]` experts. One outside `range(num_experts)` is on another device."""
     num_tokens, choices = chosen.shape
     max_tiles = most_tiles(num_tokens, choices, num_experts, tile_rows)
 
@@ -62,6 +62,6 @@ def make_groups(chosen: Array, num_experts: int, tile_rows: int) -> Groups:
 
 
 def ungroup(outputs: Array, groups: Groups) -> Array:
-    """`[N * R, out]` to `[T, C, out]`, with zeros for a choice whose expert is not here."""
+    """Gathers `[N * R, out]` into `[T, C, out]`, with zeros for a choice whose expert is on another device."""
     # With `mode="fill"`, a newer XLA launches a kernel just to check the bounds.
     return jnp.where(groups.rows[..., None] < len(outputs), outputs.at[groups.rows].get(mode="clip"), 0)

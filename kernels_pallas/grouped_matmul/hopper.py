@@ -16,27 +16,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from kernels_pallas import wgmma
 from kernels_pallas.grouped_matmul.groups import Groups
 from kernels_pallas.grouped_matmul.plan import Plan
+from kernels_pallas.wgmma import ROWS
 
-_ROWS = 64  # of one warpgroup: the height of a wgmma
 _STAGES = 4
-
-
-def _swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory in the layout that wgmma reads: tiles 128 bytes wide, swizzled against bank conflicts."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
-
-
-def _product(inputs: Any, weights: Any) -> Array:
-    """`inputs [64, step]` times `weights [block, step]`, both in shared memory."""
-
-    def multiply(accumulator: Any) -> Array:
-        plgpu.wgmma(accumulator, inputs, weights.transpose((1, 0)))
-        return accumulator[...]  # Reading it waits for the wgmma.
-
-    return pl.run_scoped(multiply, plgpu.ACC((_ROWS, weights.shape[0]), jnp.float32))
 
 
 def _kernel(
@@ -55,7 +40,7 @@ def _kernel(
 ) -> None:
     tile, column, split = plan.locate(*map(lax.axis_index, ("in_band", "part", "band")))
     warpgroup = lax.axis_index("warpgroup")
-    tile_rows, my_rows = pl.ds(tile * plan.rows, plan.rows), pl.ds(warpgroup * _ROWS, _ROWS)
+    tile_rows, my_rows = pl.ds(tile * plan.rows, plan.rows), pl.ds(warpgroup * ROWS, ROWS)
     own_weights = pl.ds(column * plan.block, plan.block)
     first = plan.first_step(split)
     steps = plan.first_step(split + 1) - first
@@ -78,7 +63,7 @@ def _kernel(
             plgpu.barrier_wait(arrived.at[stage])
             by_row = plgpu.layout_cast(input_scale_ring[stage, my_rows], plgpu.Layout.WGMMA.reduce(1))
             by_column = plgpu.layout_cast(scale_ring[stage], plgpu.Layout.WGMMA.reduce(0))
-            product = _product(input_ring.at[stage, my_rows], weight_ring.at[stage])
+            product = wgmma.product(input_ring.at[stage, my_rows], weight_ring.at[stage])
             plgpu.commit_smem()  # Orders our reads of the scales before the copy that replaces them.
             plgpu.barrier_arrive(rendezvous)
             product *= lax.broadcast_in_dim(by_row, total.shape, [0])
@@ -88,13 +73,13 @@ def _kernel(
             return total
 
         pl.when(warpgroup == 0)(lambda: pl.loop(0, jnp.minimum(steps, _STAGES))(fetch))
-        zeros = plgpu.layout_cast(jnp.zeros((_ROWS, plan.block), jnp.float32), plgpu.Layout.WGMMA)
+        zeros = plgpu.layout_cast(jnp.zeros((ROWS, plan.block), jnp.float32), plgpu.Layout.WGMMA)
         return lax.fori_loop(0, steps, accumulate, zeros)
 
     def store(total: Array, staging: Any) -> None:
         staging[my_rows] = total.astype(outputs.dtype)
         plgpu.commit_smem()
-        start, count = warpgroup * _ROWS, min(plan.rows, _ROWS)
+        start, count = warpgroup * ROWS, min(plan.rows, ROWS)
         target = outputs.at[split, pl.ds(tile * plan.rows + start, count), own_weights]
         plgpu.copy_smem_to_gmem(staging.at[pl.ds(start, count)], target)
         plgpu.wait_smem_to_gmem(0)
@@ -103,15 +88,15 @@ def _kernel(
     def multiply_tile() -> None:
         # The second scope reuses the first's memory, which is free once the warpgroups have met after the last step.
         scoped = functools.partial(pl.run_scoped, collective_axes="warpgroup")
-        height = max(plan.rows, _ROWS)
+        height = max(plan.rows, ROWS)
         total = scoped(
             stream,
-            _swizzled((_STAGES, height, plan.step), inputs.dtype),
+            wgmma.shared((_STAGES, height, plan.step), inputs.dtype),
             plgpu.SMEM((_STAGES, height), jnp.float32),
-            _swizzled((_STAGES, plan.block, plan.step), weights.dtype),
+            wgmma.shared((_STAGES, plan.block, plan.step), weights.dtype),
             plgpu.SMEM((_STAGES, plan.block), jnp.float32),
         )
-        scoped(functools.partial(store, total), _swizzled((height, plan.block), outputs.dtype))
+        scoped(functools.partial(store, total), wgmma.shared((height, plan.block), outputs.dtype))
 
 
 def multiply(
@@ -124,10 +109,10 @@ def multiply(
     dtype: Any,
     interpret: Any,
 ) -> Array:
-    """Each split's sum, `[splits, N * R, out]`."""
+    """Returns each split's sum, `[splits, N * R, out]`."""
     if plan.block % 64 or (plan.step, plan.steps) != (128, scales.shape[1]):
         raise ValueError(f"the hopper kernel takes blocks of 64 or 128 outputs, and scales for 128 inputs, not {plan}")
-    warpgroups = pl.cdiv(plan.rows, _ROWS)
+    warpgroups = pl.cdiv(plan.rows, ROWS)
     return plgpu.kernel(
         functools.partial(_kernel, plan),
         out_type=jax.ShapeDtypeStruct((plan.splits, len(inputs), plan.width), dtype),

@@ -48,7 +48,7 @@ class Plan:
         return band, self.width // self.block * self.splits, -(-self.tiles // band)
 
     def locate(self, in_band: Array, part: Array, band: Array) -> tuple[Array, Array, Array]:
-        """A program's tile, which may be past the last, its block and its split, from its place in the grid."""
+        """Returns the tile, block and split of the program at this place in the grid. The tile may be past the last."""
         return band * self.grid[0] + in_band, lax.div(part, self.splits), lax.rem(part, self.splits)
 
     def first_step(self, split: Array) -> Array:

@@ -10,7 +10,7 @@ from kernels_pallas.grouped_matmul.fp8 import round_blocks
 def reference_matmul(
     inputs: Array, weights: Array, chosen: Array, scales: Array | None = None, *, gated: bool = False
 ) -> Array:
-    """`inputs [T, in]` by each of its `chosen [T, C]` from `weights [E, out, in]`, as float32 `[T, C, out]`.
+    """Multiplies `inputs [T, in]` by their `chosen [T, C]` of `weights [E, out, in]`, giving float32 `[T, C, out]`.
 
     For a back end that multiplies in FP8, the inputs go through `rounded_inputs` first.
     """
@@ -30,7 +30,7 @@ def reference_matmul(
 
 
 def rounded_inputs(inputs: Array, block: int) -> Array:
-    """What FP8 keeps of `inputs [T, in]`, with a scale for each token and `block` of columns. As float32."""
+    """Rounds `inputs [T, in]` to FP8 and back to float32, with a scale for each token and `block` of columns."""
     values, scales = round_blocks(inputs.reshape(len(inputs), -1, block))
     # Without the barrier, a GPU's compiler may drop a narrowing that is widened again at once.
     return (lax.optimization_barrier(values).astype(jnp.float32) * scales[..., None]).reshape(inputs.shape)

@@ -39,7 +39,7 @@ def _kernel(
 
 
 def _block_size(weights: Array, wanted: int) -> int:
-    """Outputs in a block: whole lanes that divide the width, or all of a width that has no such divisor."""
+    """Returns the outputs in a block: whole lanes that divide the width, or else the whole width."""
     _, width, depth = weights.shape
     most = max(_LANES, min(wanted, _BLOCK_BYTES // (depth * weights.dtype.itemsize)))
     return max((size for size in range(_LANES, most + 1, _LANES) if width % size == 0), default=width)

@@ -81,7 +81,7 @@ def multiply(
     converts_fp8: bool,
     interpret: Any,
 ) -> Array:
-    """Each split's sum, `[splits, N * R, out]`. Only a depth that isn't split can be `gated`."""
+    """Returns each split's sum, `[splits, N * R, out]`. Only a depth that isn't split can be `gated`."""
     check_reachable(inputs, weights)
     as_bits = weights.dtype == FP8 and not converts_fp8
     return pl.pallas_call(
@@ -155,7 +155,7 @@ def _round_kernel(
 
 
 def round_inputs(inputs: Array, groups: Groups, blocks: int, *, gather: bool, interpret: Any) -> tuple[Array, Array]:
-    """The live tiles' inputs as FP8 `[N * R, in]`, and their scales `[blocks, N, R or more]`."""
+    """Returns the live tiles' inputs as FP8 `[N * R, in]`, and their scales `[blocks, N, R or more]`."""
     tiles, rows = len(groups.experts), groups.tile_rows
     values = jax.ShapeDtypeStruct((tiles * rows, inputs.shape[1]), FP8)
     check_reachable(values)

@@ -1,1 +1,1 @@
-"""Internal. All that writes to the KV cache: the step from a QKV projection to attention, and moves of slots."""
+"""Everything that writes to the KV cache: RoPE with the store of new keys and values, and moves of KV slots."""

@@ -1,6 +1,6 @@
 """The ops' entry points and input checks. Shapes are named in `tree_attention/batch.py`.
 
-A slot here is `page * page_size + offset`. One past the cache's end is padding, and is skipped.
+A KV slot is `page * page_size + offset`. A slot past the cache's end is padding, and is skipped.
 """
 
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ def rope_and_store(
     """Norms and rotates `qkv [T, K, G + 2, D]`: each KV head's queries, key and value. No two nodes share a slot.
 
     Returns the cache with the keys and values at `slot_mapping [T]`, and the queries as `pack_queries` lays them out
-    in `rows`, with anything in the rows of no node. With no `tiles`, G may be 0, and no queries come back. Only
+    in `rows`, with anything in rows without a node. With no `tiles`, G may be 0, and no queries come back. Only
     finite values are stored; see `with_finite_values`.
     """
     nodes, kv_heads, _, head_dim = qkv.shape

@@ -32,7 +32,7 @@ def with_finite_values(keys: Array, values: Array) -> tuple[Array, Array]:
 
 
 def as_stored(values: Array, dtype: DTypeLike) -> Array:
-    """FP8 is stored with a scale of 1, as in SGLang. It has no infinity, so a larger value would become NaN."""
+    """Converts to the cache's type. FP8 has a scale of 1, as in SGLang, and is clipped since it has no infinity."""
     if dtype != jnp.float8_e4m3fn:
         return values.astype(dtype)
     largest = float(jnp.finfo(dtype).max)

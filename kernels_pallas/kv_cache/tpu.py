@@ -22,16 +22,16 @@ _MOST_RUNS_AT_ONCE = 32
 
 
 class _Runs(NamedTuple):
-    """In the order of their slots, live ones first. Each is int32 `[T]`."""
+    """A step's runs in the order of their KV slots, live ones first. Each field is int32 `[T]`."""
 
-    slot: Any  # the first
-    node: Any  # the first
+    slot: Any  # the run's first
+    node: Any  # the run's first
     length: Any
     leader: Any  # the first run in the same block
 
 
 def _find_runs(slots: Array, block: int, capacity: int) -> tuple[Array, _Runs]:
-    """Also returns how many are live. It is the same in every layer, so XLA does it once."""
+    """Returns the number of live runs, and the runs. They are the same in every layer, so XLA finds them once."""
     index = jnp.arange(len(slots))
     slots, nodes = lax.sort_key_val(slots, index)
     live = slots < capacity

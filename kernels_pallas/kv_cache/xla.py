@@ -8,7 +8,7 @@ from kernels_pallas.kv_cache.rotation import Rotation
 
 
 def rotate(heads: Array, norm: Array | None, rotation: Rotation) -> Array:
-    """`heads [T, K, any, D]`, under the weights `norm`."""
+    """Norms `heads [T, K, any, D]` by the weights `norm`, if there are any, and applies RoPE."""
     if norm is not None:
         heads = rms_norm(heads, norm, rotation.eps)
     cos, sin = rotation.cos[:, None, None], rotation.sin[:, None, None]
@@ -17,7 +17,7 @@ def rotate(heads: Array, norm: Array | None, rotation: Rotation) -> Array:
 
 
 def read_kv(cache: Array, slots: Array) -> Array:
-    """`[T, K, 2 * D]`, from `slots [T]`."""
+    """Reads `[T, K, 2 * D]` from `slots [T]`."""
     kv = _flat(cache).at[_rows(cache, slots)].get(mode="clip")
     # Fused with a read, a write could not be in place, and XLA would copy the whole cache on a GPU.
     return _typed(lax.optimization_barrier(kv), cache)
@@ -30,7 +30,7 @@ def write_kv(cache: Array, slots: Array, kv: Array) -> Array:
 
 
 def _write_one_head(cache: Array, slots: Array, kv: Array) -> Array:
-    """Restoring an axis of length 1 after `_write_rows` gives it another layout, which a CPU undoes with a copy."""
+    """Writes without flattening. Restoring an axis of length 1 changes its layout, which a CPU undoes with a copy."""
     pages, offsets = jnp.divmod(slots, cache.shape[2])
     return _typed(_bits(cache).at[pages, jnp.zeros_like(pages), offsets].set(_bits(kv[:, 0]), mode="drop"), cache)
 
@@ -41,7 +41,7 @@ def _write_rows(cache: Array, slots: Array, kv: Array) -> Array:
 
 
 def _rows(cache: Array, slots: Array) -> Array:
-    """Each head's row `[T, K]` in the flattened cache."""
+    """Returns each head's row `[T, K]` in the flattened cache."""
     _, kv_heads, page_size, _ = cache.shape
     page, offset = slots[:, None] // page_size, slots[:, None] % page_size
     return (page * kv_heads + jnp.arange(kv_heads)) * page_size + offset
@@ -52,7 +52,7 @@ def _flat(cache: Array) -> Array:
 
 
 def _bits(values: Array) -> Array:
-    """To gather or scatter FP8, XLA may widen all of the cache first. It has no such need with bytes."""
+    """Views FP8 as bytes. To gather or scatter FP8 itself, XLA may first widen the whole cache."""
     return values.view(jnp.uint8) if values.dtype.itemsize == 1 else values
 
 

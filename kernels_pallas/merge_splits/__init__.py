@@ -1,1 +1,1 @@
-"""Internal. Merges the softmax states of attention's splits, and unpacks its rows."""
+"""Merges the softmax states of attention's splits, and unpacks its rows."""

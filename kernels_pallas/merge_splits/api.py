@@ -8,9 +8,9 @@ from kernels_pallas.merge_splits.reference import States, reference_merge
 
 
 def merge_splits(states: States, rows: Array, counts: Array, dtype: DTypeLike, kernel: Kernel) -> Array:
-    """Gives `[R, D]`. Output `i` merges the flattened row `rows[i]` of the first `counts[i]` splits.
+    """Returns `[R, D]`, where output `i` merges the flattened row `rows[i]` of the first `counts[i]` splits.
 
-    No other state is read. With no split, or none that saw a slot, it is zeros.
+    No other state is read. An output with no split, or none that saw a key, is zeros.
     """
     if kernel.name == "xla":
         return reference_merge(states, rows, counts).astype(dtype)

@@ -1,1 +1,1 @@
-"""Internal. The matmul that XLA lacks on a CPU: float32 rows by bfloat16 or int8 weights, packed as they load."""
+"""The matmul that XLA lacks on a CPU: float32 rows by bfloat16 or int8 weights, packed as they load."""

@@ -31,7 +31,7 @@ def packed_matmul(
     groups: Groups | None = None,
     instructions: InstructionSet | None = None,
 ) -> Array:
-    """float32 `inputs [T, in]` by `weights [E, panels, words, 16]`, giving `[T, width]`.
+    """Multiplies float32 `inputs [T, in]` by `weights [E, panels, words, 16]`, giving `[T, width]`.
 
     The weights are int8 if they come with float32 `scales [E, blocks, width]`, and otherwise bfloat16. Without `groups`
     E is 1. With them, each tile of rows has its expert's weights, and the rows of a dead tile come out as anything.
@@ -57,7 +57,7 @@ def packed_matmul(
 
 
 def packed_rows(weights: Array, rows: Array, depth: int) -> Array:
-    """The `rows [T]` of one packed bfloat16 matrix, as float32 `[T, depth]`."""
+    """Looks up `rows [T]` in one packed bfloat16 matrix, giving float32 `[T, depth]`."""
     panels, places = jnp.divmod(rows, PANEL)
     # Whole panels, since XLA would transpose all of the matrix to gather along its last axis.
     gathered = lax.optimization_barrier(weights.at[panels].get(mode="clip"))

@@ -25,7 +25,7 @@ _COUNT_ROWS = 64  # added up at once
 
 
 def _window(ref: Any, start: Array | int, rows: int) -> tuple[Any, Array]:
-    """`rows` of a matrix from `start` on, as wide as a power of two, and the mask of what lies within the matrix."""
+    """Returns `rows` of a matrix from `start` on, as wide as a power of two, and a mask of what is in bounds."""
     # Indices, since newer versions of JAX refuse a slice that they can see is out of bounds, even with a mask.
     lines, columns = start + jnp.arange(rows)[:, None], jnp.arange(pl.next_power_of_2(ref.shape[1]))[None, :]
     return ref.at[lines, columns], (lines < ref.shape[0]) & (columns < ref.shape[1])
@@ -42,7 +42,7 @@ def _store(ref: Any, start: Array | int, values: Array, where: Array | bool = Tr
 
 
 def _choose(sizes: RoutingSizes, scores: Any, live: Any, start: Array | int, tokens: int) -> tuple[Array, Array, Array]:
-    """For `tokens` from `start` on: their experts (-1 for none), their shares, and how many chose each expert."""
+    """Returns the experts of `tokens` from `start` on (-1 for none), their shares, and each expert's count."""
     logits = _load(scores, start, tokens, -jnp.inf)
     is_live = _load(live, start, tokens, 0) != 0
     weights = jnp.exp(logits - logits.max(axis=1, keepdims=True))
@@ -52,15 +52,15 @@ def _choose(sizes: RoutingSizes, scores: Any, live: Any, start: Array | int, tok
     # token chooses an expert twice, which would overflow the tiles.
     ranks = jnp.where(exists, lax.bitcast_convert_type(weights, jnp.int32) & 0x7FFFFFFF, -1)
 
-    slots = jnp.arange(pl.next_power_of_2(sizes.per_token))[None, :]
-    chosen = jnp.full((tokens, slots.size), -1, jnp.int32)
+    choices = jnp.arange(pl.next_power_of_2(sizes.per_token))[None, :]
+    chosen = jnp.full((tokens, choices.size), -1, jnp.int32)
     share_bits = jnp.zeros_like(chosen)
-    for slot in range(sizes.per_token):
+    for choice in range(sizes.per_token):
         best = ranks.max(axis=1, keepdims=True)
         expert = jnp.where(ranks == best, experts, experts.size).min(axis=1, keepdims=True)
         ranks = jnp.where(experts == expert, -1, ranks)
-        chosen = jnp.where(slots == slot, expert, chosen)
-        share_bits = jnp.where(slots == slot, best, share_bits)
+        chosen = jnp.where(choices == choice, expert, chosen)
+        share_bits = jnp.where(choices == choice, best, share_bits)
 
     shares = lax.bitcast_convert_type(share_bits, jnp.float32)
     shares /= (shares if sizes.normalise else weights).sum(axis=1, keepdims=True)

@@ -1,1 +1,1 @@
-"""Internal. Ragged, paged, tree-masked attention: one op for prefill, decode and verify."""
+"""Ragged, paged, tree-masked attention: one op for prefill, decode and verify."""

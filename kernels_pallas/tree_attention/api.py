@@ -64,14 +64,14 @@ class Backend:
             )
 
     def tile_size(self, nodes: int, sequences: int, heads: int, kv_heads: int) -> int:
-        """Nodes per tile: enough for a verify or a good part of a prefill, within on-chip memory."""
+        """Returns the nodes in a tile: enough for a verify or a good part of a prefill, within on-chip memory."""
         wanted = min(nodes, 64, max(8, 4 * nodes // sequences))
         gpu = _GPU_ROWS * kv_heads // heads
         fits = {"xla": wanted, "cpu": wanted, "tpu": 1024 // heads, "triton": gpu, "hopper": gpu}[self.name]
         return max(1, min(wanted, fits))
 
     def rows(self, tiles: Tiles, group: int) -> int:
-        """Of a tile's packed queries: enough for its nodes' heads, in a size that the back end can multiply."""
+        """Returns the rows of a tile's packed queries: its nodes' heads, padded to what the back end multiplies."""
         rows = tiles.nodes.shape[1] * group
         if self.name == "triton":
             return max(16, 1 << (rows - 1).bit_length())
@@ -80,7 +80,7 @@ class Backend:
 
 
 def _blocks(name: Name, page_size: int) -> list[int]:
-    """The block sizes that a kernel takes: whole pages on a TPU, part of one page in Triton, wgmma's on Hopper."""
+    """Lists a kernel's block sizes: whole pages on a TPU, part of one page in Triton, and wgmma's on Hopper."""
     smallest, largest = {"tpu": (page_size, 1024), "triton": (16, page_size), "hopper": (64, 128)}[name]
     return [1 << bits for bits in range(11) if smallest <= 1 << bits <= largest]
 
@@ -88,7 +88,7 @@ def _blocks(name: Name, page_size: int) -> list[int]:
 def candidates(
     name: Name, head_dim: int, page_size: int, kv_heads: int, dtype: DTypeLike, fp8_kv: bool = False
 ) -> list[Backend]:
-    """A back end at each block size worth timing, the default first. Empty if it can't take these sizes.
+    """Returns a back end at each block size worth timing, the default first, or none if it can't take these sizes.
 
     `kv_heads` counts those on one device.
     """
@@ -114,12 +114,12 @@ def candidates(
 
 
 def tree_attention(queries: Array, cache: Array, tiles: Tiles, backend: Backend, merge: Kernel = XLA) -> Array:
-    """Attends `queries [T, H, D]` to the slots that each node sees, and returns `[T, H, D]`.
+    """Attends `queries [T, H, D]` to the positions that each node sees, and returns `[T, H, D]`.
 
-    The step's own keys and values must be in `cache` already. No page past the last slot that a sequence's nodes see
-    is read. Padding nodes give zeros, and so do nodes that see no slot. `merge` serves the GPU back ends.
+    The step's own keys and values must be in `cache` already. No page past the last position that a sequence's nodes
+    see is read. Padding nodes give zeros, and so do nodes that see nothing. `merge` serves the GPU back ends.
 
-    Up to that last slot, a masked key may hold anything, but values must be finite, as `rope_and_store` leaves them.
+    Up to that position, a masked key may hold anything, but values must be finite, as `rope_and_store` leaves them.
     """
     heads, kv_heads = queries.shape[1], cache.shape[1]
     if heads % kv_heads:
@@ -129,7 +129,7 @@ def tree_attention(queries: Array, cache: Array, tiles: Tiles, backend: Backend,
 
 
 def attend_packed(packed: Array, group: int, cache: Array, tiles: Tiles, backend: Backend, merge: Kernel) -> Array:
-    """`tree_attention`, for queries that are packed in `backend.rows`. The rows of no node may hold anything."""
+    """Runs `tree_attention` on queries that are packed in `backend.rows`. Rows without a node may hold anything."""
     _, kv_heads, page_size, width = cache.shape
     head_dim = width // 2
     if packed.shape != (len(tiles.nodes), kv_heads, backend.rows(tiles, group), head_dim):

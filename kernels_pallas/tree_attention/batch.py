@@ -8,7 +8,7 @@ Shapes throughout this op:
     W  32-bit words in a node's mask
 
 The KV cache is `[pages, K, page_size, 2 * D]`: a key and its value lie side by side, so one copy fetches a
-page, and a row fills a TPU's 128 lanes even at head size 64. A *slot* is an index into one sequence's KV.
+page, and a row fills a TPU's 128 lanes even at head size 64. A *position* is an index in one sequence's KV.
 """
 
 from collections.abc import Sequence
@@ -24,15 +24,15 @@ MASKED = -1e30
 class RaggedBatch(NamedTuple):
     """A step's nodes, packed sequence after sequence, with any padding at the end. All int32.
 
-    A node sees every slot below its `prefix`, and slot `prefix + j` if bit `j` of its `ancestors` is set. A
+    A node sees every position below its `prefix`, and position `prefix + j` if bit `j` of its `ancestors` is set. A
     prefill or decode node needs no bits; a tree's nodes share a prefix and differ in their bits. A sliding
-    window also hides every slot below a node's `start`; see `windowed`.
+    window also hides every position below a node's `start`; see `windowed`.
     """
 
     node_counts: Array  # [S], 0 for an unused row
     page_table: Array  # [S, P], anything past a sequence's live pages
     prefix: Array  # [T]
-    ancestors: Array  # [T], or [T, W] for trees of over 32 slots, lowest bits first
+    ancestors: Array  # [T], or [T, W] for trees of over 32 nodes, lowest bits first
     start: Array | None = None  # [T]
 
 
@@ -40,7 +40,7 @@ class Tiles(NamedTuple):
     """A batch cut into runs of at most Q nodes of one sequence. Live tiles come first."""
 
     num_live: Array  # []
-    kv_len: Array  # [N], one past the last slot that the tile sees; 0 for a dead tile
+    kv_len: Array  # [N], one past the last position that the tile sees; 0 for a dead tile
     sequence: Array  # [N], row of the page table
     page_table: Array  # [S, P]
     nodes: Array  # [N, Q], the node in each place
@@ -56,7 +56,7 @@ class Tiles(NamedTuple):
 
 
 def windowed(batch: RaggedBatch, start: Array, page_size: int) -> RaggedBatch:
-    """The batch with each node's slots below `start [T]` hidden, which may be negative.
+    """Hides from each node the positions below its `start [T]`, which may be negative.
 
     A sequence's pages that lie wholly below all its nodes' windows leave its page table, so no back end reads them.
     """
@@ -95,15 +95,15 @@ def make_tiles(batch: RaggedBatch, tile_size: int) -> Tiles:
     return Tiles(tile_ends[-1], kv_len, sequence, batch.page_table, nodes, prefix, ancestors, places, start)
 
 
-def visible(slots: Array, prefix: Array, words: Sequence[Array], *, has_start: bool) -> Array:
-    """The tree mask, from a row's `words` as `row_masks` gives them. All the arrays broadcast against each other."""
+def visible(positions: Array, prefix: Array, words: Sequence[Array], *, has_start: bool) -> Array:
+    """Computes the tree mask from a row's `words`, as `row_masks` gives them. The arrays broadcast together."""
     ancestors = words[:-1] if has_start else words
-    offset, word = slots - prefix, ancestors[0]
+    offset, word = positions - prefix, ancestors[0]
     for index in range(1, len(ancestors)):
         word = jnp.where(offset >= 32 * index, ancestors[index], word)
     bit = (word >> (offset & 31)) & 1
     seen = (offset < 0) | ((offset < 32 * len(ancestors)) & (bit == 1))
-    return seen & (slots >= words[-1]) if has_start else seen
+    return seen & (positions >= words[-1]) if has_start else seen
 
 
 def pack_queries(queries: Array, tiles: Tiles, kv_heads: int, rows: int) -> Array:
@@ -120,9 +120,9 @@ def pack_queries(queries: Array, tiles: Tiles, kv_heads: int, rows: int) -> Arra
 
 
 def row_masks(tiles: Tiles, group: int, rows: int) -> tuple[Array, Array]:
-    """Each packed row's prefix `[N, rows]`, and its words `[N, W, rows]`: its ancestors, and then any start.
+    """Returns each packed row's prefix `[N, rows]`, and its words `[N, W, rows]`: its ancestors, then any start.
 
-    The rows of no node see nothing.
+    Rows without a node see nothing.
     """
 
     def per_row(per_node: Array) -> Array:

@@ -1,7 +1,7 @@
 // Tree attention over a float32 cache, read in place. Shapes are named in `batch.py`.
 //
-// A query absorbs the slots that it sees in order, a block at a time, and skips the others. So a node's result is the
-// same to the bit whether it is prefilled, decoded, or verified in any tree.
+// A query absorbs the positions that it sees in order, a block at a time, and skips the others. So a node's result is
+// the same to the bit whether it is prefilled, decoded, or verified in any tree.
 #include "../cpu/ffi.h"
 #include "../cpu/threads.h"
 #include "../cpu/vector.h"
@@ -19,32 +19,32 @@ typedef struct {
 
 // One query's online softmax. Its weighted values are kept in its output.
 typedef struct {
-    int64_t slot;  // the next to look at
+    int64_t position;  // the next to look at
     float peak, total;
 } Running;
 
-// Lists the keys of the next slots that the node in `place` sees, and returns how many there are.
+// Lists the keys of the next positions that the node in `place` sees, and returns how many there are.
 static int next_keys(const Attention *attention, int64_t place, int64_t head, Running *running, const float **keys) {
     const int64_t prefix = attention->prefix[place], size = attention->page_size, width = 2 * attention->head_dim;
     const int64_t sequence = attention->sequence[place / attention->tile_nodes];
     const int32_t *table = attention->page_table + sequence * attention->table_width;
     const uint32_t *ancestors = (const uint32_t *)attention->ancestors + place * attention->mask_words;
-    int64_t end = prefix, slot = running->slot;
+    int64_t end = prefix, position = running->position;
     for (int64_t word = 0; word < attention->mask_words; word++)
         if (ancestors[word]) end = prefix + 32 * (word + 1) - __builtin_clz(ancestors[word]);
     end = least(end, attention->table_width * size);
 
     int count = 0;
-    for (int64_t column = slot / size; slot < end && count < BLOCK_SLOTS; column++) {
+    for (int64_t column = position / size; position < end && count < BLOCK_SLOTS; column++) {
         const int64_t page = least((uint32_t)table[column], attention->pages - 1);
-        const float *key = attention->cache + ((page * attention->kv_heads + head - column) * size + slot) * width;
-        for (const int64_t stop = least(end, (column + 1) * size); slot < stop && count < BLOCK_SLOTS; slot++) {
-            const int64_t bit = slot - prefix;
+        const float *key = attention->cache + ((page * attention->kv_heads + head - column) * size + position) * width;
+        for (const int64_t stop = least(end, (column + 1) * size); position < stop && count < BLOCK_SLOTS; position++) {
+            const int64_t bit = position - prefix;
             if (bit < 0 || ancestors[bit >> 5] >> (bit & 31) & 1) keys[count++] = key;
             key += width;
         }
     }
-    running->slot = slot;
+    running->position = position;
     return count;
 }
 
@@ -116,7 +116,7 @@ static void attend_rows(const void *context, int64_t task) {
     for (int row = 0; row < rows; row++) {
         places[row] = tile * attention->tile_nodes + (first + row) / group;
         const int64_t start = attention->start ? attention->start[places[row]] : 0;
-        running[row] = (Running){.slot = start > 0 ? start : 0, .peak = MASKED};
+        running[row] = (Running){.position = start > 0 ? start : 0, .peak = MASKED};
     }
     for (bool has_more = true; has_more;) {
         const float *keys[BLOCK_SLOTS];

@@ -17,13 +17,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from kernels_pallas import wgmma
 from kernels_pallas.merge_splits.reference import States
 from kernels_pallas.tree_attention import splits
 from kernels_pallas.tree_attention.batch import MASKED, Tiles, row_masks, visible
+from kernels_pallas.wgmma import ROWS, TILE_ROWS
 
-_ROWS = 64  # of one warpgroup: the height of a wgmma
 _MAX_ROWS = 128  # More warpgroups would each get too few registers.
-_CHUNK = 8  # rows in a tile of shared memory, and so the fewest that a copy can move
 # Of the ring, for each warpgroup. An SM then holds two programs of one warpgroup or one program of two. Either way
 # 64 KiB or more are in flight, about three times what it takes to cover the memory's latency.
 _RING_BYTES = 64 << 10
@@ -31,14 +31,6 @@ _FP8_RING_BYTES = 48 << 10  # It leaves room for a widened block.
 
 # The running maximum [64] (of scores in base 2), normaliser [64] and weighted values [64, D], in registers.
 _Running = tuple[Array, Array, Array]
-
-
-def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory in the layout that wgmma reads: tiles up to 128 bytes wide, swizzled against bank conflicts."""
-    itemsize = jnp.dtype(dtype).itemsize
-    swizzle = min(128, shape[-1] * itemsize)
-    tiling = plgpu.TilingTransform((_CHUNK, swizzle // itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
 
 
 def _across(per_row: Array, like: Array) -> Array:
@@ -49,18 +41,8 @@ def _iota(shape: tuple[int, ...], axis: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
 
 
-def _scores(queries: Any, keys: Any) -> Array:
-    """`queries [64, D]` times `keys [block, D]`, both in shared memory."""
-
-    def multiply(accumulator: Any) -> Array:
-        plgpu.wgmma(accumulator, queries, keys.transpose((1, 0)))
-        return accumulator[...]  # Reading it waits for the wgmma.
-
-    return pl.run_scoped(multiply, plgpu.ACC((_ROWS, keys.shape[0]), jnp.float32))
-
-
 def _softmax(running: _Running, scores: Array) -> tuple[_Running, Array]:
-    """`softmax.absorb` up to its last product, whose weights it returns. `scores` are unscaled, and -inf if masked."""
+    """Does `softmax.absorb` up to its last product, and returns the weights. `scores` are unscaled, -inf if masked."""
     peak, total, weighted = running
     scale = weighted.shape[1] ** -0.5 * math.log2(math.e)  # In base 2, a weight is one multiply-add and one exp2.
     new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)
@@ -79,7 +61,7 @@ def _add_values(weighted: Array, weights: Array, values: Any) -> Array:
 
 
 def _copy_live(source: Any, destination: Any, live_slots: Array | None = None) -> None:
-    """Within shared memory, widening FP8. Values past `live_slots` become 0: they get no weight, but 0 * NaN is NaN."""
+    """Copies within shared memory, widening FP8. Values past `live_slots` become 0, since 0 * NaN is NaN."""
     block = plgpu.layout_cast(source[...], plgpu.Layout.WGMMA)
     if block.dtype != destination.dtype:  # No instruction goes straight from FP8 to bfloat16.
         block = block.astype(jnp.float32).astype(destination.dtype)
@@ -92,7 +74,7 @@ def _kernel(
     kv_lens: Any,  # [N]
     shares: Any,  # [N]
     sequences: Any,  # [N]
-    common_lens: Any,  # [N], slots from 0 on that every node of the tile sees
+    common_lens: Any,  # [N], positions from 0 on that every node of the tile sees
     live_rows: Any,  # [N]
     page_table: Any,  # [S, P]
     queries: Any,  # [N, K, rows, D]
@@ -113,9 +95,9 @@ def _kernel(
 ) -> None:
     split, tile, head, warpgroup = (lax.axis_index(name) for name in ("split", "tile", "head", "warpgroup"))
     page_size, head_dim = cache.shape[2], queries.shape[3]
-    warpgroups = masks.shape[2] // _ROWS
+    warpgroups = masks.shape[2] // ROWS
     piece = min(block, page_size)  # slots in one copy
-    my_rows = pl.ds(warpgroup * _ROWS, _ROWS)
+    my_rows = pl.ds(warpgroup * ROWS, ROWS)
     kv_len, share, sequence, common_len = kv_lens[tile], shares[tile], sequences[tile], common_lens[tile]
     start = split * share
     num_blocks = pl.cdiv(jnp.minimum(share, kv_len - start), block)
@@ -163,12 +145,12 @@ def _kernel(
                 pl.when(is_partial)(lambda: _copy_live(own_values, own_values, kv_len - first))
 
             def mask(scores: Array) -> Array:
-                slots = first + _iota(scores.shape, 1)
+                positions = first + _iota(scores.shape, 1)
                 row_words = [_across(word, scores) for word in words]
-                seen = visible(slots, _across(prefix, scores), row_words, has_start=has_start)
+                seen = visible(positions, _across(prefix, scores), row_words, has_start=has_start)
                 return jnp.where(seen, scores, -jnp.inf)
 
-            scores = _scores(tile_queries.at[my_rows], own_keys)
+            scores = wgmma.product(tile_queries.at[my_rows], own_keys)
             meet()  # The second warpgroup gets here as the first ends its softmax, so both are past the last block.
             if warpgroups > 1:
                 pl.when(warpgroup == 1)(lambda: refill(index - 1))
@@ -184,8 +166,8 @@ def _kernel(
                 refill(index)
             return peak, total, weighted
 
-        peak, total = (per_row(jnp.full(_ROWS, value, jnp.float32)) for value in (MASKED, 0))
-        weighted = plgpu.layout_cast(jnp.zeros((_ROWS, head_dim), jnp.float32), plgpu.Layout.WGMMA)
+        peak, total = (per_row(jnp.full(ROWS, value, jnp.float32)) for value in (MASKED, 0))
+        weighted = plgpu.layout_cast(jnp.zeros((ROWS, head_dim), jnp.float32), plgpu.Layout.WGMMA)
         pl.when(warpgroup == 1)(meet)  # It falls half a block behind,
         running = lax.fori_loop(0, num_blocks, absorb_block, (peak, total, weighted))
         if warpgroups > 1:
@@ -201,9 +183,9 @@ def _kernel(
         plgpu.commit_smem()
 
         # Going through shared memory lets us write live rows only: in decode, as few as 8 of the 64.
-        @pl.loop(0, pl.cdiv(jnp.clip(live_rows[tile] - warpgroup * _ROWS, 0, _ROWS), _CHUNK))
+        @pl.loop(0, pl.cdiv(jnp.clip(live_rows[tile] - warpgroup * ROWS, 0, ROWS), TILE_ROWS))
         def copy_rows(chunk: Array) -> None:
-            rows = pl.ds(warpgroup * _ROWS + chunk * _CHUNK, _CHUNK)
+            rows = pl.ds(warpgroup * ROWS + chunk * TILE_ROWS, TILE_ROWS)
             plgpu.copy_smem_to_gmem(staging.at[rows], outs.at[split, tile, head, rows])
 
         plgpu.wait_smem_to_gmem(0)
@@ -212,12 +194,12 @@ def _kernel(
     def attend_share() -> None:
         # The second scope reuses the first's memory, which is free once the warpgroups have met after the last block.
         scoped = functools.partial(pl.run_scoped, collective_axes="warpgroup")
-        ring = _shared((stages, block, head_dim), cache.dtype)
-        buffers = [_shared(outs.shape[3:], queries.dtype), plgpu.SMEM(masks.shape[1:], jnp.int32), ring, ring]
+        ring = wgmma.shared((stages, block, head_dim), cache.dtype)
+        buffers = [wgmma.shared(outs.shape[3:], queries.dtype), plgpu.SMEM(masks.shape[1:], jnp.int32), ring, ring]
         if cache.dtype != queries.dtype:  # wgmma takes its right operand from shared memory, and of the left's width.
-            buffers.append(_shared((2 * warpgroups, block, head_dim), queries.dtype))
+            buffers.append(wgmma.shared((2 * warpgroups, block, head_dim), queries.dtype))
         running = scoped(stream, *buffers)
-        scoped(functools.partial(store, running), _shared(outs.shape[3:], jnp.float32))
+        scoped(functools.partial(store, running), wgmma.shared(outs.shape[3:], jnp.float32))
 
 
 def attend(
@@ -226,7 +208,7 @@ def attend(
     num_tiles, kv_heads, rows, head_dim = packed.shape
     if rows > _MAX_ROWS:
         raise ValueError(f"the hopper kernel takes {_MAX_ROWS} rows a tile, not {rows}")
-    warpgroups, page_size = pl.cdiv(rows, _ROWS), cache.shape[2]
+    warpgroups, page_size = pl.cdiv(rows, ROWS), cache.shape[2]
     ring_bytes = _RING_BYTES if cache.dtype == packed.dtype else _FP8_RING_BYTES
     stages = max(2, warpgroups * ring_bytes // (block * 2 * head_dim * cache.dtype.itemsize))
     prefix, words = row_masks(tiles, group, rows)
@@ -235,7 +217,7 @@ def attend(
     grid = (plan.splits, num_tiles, kv_heads)
     peaks, totals, weighted = plgpu.kernel(
         functools.partial(_kernel, block=block, stages=stages, has_start=tiles.start is not None),
-        out_type=[jax.ShapeDtypeStruct((*grid, warpgroups * _ROWS, *d), jnp.float32) for d in ((), (), (head_dim,))],
+        out_type=[jax.ShapeDtypeStruct((*grid, warpgroups * ROWS, *d), jnp.float32) for d in ((), (), (head_dim,))],
         scratch_types=[
             plgpu.Barrier(num_arrivals=2),
             plgpu.Barrier(num_arrivals=2 * pl.cdiv(block, page_size), num_barriers=stages),
@@ -260,7 +242,7 @@ def attend(
         tiles.filled.sum(axis=1) * group,
         tiles.page_table,
         packed,
-        jnp.pad(jnp.concatenate([prefix[:, None], words], axis=1), ((0, 0), (0, 0), (0, -rows % _ROWS))),
+        jnp.pad(jnp.concatenate([prefix[:, None], words], axis=1), ((0, 0), (0, 0), (0, -rows % ROWS))),
         cache,
     )
     return States(peaks, totals, weighted)

@@ -8,7 +8,7 @@ from kernels_pallas.tree_attention.batch import RaggedBatch
 
 
 def reference_attention(queries: Array, cache: Array, batch: RaggedBatch) -> Array:
-    """`queries [T, H, D]` against `cache [pages, K, page_size, 2 * D]`, computed and returned in float32."""
+    """Attends `queries [T, H, D]` to `cache [pages, K, page_size, 2 * D]`, wholly in float32."""
     num_nodes, heads, head_dim = queries.shape
     kv_heads = cache.shape[1]
     node_ends = jnp.cumsum(batch.node_counts)

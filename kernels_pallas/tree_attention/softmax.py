@@ -11,7 +11,7 @@ Running = tuple[Array, Array, Array]
 
 
 def start(shape: tuple[int, ...]) -> Running:
-    """The state before any key, for queries of this shape."""
+    """Returns the state before any key, for queries of this shape."""
     column = (*shape[:-1], 1)
     return (jnp.full(column, MASKED, jnp.float32), jnp.zeros(column, jnp.float32), jnp.zeros(shape, jnp.float32))
 
@@ -40,5 +40,5 @@ def absorb(running: Running, queries: Array, keys: Array, values: Array, mask: A
 
 
 def finish(total: Array, weighted: Array) -> Array:
-    """Normalises. A row that saw nothing gives zeros."""
+    """Divides by the normaliser. A row that saw nothing gives zeros."""
     return weighted / jnp.where(total == 0.0, 1.0, total)

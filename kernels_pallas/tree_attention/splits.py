@@ -17,14 +17,14 @@ _BUSY_PROGRAMS = 528  # Two rounds, on 132 SMs that hold two programs each.
 
 
 class Plan(NamedTuple):
-    """Split `i` of a tile takes slots `i * share` to `(i + 1) * share`, if the tile has any there."""
+    """Split `i` of a tile takes positions `i * share` to `(i + 1) * share`, if the tile has any there."""
 
     splits: int
     share: Array  # [N], a whole number of blocks
 
 
 def plan(tiles: Tiles, kv_heads: int, page_size: int, block: int) -> Plan:
-    """The grid is static, so it is generous. The step's real lengths decide how much of it has work."""
+    """Splits the tiles. The grid is static and generous, and the step's real lengths decide how much has work."""
     longest = tiles.page_table.shape[1] * page_size
     splits = min(_MAX_SPLITS, -(-longest // _MIN_SHARE_SLOTS), -(-2 * _BUSY_PROGRAMS // (len(tiles.kv_len) * kv_heads)))
     even_share = jnp.maximum(tiles.kv_len.sum() // -(-_BUSY_PROGRAMS // kv_heads), _MIN_SHARE_SLOTS)
@@ -33,7 +33,7 @@ def plan(tiles: Tiles, kv_heads: int, page_size: int, block: int) -> Plan:
 
 
 def locate(tiles: Tiles, plan: Plan, group: int, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """For each of the `T * H` outputs: its row among one split's states, and how many splits have work for it.
+    """Returns, for each of the `T * H` outputs, its row in one split's states and how many splits have work for it.
 
     The states' `shape` is `[splits, N, K, rows]`. A kernel may leave all others unwritten.
     """

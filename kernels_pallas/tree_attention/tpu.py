@@ -100,7 +100,7 @@ def _kernel(
         transfer(jnp.where(last, tile + 1, tile), jnp.where(last, 0, index + 1), 1 - buffer, wait=False)
         transfer(tile, index, buffer, wait=True)
 
-        slots = index * block + lax.broadcasted_iota(jnp.int32, (1, block), 1)
+        positions = index * block + lax.broadcasted_iota(jnp.int32, (1, block), 1)
         live = index * block + lax.broadcasted_iota(jnp.int32, (block, head_dim), 0) < kv_len
 
         def absorb_rows(count: int) -> None:
@@ -114,7 +114,7 @@ def _kernel(
                 # Selecting in float32 works on the generations whose vector unit has no bfloat16.
                 values = jnp.where(live, kv[:, head_dim:].astype(jnp.float32), 0.0).astype(kv.dtype)
                 row_words = [words[word, rows] for word in range(words.shape[0])]
-                mask = visible(slots, prefix[rows], row_words, has_start=has_start)
+                mask = visible(positions, prefix[rows], row_words, has_start=has_start)
                 before = (running[0][head, rows], running[1][head, rows], running[2][head, rows])
                 after = softmax.absorb(before, queries[head, rows], kv[:, :head_dim], values, mask)
                 for ref, value in zip(running, after, strict=True):
@@ -129,7 +129,7 @@ def _kernel(
 
 
 def _divide_table(page_table: Array, block_pages: int) -> tuple[Array, Array]:
-    """The columns for SMEM, and the others, which start at a block and are padded to whole windows."""
+    """Returns the columns for SMEM, and the others, which start at a block and are padded to whole windows."""
     sequences, columns = page_table.shape
     if page_table.size <= _RESIDENT_PAGES:
         return page_table, page_table[:, :0]

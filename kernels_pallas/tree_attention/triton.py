@@ -44,15 +44,15 @@ def _kernel(
         first = start + index * block
         page = page_table[sequence, lax.div(first, page_size)]
         in_page = pl.ds(lax.rem(first, page_size), block)
-        slots = first + jnp.arange(block)
+        positions = first + jnp.arange(block)
         keys = cache[page, head, in_page, pl.ds(0, head_dim)]
-        values, live = cache.at[page, head, in_page, pl.ds(head_dim, head_dim)], slots[:, None] < kv_len
-        if as_bits:  # Every code widens to a finite number, so dead slots need no mask.
+        values, live = cache.at[page, head, in_page, pl.ds(head_dim, head_dim)], positions[:, None] < kv_len
+        if as_bits:  # Every code widens to a finite number, so dead positions need no mask.
             keys, values = (widen_bits(lax.bitcast_convert_type(each, jnp.int8)) for each in (keys, values[...]))
             keys = jnp.where(jnp.abs(keys) > LARGEST, jnp.nan, keys)  # A NaN key must spoil the rows that see it.
         else:
             values = pltriton.load(values, mask=live, other=0.0)
-        mask = visible(slots[None, :], row_prefix, row_words, has_start=has_start)
+        mask = visible(positions[None, :], row_prefix, row_words, has_start=has_start)
         return softmax.absorb(running, tile_queries, keys.astype(queries.dtype), values.astype(queries.dtype), mask)
 
     @pl.when(start < kv_len)
@@ -66,7 +66,7 @@ def _kernel(
 def attend(
     packed: Array, group: int, cache: Array, tiles: Tiles, plan: splits.Plan, block: int, interpret: Any, as_bits: bool
 ) -> States:
-    """`as_bits` widens a cache of FP8 without the instruction for it."""
+    """Returns each share's softmax state. `as_bits` widens a cache of FP8 without the instruction for it."""
     check_reachable(cache)
     num_tiles, kv_heads, rows, head_dim = packed.shape
     prefix, words = row_masks(tiles, group, rows)

@@ -23,10 +23,10 @@ def attend(packed: Array, group: int, cache: Array, tiles: Tiles) -> Array:
             columns = jnp.minimum(index * block_pages + jnp.arange(block_pages), (kv_len - 1) // page_size)
             pages = cache.at[tiles.page_table[tiles.sequence[tile], columns]].get(mode="clip")
             kv = pages.swapaxes(0, 1).reshape(kv_heads, block, 2 * head_dim).astype(packed.dtype)
-            slots = index * block + jnp.arange(block)
-            values = jnp.where(slots[:, None] < kv_len, kv[..., head_dim:], 0)
+            positions = index * block + jnp.arange(block)
+            values = jnp.where(positions[:, None] < kv_len, kv[..., head_dim:], 0)
             mask = visible(
-                slots, prefix[tile][:, None], list(words[tile][..., None]), has_start=tiles.start is not None
+                positions, prefix[tile][:, None], list(words[tile][..., None]), has_start=tiles.start is not None
             )
             return softmax.absorb(running, tile_queries, kv[..., :head_dim], values, mask)
 
