@@ -1,1 +1,1 @@
-"""Internal. `spectre convert`: from a Hugging Face checkpoint to an Orbax one."""
+"""`spectre convert`, which turns a Hugging Face checkpoint into an Orbax one."""

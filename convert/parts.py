@@ -41,7 +41,7 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):
 
 
 def _chunk_shape(name: str, shape: tuple[int, ...]) -> list[int]:
-    """A chunk is the least that can be read. They are cut as tensor parallelism cuts, so a host reads few in vain."""
+    """Cuts a tensor as tensor parallelism would. A chunk is the least that can be read, so a host reads few in vain."""
     bands = -(-math.prod(shape) // _BAND_ELEMENTS)
     by_columns = bands > 1 and name.endswith(("o_proj.weight", "down_proj.weight"))
     return [-(-size // pieces) for size, pieces in zip(shape, (bands, 8 if by_columns else 1), strict=False)]
@@ -54,7 +54,7 @@ def _create(path: Path, tensor: Stored, chunk: list[int]) -> Any:
 
 
 def plan_parts(tensors: Tensors) -> dict[str, Tensors]:
-    """A tensor that is larger than a part gets one to itself."""
+    """Groups the tensors into parts, in order. A tensor that is larger than a part gets one to itself."""
     parts: list[Tensors] = []
     room = 0
     for name, tensor in tensors.items():
@@ -67,7 +67,7 @@ def plan_parts(tensors: Tensors) -> dict[str, Tensors]:
 
 
 def write_part(path: Path, tensors: Tensors) -> None:
-    """`path` appears only when the part is whole."""
+    """Writes one Orbax checkpoint. `path` appears only when it is whole."""
     registry = ocp.type_handlers.create_type_handler_registry((Stored, _StreamingHandler()))
     # Plain files, with a folder for each tensor.
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, type_handler_registry=registry)

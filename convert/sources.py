@@ -1,8 +1,6 @@
-"""The `convert` extra, which only PyTorch files and `--verify` need.
+"""Reads the formats that serving can't: PyTorch `.bin` files, and tokenizers without tokenizer.json.
 
-Reads PyTorch `.bin` files. They are pickles, so torch is told to take tensors only and to run nothing.
-
-Writes tokenizer.json for a source that has none.
+Both need the `convert` extra. PyTorch files are pickles, so torch is told to take tensors only and to run nothing.
 """
 
 import functools
@@ -17,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from spectre_jax.core.errors import InputError, SpectreError, first_line
-from spectre_jax.weights.checkpoint import Checkpoint
+from spectre_jax.weights.checkpoint import CheckpointFiles
 from spectre_jax.weights.stored import Box, Stored, Tensors
 from spectre_jax.weights.tokenizer import Tokenizer
 from spectre_jax.weights.vocabulary import NeedsConversion
@@ -61,7 +59,7 @@ def _load(file: Path) -> Any:
 
 @functools.lru_cache(maxsize=1)
 def _load_whole(file: Path, _: int) -> Any:
-    """The format from before torch 1.6 can't be mapped."""
+    """Loads a file from before torch 1.6, which can't be mapped. The second argument keeps the cache fresh."""
     return _unpickle(file, mmap=False)
 
 
@@ -77,8 +75,10 @@ def _unpickle(file: Path, *, mmap: bool) -> Any:
         raise InputError(f"{file} is cut short or is not a PyTorch file: {first_line(error)}") from error
 
 
-def missing_tokenizer_json(model: Checkpoint) -> str | None:
-    """Returns the text of tokenizer.json, or None if the model has that file. A broken tokenizer is an error."""
+def missing_tokenizer_json(model: CheckpointFiles) -> str | None:
+    """Returns the text of a tokenizer.json that must be written, if any. A broken tokenizer is an error."""
+    if not model.has_tokenizer:
+        return None
     try:
         tokenizer = Tokenizer(model)
     except NeedsConversion:

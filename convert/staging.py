@@ -4,7 +4,7 @@ DST.partial/job     what is being converted; locked while that runs
 DST.partial/new/    becomes DST, by one rename
 DST.partial/old/    the checkpoint that `--overwrite` replaces, from just before that rename
 
-Tells the files that `spectre convert` wrote in a folder from those that someone has put there since.
+Only files that a conversion wrote are ever removed.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ def check_destination(given: str, *, overwrite: bool) -> Path:
 
 
 def _check_only_ours(folder: Path) -> None:
-    if foreign := foreign_files(folder):
+    if foreign := [path for path, is_ours in _entries(folder) if not is_ours]:
         raise InputError(
             f"{folder} holds {foreign[0].relative_to(folder)}, which convert did not write and would be lost with it: "
             "move that away, or name a new folder"
@@ -69,7 +69,7 @@ class Staging:
 
     @contextlib.contextmanager
     def claimed(self, job: str) -> Iterator[None]:
-        """Keeps what an earlier run of the same `job` left in `folder`, and nothing else."""
+        """Locks the staging folder. It keeps what an earlier run of the same `job` left there, and nothing else."""
         marker = self.root / "job"
         if self.root.exists() and not marker.is_file() and (self.root.is_file() or any(self.root.iterdir())):
             raise InputError(f"{self.root} is in the way, and is not from a conversion")
@@ -107,11 +107,11 @@ class Staging:
             _sync(path)  # Or a power cut could keep the rename and lose the data.
         old = self.root / "old"
         if self._destination.exists():
-            remove_own_files(old)
+            _remove_own_files(old)
             self._destination.rename(old)
         self.folder.rename(self._destination)
         _sync(self._destination.parent)
-        remove_own_files(old)
+        _remove_own_files(old)
         if old.exists():
             logger.warning("%s keeps what could not be removed, or was added during the conversion", old)
 
@@ -124,12 +124,8 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def foreign_files(folder: Path) -> list[Path]:
-    return [path for path, is_ours in _entries(folder) if not is_ours]
-
-
-def remove_own_files(folder: Path) -> None:
-    """Removes the folder too, unless it holds something else."""
+def _remove_own_files(folder: Path) -> None:
+    """Removes the files that a conversion wrote, and the folder unless it holds something else."""
     # The manifest goes after the files that it lists, so that an interrupted removal can be taken up again.
     own = sorted((path for path, is_ours in _entries(folder) if is_ours), key=lambda path: path.name == MANIFEST)
     for path in (*own, folder):

@@ -43,7 +43,7 @@ class Comparison:
 
     @classmethod
     def of(cls, ours: np.ndarray, theirs: np.ndarray) -> Self:
-        """From logits `[tokens, vocab]`."""
+        """Compares two arrays of logits, `[tokens, vocab]`."""
         ours_log, theirs_log = (np.asarray(jax.nn.log_softmax(logits)) for logits in (ours, theirs))
         return cls(
             len(ours),
@@ -73,7 +73,7 @@ def check_possible(source: Checkpoint) -> None:
 
 
 def compare(source: Checkpoint, converted: Path) -> Comparison:
-    """Raises SpectreError if they differ by more than rounding, unless this conversion quantized."""
+    """Runs both models. Raises SpectreError if they differ by more than rounding, unless this conversion quantized."""
     result = open_checkpoint(str(converted))
     tokens = Tokenizer(result).encode(TEXT)[: result.config.max_positions]
     model = load_decoder(result, runtime_config_for(_FLOAT32, make_mesh(1)), progress=True)
@@ -87,7 +87,7 @@ def compare(source: Checkpoint, converted: Path) -> Comparison:
 
 
 def _config_for_transformers(source: Checkpoint) -> dict[str, Any]:
-    """It ignores YaRN's `attn_factor`, so it is given the amplitude that results."""
+    """Returns config.json with YaRN's whole amplitude filled in, since `transformers` ignores `attn_factor`."""
     config = dict(source.raw_config)
     for key in ("rope_scaling", "rope_parameters"):
         if (config.get(key) or {}).get("attn_factor"):

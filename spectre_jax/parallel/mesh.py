@@ -22,12 +22,12 @@ def spec(*axes: str | None) -> PartitionSpec:
 
 
 def sharding(mesh: Mesh | AbstractMesh, *axes: str | None) -> NamedSharding:
-    """With no axes, a copy on every device."""
+    """Splits an array by its logical axes. With no axes, every device gets a copy."""
     return NamedSharding(mesh, spec(*axes))
 
 
 def make_mesh(tp_size: int) -> Mesh:
-    """Takes an equal number of devices from each host."""
+    """Builds a mesh with an equal number of devices from each host."""
     devices, hosts = jax.devices(), jax.process_count()
     if len(kinds := {device.device_kind for device in devices}) > 1:
         raise InputError(f"a model's devices must be of one kind, not {' and '.join(sorted(kinds))}")

@@ -16,7 +16,7 @@ _TILE_ROWS = 16  # the fewest that an expert's tokens are padded to
 
 @dataclasses.dataclass(frozen=True)
 class ShardedSizes:
-    """With fewer KV heads than devices each is copied, and the copies share out its query heads."""
+    """With fewer KV heads than devices, each KV head is copied, and its query heads are divided among the copies."""
 
     config: ModelConfig
     copies: int  # of each KV head
@@ -55,7 +55,7 @@ class ShardedSizes:
         return self.kv_heads * self.group
 
     def head_sources(self) -> list[tuple[int, range]]:
-        """For each of our KV heads that isn't padding: the checkpoint's KV head, and the query heads beside it."""
+        """Returns, for each of our KV heads that isn't padding, the checkpoint's KV head and its query heads."""
         group = self.config.num_heads // self.config.num_kv_heads
         return [
             (head, range(head * group, (head + 1) * group)[copy * self.group : (copy + 1) * self.group])
@@ -65,7 +65,7 @@ class ShardedSizes:
 
 
 def choose_ep_size(config: ModelConfig, shards: int, platform: str, asked: int | None, max_running: int) -> int:
-    """Raises InputError if the size `asked` for can't work. With None, the cheapest from 1 request to `max_running`."""
+    """Returns the size `asked` for, or raises InputError. With None, the cheapest for batches up to `max_running`."""
     mixture = config.mixture
     assert mixture
     unit = math.lcm(config.scale_block, _TPU_LANES if platform == "tpu" else _SMALLEST_SIDE)
@@ -86,7 +86,7 @@ def choose_ep_size(config: ModelConfig, shards: int, platform: str, asked: int |
 
 
 def layer_cost(config: ModelConfig, shards: int, ep_size: int, tokens: int) -> float:
-    """The bytes that the busiest device moves in a decode step, over those of one whole expert."""
+    """Estimates the bytes that the busiest device moves in a decode step, in units of one whole expert."""
     mixture = config.mixture
     assert mixture
     experts = busiest_experts(mixture, ep_size, tokens)
@@ -99,7 +99,7 @@ def layer_cost(config: ModelConfig, shards: int, ep_size: int, tokens: int) -> f
 
 @functools.lru_cache(maxsize=4096)
 def busiest_experts(mixture: Mixture, ep_size: int, tokens: int) -> float:
-    """How many experts have a token, in the group where most do. It is the mean, under uniform routing.
+    """Returns the mean number of experts with a token in the busiest group of devices, under uniform routing.
 
     Experts are taken to be chosen independently, which is within 3% even for a single token.
     """

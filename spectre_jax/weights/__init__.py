@@ -1,1 +1,1 @@
-"""Finding a checkpoint, and loading its config, tokenizer and tensors."""
+"""Finding a checkpoint, loading its config, tokenizer and tensors, and replacing a served model's weights."""

@@ -48,13 +48,13 @@ def open_converted(snapshot: Snapshot, manifest: dict[str, Any]) -> Tensors:
 
 
 def array_spec(path: Path) -> dict[str, Any]:
-    """For TensorStore. Every chunk is stored, so that one which is lost is an error, and doesn't read as zeros."""
+    """Returns TensorStore's spec. Every chunk is stored, so that a lost one is an error and doesn't read as zeros."""
     complete = {"store_data_equal_to_fill_value": True, "fill_missing_data_reads": False}
     return {"driver": "zarr", "kvstore": {"driver": "file", "path": f"{path.resolve()}/"}, **complete}
 
 
 def _read_unmoved(snapshot: Snapshot, *arguments: Any) -> np.ndarray:
-    """Chunks are opened by their paths, so the manifest shows whether another folder has taken this one's place."""
+    """Reads, and checks by the manifest that no other folder has taken this one's place. Chunks are opened by path."""
     manifest = [snapshot.folder / MANIFEST]
     snapshot.check(manifest)
     values = _read(*arguments)
@@ -63,7 +63,7 @@ def _read_unmoved(snapshot: Snapshot, *arguments: Any) -> np.ndarray:
 
 
 def _read(path: Path, shape: tuple[int, ...], dtype: str, cache: tensorstore.Context, box: Box) -> np.ndarray:
-    """Through TensorStore, which holds Orbax's arrays: Orbax's own API can't read an arbitrary part of one."""
+    """Reads through TensorStore, which holds Orbax's arrays. Orbax's own API can't read an arbitrary part of one."""
     spec = array_spec(path) | {"recheck_cached_data": False}
     try:
         array = tensorstore.open(spec, read=True, context=cache, shape=shape, dtype=tensorstore.dtype(dtype)).result()

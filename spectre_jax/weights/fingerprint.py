@@ -1,15 +1,12 @@
 """Tells two checkpoints of one shape apart."""
 
-import concurrent.futures
 import hashlib
 import re
 
 import numpy as np
 
 from spectre_jax.weights.checkpoint import Checkpoint
-from spectre_jax.weights.inventory import take_inventory
-from spectre_jax.weights.loader import READERS
-from spectre_jax.weights.stored import Stored, Tensors, bands
+from spectre_jax.weights.stored import Stored, Tensors, bands, reader_pool
 from spectre_jax.weights.text_files import read_text
 
 
@@ -29,9 +26,8 @@ def fingerprint(tensors: Tensors) -> str:
 
 def full_fingerprint(checkpoint: Checkpoint) -> str:
     """Hashes every weight, the configs and the tokenizer. Answer files store this, so it must never change."""
-    tensors, _ = take_inventory(checkpoint.tensors(), checkpoint.stored_config, checkpoint.name)
-    digest = hashlib.sha256()
-    with concurrent.futures.ThreadPoolExecutor(READERS, thread_name_prefix="spectre-load") as pool:
+    tensors, digest = checkpoint.inventory(), hashlib.sha256()
+    with reader_pool() as pool:
         for part in pool.map(_hash_values, (tensors[name] for name in sorted(tensors))):
             digest.update(part)
     for file in sorted(checkpoint.small_files()):

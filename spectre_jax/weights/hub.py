@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def fetch_small_files(repo: str, needed: Sequence[str], wanted: Sequence[str], revision: str | None) -> Path:
-    """Both are patterns. Without the hub, a cache that lacks what is only `wanted` will do."""
+    """Downloads the files that match either list of patterns. Offline, the cache may lack those only `wanted`."""
     with _explaining(repo), disable_progress_bars():
         # A mirror's listing can name a later commit than the one whose files it has, so a file says which that is.
         with contextlib.suppress(errors.RemoteEntryNotFoundError):  # A tokenizer's repository has no config.

@@ -1,26 +1,17 @@
-"""Holds a checkpoint's tensors against its config. Loading and converting both start here.
-
-Checks tensors' values as they are read, so that no weight is read twice.
-"""
+"""Checks a checkpoint's tensors against its config, and their values as they are read."""
 
 import dataclasses
 import functools
 import re
 import threading
 
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from kernels_pallas.grouped_matmul.api import MatmulBackend
-from kernels_pallas.tree_attention.api import Backend
 from spectre_jax.config.model import FOREIGN_ADVICE, ModelConfig
 from spectre_jax.core.errors import InputError
-from spectre_jax.layers.runtime_config import RuntimeConfig
-from spectre_jax.models.decoder import Decoder
-from spectre_jax.parallel.mesh import abstract_mesh
-from spectre_jax.weights.name_map import EMBEDDING, HEAD, parameters
-from spectre_jax.weights.quantized import SCALES, is_projection
+from spectre_jax.parallel.sharded_sizes import ShardedSizes
+from spectre_jax.weights.name_map import SCALES, projection_pattern, table_names, weight_map
 from spectre_jax.weights.stored import Box, Stored, Tensors, bands
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -29,19 +20,19 @@ Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]  # each tensor's s
 
 
 def take_inventory(found: Tensors, config: ModelConfig, model: str) -> tuple[Tensors, bool]:
-    """Exactly the tensors that the model needs, in the order of its layers, and whether its head is its embedding.
+    """Returns exactly the tensors that the model needs, in its layers' order, and whether its embeddings are tied.
 
     A tensor that is missing, misshapen or unknown is an error, so no model ever has an unloaded weight.
     """
     if any(name.endswith(".qweight") for name in found):
         raise InputError(f"{model} holds AWQ or GPTQ weights, which are not supported: {FOREIGN_ADVICE}")
     found = _unstack_experts({name: each for name, each in found.items() if not name.endswith("rotary_emb.inv_freq")})
-    tied = config.tied_embeddings
-    if tied and HEAD in found:
+    tied, (embedding, head) = config.tied_embeddings, table_names(config)
+    if tied and head in found:
         # As in `transformers`: either name may hold both, and a head saved with values of its own is used.
-        tied = _equal(found.setdefault(EMBEDDING, found[HEAD]), found[HEAD])
+        tied = _equal(found.setdefault(embedding, found[head]), found[head])
     if tied:
-        found.pop(HEAD, None)
+        found.pop(head, None)
 
     expected = _expected(dataclasses.replace(config, tied_embeddings=tied))
     check_tensors(found, expected, model)
@@ -49,6 +40,7 @@ def take_inventory(found: Tensors, config: ModelConfig, model: str) -> tuple[Ten
 
 
 def check_tensors(found: Tensors, expected: Expected, model: str) -> None:
+    """Raises InputError, naming the tensor, unless `found` is exactly what is expected."""
     unknown = [name for name in found if name not in expected]
     for name, (shape, dtypes) in expected.items():
         if name not in found:
@@ -72,17 +64,13 @@ def has_bfloat16_matrices(tensors: Tensors) -> bool:
     return matrix_types(tensors) <= {"bfloat16"}
 
 
-def sizing_runtime() -> RuntimeConfig:
-    """For a model that is built only to list its parameters."""
-    return RuntimeConfig(abstract_mesh(1), "cpu", jnp.dtype("float32"), Backend("xla"), MatmulBackend("xla"))
-
-
 def _expected(config: ModelConfig) -> Expected:
-    model = Decoder(dataclasses.replace(config, quantization=None), sizing_runtime())
-    shapes = {piece.name: piece.stored_shape for _, pieces in parameters(model) for piece in pieces}
+    parameters = weight_map(ShardedSizes.of(dataclasses.replace(config, quantization=None), shards=1))
+    shapes = {piece.name: piece.stored_shape for pieces in parameters.values() for piece in pieces}
+    projections = projection_pattern(config)
     expected: Expected = {}
     for name, shape in shapes.items():
-        if config.quantization and is_projection(name):
+        if config.quantization and projections.match(name):
             blocks = tuple(-(-size // block) for size, block in zip(shape, config.quantization.block, strict=True))
             expected |= {name: (shape, (config.quantization.dtype,)), name + SCALES: (blocks, FLOATS)}
         else:
@@ -96,7 +84,7 @@ def _equal(left: Stored, right: Stored) -> bool:
 
 
 def _unstack_experts(found: Tensors) -> Tensors:
-    """`transformers` 5 keeps a layer's experts in two tensors, and can save them that way."""
+    """Gives each expert tensors of its own. `transformers` 5 can save a whole layer's experts as two tensors."""
     unstacked = {}
     for name, stack in found.items():
         match = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
@@ -118,10 +106,10 @@ def _read_expert(stack: Stored, expert: int, first_row: int, box: Box) -> np.nda
 
 
 class Inspection:
-    """Refuses NaN and infinity in whatever is read from `tensors`, and notes where each tensor's zeros begin."""
+    """Views of tensors that refuse NaN and infinity as they are read, so that no weight is read twice."""
 
     def __init__(self, tensors: Tensors, model: str) -> None:
-        # For each tensor that has been read, the row after the last one in which a value was not zero.
+        # For each tensor that has been read, the row from which it is all zeros, or else its length.
         self.filled_rows: dict[str, int] = {}
         self.tensors = {
             name: dataclasses.replace(tensor, read=functools.partial(self._read, name, tensor))

@@ -1,8 +1,6 @@
-"""Loads a checkpoint onto the mesh, one parameter at a time. A host reads only what its own devices hold.
+"""Loads a checkpoint onto the mesh, one parameter at a time.
 
-Reads the shards of a parameter that this host's devices hold. Each stored row is read once, however it is cut.
-
-Lays matrices out for the CPU's matmul kernel, as `kernels_pallas.packed_matmul.api` describes.
+A host reads only the shards that its own devices hold, and reads each stored row once, however it is cut.
 """
 
 import collections
@@ -10,7 +8,6 @@ import concurrent.futures
 import dataclasses
 import logging
 import math
-import os
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,14 +25,12 @@ from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.inventory import Inspection, has_bfloat16_matrices, matrix_types, take_inventory
-from spectre_jax.weights.name_map import Piece, parameters
+from spectre_jax.weights.name_map import Piece, weight_map
 from spectre_jax.weights.quantized import requantize, widened, with_row_scales
 from spectre_jax.weights.snapshot import Stamp
-from spectre_jax.weights.stored import Box, Stored, Tensors, bands
+from spectre_jax.weights.stored import Box, Stored, Tensors, bands, reader_pool
 
 logger = logging.getLogger(__name__)
-
-READERS = min(16, os.cpu_count() or 1)
 
 _ALIGNMENT = 64
 _Bounds = tuple[tuple[int, int], ...]  # of a shard. Unlike slices, they can be a key.
@@ -53,6 +48,17 @@ def load_decoder(checkpoint: Checkpoint, runtime: RuntimeConfig, *, progress: bo
     return model
 
 
+def named_parameters(model: nnx.Module) -> dict[str, nnx.Param]:
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)}
+
+
+def parameters(model: Decoder) -> list[tuple[nnx.Param, list[Piece]]]:
+    """Pairs each of a decoder's parameters with the pieces of stored tensors that fill it."""
+    params, pieces = named_parameters(model), weight_map(model.sharded)
+    assert params.keys() == pieces.keys(), f"the decoder and its weight map differ in {params.keys() ^ pieces.keys()}"
+    return [(param, pieces[path]) for path, param in params.items()]
+
+
 def log_rounding(tensors: Tensors, runtime: RuntimeConfig, name: str) -> None:
     """Warns if the model will hold these tensors' values less exactly than they are stored."""
     is_bfloat16 = runtime.packs_bfloat16 or runtime.dtype.name == "bfloat16"
@@ -62,12 +68,12 @@ def log_rounding(tensors: Tensors, runtime: RuntimeConfig, name: str) -> None:
 
 
 def exact_runtime(runtime: RuntimeConfig, tensors: Tensors) -> RuntimeConfig:
-    """One that rounds nothing, even if the config called the weights bfloat16 and they are not."""
+    """Turns bfloat16 packing off if the matrices are stored in another type, whatever their config says."""
     return runtime if has_bfloat16_matrices(tensors) else dataclasses.replace(runtime, packs_bfloat16=False)
 
 
 def as_parameters(tensors: Tensors, stored: ModelConfig, wanted: ModelConfig, model: Decoder) -> Tensors:
-    """Views of an inventory, quantized or widened as the model holds them. `wanted` is after `--quantization`."""
+    """Returns views that are quantized or widened as the model holds them. `wanted` is after `--quantization`."""
     tensors = requantize(tensors, stored, wanted)
     return with_row_scales(tensors, wanted) if model.config.quantization else widened(tensors, wanted)
 
@@ -75,7 +81,7 @@ def as_parameters(tensors: Tensors, stored: ModelConfig, wanted: ModelConfig, mo
 def fill_parameters(params: list[tuple[nnx.Param, list[Piece]]], tensors: Tensors, *, progress: bool) -> None:
     """Replaces each abstract parameter with an array of its pieces."""
     with (
-        concurrent.futures.ThreadPoolExecutor(READERS, thread_name_prefix="spectre-load") as pool,
+        reader_pool() as pool,
         logs.progress("loading weights", len(params), "tensors", shown=progress) as advance,
     ):
         for param, pieces in params:
@@ -85,7 +91,9 @@ def fill_parameters(params: list[tuple[nnx.Param, list[Piece]]], tensors: Tensor
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
-    files: dict[Path, Stamp]  # Those of a folder. Arrays and hub models have none.
+    """What a model's weights were read from. An update compares with it to notice a half-written checkpoint."""
+
+    files: dict[Path, Stamp]  # empty for arrays and hub models
     filled_rows: dict[str, int]  # as `Inspection` found them
 
 
@@ -111,13 +119,14 @@ class _Overlap(NamedTuple):
 
 
 def own_shard_bytes(array: jax.Array) -> int:
-    """What its `HostShards` take."""
+    """Returns the host memory that an array's `HostShards` take."""
     return len(_own_shards(array)) * math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
 
 
 def read_shards(
     param: nnx.Param, pieces: list[Piece], tensors: Tensors, pool: concurrent.futures.Executor
 ) -> HostShards:
+    """Reads this host's shards of a parameter, and packs them if the CPU's kernel will multiply them."""
     like = param.get_value()
     if not isinstance(param, Packed):
         return HostShards(like.shape, like.sharding, _read_parts(like, pieces, tensors, pool))
@@ -133,7 +142,7 @@ def read_shards(
 def _read_parts(
     like: jax.ShapeDtypeStruct | jax.Array, pieces: list[Piece], tensors: Tensors, pool: concurrent.futures.Executor
 ) -> dict[_Bounds, np.ndarray]:
-    """A file gives whole rows, so the overlaps that lie side by side in a tensor are read together."""
+    """Fills each shard. A file gives whole rows, so overlaps that lie side by side in a tensor are read together."""
     shape = like.sharding.shard_shape(like.shape)
     parts = {bounds: _aligned_zeros(shape, like.dtype) for bounds in _own_shards(like)}
     by_rows = collections.defaultdict[tuple[str, int, int], list[_Overlap]](list)
@@ -178,7 +187,7 @@ def _relative(side: slice, to: slice) -> slice:
 
 
 def _own_shards(like: jax.ShapeDtypeStruct | jax.Array) -> dict[_Bounds, jax.Device]:
-    """Each distinct part that this host holds, and a device that holds it."""
+    """Returns each distinct shard that this host holds, with a device that holds it."""
     boxes = like.sharding.addressable_devices_indices_map(like.shape)
     return {_bounds(box, like.shape): device for device, box in boxes.items()}
 
@@ -189,7 +198,7 @@ def _bounds(box: Box | None, shape: tuple[int, ...]) -> _Bounds:
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """On a CPU, JAX takes over an array that is aligned as its own are, and copies any other."""
+    """Returns zeros that JAX can take over on a CPU. It copies any array that is not aligned as its own are."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
@@ -201,7 +210,7 @@ def _box(low: np.ndarray, high: np.ndarray) -> Box:
 
 
 def pack_into(packed: np.ndarray, matrices: np.ndarray) -> None:
-    """Fills zeroed `packed [E, panels, words, 16]` from bfloat16 or int8 `matrices [E, out, in]`."""
+    """Packs bfloat16 or int8 `matrices [E, out, in]` into zeroed `packed`, as `packed_matmul.api` describes."""
     count, outputs, inputs = matrices.shape
     padding = ((0, 0), (0, -outputs % PANEL), (0, -inputs % (4 // matrices.itemsize)))
     if np.any(padding):

@@ -1,20 +1,21 @@
-"""Which parts of which Hugging Face tensors make up each parameter. Whatever no part covers is padding."""
+"""Says which parts of which Hugging Face tensors make up each parameter. Whatever no part covers is padding.
 
-import dataclasses
+The model's family gives the tensors' names. How they are cut follows from our layers, and is the same for all families.
+"""
+
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from flax import nnx
-
-from spectre_jax.models.decoder import Decoder
+from spectre_jax.config.model import ModelConfig
+from spectre_jax.models.families import family_named
 from spectre_jax.parallel.sharded_sizes import ShardedSizes
-from spectre_jax.weights.quantized import SCALES
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+SCALES = "_scale_inv"  # follows a weight's name, as in Qwen's FP8 releases. Despite the name, it multiplies.
 
 
-@dataclasses.dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """A box cut from a stored tensor, and its place in a parameter, which may have more axes."""
 
     name: str
@@ -31,99 +32,163 @@ class Piece:
         return tuple(order[-len(self.box) :])
 
 
-def parameters(model: Decoder) -> list[tuple[nnx.Param, list[Piece]]]:
-    nodes = nnx.iter_graph(model)
-    return [(node, _pieces([*map(str, path)], model.sharded)) for path, node in nodes if isinstance(node, nnx.Param)]
-
-
-def _pieces(path: list[str], sharded: ShardedSizes) -> list[Piece]:
-    """`path` locates a parameter in the decoder, as in ["blocks", "3", "mlp", "down", "weight"]."""
-    config = sharded.config
-    if path[0] != "blocks":
-        table = (config.vocab_size, config.hidden_size)
-        outside = {"embedding": (EMBEDDING, table), "head": (HEAD, table), "norm": ("model.norm.weight", table[1:])}
-        return [whole(*outside[path[0]])]
-
-    _, layer, *module, kind = path
-    pieces = block_pieces(".".join(module), sharded)
-    if kind == "scales":
-        pieces = [_scales_of(piece, config.scale_block, int(module[0] == "experts")) for piece in pieces]
-    return finish_pieces(pieces, f"model.layers.{layer}.", kind)
-
-
-def finish_pieces(pieces: list[Piece], prefix: str, kind: str) -> list[Piece]:
-    """From pieces named by their module, those of its parameter `kind`: "weight", "bias" or "scales"."""
-    if kind == "bias":
-        # Cut as its matrix's rows are. A matrix that is cut by columns has the same rows in each piece.
-        pieces = list(dict.fromkeys(Piece(p.name, p.stored_shape[:1], p.box[:1], p.corner[:-1]) for p in pieces))
-    suffix = "weight" + SCALES if kind == "scales" else kind
-    return [dataclasses.replace(piece, name=f"{prefix}{piece.name}.{suffix}") for piece in pieces]
-
-
-def _scales_of(piece: Piece, block: int, columns_at: int) -> Piece:
-    """The same cut of the matrix's row scales, which a parameter holds with their columns further forward."""
-    (rows, columns), corner = piece.box, list(piece.corner[:-1])
-    corner.insert(columns_at, piece.corner[-1] // block)
-    shape = (piece.stored_shape[0], piece.stored_shape[1] // block)
-    return Piece(
-        piece.name, shape, (rows, range(columns.start // block, columns.stop // block)), (*corner,), columns_at
-    )
-
-
 def whole(name: str, shape: tuple[int, ...], corner: tuple[int, ...] | None = None) -> Piece:
     return Piece(name, shape, tuple(map(range, shape)), corner or (0,) * len(shape))
 
 
-def block_pieces(module: str, sharded: ShardedSizes) -> list[Piece]:
-    config = sharded.config
-    hidden, width = config.hidden_size, config.intermediate_size
-    if module.startswith("experts."):
-        return list(_expert_pieces(module, sharded))
-    if module in ("attention.qkv", "attention.out"):
-        return list(attention_pieces(module, sharded, hidden))
-    return {
-        "attention_norm": [whole("input_layernorm", (hidden,))],
-        "attention.q_norm": [whole("self_attn.q_norm", (config.head_dim,))],
-        "attention.k_norm": [whole("self_attn.k_norm", (config.head_dim,))],
-        "mlp_norm": [whole("post_attention_layernorm", (hidden,))],
-        "mlp.gate_up": [
-            whole("mlp.gate_proj", (width, hidden), (0, 0, 0)),
-            whole("mlp.up_proj", (width, hidden), (1, 0, 0)),
-        ],
-        "mlp.down": [whole("mlp.down_proj", (hidden, width))],
-    }[module]
-
-
-def attention_pieces(module: str, sharded: ShardedSizes, inputs: int) -> Iterator[Piece]:
-    """`inputs` is the width that queries, keys and values are projected from."""
-    config, size = sharded.config, sharded.config.head_dim
-    hidden, queries, keys = config.hidden_size, config.num_heads * size, config.num_kv_heads * size
+def _heads(sharded: ShardedSizes) -> Iterator[tuple[int, range, range]]:
+    """Yields each of our KV heads, with its rows of the stored queries, and of the stored keys and values."""
+    size = sharded.config.head_dim
     for index, (kv_head, heads) in enumerate(sharded.head_sources()):
-        own_queries, own_keys = (
-            range(heads.start * size, heads.stop * size),
-            range(kv_head * size, (kv_head + 1) * size),
-        )
-        group = sharded.group * size
-        if module == "attention.out":
-            yield Piece("self_attn.o_proj", (hidden, queries), (range(hidden), own_queries), (0, index * group))
-        else:
-            yield Piece("self_attn.q_proj", (queries, inputs), (own_queries, range(inputs)), (index, 0, 0))
-            yield Piece("self_attn.k_proj", (keys, inputs), (own_keys, range(inputs)), (index, group, 0))
-            yield Piece("self_attn.v_proj", (keys, inputs), (own_keys, range(inputs)), (index, group + size, 0))
+        yield index, range(heads.start * size, heads.stop * size), range(kv_head * size, (kv_head + 1) * size)
 
 
-def _expert_pieces(module: str, sharded: ShardedSizes) -> Iterator[Piece]:
-    mixture, hidden, part = sharded.config.mixture, sharded.config.hidden_size, sharded.expert_width
-    assert mixture
-    if module == "experts.router":
-        yield whole("mlp.gate", (mixture.num_experts, hidden))
-        return
-    for expert, cut in itertools.product(range(mixture.num_experts), range(sharded.expert_cuts)):
+def _qkv(sharded: ShardedSizes, query: str, key: str, value: str, inputs: int = 0) -> Iterator[Piece]:
+    """Cuts `[KV heads, queries + key + value, inputs]`. `inputs` is the hidden size unless it is given."""
+    config, size = sharded.config, sharded.config.head_dim
+    inputs, group = inputs or config.hidden_size, sharded.group * size
+    for index, queries, keys in _heads(sharded):
+        yield Piece(query, (config.num_heads * size, inputs), (queries, range(inputs)), (index, 0, 0))
+        for name, row in ((key, group), (value, group + size)):
+            yield Piece(name, (config.num_kv_heads * size, inputs), (keys, range(inputs)), (index, row, 0))
+
+
+def _attention_out(sharded: ShardedSizes, name: str) -> Iterator[Piece]:
+    hidden, size = sharded.config.hidden_size, sharded.config.head_dim
+    shape = (hidden, sharded.config.num_heads * size)
+    for index, queries, _ in _heads(sharded):
+        yield Piece(name, shape, (range(hidden), queries), (0, index * sharded.group * size))
+
+
+def _gate_up(sharded: ShardedSizes, *names: str) -> Iterator[Piece]:
+    for index, name in enumerate(names):
+        yield whole(name, (sharded.config.intermediate_size, sharded.config.hidden_size), (index, 0, 0))
+
+
+def _router(sharded: ShardedSizes, name: str) -> Iterator[Piece]:
+    assert sharded.config.mixture
+    yield whole(name, (sharded.config.mixture.num_experts, sharded.config.hidden_size))
+
+
+def _expert_parts(sharded: ShardedSizes) -> Iterator[tuple[int, range, int]]:
+    """Yields each expert with each device's part of its width, and that part's place in the parameter's stack."""
+    assert sharded.config.mixture
+    for expert, cut in itertools.product(range(sharded.config.mixture.num_experts), range(sharded.expert_cuts)):
         group, index = divmod(expert, sharded.experts_here)
         place = (group * sharded.expert_cuts + cut) * sharded.experts_here + index
-        name, own = f"mlp.experts.{expert}", range(cut * part, (cut + 1) * part)
-        if module == "experts.down":
-            yield Piece(f"{name}.down_proj", (hidden, mixture.width), (range(hidden), own), (place, 0, 0))
-        else:
-            yield Piece(f"{name}.gate_proj", (mixture.width, hidden), (own, range(hidden)), (place, 0, 0))
-            yield Piece(f"{name}.up_proj", (mixture.width, hidden), (own, range(hidden)), (place, part, 0))
+        yield expert, range(cut * sharded.expert_width, (cut + 1) * sharded.expert_width), place
+
+
+def _experts_gate_up(sharded: ShardedSizes, gate: str, up: str) -> Iterator[Piece]:
+    width, hidden = sharded.expert_width * sharded.expert_cuts, sharded.config.hidden_size
+    for expert, part, place in _expert_parts(sharded):
+        for name, row in ((gate, 0), (up, len(part))):
+            yield Piece(name.format(expert=expert), (width, hidden), (part, range(hidden)), (place, row, 0))
+
+
+def _experts_down(sharded: ShardedSizes, name: str) -> Iterator[Piece]:
+    width, hidden = sharded.expert_width * sharded.expert_cuts, sharded.config.hidden_size
+    for expert, part, place in _expert_parts(sharded):
+        yield Piece(name.format(expert=expert), (hidden, width), (range(hidden), part), (place, 0, 0))
+
+
+def _uncut(*sizes: str) -> Callable[[ShardedSizes, str], list[Piece]]:
+    """Returns the cut of a tensor that is copied whole. Its shape is these fields of the config."""
+    return lambda sharded, name: [whole(name, tuple(getattr(sharded.config, size) for size in sizes))]
+
+
+class _Layout(NamedTuple):
+    """How one module of the decoder holds its tensors."""
+
+    cut: Callable[..., Iterator[Piece] | list[Piece]]  # takes the sharded sizes, and then the family's names
+    is_projection: bool = False  # whether a quantized model keeps it in 8 bits
+    bias: str | None = None  # the field of the config that says whether it has one
+
+
+_LAYOUTS = {
+    "embedding": _Layout(_uncut("vocab_size", "hidden_size")),
+    "blocks.attention_norm": _Layout(_uncut("hidden_size")),
+    "blocks.attention.qkv": _Layout(_qkv, is_projection=True, bias="qkv_bias"),
+    "blocks.attention.q_norm": _Layout(_uncut("head_dim")),
+    "blocks.attention.k_norm": _Layout(_uncut("head_dim")),
+    "blocks.attention.out": _Layout(_attention_out, is_projection=True, bias="out_bias"),
+    "blocks.mlp_norm": _Layout(_uncut("hidden_size")),
+    "blocks.mlp.gate_up": _Layout(_gate_up, is_projection=True, bias="mlp_bias"),
+    "blocks.mlp.down": _Layout(_uncut("hidden_size", "intermediate_size"), is_projection=True, bias="mlp_bias"),
+    "blocks.experts.router": _Layout(_router),
+    "blocks.experts.gate_up": _Layout(_experts_gate_up, is_projection=True),
+    "blocks.experts.down": _Layout(_experts_down, is_projection=True),
+    "norm": _Layout(_uncut("hidden_size")),
+    "head": _Layout(_uncut("vocab_size", "hidden_size")),
+}
+
+
+def weight_map(sharded: ShardedSizes) -> dict[str, list[Piece]]:
+    """Returns the pieces of each parameter of a decoder, by its path, such as "blocks.3.mlp.down.weight"."""
+    config, result = sharded.config, {}
+    cuts = {module: module_pieces(module, sharded) for module in _weights(config) if _is_used(module, config)}
+    for path, module, prefix in _modules(config, sorted(cuts)):
+        layout = _LAYOUTS[module]
+        if layout.bias and getattr(config, layout.bias):
+            result[f"{path}.bias"] = finish_pieces(cuts[module], prefix, "bias")
+        result[f"{path}.weight"] = finish_pieces(cuts[module], prefix, "weight")
+        if layout.is_projection and config.quantization:
+            columns_at = int(module.startswith("blocks.experts."))
+            result[f"{path}.scales"] = [_scales_of(p, config.scale_block, columns_at) for p in result[f"{path}.weight"]]
+    return result
+
+
+def module_pieces(module: str, sharded: ShardedSizes, **options: int) -> list[Piece]:
+    """Returns the pieces of a module's weight, named as in its family's table."""
+    return list(_LAYOUTS[module].cut(sharded, *_weights(sharded.config)[module], **options))
+
+
+def finish_pieces(pieces: Sequence[Piece], prefix: str, kind: str) -> list[Piece]:
+    """Turns the result of `module_pieces` into the pieces of the module's "weight" or "bias", with full names."""
+    if kind == "bias":
+        # A bias is cut as its matrix's rows are. A matrix that is cut by columns has the same rows in each piece.
+        pieces = list(dict.fromkeys(Piece(p.name, p.stored_shape[:1], p.box[:1], p.corner[:-1]) for p in pieces))
+    return [Piece(f"{prefix}{name}.{kind}", *rest) for name, *rest in pieces]
+
+
+def table_names(config: ModelConfig) -> tuple[str, str]:
+    """Returns the stored names of the embedding and of the output layer."""
+    return f"{_weights(config)['embedding'][0]}.weight", f"{_weights(config)['head'][0]}.weight"
+
+
+def projection_pattern(config: ModelConfig) -> re.Pattern[str]:
+    """Returns a pattern that matches exactly the stored names of the matrices that can be quantized."""
+    weights = _weights(config)
+    modules = [module for module in weights if module != "blocks" and _LAYOUTS[module].is_projection]
+    names = [f"{weights['blocks'][0]}.{{layer}}.{name}.weight" for module in modules for name in weights[module]]
+    return re.compile("|".join(name.replace(".", r"\.").format(layer=r"\d+", expert=r"\d+") + "$" for name in names))
+
+
+def _weights(config: ModelConfig) -> dict[str, list[str]]:
+    return family_named(config.architecture).weights
+
+
+def _is_used(module: str, config: ModelConfig) -> bool:
+    if module == "head":
+        return not config.tied_embeddings
+    return config.mixture is not None if module.startswith("blocks.experts.") else module != "blocks"
+
+
+def _modules(config: ModelConfig, modules: list[str]) -> Iterator[tuple[str, str, str]]:
+    """Yields the path of each module in a decoder, its key in the tables, and the prefix of its stored names."""
+    (layers,), sparse = _weights(config)["blocks"], config.mixture.layers if config.mixture else ()
+    for layer in range(config.num_layers):
+        absent = "blocks.mlp." if layer in sparse else "blocks.experts."
+        for module in modules:
+            if module.startswith("blocks.") and not module.startswith(absent):
+                yield module.replace("blocks", f"blocks.{layer}", 1), module, f"{layers}.{layer}."
+    yield from ((module, module, "") for module in modules if not module.startswith("blocks."))
+
+
+def _scales_of(piece: Piece, block: int, columns_at: int) -> Piece:
+    """Returns the same cut of the matrix's row scales, which a parameter holds with their columns further forward."""
+    (rows, columns), corner = piece.box, list(piece.corner[:-1])
+    corner.insert(columns_at, piece.corner[-1] // block)
+    shape = (piece.stored_shape[0], piece.stored_shape[1] // block)
+    box = (rows, range(columns.start // block, columns.stop // block))
+    return Piece(piece.name + SCALES, shape, box, tuple(corner), columns_at)

@@ -5,33 +5,27 @@ import functools
 import numpy as np
 
 from spectre_jax.config.model import ModelConfig
+from spectre_jax.weights.name_map import SCALES, projection_pattern
 from spectre_jax.weights.stored import Box, Stored, Tensors, bands
-
-SCALES = "_scale_inv"  # follows a weight's name, as in Qwen's FP8 releases. Despite the name, it multiplies.
-
-
-def is_projection(name: str) -> bool:
-    return name.endswith("_proj.weight")
 
 
 def requantize(tensors: Tensors, stored: ModelConfig, wanted: ModelConfig) -> Tensors:
-    """The tensors of `wanted`, from those of `stored`. The only change that there can be is to int8."""
+    """Returns the tensors as `wanted` quantizes them. If it differs from `stored`, it is int8."""
     if wanted.quantization == stored.quantization:
         return tensors
     result, block = widened(tensors, stored), wanted.scale_block
-    for name, tensor in list(result.items()):
-        if is_projection(name):
-            blocks = (tensor.shape[0], tensor.shape[1] // block)
-            result[name] = Stored(tensor.shape, "int8", functools.partial(_int8_values, tensor, block))
-            result[name + SCALES] = Stored(blocks, "float32", functools.partial(_int8_scales, tensor, block))
+    for name, tensor in _projections(result, stored).items():
+        blocks = (tensor.shape[0], tensor.shape[1] // block)
+        result[name] = Stored(tensor.shape, "int8", functools.partial(_int8_values, tensor, block))
+        result[name + SCALES] = Stored(blocks, "float32", functools.partial(_int8_scales, tensor, block))
     return result
 
 
 def widened(tensors: Tensors, config: ModelConfig) -> Tensors:
-    """The tensors of the same model, were it not quantized."""
+    """Returns the tensors with each quantized matrix multiplied by its scales, and without the scales."""
     result = {name: tensor for name, tensor in tensors.items() if not name.endswith(SCALES)}
-    for name, tensor in tensors.items():
-        if config.quantization and is_projection(name):
+    if config.quantization:
+        for name, tensor in _projections(tensors, config).items():
             scales = _spread(tensors[name + SCALES], config.quantization.block, tensor.shape, 1)
             result[name] = Stored(tensor.shape, "float32", functools.partial(_dequantize, tensor, scales))
     return result
@@ -46,13 +40,17 @@ def with_row_scales(tensors: Tensors, config: ModelConfig) -> Tensors:
     block = config.quantization.block
     return tensors | {
         name + SCALES: _spread(tensors[name + SCALES], block, tensor.shape, config.scale_block)
-        for name, tensor in tensors.items()
-        if is_projection(name)
+        for name, tensor in _projections(tensors, config).items()
     }
 
 
+def _projections(tensors: Tensors, config: ModelConfig) -> Tensors:
+    pattern = projection_pattern(config)
+    return {name: tensor for name, tensor in tensors.items() if pattern.match(name)}
+
+
 def _spread(scales: Stored, block: tuple[int, int], shape: tuple[int, ...], step: int) -> Stored:
-    """The scale of every `step`th column in every row, of a matrix of this shape."""
+    """Returns the scale of every `step`th column in every row, for a matrix of this shape."""
 
     def read(box: Box) -> np.ndarray:
         rows = np.arange(box[0].start, box[0].stop) // block[0]
@@ -68,14 +66,14 @@ def _dequantize(values: Stored, scales: Stored, box: Box) -> np.ndarray:
 
 
 def _blocks_and_scales(tensor: Stored, block: int, box: Box) -> tuple[np.ndarray, np.ndarray]:
-    """`[rows, blocks, block]`, and the scales `[rows, blocks]` that take each block's largest value to 127."""
+    """Returns `[rows, blocks, block]`, and the scales `[rows, blocks]` that take each block's peak to 127."""
     values = tensor.read(box).astype(np.float32)
     blocks = values.reshape(len(values), -1, block)
     return blocks, np.maximum(np.abs(blocks).max(axis=2) / np.float32(127), np.finfo(np.float32).tiny)
 
 
 def _int8_values(tensor: Stored, block: int, box: Box) -> np.ndarray:
-    """The box's columns are whole blocks."""
+    """Rounds a box whose columns are whole blocks."""
     parts = (_blocks_and_scales(tensor, block, band) for band in bands(box))
     rounded = [np.rint(blocks / scales[..., None]).astype(np.int8).reshape(len(blocks), -1) for blocks, scales in parts]
     return np.concatenate(rounded)

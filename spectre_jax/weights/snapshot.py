@@ -17,7 +17,7 @@ SETTLE_SECONDS = 1.0
 
 
 class Stamp(NamedTuple):
-    """Changes when a file is written or replaced. It has no inode number, since FUSE mounts don't keep theirs."""
+    """A file's state, which changes when it is written or replaced. FUSE mounts don't keep inodes, so it has none."""
 
     size: int
     modified_ns: int

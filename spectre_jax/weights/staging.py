@@ -1,16 +1,9 @@
-"""New weights for a model that is serving.
+"""New weights for a model that is serving, from a checkpoint or from arrays in memory.
 
 The devices have no room for a second copy. So the weights are first read, checked and cut into shards in the host's
 memory, while the old ones serve. Nothing about the checkpoint can go wrong after that, and the swap is only transfers.
-
-Remembers what a model's weights were read from, to tell when an update is only partly written.
-
-How much more memory this process can take before the kernel would kill something.
-
-Arrays in memory, such as a trainer's, as the tensors of a checkpoint.
 """
 
-import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -34,23 +27,21 @@ from spectre_jax.weights.fingerprint import fingerprint
 from spectre_jax.weights.inventory import Inspection, take_inventory
 from spectre_jax.weights.loader import (
     PROVENANCE,
-    READERS,
     HostShards,
     Provenance,
     as_parameters,
     log_rounding,
     own_shard_bytes,
+    parameters,
     read_shards,
 )
-from spectre_jax.weights.name_map import EMBEDDING, HEAD, parameters
-from spectre_jax.weights.quantized import SCALES
+from spectre_jax.weights.name_map import SCALES, table_names
 from spectre_jax.weights.snapshot import Stamp
-from spectre_jax.weights.stored import Box, Stored, Tensors
+from spectre_jax.weights.stored import Box, Stored, Tensors, reader_pool
 
 WeightSource = str | Mapping[str, Any]  # a folder or a hub id; or arrays by their checkpoint names
-_ARRAYS = "the mapping of arrays"
 
-# Fewer rows than this may become zeros in a whole checkpoint, as when a dead neuron's weights underflow in FP8.
+# A sound checkpoint may gain fewer rows of zeros than this, as when a dead neuron's weights underflow in FP8.
 _ZERO_ROWS = 8
 
 _MEMINFO = Path("/proc/meminfo")
@@ -61,7 +52,7 @@ _LIMITS = (
     ("memory/memory.limit_in_bytes", "memory/memory.stat", ("total_rss", "total_shmem")),
 )
 
-_KEPT_BYTES = 2 << 30
+_KEPT_BYTES = 2 << 30  # of host copies of arrays
 
 
 @dataclasses.dataclass
@@ -91,63 +82,60 @@ def stage_weights(
     source: WeightSource,
     check_alive: Callable[[], None] = lambda: None,
 ) -> StagedWeights:
-    """`model` was loaded from `served`, and is left as it is. `check_alive` may raise to end the reading early."""
-    checkpoint = _open_checkpoint(source, served, options) if isinstance(source, str) else None
-    tensors, stored = (checkpoint.tensors(), checkpoint.stored_config) if checkpoint else _open_arrays(source, served)
-    name = checkpoint.name if checkpoint else _ARRAYS
+    """Reads and checks new weights for `model`, which was loaded from `served` and is left as it is.
+
+    `check_alive` may raise to end the reading early.
+    """
+    if isinstance(source, str):
+        checkpoint = open_checkpoint(source, dataclasses.replace(options, revision=None))  # That was the first model's.
+        name, stored = source, _matching_config(checkpoint.stored_config, served.config, source)
+        tensors = checkpoint.tensors()
+    else:
+        checkpoint, name, tensors = None, "the mapping of arrays", _open_arrays(source)
+        stored = served.stored_config
+        if not any(key.endswith(SCALES) for key in tensors):
+            stored = dataclasses.replace(stored, quantization=None)
+        stored = _matching_config(stored, served.config, name)
     tensors = _fit_output_layer(tensors, stored, model, name)
     params = parameters(model)
     _check_room([param.get_value() for param, _ in params])
 
     sample, inspection, staged = fingerprint(tensors), Inspection(tensors, name), []
     views = as_parameters(inspection.tensors, stored, served.config, model)
-    with concurrent.futures.ThreadPoolExecutor(READERS, thread_name_prefix="spectre-load") as pool:
+    with reader_pool() as pool:
         for param, pieces in params:
             check_alive()
             staged.append((param, read_shards(param, pieces, views, pool)))
 
     old, new = PROVENANCE[model], Provenance(checkpoint.check_unchanged() if checkpoint else {}, inspection.filled_rows)
-    check_all_replaced(old.files, new.files, name)
-    check_no_new_zeros(old.filled_rows, new.filled_rows, name, served.token_count)
+    _check_all_replaced(old.files, new.files, name)
+    _check_no_new_zeros(old.filled_rows, new.filled_rows, name, served)
     log_rounding(tensors, model.runtime, name)
     return StagedWeights(model, sample, new, staged)
 
 
-def _open_checkpoint(source: str, served: Checkpoint, options: EngineOptions) -> Checkpoint:
-    checkpoint = open_checkpoint(source, dataclasses.replace(options, revision=None))  # That was the first model's.
-    _check_config(checkpoint.stored_config, served.config, source)
-    return checkpoint
-
-
-def _open_arrays(source: object, served: Checkpoint) -> tuple[Tensors, ModelConfig]:
-    """Returns the tensors, and the config that they are stored under."""
-    if not isinstance(source, Mapping):
-        raise InputError(f"weights come from a folder, a hub id or a mapping of arrays, not {type(source).__name__}")
-    tensors, stored = open_arrays(source), served.stored_config
-    if not any(name.endswith(SCALES) for name in tensors):
-        stored = dataclasses.replace(stored, quantization=None)
-    _check_config(stored, served.config, _ARRAYS)
-    return tensors, stored
-
-
-def _check_config(stored: ModelConfig, served: ModelConfig, name: str) -> None:
-    """The compiled programs hold every field. Whether the output layer is tied is for the tensors to say."""
+def _matching_config(stored: ModelConfig, served: ModelConfig, name: str) -> ModelConfig:
+    """Returns the config to read the new weights by. Raises InputError if they would need other compiled programs."""
     if served.quantization not in (stored.quantization, stored.quantized("int8").quantization):
         ours, theirs = (each.quantization or "none" for each in (served, stored))
         raise InputError(f"the quantization of {name} is {theirs}, and that of the served model is {ours}")
+    # The tensors themselves show whether their names are the served family's, and whether the output layer is tied.
+    stored = dataclasses.replace(stored, architecture=served.architecture)
     for field, ours in vars(served).items():
         if field not in ("quantization", "tied_embeddings") and (theirs := getattr(stored, field)) != ours:
             values = "" if field == "rope" else f" ({theirs}, and not {ours})"
             raise InputError(f"{name} differs from the served model in {field}{values}: that takes a restart")
+    return stored
 
 
 def _fit_output_layer(found: Tensors, stored: ModelConfig, model: Decoder, name: str) -> Tensors:
     tensors, tied = take_inventory(found, stored, name)
     if tied == model.config.tied_embeddings:
         return tensors
+    embedding, head = table_names(stored)
     if tied:
-        return tensors | {HEAD: tensors[EMBEDDING]}
-    raise InputError(f"{name} has an {HEAD} of its own, and the served model's is its embedding: that takes a restart")
+        return tensors | {head: tensors[embedding]}
+    raise InputError(f"{name} has an {head} of its own, and the served model's is its embedding: that takes a restart")
 
 
 def _check_room(arrays: list[jax.Array]) -> None:
@@ -159,7 +147,7 @@ def _check_room(arrays: list[jax.Array]) -> None:
         )
 
 
-def check_all_replaced(served: dict[Path, Stamp], new: dict[Path, Stamp], name: str) -> None:
+def _check_all_replaced(served: dict[Path, Stamp], new: dict[Path, Stamp], name: str) -> None:
     """Refuses a folder in which some shards are still the served ones and others have been replaced."""
     # Only the content counts, and a new hard link or permission changes the last field.
     is_same = {file: served[file][:2] == new[file][:2] for file in sorted(new.keys() & served.keys())}
@@ -171,21 +159,21 @@ def check_all_replaced(served: dict[Path, Stamp], new: dict[Path, Stamp], name: 
         )
 
 
-def check_no_new_zeros(served: dict[str, int], new: dict[str, int], name: str, tokens: int) -> None:
-    """Refuses a tensor that has become zeros, or now ends in them. Tables may end in padding, past `tokens` rows."""
+def _check_no_new_zeros(old: dict[str, int], new: dict[str, int], name: str, served: Checkpoint) -> None:
+    """Refuses a tensor that has become zeros, or now ends in them. Both mappings are `Inspection.filled_rows`."""
     for tensor, filled in new.items():
-        before = served.get(tensor, 0)
+        before = old.get(tensor, 0)
         if tensor.endswith(".bias") or filled >= before:  # An earlier checkpoint may have its biases' initial zeros.
             continue
-        if tensor in (EMBEDDING, HEAD):
-            before = min(before, tokens)
+        if tensor in table_names(served.config):  # The rows past the last token are padding.
+            before = min(before, served.token_count)
         if not filled or before - filled >= _ZERO_ROWS:
             where = f"zeros from row {filled} on" if filled else "all zeros"
             raise InputError(f"{tensor} in {name} is {where}, and the served one is not: is its file half written?")
 
 
 def free_host_bytes() -> float:
-    """Infinite where the system doesn't say."""
+    """Returns how much more memory this process can take, or infinity where the system doesn't say."""
     bounds = [math.inf]
     with contextlib.suppress(OSError, KeyError):
         bounds.append(1024 * _counters(_MEMINFO)["MemAvailable"])
@@ -200,8 +188,10 @@ def _counters(file: Path) -> dict[str, int]:
     return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", file.read_text(), re.MULTILINE)}
 
 
-def open_arrays(arrays: Mapping[str, Any]) -> Tensors:
-    """`arrays` has JAX or NumPy arrays, under their Hugging Face names and in those shapes."""
+def _open_arrays(arrays: object) -> Tensors:
+    """Takes a mapping of JAX or NumPy arrays, under their Hugging Face names and in those shapes."""
+    if not isinstance(arrays, Mapping):
+        raise InputError(f"weights come from a folder, a hub id or a mapping of arrays, not {type(arrays).__name__}")
     copies = _HostCopies(arrays)
     for name, array in arrays.items():
         if not isinstance(name, str):
@@ -219,7 +209,7 @@ def open_arrays(arrays: Mapping[str, Any]) -> Tensors:
 
 
 class _HostCopies:
-    """A tensor is read in many parts. Cutting each on the device would compile a program, and take memory there."""
+    """Keeps recent arrays on the host. Each is read in many parts, and cutting one on a device would compile."""
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         self._arrays = arrays

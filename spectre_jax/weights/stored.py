@@ -1,5 +1,6 @@
 """Tensors on disk, under their Hugging Face names. Nothing is read until a part of one is asked for."""
 
+import concurrent.futures
 import dataclasses
 import functools
 import json
@@ -33,6 +34,8 @@ _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
+    """A tensor that is read in parts, when they are needed."""
+
     shape: tuple[int, ...]
     dtype: str  # NumPy's name, or the file's own for one that we never read
     read: Callable[[Box], np.ndarray]
@@ -57,8 +60,15 @@ def bands(box: Box) -> Iterator[Box]:
         yield (slice(start, min(start + step, rows.stop)), *rest)
 
 
+def reader_pool() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(min(16, os.cpu_count() or 1), thread_name_prefix="spectre-load")
+
+
 def open_safetensors(file: Path, snapshot: Snapshot) -> Tensors:
-    """The library is not used: it gives NumPy no FP8, and maps the file, so truncating that would kill the process."""
+    """Lists a file's tensors, and reads none.
+
+    The safetensors library gives NumPy no FP8. It also maps the file, so truncating that would kill the process.
+    """
     with snapshot.reading(file) as stream:
         try:
             entries = _read_header(stream)

@@ -11,7 +11,7 @@ import tokenizers
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.weights import vocabulary
-from spectre_jax.weights.checkpoint import Checkpoint
+from spectre_jax.weights.checkpoint import CheckpointFiles
 from spectre_jax.weights.text_files import read_text
 
 # A byte-level vocabulary spells a visible byte as itself, and the others with the characters from 256 up.
@@ -22,7 +22,7 @@ _LONG = 1024  # tokens, from which it is worth releasing the GIL
 
 
 class Tokenizer:
-    def __init__(self, source: Checkpoint | Path) -> None:
+    def __init__(self, source: CheckpointFiles | Path) -> None:
         folder = source if isinstance(source, Path) else source.folder
         settings = vocabulary.read_settings(folder)
         self._backend = vocabulary.read_backend(folder, settings)
@@ -41,7 +41,7 @@ class Tokenizer:
         templates = _read_templates(folder, settings)
         self.chat_template: str | None = templates.get("default")
         self.tool_template: str | None = templates.get("tool_use")  # takes its place when there are tools
-        if isinstance(source, Checkpoint):
+        if isinstance(source, CheckpointFiles):
             source.snapshot.check(source.small_files())
 
     @property
@@ -66,7 +66,7 @@ class Tokenizer:
         return self._backend.token_to_id(piece)
 
     def token_bytes(self, token: int) -> bytes:
-        """What one token stands for, which may be part of a character. Empty for the embedding's padding."""
+        """Returns a token's bytes, which may be part of a character. They are empty for the embedding's padding."""
         piece = self._backend.id_to_token(token) or ""
         if self._byte_level:
             return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else piece.encode()
@@ -76,17 +76,17 @@ class Tokenizer:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for two tokenizers whose ids mean the same.
+        """A hash that is equal for two tokenizers whose ids mean the same.
 
         Added tokens are left out. Models of one family differ in them, as a base model and its chat model
-        do, and a drafter that misreads a rare marker only guesses worse.
+        do, and a drafter that misreads a rare marker only drafts worse.
         """
         pieces = self._backend.get_vocab(with_added_tokens=False)
         shared = sorted((index, piece) for piece, index in pieces.items() if index not in self._added_in_file)
         return hashlib.sha256(json.dumps(shared).encode()).hexdigest()
 
     def _apply_bos_setting(self, settings: dict[str, Any]) -> None:
-        """`add_bos_token` overrules tokenizer.json, as in SGLang. Only Llama's tokenizer class lets it say no."""
+        """Lets `add_bos_token` overrule tokenizer.json, as in SGLang. Only Llama's tokenizer class can turn it off."""
         wanted, bos = settings.get("add_bos_token"), self.token_id(self.special_tokens.get("bos_token", ""))
         if bos is None or wanted is None or wanted == (bos in self.encode("")):
             return
@@ -98,7 +98,7 @@ class Tokenizer:
 
 
 def _read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
-    """By name. As in `transformers`, files take the place of the templates in tokenizer_config.json."""
+    """Returns the chat templates by name. As in `transformers`, files overrule tokenizer_config.json."""
     files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
     if (default := folder / "chat_template.jinja").exists():
         files["default"] = default

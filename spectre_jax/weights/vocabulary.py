@@ -24,7 +24,10 @@ class NeedsConversion(InputError):
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    """Reads tokenizer_config.json. As in `transformers`, special_tokens_map.json overrules only one of its own age."""
+    """Reads tokenizer_config.json and special_tokens_map.json.
+
+    As in `transformers`, the second overrules the first only if that is in the old format too.
+    """
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     older = {key: value for key, value in read_json(folder / "special_tokens_map.json", optional=True).items() if value}
     if "added_tokens_decoder" not in settings:
@@ -62,7 +65,7 @@ def add_declared_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: d
     held = {token.content: token for token in backend.get_added_tokens_decoder().values()}
 
     declared = _declared_tokens(folder, settings, {token.content for token in special})
-    if "added_tokens_decoder" not in settings:  # Unlike it, added_tokens.json does not overrule tokenizer.json.
+    if "added_tokens_decoder" not in settings:  # added_tokens.json does not overrule tokenizer.json.
         declared = [token for token in declared if token.content not in held]
     new = {token.content: token for token in declared if repr(held.get(token.content)) != repr(token)}
     for token in named:
@@ -76,7 +79,7 @@ def add_declared_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: d
 
 
 def _declared_tokens(folder: Path, settings: dict[str, Any], special: set[str]) -> list[tokenizers.AddedToken]:
-    """Returns them in the order of their ids."""
+    """Returns the added tokens that the tokenizer's other files list, in the order of their ids."""
     try:
         if "added_tokens_decoder" in settings:
             entries = {int(index): entry for index, entry in (settings["added_tokens_decoder"] or {}).items()}

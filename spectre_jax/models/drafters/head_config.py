@@ -6,13 +6,12 @@ h[i] is the target's residual stream as it enters layer i.
 import dataclasses
 from typing import Any, Literal
 
-from spectre_jax.config.model import ModelConfig, architecture
+from spectre_jax.config.model import Json, ModelConfig, architecture
 from spectre_jax.core.errors import InputError, check_int, check_number
+from spectre_jax.models.families import family_named
 
 Algorithm = Literal["EAGLE3", "DFLASH", "DSPARK"]
 MAX_BLOCK_SIZE = 32  # A block's rows see each other through one 32-bit word of the tree mask.
-
-Json = dict[str, Any]
 
 _ARCHITECTURES: dict[str, Algorithm] = {
     "DFlashDraftModel": "DFLASH",  # z-lab and SpecForge
@@ -21,7 +20,7 @@ _ARCHITECTURES: dict[str, Algorithm] = {
     "DSparkDraftModel": "DSPARK",  # SpecForge
     "LlamaForCausalLMEagle3": "EAGLE3",  # SpecForge
     "Eagle3LlamaForCausalLM": "EAGLE3",  # AngelSlim
-    "LlamaForCausalLM": "EAGLE3",  # EAGLE's own files, which only draft_vocab_size tells from a model
+    "LlamaForCausalLM": "EAGLE3",  # EAGLE's own files. Only draft_vocab_size shows that they are heads.
 }
 _SPECULATORS_TYPES: dict[str, Algorithm] = {"dflash": "DFLASH", "dspark": "DSPARK", "eagle3": "EAGLE3"}
 _SPECULATORS_DEFAULTS: dict[Algorithm, Json] = {
@@ -53,7 +52,7 @@ class LayerMask:
 
     causal: bool = False  # within a block
     window: int | None = None  # positions, counting the row's own
-    anchored: bool = False  # Every row sees `window` positions before the block instead, as speculators trains.
+    anchored: bool = False  # whether the window ends at the block's start, as the speculators library trains
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,14 +62,14 @@ class HeadConfig:
     masks: tuple[LayerMask, ...]  # one for each layer
     target_hidden_size: int
     target_num_layers: int | None  # None where the layout doesn't record it
-    taps: tuple[int, ...] | None  # indices of h; None leaves them to the algorithm's default
+    taps: tuple[int, ...] | None  # the indices of h that it reads; None leaves them to the algorithm's default
     draft_vocab_size: int
     own_embedding: bool  # False uses the target's
     own_output_layer: bool
 
     # DFlash and DSpark.
     block_size: int = 0
-    first_row: int = 0  # of a block, that predicts a token: 0 if the anchor's own row does, or else 1
+    first_row: int = 0  # the first of a block's rows to predict a token: the anchor's own (0), or the next (1)
     mask_token_id: int = 0
     embedding_scale: float = 1.0
     output_multiplier: float = 1.0
@@ -87,7 +86,7 @@ class HeadConfig:
 
     @property
     def depth(self) -> int:
-        """Tokens that one block predicts."""
+        """The number of tokens that one block predicts."""
         return self.block_size - self.first_row
 
     @property
@@ -101,7 +100,7 @@ class HeadConfig:
         return self.draft_vocab_size < self.layers.vocab_size
 
     def feature_layers(self, target_layers: int) -> tuple[int, ...]:
-        """The indices of h that the head reads, in a target of this depth."""
+        """Returns the indices of h that the head reads, in a target of this depth."""
         if self.taps is not None:
             return self.taps
         if self.algorithm == "EAGLE3":
@@ -112,7 +111,7 @@ class HeadConfig:
         return tuple(round(1 + i * (target_layers - 4) / (self.num_taps - 1)) + 1 for i in range(self.num_taps))
 
     def with_tables(self, *, embedding: bool, output_layer: bool) -> "HeadConfig":
-        """This head with tables of its own where asked, and wherever the target's would have the wrong shape."""
+        """Returns this config with its own embedding or output layer where asked, or where the target's won't fit."""
         other_width = self.layers.hidden_size != self.target_hidden_size
         return dataclasses.replace(
             self,
@@ -121,6 +120,7 @@ class HeadConfig:
         )
 
     def check_target(self, target: ModelConfig, head_name: str, target_name: str) -> None:
+        """Raises InputError, saying what differs, if the head was trained for a target of other sizes."""
         sizes: list[tuple[str, Any, int]] = [
             ("width (hidden_size)", self.target_hidden_size, target.hidden_size),
             ("depth (num_hidden_layers)", self.target_num_layers, target.num_layers),
@@ -142,6 +142,7 @@ class HeadConfig:
 
     def check_algorithm(self, given: str, head_name: str) -> None:
         # DeepSeek publishes its DFlash heads as DSpark models without the Markov head.
+        """Raises InputError unless `given`, the value of --speculative-algorithm, names this head's kind."""
         also_dflash = self.algorithm == "DSPARK" and self.markov_rank == 0
         if given.upper() != self.algorithm and not (also_dflash and given.upper() == "DFLASH"):
             raise InputError(
@@ -151,7 +152,7 @@ class HeadConfig:
 
 
 def parse_head_config(raw: Json) -> HeadConfig:
-    """Raises InputError, naming the field, for anything that we would compute wrongly."""
+    """Reads a head's config.json. Raises InputError, naming the field, for anything that we would compute wrongly."""
     speculators = "speculators_model_type" in raw
     if speculators:
         algorithm = _algorithm("speculators_model_type", str(raw["speculators_model_type"]), _SPECULATORS_TYPES)
@@ -166,7 +167,7 @@ def parse_head_config(raw: Json) -> HeadConfig:
             raise InputError(f"config.json sets {key} to {settings[key]!r}: {method} is not supported")
 
     layers = _layers(layer, algorithm, speculators=speculators)
-    fields = _eagle3_fields if algorithm == "EAGLE3" else _block_fields
+    is_eagle3 = algorithm == "EAGLE3"
     config = HeadConfig(
         algorithm=algorithm,
         layers=layers,
@@ -176,9 +177,9 @@ def parse_head_config(raw: Json) -> HeadConfig:
         draft_vocab_size=_integer(settings, "draft_vocab_size", layers.vocab_size, high=layers.vocab_size),
         own_embedding=False,
         own_output_layer=False,
-        **fields(settings, layers, algorithm, speculators),
+        **(_eagle3_fields if is_eagle3 else _block_fields)(settings, layers, algorithm, speculators),
     )
-    return config.with_tables(embedding=False, output_layer=algorithm == "EAGLE3")
+    return config.with_tables(embedding=False, output_layer=is_eagle3)
 
 
 def _algorithm(field: str, name: str, known: dict[str, Algorithm]) -> Algorithm:
@@ -188,7 +189,7 @@ def _algorithm(field: str, name: str, known: dict[str, Algorithm]) -> Algorithm:
 
 
 def _layers(layer: Json, algorithm: Algorithm, *, speculators: bool) -> ModelConfig:
-    """A head's config often starts as a copy of its target's, so it can have keys that say nothing of the head."""
+    """Reads the head's own layers. Its config often starts as a copy of the target's, so some keys are ignored."""
     model_type = layer.get("model_type", "qwen3")
     if algorithm == "EAGLE3" and speculators and model_type not in ("llama", "qwen3"):
         raise InputError(f"an EAGLE-3 layer of model_type {model_type!r} is not supported; llama and qwen3 are")
@@ -197,7 +198,7 @@ def _layers(layer: Json, algorithm: Algorithm, *, speculators: bool) -> ModelCon
     kept = {key: value for key, value in _given(layer).items() if key not in dropped}
     if is_qwen3 and model_type != "qwen3":  # Only Qwen3's config has a head size of its own by default.
         kept.setdefault("head_dim", _integer(kept, "hidden_size") // _integer(kept, "num_attention_heads"))
-    return ModelConfig.of_family(kept | {"architectures": ["Qwen3ForCausalLM" if is_qwen3 else "LlamaForCausalLM"]})
+    return family_named("Qwen3ForCausalLM" if is_qwen3 else "LlamaForCausalLM").read_config(kept)
 
 
 def _masks(layer: Json, settings: Json, count: int, *, speculators: bool) -> tuple[LayerMask, ...]:
@@ -280,7 +281,7 @@ def _eagle3_fields(settings: Json, layers: ModelConfig, _: Algorithm, speculator
 
 
 def _taps(settings: Json, key: str, offset: int) -> tuple[int, ...] | None:
-    """Layer ids as indices of h."""
+    """Returns a list of layer ids as indices of h, which are `offset` higher."""
     ids = settings.get(key)
     if ids is None:
         return None

@@ -1,27 +1,34 @@
-"""Holds a draft head's tensors against its config, and loads them."""
+"""Opens a draft head's checkpoint, checks its tensors against its config, and loads them."""
 
 import dataclasses
 from collections.abc import Iterator
+from typing import NoReturn
 
 import numpy as np
 from flax import nnx
 
-from spectre_jax.config.model import ModelConfig
+from kernels_pallas.grouped_matmul.api import MatmulBackend
+from kernels_pallas.tree_attention.api import Backend
+from spectre_jax.config.model import Json, ModelConfig, is_head
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.drafters.block import BlockHead
 from spectre_jax.models.drafters.eagle3 import Eagle3Head
 from spectre_jax.models.drafters.head_config import HeadConfig, parse_head_config
+from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.parallel.sharded_sizes import ShardedSizes
-from spectre_jax.weights import name_map
 from spectre_jax.weights.checkpoint import (
     Checkpoint,
     CheckpointFiles,
+    OpenPytorch,
+    open_model,
     read_manifest,
+    take_snapshot,
 )
-from spectre_jax.weights.inventory import FLOATS, Expected, Inspection, check_tensors, sizing_runtime
-from spectre_jax.weights.loader import exact_runtime, fill_parameters, log_rounding
-from spectre_jax.weights.name_map import Piece, attention_pieces, block_pieces, finish_pieces, whole
+from spectre_jax.weights.inventory import FLOATS, Expected, Inspection, check_tensors
+from spectre_jax.weights.loader import exact_runtime, fill_parameters, log_rounding, named_parameters
+from spectre_jax.weights.name_map import Piece, finish_pieces, module_pieces, table_names, whole
 from spectre_jax.weights.snapshot import Snapshot
 from spectre_jax.weights.stored import Stored, Tensors
 from spectre_jax.weights.text_files import read_json
@@ -33,20 +40,26 @@ EMBEDDING, OUTPUT_LAYER, D2T = "embed_tokens.weight", "lm_head.weight", "d2t"
 # Training needs these, and some checkpoints keep them.
 _UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 _BANDS, _BAND_ROWS = 8, 16  # of a table, compared with the target's
+# Why each of these flags is refused for a head.
+_MODEL_FLAGS = {
+    "--quantization": "a head is never quantized, whatever its target is",
+    "--verify": "transformers cannot run a head",
+    "--json-model-override-args": "edit its config.json",
+}
 
 
 def build_head(config: HeadConfig, target: ModelConfig, runtime: RuntimeConfig) -> Head:
-    """With abstract parameters, which `weights` fills in."""
+    """Builds a head with abstract parameters, which `load_head` fills in."""
     return (Eagle3Head if config.algorithm == "EAGLE3" else BlockHead)(config, target, runtime)
 
 
-def head_parameters(head: Head) -> list[tuple[nnx.Param, list[Piece]]]:
-    nodes = [([*map(str, path)], node) for path, node in nnx.iter_graph(head) if isinstance(node, nnx.Param)]
-    return [(node, _pieces(path, head.config, head.sharded)) for path, node in nodes]
+def _parameters(head: Head) -> list[tuple[nnx.Param, list[Piece]]]:
+    params = named_parameters(head)
+    return [(param, _pieces(path.split("."), head.config, head.sharded)) for path, param in params.items()]
 
 
 def _pieces(path: list[str], config: HeadConfig, sharded: ShardedSizes) -> list[Piece]:
-    """`path` locates a parameter in the head, as in ["blocks", "3", "mlp", "down", "weight"]."""
+    """Returns the pieces of the parameter at `path` in the head, such as ["blocks", "3", "mlp", "down", "weight"]."""
     if path == ["draft_tokens"]:
         return [whole(D2T, (config.draft_vocab_size,))]
     *module, kind = path
@@ -72,24 +85,44 @@ def _pieces(path: list[str], config: HeadConfig, sharded: ShardedSizes) -> list[
     if name in ("attention.q", "attention.kv"):
         pieces = list(_projection_pieces(name, sharded, 2 * hidden if config.algorithm == "EAGLE3" else hidden))
     else:
-        pieces = block_pieces(name, sharded)
+        pieces = module_pieces(f"blocks.{name}", sharded)
     return finish_pieces(pieces, f"layers.{layer}.", kind)
 
 
 def _projection_pieces(module: str, sharded: ShardedSizes, inputs: int) -> Iterator[Piece]:
-    """A decoder's fused matrix, cut after each group's queries."""
+    """Yields the queries, or the keys and values, of a decoder's fused matrix. A head holds them apart."""
     queries = sharded.group * sharded.config.head_dim
-    for piece in attention_pieces("attention.qkv", sharded, inputs):
+    for piece in module_pieces("blocks.attention.qkv", sharded, inputs=inputs):
         kv_head, row, _ = piece.corner
         if (row < queries) == (module == "attention.q"):
-            yield dataclasses.replace(piece, corner=(kv_head, row if row < queries else row - queries, 0))
+            yield piece._replace(corner=(kv_head, row if row < queries else row - queries, 0))
 
 
 @dataclasses.dataclass(frozen=True)
 class HeadCheckpoint(CheckpointFiles):
-    """A head whose config has been accepted. It has no tokenizer, and its weights may not be downloaded yet."""
+    """A draft head whose config has been accepted."""
+
+    has_tokenizer = False
 
     config: HeadConfig
+
+    def inventory(self) -> Tensors:
+        return take_head_inventory(self.tensors(), self.config, self.name)
+
+    def for_conversion(self, open_pytorch: OpenPytorch) -> tuple[Tensors, Json]:
+        tensors = take_head_inventory(self.tensors(open_pytorch), self.config, self.name)
+        return Inspection(tensors, self.name).tensors, self.raw_config
+
+    def as_model(self, flag: str) -> NoReturn:
+        raise InputError(f"{flag} does not apply to {self.name}, which is a draft head: {_MODEL_FLAGS[flag]}")
+
+
+def open_model_or_head(name: str, options: EngineOptions) -> Checkpoint | HeadCheckpoint:
+    """Opens a folder or a hub id as whichever its config describes. Of `options`, a head takes only the revision."""
+    snapshot = take_snapshot(name, options.revision)
+    if is_head(read_json(snapshot.folder / "config.json")):
+        return open_head(name, snapshot)
+    return open_model(name, snapshot, options)
 
 
 def open_head(name: str, snapshot: Snapshot) -> HeadCheckpoint:
@@ -98,12 +131,12 @@ def open_head(name: str, snapshot: Snapshot) -> HeadCheckpoint:
 
 
 def fit_head(head: HeadCheckpoint, target: Checkpoint) -> HeadCheckpoint:
-    """The head with tables of its own only where it stores one that differs from the target's."""
+    """Checks a head against its target, and makes it share each embedding or output layer that is only a copy."""
     head.config.check_target(target.config, head.name, target.name)
-    ours, theirs = take_head_inventory(head.tensors(), head.config, head.name), target.tensors()
-    # Under tied embeddings, either name may hold both.
-    embedding = theirs.get(name_map.EMBEDDING) or theirs.get(name_map.HEAD)
-    output_layer = theirs.get(name_map.HEAD) or embedding
+    ours, theirs = head.inventory(), target.tensors()
+    embedding_name, output_name = table_names(target.config)
+    embedding = theirs.get(embedding_name) or theirs.get(output_name)  # If they are tied, either name may hold both.
+    output_layer = theirs.get(output_name) or embedding
 
     def differs(name: str, original: Stored | None) -> bool:
         return name in ours and not (original and _is_copy(ours[name], original, head.config.mask_token_id))
@@ -115,20 +148,20 @@ def fit_head(head: HeadCheckpoint, target: Checkpoint) -> HeadCheckpoint:
 
 
 def load_head(head: HeadCheckpoint, target: ModelConfig, runtime: RuntimeConfig, *, progress: bool) -> Head:
-    """`head` comes from `fit_head`."""
-    tensors = take_head_inventory(head.tensors(), head.config, head.name)
+    """Loads a head that `fit_head` has returned."""
+    tensors = head.inventory()
     if D2T in tensors:
         tokens = _draft_tokens(tensors[D2T])
         tensors[D2T] = Stored(tokens.shape, tokens.dtype.name, tokens.__getitem__)
     model = build_head(head.config, target, exact_runtime(runtime, tensors))
     log_rounding(tensors, model.runtime, head.name)
-    fill_parameters(head_parameters(model), Inspection(tensors, head.name).tensors, progress=progress)
+    fill_parameters(_parameters(model), Inspection(tensors, head.name).tensors, progress=progress)
     head.check_unchanged()
     return model
 
 
 def take_head_inventory(found: Tensors, config: HeadConfig, name: str) -> Tensors:
-    """The tensors that the head can use, under one spelling. One that is missing, misshapen or unknown is an error."""
+    """Returns the tensors that the head can use, under one spelling. A missing, misshapen or unknown one raises."""
     found = {
         key.removeprefix("logit_head."): tensor  # Early SpecForge files nest the Markov and confidence heads.
         for key, tensor in found.items()
@@ -139,10 +172,9 @@ def take_head_inventory(found: Tensors, config: HeadConfig, name: str) -> Tensor
     # An EAGLE-3 head's output layer is trained with it, so the target's would not do in its place.
     output_layer = OUTPUT_LAYER in found or config.algorithm == "EAGLE3"
     config = config.with_tables(embedding=EMBEDDING in found, output_layer=output_layer)
-    pieces = [
-        piece for _, each in head_parameters(build_head(config, config.layers, sizing_runtime())) for piece in each
-    ]
-    expected: Expected = {piece.name: (piece.stored_shape, FLOATS) for piece in pieces}
+    abstract = RuntimeConfig(abstract_mesh(1), "cpu", np.dtype("float32"), Backend("xla"), MatmulBackend("xla"))
+    params = _parameters(build_head(config, config.layers, abstract))
+    expected: Expected = {piece.name: (piece.stored_shape, FLOATS) for _, pieces in params for piece in pieces}
     if config.reduced_vocab or D2T in found:
         expected[D2T] = ((config.draft_vocab_size,), ("int64", "int32"))
 
@@ -167,7 +199,7 @@ def _check_d2t(d2t: Stored, config: HeadConfig, name: str) -> None:
 
 
 def _is_copy(copy: Stored, original: Stored, mask_token: int) -> bool:
-    """By a sample of rows, which includes the mask token's: a head may have trained that one alone."""
+    """Compares a sample of rows. It includes the mask token's, since a head may have trained that one alone."""
     if copy.shape != original.shape or original.dtype not in FLOATS:
         return False
     rows, columns = copy.whole
