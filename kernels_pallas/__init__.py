@@ -1,1 +1,1 @@
-"""Kernels: a folder for each op, with its API, its reference and a file for each back end."""
+"""Kernels: a folder for each op, with its API, its reference and its back ends."""

@@ -1,14 +1,12 @@
-"""The op's entry point and input checks. Shapes are named in `groups.py`."""
+"""The op's entry points, its input checks and its XLA back end. Shapes are named in `groups.py`."""
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from kernels_pallas.grouped_matmul import xla
 from kernels_pallas.grouped_matmul.backend import MatmulBackend
 from kernels_pallas.grouped_matmul.groups import Groups
-
-__all__ = ["MatmulBackend", "apply_gate", "grouped_matmul", "matmul"]
+from kernels_pallas.products import matmul_transposed
 
 
 def grouped_matmul(
@@ -52,7 +50,7 @@ def grouped_matmul(
 
         outputs = tpu.multiply(tiles, weights, scales, groups, backend.block, backend.interpret)
     else:
-        outputs = xla.multiply(tiles, weights, scales, groups)
+        outputs = _multiply_in_xla(tiles, weights, scales, groups)
     return apply_gate(outputs) if gated else outputs
 
 
@@ -72,3 +70,21 @@ def matmul(inputs: Array, weights: Array, scales: Array, backend: MatmulBackend)
     if not gather:
         inputs = jnp.pad(inputs, ((0, -count % rows), (0, 0)))
     return grouped_matmul(inputs, weights[None], groups, backend, scales[None], gather=gather)[:count]
+
+
+def _multiply_in_xla(inputs: Array, weights: Array, scales: Array | None, groups: Groups) -> Array:
+    """Loops over the live tiles, on any platform. `lax.ragged_dot` would visit every expert."""
+    tiles = inputs.reshape(-1, groups.tile_rows, inputs.shape[1])
+
+    def multiply_tile(tile: Array, outputs: Array) -> Array:
+        matrix = weights[groups.experts[tile]]
+        if scales is not None:
+            per_block = scales[groups.experts[tile]].T[:, :, None]
+            blocks = matrix.reshape(*per_block.shape[:2], -1).astype(jnp.float32)
+            matrix = (blocks * per_block).reshape(matrix.shape).astype(inputs.dtype)
+        # The weights stand on the left, since a CPU matmul repacks its right operand.
+        product = matmul_transposed(matrix, tiles[tile])
+        return outputs.at[tile].set(product.astype(inputs.dtype))
+
+    outputs = jnp.zeros((len(tiles), weights.shape[1], groups.tile_rows), inputs.dtype)
+    return lax.fori_loop(0, groups.num_live, multiply_tile, outputs).swapaxes(1, 2).reshape(len(inputs), -1)

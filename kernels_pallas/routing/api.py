@@ -1,11 +1,11 @@
-"""The op's entry point and input checks. Shapes are named in `grouped_matmul/groups.py`."""
+"""The op's entry point, its input checks and its XLA back end. Shapes are named in `grouped_matmul/groups.py`."""
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from kernels_pallas.grouped_matmul.groups import Groups
+from kernels_pallas.grouped_matmul.groups import Groups, make_groups
 from kernels_pallas.kernel import Kernel
-from kernels_pallas.routing import xla
 from kernels_pallas.routing.sizes import RoutingSizes
 
 
@@ -20,9 +20,18 @@ def route(scores: Array, live: Array, first: Array, sizes: RoutingSizes, kernel:
     if sizes.per_token > scores.shape[1]:
         raise ValueError(f"a token cannot choose {sizes.per_token} of {scores.shape[1]} experts")
     if kernel.name == "xla":
-        return xla.route(scores, live, first, sizes)
+        return _route_in_xla(scores, live, first, sizes)
     if kernel.name != "triton":
         raise ValueError(f"routing has no {kernel.name} kernel")
     from kernels_pallas.routing import triton  # on use, since it is slow to load
 
     return triton.route(scores, live, first, sizes, kernel.interpret)
+
+
+def _route_in_xla(scores: Array, live: Array, first: Array, sizes: RoutingSizes) -> tuple[Groups, Array]:
+    """Routes on any platform. On a GPU this takes a dozen launches."""
+    shares, chosen = lax.top_k(jax.nn.softmax(scores), sizes.per_token)
+    if sizes.normalise:
+        shares /= shares.sum(axis=1, keepdims=True)
+    chosen = jnp.where(live[:, None], chosen - first, -1)
+    return make_groups(chosen, sizes.experts_here, sizes.tile_rows), shares
