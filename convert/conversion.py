@@ -46,8 +46,8 @@ def convert(
         destination = check_destination(given, overwrite=overwrite)
     checkpoint, overrides = open_model_or_head(source, options), parse_overrides(options.json_model_override_args)
     flags = {"--quantization": options.quantization, "--verify": compare, "--json-model-override-args": overrides}
-    for flag in (flag for flag, value in flags.items() if value):
-        checkpoint.as_model(flag)
+    for flag in filter(flags.get, flags):
+        checkpoint.as_model(flag)  # A draft head refuses each of them.
     if checkpoint.manifest is not None:
         raise InputError(f"{source} is a converted checkpoint already; give the Hugging Face one")
     tokenizer_json = missing_tokenizer_json(checkpoint)  # A broken tokenizer is reported now, not after hours.
