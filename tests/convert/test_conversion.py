@@ -33,6 +33,7 @@ from tests.support.checkpoints import (
     write_fp8,
 )
 from tests.support.engines import complete, deploy, prompt
+from tests.support.sweeps import first_and_slow
 
 HEADS = dict(num_attention_heads=8, num_key_value_heads=4)
 FAMILIES = {
@@ -54,19 +55,24 @@ def assert_same_logits(actual, expected, **options):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_saved_once_it_gives_the_tokens_of_transformers_on_1_4_and_8_devices(convert, tmp_path, family):
+@pytest.mark.parametrize("family", first_and_slow(FAMILIES))
+def test_saved_once_it_gives_the_weights_of_its_source_on_1_4_and_8_devices(convert, tmp_path, family):
     source = write_checkpoint(tmp_path / "source", **FAMILIES[family])
-    expected = reference_greedy(source, prompt(9), 12)
     convert(source, tmp_path / "out")
-    shutil.rmtree(source)
     for tp_size in (1, 4, 8):
-        engine = deploy(str(tmp_path / "out"), tp_size=tp_size, max_running_requests=1, chunked_prefill_size=1)
-        with contextlib.closing(engine):
-            (answer,) = complete(engine, [(prompt(9), SamplingParams(temperature=0, max_new_tokens=12))])
-        assert answer.output_ids == expected
+        forward.assert_same_weights(tmp_path / "out", source, tp_size=tp_size)
 
 
+@pytest.mark.slow
+def test_it_serves_the_tokens_of_transformers_without_its_source(convert, target_model, tmp_path):
+    convert(edited_copy(target_model, tmp_path / "source"), tmp_path / "out")
+    shutil.rmtree(tmp_path / "source")
+    with contextlib.closing(deploy(str(tmp_path / "out"), max_running_requests=1, chunked_prefill_size=1)) as engine:
+        (answer,) = complete(engine, [(prompt(9), SamplingParams(temperature=0, max_new_tokens=12))])
+    assert answer.output_ids == reference_greedy(target_model, prompt(9), 12)
+
+
+@pytest.mark.usefixtures("small_parts")
 def test_plain_orbax_restores_every_tensor_bit_for_bit(convert, target_model, tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "_BAND_ELEMENTS", 2500)  # Many chunks, some of them past a tensor's edge.
     source = edited_copy(target_model, tmp_path / "source")
@@ -81,9 +87,10 @@ def test_plain_orbax_restores_every_tensor_bit_for_bit(convert, target_model, tm
         name: tensor.view(torch.uint8).numpy().tobytes() for name, tensor in original.items()
     }
     monkeypatch.setattr(stored, "_BAND_ELEMENTS", 1700)
-    assert_same_logits(tmp_path / "out", source, tp_size=2)
+    forward.assert_same_weights(tmp_path / "out", source, tp_size=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixture", [{}, MOE | dict(num_experts=4, moe_intermediate_size=128)], ids=["dense", "moe"])
 def test_fp8_stays_fp8_and_matches_the_fp8_reader_of_transformers(convert, tmp_path, mixture):
     quantized, exact = write_fp8(tmp_path, hidden_size=256, intermediate_size=384, num_hidden_layers=1, **mixture)
@@ -92,11 +99,11 @@ def test_fp8_stays_fp8_and_matches_the_fp8_reader_of_transformers(convert, tmp_p
     assert_same_logits(tmp_path / "out", exact, tp_size=8, moe_runner_backend="xla")
 
 
+@pytest.mark.slow
 def test_int8_at_conversion_equals_int8_at_loading(convert, moe_model, tmp_path):
     assert largest_difference(convert(moe_model, tmp_path / "out", "--quantization=int8", "--verify")) > 1e-3
     assert '"int8"' in (tmp_path / "out" / "spectre.json").read_text()
-    at_loading = forward.logits(moe_model, prompt(40), quantization="int8")
-    np.testing.assert_array_equal(forward.logits(tmp_path / "out", prompt(40)), at_loading)
+    forward.assert_same_weights(tmp_path / "out", moe_model, quantization="int8")
 
 
 def test_verify_catches_a_wrong_conversion_and_publishes_nothing(convert, target_model, tmp_path, monkeypatch):
@@ -118,6 +125,7 @@ def test_verify_is_refused_before_converting_if_it_cannot_fit(convert, target_mo
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_overrides_and_files_saved_on_windows_carry_over(convert, target_model, tmp_path):
     yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
     source = Path(edited_copy(target_model, tmp_path / "source"))
@@ -140,6 +148,7 @@ def test_overrides_and_files_saved_on_windows_carry_over(convert, target_model, 
     assert_same_logits(tmp_path / "out", by_hand)
 
 
+@pytest.mark.slow
 def test_verify_allows_for_the_attn_factor_that_transformers_ignores(convert, target_model, tmp_path):
     yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256, "attn_factor": 0.878}
     overrides = f"--json-model-override-args={json.dumps({'rope_scaling': yarn})}"
@@ -179,13 +188,14 @@ def as_pytorch(model, folder, shards=1, **save):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, dict(shards=3), dict(_use_new_zipfile_serialization=False)], ids=str)
 def test_pytorch_files_convert(convert, moe_model, tmp_path, layout):
     source = as_pytorch(moe_model, tmp_path / "source", **layout)
     with pytest.raises(SpectreError, match="run `spectre convert`"):
         forward.load(source)
     convert(source, tmp_path / "out")
-    assert_same_logits(tmp_path / "out", moe_model)
+    forward.assert_same_weights(tmp_path / "out", moe_model)
 
 
 def test_no_code_of_a_checkpoint_runs(convert, target_model, tmp_path):
@@ -203,6 +213,7 @@ def test_no_code_of_a_checkpoint_runs(convert, target_model, tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
+@pytest.mark.slow
 def test_a_host_reads_only_its_own_devices_parts(convert, moe_model, tmp_path, monkeypatch):
     convert(moe_model, tmp_path / "out")
     reads, read = [], converted._read

@@ -12,6 +12,7 @@ from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.weights.checkpoint import open_checkpoint
 from tests.support import forward
 from tests.support.heads import write_head
+from tests.support.sweeps import slow
 
 
 def load(folder, target_folder):
@@ -26,7 +27,7 @@ def assert_same_head(actual, expected):
         np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("layout", ["deepspec-dspark", "speculators-dflash"])
+@pytest.mark.parametrize("layout", ["deepspec-dspark", slow("speculators-dflash")])
 def test_a_converted_head_has_its_sources_parameters(convert, target_model, tmp_path, layout):
     source = write_head(tmp_path / "source", target_model, layout)
     convert(source, tmp_path / "out")

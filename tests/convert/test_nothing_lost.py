@@ -14,6 +14,7 @@ from convert import conversion, staging
 from convert.staging import Staging
 from spectre_jax.weights import checkpoint
 from tests.support.checkpoints import edited_copy, write_checkpoint
+from tests.support.sweeps import first_and_slow
 
 # The real command, with small parts, after some sabotage.
 SCRIPT = """
@@ -49,6 +50,8 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.usefixtures("small_parts")
+@pytest.mark.slow
 def test_killed_conversion_resumes_without_writing_a_part_twice(convert, target_model, tmp_path, caplog):
     assert sabotaged('kill_at(parts, "write_part", 3)', target_model, tmp_path / "out").returncode == -signal.SIGKILL
     assert names(tmp_path) == ["out.partial"]
@@ -59,6 +62,8 @@ def test_killed_conversion_resumes_without_writing_a_part_twice(convert, target_
     assert (names(tmp_path), contents(tmp_path / "out")) == (["out"], contents(target_model))
 
 
+@pytest.mark.usefixtures("small_parts")
+@pytest.mark.slow
 def test_parts_of_another_source_are_not_resumed(convert, target_model, draft_model, tmp_path):
     source = edited_copy(target_model, tmp_path / "source")
     sabotaged('kill_at(parts, "write_part", 3)', source, tmp_path / "out")
@@ -66,6 +71,8 @@ def test_parts_of_another_source_are_not_resumed(convert, target_model, draft_mo
     assert contents(tmp_path / "out") == contents(draft_model) != contents(target_model)
 
 
+@pytest.mark.usefixtures("small_parts")
+@pytest.mark.slow
 def test_failed_write_keeps_the_old_checkpoint_and_is_resumed(convert, target_model, draft_model, tmp_path):
     """A limit on file size fails a write in the middle of a part, as a full disk would."""
     convert(target_model, tmp_path / "out")
@@ -78,6 +85,8 @@ def test_failed_write_keeps_the_old_checkpoint_and_is_resumed(convert, target_mo
     assert (names(tmp_path), contents(tmp_path / "out")) == (["out"], contents(draft_model))
 
 
+@pytest.mark.usefixtures("small_parts")
+@pytest.mark.slow
 def test_kill_between_the_renames_of_an_overwrite_loses_neither(convert, target_model, draft_model, tmp_path):
     convert(target_model, tmp_path / "out")
     hook = "from convert import staging\npublish = staging.Staging.publish\n"
@@ -134,6 +143,7 @@ def test_disk_is_checked_before_downloading(convert, hub, tmp_path):
     assert len(hub) == 1
 
 
+@pytest.mark.usefixtures("small_parts")
 def test_only_a_converted_checkpoint_is_replaced_and_only_with_overwrite(convert, target_model, tmp_path):
     convert(target_model, tmp_path / "out")
     assert "--overwrite replaces it" in convert(target_model, tmp_path / "out", status=1)
@@ -145,7 +155,10 @@ def test_only_a_converted_checkpoint_is_replaced_and_only_with_overwrite(convert
 
 
 @pytest.mark.parametrize(
-    "name", ["evals/results.jsonl", "LICENSE-notes", "weights/notes.txt", "weights/00000/lm_head.weight/a", ".git/HEAD"]
+    "name",
+    first_and_slow(
+        ["weights/00000/lm_head.weight/a", "evals/results.jsonl", "LICENSE-notes", "weights/notes.txt", ".git/HEAD"]
+    ),
 )
 def test_overwrite_deletes_nothing_that_convert_did_not_write(convert, target_model, draft_model, tmp_path, name):
     convert(target_model, tmp_path / "out")

@@ -13,6 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from kernels_pallas.grouped_matmul.api import MatmulBackend, grouped_matmul, matmul
 from kernels_pallas.grouped_matmul.groups import make_groups, ungroup
 from kernels_pallas.grouped_matmul.reference import reference_matmul
+from tests.support.sweeps import first_and_slow, slow
 
 BACKENDS = {
     "reference": None,
@@ -59,7 +60,7 @@ def check(backend, shape, *routing):
     np.testing.assert_allclose(actual, expected, atol=TOLERANCE[shape[-1]], rtol=0)
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", first_and_slow(SHAPES), ids=str)
 @pytest.mark.parametrize("name", BACKENDS)
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(elsewhere=st.sampled_from([0, 3, 20, 500]), skew=st.sampled_from([0, 1, 100]), seed=st.integers(0, 2**32))
@@ -67,7 +68,7 @@ def test_back_end_matches_a_numpy_loop_and_drops_no_token(name, shape, elsewhere
     check(BACKENDS[name], shape, elsewhere, skew, seed)
 
 
-@pytest.mark.parametrize(("stored", "shape", "block"), [("float8_e4m3fn", SHAPES[2], 128), ("int8", SHAPES[0], 32)])
+@pytest.mark.parametrize(("stored", "shape", "block"), [slow("float8_e4m3fn", SHAPES[2], 128), ("int8", SHAPES[0], 32)])
 @pytest.mark.parametrize("name", BACKENDS)
 def test_scaled_weights_match_a_numpy_product(name, stored, shape, block):
     inputs, weights, chosen, _ = build(shape, 3, 0, 0)
@@ -93,6 +94,7 @@ def test_only_chosen_experts_get_a_live_tile(elsewhere, skew, seed):
     assert np.asarray(groups.experts)[: int(groups.num_live)].tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("elsewhere", [0, 5000], ids=["busy", "no token for this device"])
 def test_tpu_kernel_has_no_race_and_stays_in_bounds(elsewhere, capfd):
     check(MatmulBackend("tpu", pltpu.InterpretParams(detect_races=True), 128), SHAPES[0], elsewhere, 1, 0)

@@ -18,8 +18,10 @@ from kernels_pallas.grouped_matmul.fp8 import FP8, widen_bits
 from kernels_pallas.grouped_matmul.groups import make_groups, ungroup
 from kernels_pallas.grouped_matmul.reference import reference_matmul, rounded_inputs
 from tests.support.gpu import runs_wgmma, wgmma_fp8_sums
+from tests.support.sweeps import first_and_slow, slow
 from tests.support.triton_races import detecting_races
 
+jitted_groups = jax.jit(make_groups, static_argnums=(1, 2))
 PLAIN = MatmulBackend("triton", True, 32)
 SPLIT = dataclasses.replace(PLAIN, cores=4)  # Three steps of the depth make two uneven splits.
 BACKENDS = {
@@ -49,7 +51,7 @@ class Case:
         self.weights = (rng.normal(size=(2, self.width, depth)) * 30).astype(FP8)
         self.scales = (rng.uniform(0.2, 1, (2, self.blocks, self.width)) / 10 / np.sqrt(depth)).astype(np.float32)
         self.chosen = np.argsort(rng.random((self.tokens, 4)))[:, :2].astype(np.int32)
-        self.groups = make_groups(self.chosen, 2, self.tile_rows)
+        self.groups = jitted_groups(self.chosen, 2, self.tile_rows)
 
     def expected(self, *, rounds, gated, on_wgmma=False):
         blocks = self.inputs.reshape(self.tokens, self.blocks, -1)
@@ -76,22 +78,25 @@ class Case:
         np.testing.assert_allclose(outputs, expected, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("first", [True, False], ids=["gathered and gated", "in tiles"])
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("first", [True, slow(False)], ids=["gathered and gated", "in tiles"])
+@pytest.mark.parametrize("name", first_and_slow(reversed(BACKENDS)))
 def test_triton_kernels_match_numpy(name, first):
     Case().check(BACKENDS[name], first=first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["widening", "FP8 products, split"])
 def test_triton_kernels_have_no_race_and_stay_in_bounds(name):
     with detecting_races():
         Case().check(BACKENDS[name], first=True)
 
 
+@pytest.mark.slow
 def test_tiles_past_the_first_band_are_multiplied():
     Case(tokens=170).check(PLAIN, first=True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not runs_wgmma(), reason="older interpreters of Mosaic GPU have no wgmma")
 @pytest.mark.parametrize(
     ("tile_rows", "blocks", "cores"), [(128, 6, 0), (16, 3, 1)], ids=["ring refilled", "short and split"]
@@ -103,6 +108,7 @@ def test_hopper_kernel_matches_numpy_and_has_no_race(tile_rows, blocks, cores):
     )
 
 
+@pytest.mark.slow
 def test_the_model_of_wgmmas_sums_gives_what_an_h100_gave():
     case = Case(tokens=8, width=128, blocks=3, block=128)
     measured = {(0, 0, 43): -0.151827976, (1, 1, 0): -0.333618283, (1, 1, 1): 0.031569816, (1, 1, 5): -0.004410574}
@@ -110,6 +116,7 @@ def test_the_model_of_wgmmas_sums_gives_what_an_h100_gave():
     assert all(abs(modelled[at] - value) < 1e-7 < 2e-5 < abs(exact[at] - value) for at, value in measured.items())
 
 
+@pytest.mark.slow
 def test_a_tokens_fp8_product_does_not_depend_on_the_size_of_its_step():
     """Otherwise verifying drafts would change the output."""
     case, backend = Case(tokens=130), dataclasses.replace(gpu_candidates(10.0, 2, rounds=True)[0], interpret=True)
@@ -154,7 +161,7 @@ DENSE_SHAPES = {
 }
 
 
-@pytest.mark.parametrize("tokens", [8, 32, 64])
+@pytest.mark.parametrize("tokens", first_and_slow([8, 32, 64]))
 @pytest.mark.parametrize("model", DENSE_SHAPES)
 def test_a_decode_has_two_programs_for_each_sm_in_every_dense_matrix(model, tokens):
     for width, depth in DENSE_SHAPES[model]:
@@ -162,13 +169,14 @@ def test_a_decode_has_two_programs_for_each_sm_in_every_dense_matrix(model, toke
         assert np.prod(grid_of(functools.partial(matmul, backend=DEFAULT), *shapes)) >= 2 * H100_CORES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "live"), [(8, 1), (16, 16), (64, 64)])
 @pytest.mark.parametrize("ep_size", [2, 8])
 def test_a_decode_has_two_live_programs_for_each_sm_in_the_235bs_experts(ep_size, rows, live):
     here, width, rng = 128 // ep_size, 1536 * ep_size // 8, np.random.default_rng(0)
     chosen = np.argsort(rng.random((1000, live, 128)))[..., :8]
     live_tiles = np.mean([len(np.intersect1d(step, range(here))) for step in chosen])
-    groups = make_groups(np.zeros((rows, 8), np.int32), here, 16)
+    groups = jitted_groups(np.zeros((rows, 8), np.int32), here, 16)
     for outputs, depth, first in ((2 * width, 4096, True), (4096, width, False)):
 
         def op(inputs, weights, scales, first=first):

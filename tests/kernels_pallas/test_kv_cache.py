@@ -18,6 +18,7 @@ from kernels_pallas.kv_cache.api import move_kv, rope_and_store
 from kernels_pallas.kv_cache.reference import reference_move, reference_rope_and_store
 from kernels_pallas.kv_cache.rotation import Rotation
 from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles, unpack_rows
+from tests.support.sweeps import first_and_slow, slow
 from tests.support.triton_races import detecting_races
 
 KERNELS = {"reference": None, "xla": XLA, "tpu": Kernel("tpu", True), "triton": Kernel("triton", True)}
@@ -77,7 +78,7 @@ def check_store(kernel, shape, counts, nodes, seed, disorder=0.0):
     np.testing.assert_array_equal(new_cache, cache.astype(float))  # Every other slot is as it was.
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", first_and_slow(SHAPES), ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 @settings(max_examples=12, deadline=None, derandomize=True)
 @given(
@@ -89,6 +90,7 @@ def test_queries_and_stored_kv_match_numpy(name, shape, counts, disorder, seed):
     check_store(KERNELS[name], shape, counts, 70, seed, disorder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dma", ["eager", "on_wait"])
 def test_tpu_kernel_has_no_race_when_a_blocks_runs_span_turns_and_calls(dma, monkeypatch, capfd):
     monkeypatch.setattr(tpu, "_MOST_RUNS_AT_ONCE", 3)
@@ -105,13 +107,14 @@ def test_every_bfloat16_rounds_to_the_fp8_that_numpy_gives():
     np.testing.assert_array_equal(narrow_to_bits(values), values.clip(-448, 448).astype(FP8).view(np.int8))
 
 
+@pytest.mark.slow
 def test_triton_kernel_has_no_race():
     with detecting_races():
         check_store(Kernel("triton"), SHAPES[0], [5, 0, 2], 8, seed=0, disorder=0.2)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
-@pytest.mark.parametrize("name", [*KERNELS, "triton, detecting races"])
+@pytest.mark.parametrize("dtype", ["bfloat16", slow("float8_e4m3fn")])
+@pytest.mark.parametrize("name", [*KERNELS, slow("triton, detecting races")])
 def test_moves_that_overlap_read_before_they_write_and_touch_nothing_else(name, dtype):
     rng, kernel = np.random.default_rng(0), KERNELS.get(name, Kernel("triton"))
     caches = list(rng.normal(size=(9 if kernel == KERNELS["triton"] else 2, 3, 2, 32, 16)).astype(jnp.dtype(dtype)))

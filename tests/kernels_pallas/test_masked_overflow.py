@@ -14,6 +14,7 @@ from kernels_pallas.kv_cache.rotation import Rotation
 from kernels_pallas.tree_attention.api import Backend, attend_packed
 from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles
 from tests.support.gpu import runs_wgmma
+from tests.support.sweeps import first_and_slow, slow
 
 TRITON = Kernel("triton", True)
 BACKENDS = {
@@ -35,8 +36,8 @@ def store_and_attend(backend, kernel, kv_dtype, qkv):
     return attend_packed(packed, 2, cache, tiles, backend, kernel if kernel == TRITON else XLA)
 
 
-@pytest.mark.parametrize("kv_dtype", ["bfloat16", "float8_e4m3fn"])
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("kv_dtype", ["float8_e4m3fn", slow("bfloat16")])
+@pytest.mark.parametrize("name", first_and_slow(BACKENDS))
 def test_only_the_nodes_that_see_the_slot_are_spoiled(name, kv_dtype):
     backend, kernel = BACKENDS[name]
     if name == "hopper":

@@ -38,6 +38,7 @@ def assert_product(actual, inputs, matrix):
     assert errors.max() < 4 * np.finfo(np.float32).eps
 
 
+@pytest.mark.slow
 @on_each_instruction_set
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(

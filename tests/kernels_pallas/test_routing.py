@@ -12,6 +12,7 @@ from kernels_pallas.routing import triton
 from kernels_pallas.routing.api import route
 from kernels_pallas.routing.reference import reference_routing
 from kernels_pallas.routing.sizes import RoutingSizes
+from tests.support.sweeps import slow
 from tests.support.triton_races import detecting_races
 
 BACKENDS = {
@@ -55,7 +56,7 @@ def check(run, scores, live, first, sizes):
     np.testing.assert_array_equal(groups.rows, rows)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [name if name.startswith("odd") else slow(name) for name in SHAPES])
 @pytest.mark.parametrize("name", BACKENDS)
 def test_back_end_matches_a_numpy_loop(name, shape):
     (tokens, experts, sizes), run = SHAPES[shape], jax.jit(BACKENDS[name], static_argnums=3)
@@ -64,6 +65,7 @@ def test_back_end_matches_a_numpy_loop(name, shape):
             check(run, *build(tokens, experts, skew, seed), first, sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [13, 70], ids=["one launch", "two"])
 def test_triton_kernels_have_no_race_and_write_every_output(tokens, monkeypatch):
     monkeypatch.setattr(triton, "_GROUP_TOKENS", 64)

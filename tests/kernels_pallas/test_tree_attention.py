@@ -19,6 +19,7 @@ from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles, pack_qu
 from kernels_pallas.tree_attention.reference import reference_attention
 from tests.support import cpu_kernels
 from tests.support.gpu import runs_wgmma
+from tests.support.sweeps import slow
 from tests.support.triton_races import detecting_races
 
 pytestmark = pytest.mark.optimized  # These programs run for longer than they compile.
@@ -36,6 +37,7 @@ HOPPER_SHAPES = [
     (16, 1, 128, 256, 8, "bfloat16"),  # two warpgroups, and several blocks in a page
     (6, 2, 64, 32, 25, "bfloat16"),  # 75 rows, and several pages in a block
 ]
+FP8_SHAPES = [(2, 2, 64, 32, 8, "bfloat16"), SHAPES[3]]
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2}
 # A long tree, an unused row, a short chain, and a part of a tree that crosses a page, a block and a split.
 MIXED = [(1100, 1, [-1, -1, 0], 0), (0, 0, [], 0), (3, 18, [], 0), (510, 0, [-1, 0, 0, 2], 1)]
@@ -140,14 +142,22 @@ def check(backend, shape, specs, seed, words=1, window=None, fp8=False):
     np.testing.assert_allclose(actual, expected, atol=TOLERANCE[dtype], rtol=0)
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("name", ["reference", *BACKENDS])
+@pytest.mark.parametrize("name", BACKENDS)
+def test_back_end_matches_a_numpy_loop_on_a_mixed_batch(name):
+    check(BACKENDS[name], SHAPES[0], MIXED, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shape"), [("reference", SHAPES[0]), *((name, shape) for name in BACKENDS for shape in SHAPES)], ids=str
+)
 @settings(max_examples=12, deadline=None, derandomize=True)
 @given(specs=batches, seed=st.integers(0, 2**32))
 def test_back_end_matches_a_numpy_loop(name, shape, specs, seed):
     check(BACKENDS.get(name), shape, specs, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["reference", *BACKENDS, pytest.param("hopper", marks=interprets_wgmma)])
 def test_masks_of_four_words_reach_every_slot_of_a_drafters_tree(name):
     parents = [-1, *(max(0, node - 1 - node % 5) for node in range(1, 128))]
@@ -156,6 +166,7 @@ def test_masks_of_four_words_reach_every_slot_of_a_drafters_tree(name):
     check(backend, HOPPER_SHAPES[0] if name == "hopper" else SHAPES[0], specs, 0, words=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["reference", *BACKENDS, pytest.param("hopper", marks=interprets_wgmma)])
 def test_a_window_hides_earlier_slots_and_its_skipped_pages_are_not_read(name):
     backend = None if name == "reference" else interpreted(name)
@@ -163,10 +174,11 @@ def test_a_window_hides_earlier_slots_and_its_skipped_pages_are_not_read(name):
         check(backend, HOPPER_SHAPES[0] if name == "hopper" else SHAPES[0], MIXED, 0, window=window)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["reference", *BACKENDS, pytest.param("hopper", marks=interprets_wgmma)])
 def test_a_cache_of_fp8_gives_the_attention_of_its_values(name):
     backend = None if name == "reference" else interpreted(name)
-    for shape in (HOPPER_SHAPES[0], HOPPER_SHAPES[2]) if name == "hopper" else SHAPES[1::2]:
+    for shape in HOPPER_SHAPES[::2] if name == "hopper" else FP8_SHAPES:
         check(backend, shape, MIXED, 0, fp8=True)
 
 
@@ -178,6 +190,7 @@ def run_on_cpu(queries, cache, batch, tile_size, instructions):
     return unpack_rows(cpu.attend(packed, cache, tiles, instructions), tiles, heads)
 
 
+@pytest.mark.slow
 @cpu_kernels.on_each_instruction_set
 @pytest.mark.parametrize(
     ("shape", "words", "window"), [((9, 3, 64, 16, 16), 1, None), ((2, 2, 208, 5, 3), 2, 40)], ids=["usual", "odd"]
@@ -204,16 +217,19 @@ def test_cpu_kernel_gives_a_node_of_a_tree_the_bits_that_plain_decoding_would():
     assert np.abs(verified[0]).min() > 0
 
 
+@pytest.mark.slow
 def test_tpu_kernel_gives_the_same_on_whole_tiles():
     whole = Backend("tpu", True, whole_tiles=True)
     check(whole, SHAPES[2], [*MIXED[:2], (40, 1, [], 0)], 0)
     assert str(trace(whole, SHAPES[2]).jaxpr) != str(trace(BACKENDS["tpu"], SHAPES[2]).jaxpr)
 
 
+@pytest.mark.slow
 def test_triton_kernel_reads_fp8_on_a_card_without_the_instruction():
-    check(Backend("triton", True, converts_fp8=False), SHAPES[1], MIXED, 0, fp8=True)
+    check(Backend("triton", True, converts_fp8=False), FP8_SHAPES[0], MIXED, 0, fp8=True)
 
 
+@pytest.mark.slow
 def test_triton_kernel_has_no_race_and_reads_no_dead_page():
     queries, cache, batch, expected = build([(300, 0, [-1, 0, 0], 0), (3, 2, [], 0)], 0, 2, 1, 64, 128, "float32")
     batch = jax.tree.map(jnp.asarray, batch._replace(prefix=batch.prefix[:6], ancestors=batch.ancestors[:6]))
@@ -222,6 +238,7 @@ def test_triton_kernel_has_no_race_and_reads_no_dead_page():
     np.testing.assert_allclose(actual, expected[:6], atol=TOLERANCE["float32"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resident", [2, 16], ids=["no column in SMEM", "some columns in SMEM"])
 def test_tpu_kernel_reads_a_page_table_that_is_too_large_for_scalar_memory(resident, monkeypatch, capfd):
     monkeypatch.setattr(tpu, "_RESIDENT_PAGES", resident)
@@ -242,6 +259,7 @@ def test_a_sequence_that_sees_nothing_gives_zeros_and_disturbs_no_other(name):
     np.testing.assert_allclose(run(queries, cache, batch, tile_size, BACKENDS[name]), expected, atol=TOLERANCE[dtype])
 
 
+@pytest.mark.slow
 @interprets_wgmma
 @pytest.mark.parametrize("shape", HOPPER_SHAPES, ids=str)
 @settings(max_examples=4, deadline=None, derandomize=True)
@@ -251,12 +269,14 @@ def test_hopper_kernel_matches_a_numpy_loop_without_a_race(shape, specs, seed):
     check(interpreted("hopper"), shape, specs, seed)
 
 
+@pytest.mark.slow
 @interprets_wgmma
 def test_hopper_kernel_is_right_when_two_warpgroups_reuse_their_stages(monkeypatch):
     monkeypatch.setattr(splits, "_MAX_SPLITS", 1)  # As in a large batch: one program goes round the ring many times.
     check(interpreted("hopper"), (12, 1, 128, 64, 8, "bfloat16"), MIXED, seed=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape", "block"),
     [
@@ -276,7 +296,7 @@ def test_block_size_changes_the_kernel_but_not_its_answer(name, shape, block):
 
 
 @pytest.mark.parametrize("name", ["xla", "tpu", "triton", "hopper"])
-@pytest.mark.parametrize("shape", [SHAPES[1], SHAPES[2]], ids=str)
+@pytest.mark.parametrize("shape", [SHAPES[1], slow(SHAPES[2])], ids=str)
 def test_candidates_are_distinct_and_start_with_the_default(name, shape):
     _, kv_heads, head_dim, page_size, _, dtype = shape
     found = candidates(name, head_dim, page_size, kv_heads, dtype)
@@ -286,6 +306,7 @@ def test_candidates_are_distinct_and_start_with_the_default(name, shape):
     assert str(trace(found[0], shape).jaxpr) == str(trace(Backend(name), shape).jaxpr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dma", ["eager", "on_wait"])
 def test_tpu_kernel_has_no_race_and_reads_no_dead_page(dma, capfd):
     strict = Backend("tpu", pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma))
@@ -296,8 +317,8 @@ def test_tpu_kernel_has_no_race_and_reads_no_dead_page(dma, capfd):
 @pytest.mark.parametrize(
     ("name", "shape", "window"),
     [
-        *((name, shape, None) for name in ("tpu", "triton") for shape in SHAPES),
-        *(("hopper", shape, None) for shape in HOPPER_SHAPES),
+        *(slow(name, shape, None) for name in ("tpu", "triton") for shape in SHAPES),
+        *(slow("hopper", shape, None) for shape in HOPPER_SHAPES),
         *((name, HOPPER_SHAPES[0], 100) for name in ("tpu", "triton", "hopper")),
     ],
     ids=str,

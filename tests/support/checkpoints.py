@@ -14,6 +14,7 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 EOS = 256
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}[assistant]"
 SIZES = dict(
     vocab_size=264,

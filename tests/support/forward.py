@@ -1,5 +1,6 @@
 """A decoder's logits for a prompt, outside the engine."""
 
+import jax
 import numpy as np
 
 from spectre_jax.config.options import EngineOptions
@@ -21,3 +22,10 @@ def load(name, **options):
 
 def logits(name, tokens, **options):
     return np.asarray(prompt_logits(load(name, **options), np.array(tokens)))
+
+
+def assert_same_weights(name, expected, **options):
+    """Two checkpoints load as the same parameters, to the bit. Unlike comparing logits, this compiles nothing."""
+    ours, theirs = (jax.tree.leaves(load(each, **options)) for each in (name, expected))
+    for found, wanted in zip(ours, theirs, strict=True):
+        np.testing.assert_array_equal(found, wanted)

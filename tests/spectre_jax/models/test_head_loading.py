@@ -135,3 +135,10 @@ def test_a_missing_misshapen_or_unknown_tensor_is_named(target_model, tmp_path, 
     folder = edit_tensors(write_head(tmp_path, target_model, "specforge-eagle3"), edit)
     with pytest.raises(InputError, match=message):
         fitted(folder, target_model)
+
+
+def test_inventory_of_a_model_or_a_head_has_just_the_tensors_that_are_used(target_model, tmp_path):
+    model, head = open_draft(target_model), open_draft(write_head(tmp_path, target_model, "angelslim-eagle3"))
+    assert model.inventory().keys() == model.tensors().keys()
+    stored = {name.replace("midlayer.", "layers.0.") for name in head.tensors()}
+    assert stored - head.inventory().keys() == {"t2d"}

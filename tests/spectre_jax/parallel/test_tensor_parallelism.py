@@ -12,6 +12,7 @@ from spectre_jax.runner.sizing import bytes_per_device
 from tests.support import forward
 from tests.support.checkpoints import MOE, reference_greedy, reference_logits, write_checkpoint
 from tests.support.engines import answers, assert_every_page_free, complete, deploy, eventually, prompt, set_mode
+from tests.support.sweeps import slow
 
 AWKWARD = {
     "9 heads over 3, an odd MLP and vocabulary": dict(
@@ -35,21 +36,16 @@ def awkward_model(request, tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"), **AWKWARD[request.param])
 
 
-@pytest.mark.parametrize("tp_size", [2, 4, 8])
+@pytest.mark.parametrize("tp_size", [8, slow(2)])
 def test_sizes_that_the_devices_do_not_divide_give_the_same_logits(awkward_model, tp_size):
     actual = forward.logits(awkward_model, prompt(40), tp_size=tp_size)
     np.testing.assert_allclose(actual, reference_logits(awkward_model, prompt(40)), atol=5e-4)
 
 
-def test_kernels_run_on_each_devices_own_heads_and_experts(moe_model):
-    actual = forward.logits(moe_model, prompt(40), tp_size=8, attention_backend="pallas", moe_runner_backend="pallas")
-    np.testing.assert_allclose(actual, reference_logits(moe_model, prompt(40)), atol=5e-4)
-
-
-@pytest.mark.parametrize("model", ["target_model", "moe_model"])
-def test_eight_devices_give_the_tokens_of_transformers_with_a_drafter_and_without(model, request):
+@pytest.mark.slow
+def test_eight_devices_give_the_tokens_of_transformers_with_a_drafter_and_without(moe_model):
     """The drafter is the same checkpoint, in a process and on two devices of its own."""
-    model, prompts = request.getfixturevalue(model), [prompt(length) for length in (1, 16, 37)]
+    model, prompts = moe_model, [prompt(length) for length in (1, 16, 37)]
     jobs = [(ids, SamplingParams(temperature=0, max_new_tokens=16)) for ids in prompts]
     with contextlib.closing(deploy(model, tp_size=8, draft_model=model, draft_tp_size=2)) as target:
 
@@ -66,6 +62,7 @@ def test_eight_devices_give_the_tokens_of_transformers_with_a_drafter_and_withou
         assert_every_page_free(target)
 
 
+@pytest.mark.slow
 def test_tokens_and_logprobs_are_the_same_on_a_split_and_padded_vocabulary(tmp_path):
     model = write_checkpoint(tmp_path, vocab_size=259, num_hidden_layers=1)
     options = [

@@ -30,15 +30,9 @@ from tests.support.checkpoints import reference_greedy, write_checkpoint, write_
 from tests.support.engines import deploy, prompt
 from tests.support.heads import write_head
 from tests.support.http import serving
+from tests.support.sweeps import slow
 
 FILE, OPTIONS = "model.safetensors", EngineOptions()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _no_settling():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(snapshot, "SETTLE_SECONDS", 0)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +101,7 @@ def midway(change):
         yield
 
 
+@pytest.mark.slow
 def test_200_raced_updates_each_serve_exactly_one_checkpoint_or_get_a_400(layouts, target_model, tmp_path):
     pair, draw = layouts["single"], random.Random(0)
     weights = [values(forward.load(each)) for each in pair]
@@ -129,8 +124,8 @@ def test_200_raced_updates_each_serve_exactly_one_checkpoint_or_get_a_400(layout
 
     outcomes, served, seconds = collections.Counter(), 0, 0.0
     with (
-        contextlib.closing(deploy(target_model)) as deployment,
-        serving(deployment) as client,
+        contextlib.closing(deploy(target_model)) as engine,
+        serving(engine) as client,
         concurrent.futures.ThreadPoolExecutor(1) as writer,
     ):
         for number in range(200):
@@ -139,10 +134,10 @@ def test_200_raced_updates_each_serve_exactly_one_checkpoint_or_get_a_400(layout
             writing, start = writer.submit(write, path, number % 2, kind, draw.random() * seconds), time.monotonic()
             answer = client.http.post("/update_weights_from_disk", json={"model_path": str(path)})
             if answer.status_code == 200:
-                seconds, served = time.monotonic() - start, weights.index(values(deployment.model))
+                seconds, served = time.monotonic() - start, weights.index(values(engine.model))
                 outcomes[served] += 1
             else:
-                assert (answer.status_code, values(deployment.model)) == (400, weights[served])
+                assert (answer.status_code, values(engine.model)) == (400, weights[served])
                 outcomes["changed while" in answer.json()["message"] and "noticed"] += 1
             writing.result()
             greedy = client.generate(input_ids=prompt(20), sampling_params={"temperature": 0, "max_new_tokens": 8})
@@ -164,7 +159,7 @@ def test_change_is_refused_at_start_up_and_in_an_update(layouts, target_model, t
             read(str(folder))
 
 
-@pytest.mark.parametrize("layout", ["single", "sharded"])
+@pytest.mark.parametrize("layout", ["single", slow("sharded")])
 def test_conversion_of_changing_files_publishes_nothing_and_starts_again(layouts, tmp_path, layout):
     old, new = layouts[layout]
     folder = shutil.copytree(old, tmp_path / "model")

@@ -15,7 +15,9 @@ from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 from tests.support import forward
 from tests.support.checkpoints import (
+    EMBEDDING,
     EOS,
+    HEAD,
     edit_tensors,
     edited_copy,
     load_reference,
@@ -24,8 +26,8 @@ from tests.support.checkpoints import (
     write_tokenizer,
 )
 from tests.support.engines import prompt
+from tests.support.sweeps import first_and_slow
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 NAME = "model.layers.1.self_attn.k_proj.weight"
 
 
@@ -123,7 +125,7 @@ CONFIGS = {
 }
 
 
-@pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.parametrize("config", first_and_slow(CONFIGS, 3))
 def test_config_is_read_as_transformers_reads_it(target_model, tmp_path, config):
     assert_logits_match(edited_copy(target_model, tmp_path, **CONFIGS[config]))
 
@@ -178,7 +180,7 @@ def test_experts_may_be_saved_stacked(moe_model, tmp_path):
     folder = edited_copy(moe_model, tmp_path)
     load_reference(moe_model).save_pretrained(folder, save_original_format=False)
     assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
-    assert_logits_match(folder, moe_model, tp_size=2)
+    forward.assert_same_weights(folder, moe_model, tp_size=2)
 
 
 def test_shards_load_without_an_index_or_with_one_of_an_earlier_save(target_model, tmp_path):
@@ -187,21 +189,21 @@ def test_shards_load_without_an_index_or_with_one_of_an_earlier_save(target_mode
     stale = index.read_text().replace("-of-0", "-of-9")
     index.unlink()
     save_file({"lora": np.ones(2)}, tmp_path / "adapter_model.safetensors")
-    assert_logits_match(folder, target_model)
+    forward.assert_same_weights(folder, target_model)
     index.write_text(stale)
-    assert_logits_match(folder, target_model)
+    forward.assert_same_weights(folder, target_model)
 
 
 def test_later_of_two_saves_into_one_folder_loads(target_model, draft_model, tmp_path):
     folder = write_checkpoint(tmp_path, shard_size="200KB")
     shards = sorted(tmp_path.glob("model-*"))
     single = shutil.copy(f"{draft_model}/model.safetensors", tmp_path)
-    assert_logits_match(folder, draft_model)
+    forward.assert_same_weights(folder, draft_model)
     os.utime(single, (0, 0))
-    assert_logits_match(folder, target_model)
+    forward.assert_same_weights(folder, target_model)
     for shard in shards:  # Saving with `transformers` removes the old shards, and may leave their index.
         shard.unlink()
-    assert_logits_match(folder, draft_model)
+    forward.assert_same_weights(folder, draft_model)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from spectre_jax import SamplingParams, SpectreError
 from tests.support import forward
 from tests.support.checkpoints import MOE, edit_tensors, edited_copy, reference_greedy, reference_logits, write_fp8
 from tests.support.engines import complete, deploy, prompt
+from tests.support.sweeps import slow
 
 # Blocks of 128 against heads of 64, an MLP of two and a half blocks, and 4 KV heads for up to 8 devices.
 SIZES = dict(hidden_size=256, intermediate_size=320, num_attention_heads=8, num_key_value_heads=4)
@@ -24,7 +25,7 @@ def fp8(tmp_path_factory):
     return write_fp8(tmp_path_factory.mktemp("fp8"), **SIZES, **mixture)
 
 
-@pytest.mark.parametrize(("backend", "tp_size"), [("auto", 4), ("xla", 1), ("xla", 4), ("xla", 8), ("pallas", 2)])
+@pytest.mark.parametrize(("backend", "tp_size"), [("xla", 8), slow("auto", 4), slow("xla", 1), slow("pallas", 2)])
 def test_no_split_parts_a_block_from_its_scale(fp8, backend, tp_size):
     """On a CPU, `auto` widens the weights as they load. The others keep them as an accelerator would."""
     quantized, exact = fp8
@@ -32,6 +33,7 @@ def test_no_split_parts_a_block_from_its_scale(fp8, backend, tp_size):
     np.testing.assert_allclose(actual, reference_logits(exact, prompt(40)), atol=5e-4)
 
 
+@pytest.mark.slow
 def test_fp8_model_serves_and_its_weights_stay_fp8(fp8):
     quantized, exact = fp8
     with contextlib.closing(deploy(quantized, quantization="fp8", moe_runner_backend="xla")) as engine:
@@ -63,7 +65,7 @@ def test_fp8_tensors_without_their_config_are_refused(fp8, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "backend", "tp_size"), [(0, "xla", 8), (1, "auto", 1)], ids=["from FP8", "from floats"]
+    ("source", "backend", "tp_size"), [slow(0, "xla", 8), (1, "auto", 1)], ids=["from FP8", "from floats"]
 )
 def test_int8_rounds_each_block_of_a_row_to_its_own_grid(fp8, tmp_path, source, backend, tp_size):
     def round_by_hand(tensors):

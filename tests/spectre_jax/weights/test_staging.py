@@ -16,9 +16,8 @@ from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.weights import staging
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.fingerprint import full_fingerprint
-from spectre_jax.weights.name_map import EMBEDDING, HEAD
 from tests.support import forward
-from tests.support.checkpoints import edit_tensors, edited_copy, write_checkpoint, write_fp8
+from tests.support.checkpoints import EMBEDDING, HEAD, edit_tensors, edited_copy, write_checkpoint, write_fp8
 from tests.support.compiling import nothing_compiled
 
 

@@ -14,11 +14,18 @@ from spectre_jax.models.drafters.head_weights import fit_head, load_head
 from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.inventory import Inspection
-from spectre_jax.weights.name_map import EMBEDDING, HEAD
 from spectre_jax.weights.staging import stage_weights
 from spectre_jax.weights.stored import Stored
 from tests.support import forward
-from tests.support.checkpoints import edit_tensors, edited_copy, in_bfloat16, write_checkpoint, write_fp8
+from tests.support.checkpoints import (
+    EMBEDDING,
+    HEAD,
+    edit_tensors,
+    edited_copy,
+    in_bfloat16,
+    write_checkpoint,
+    write_fp8,
+)
 from tests.support.heads import write_head
 
 NAME = "model.layers.1.self_attn.v_proj.weight"
