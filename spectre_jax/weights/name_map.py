@@ -148,7 +148,7 @@ def finish_pieces(pieces: Sequence[Piece], prefix: str, kind: str) -> list[Piece
     if kind == "bias":
         # A bias is cut as its matrix's rows are. A matrix that is cut by columns has the same rows in each piece.
         pieces = list(dict.fromkeys(Piece(p.name, p.stored_shape[:1], p.box[:1], p.corner[:-1]) for p in pieces))
-    return [Piece(f"{prefix}{name}.{kind}", *rest) for name, *rest in pieces]
+    return [Piece(f"{prefix}{p.name}.{kind}", p.stored_shape, p.box, p.corner) for p in pieces]
 
 
 def table_names(config: ModelConfig) -> tuple[str, str]:
