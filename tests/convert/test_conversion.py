@@ -106,6 +106,7 @@ def test_int8_at_conversion_equals_int8_at_loading(convert, moe_model, tmp_path)
     forward.assert_same_weights(tmp_path / "out", moe_model, quantization="int8")
 
 
+@pytest.mark.slow
 def test_verify_catches_a_wrong_conversion_and_publishes_nothing(convert, target_model, tmp_path, monkeypatch):
     write = parts.write_part
 

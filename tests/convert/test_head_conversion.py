@@ -34,6 +34,7 @@ def test_a_converted_head_has_its_sources_parameters(convert, target_model, tmp_
     assert_same_head(load(tmp_path / "out", target_model), load(source, target_model))
 
 
+@pytest.mark.slow
 def test_a_head_in_a_pytorch_file_loads_once_it_is_converted(convert, target_model, tmp_path):
     source = write_head(tmp_path / "source", target_model, "angelslim-eagle3")
     expected, file = load(source, target_model), tmp_path / "source" / "model.safetensors"

@@ -169,6 +169,7 @@ def test_overwrite_deletes_nothing_that_convert_did_not_write(convert, target_mo
     assert (precious.read_text(), contents(tmp_path / "out")) == ("mine", contents(target_model))
 
 
+@pytest.mark.slow
 def test_file_that_appears_just_before_the_overwrite_is_kept(convert, target_model, tmp_path, monkeypatch):
     convert(target_model, tmp_path / "out")
     monkeypatch.setattr(staging, "_sync", lambda _: (tmp_path / "out.partial/new").exists() and notes.write_text("a"))

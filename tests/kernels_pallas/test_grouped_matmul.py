@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from kernels_pallas.grouped_matmul.api import MatmulBackend, grouped_matmul, matmul
 from kernels_pallas.grouped_matmul.groups import make_groups, ungroup
 from kernels_pallas.grouped_matmul.reference import reference_matmul
-from tests.support.sweeps import first_and_slow, slow
+from tests.support.sweeps import slow
 
 BACKENDS = {
     "reference": None,
@@ -60,7 +60,8 @@ def check(backend, shape, *routing):
     np.testing.assert_allclose(actual, expected, atol=TOLERANCE[shape[-1]], rtol=0)
 
 
-@pytest.mark.parametrize("shape", first_and_slow(SHAPES), ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("name", BACKENDS)
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(elsewhere=st.sampled_from([0, 3, 20, 500]), skew=st.sampled_from([0, 1, 100]), seed=st.integers(0, 2**32))

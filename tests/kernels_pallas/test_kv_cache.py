@@ -114,7 +114,7 @@ def test_triton_kernel_has_no_race():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", slow("float8_e4m3fn")])
-@pytest.mark.parametrize("name", [*KERNELS, slow("triton, detecting races")])
+@pytest.mark.parametrize("name", ["xla", *map(slow, ["reference", "tpu", "triton", "triton, detecting races"])])
 def test_moves_that_overlap_read_before_they_write_and_touch_nothing_else(name, dtype):
     rng, kernel = np.random.default_rng(0), KERNELS.get(name, Kernel("triton"))
     caches = list(rng.normal(size=(9 if kernel == KERNELS["triton"] else 2, 3, 2, 32, 16)).astype(jnp.dtype(dtype)))

@@ -57,6 +57,7 @@ def test_product_is_float64s_within_float32s_rounding(instructions, rows, width,
     assert_product(multiply(inputs, weights, width, scales, instructions=instructions), inputs, matrix)
 
 
+@pytest.mark.slow
 @on_each_instruction_set
 @pytest.mark.parametrize("block", [0, 64], ids=["bfloat16", "int8"])
 def test_a_rows_bits_depend_on_neither_its_neighbours_nor_the_threads(instructions, block):

@@ -314,11 +314,12 @@ def test_tpu_kernel_has_no_race_and_reads_no_dead_page(dma, capfd):
     assert "RACE" not in capfd.readouterr().out.upper()  # Older versions of JAX print a race, and go on.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape", "window"),
     [
-        *(slow(name, shape, None) for name in ("tpu", "triton") for shape in SHAPES),
-        *(slow("hopper", shape, None) for shape in HOPPER_SHAPES),
+        *((name, shape, None) for name in ("tpu", "triton") for shape in SHAPES),
+        *(("hopper", shape, None) for shape in HOPPER_SHAPES),
         *((name, HOPPER_SHAPES[0], 100) for name in ("tpu", "triton", "hopper")),
     ],
     ids=str,

@@ -8,7 +8,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def first_and_slow(cases, first=1):
-    """The values of one parameter, with all but the `first` few marked slow."""
-    cases = list(cases)
-    return [*cases[:first], *map(slow, cases[first:])]
+def first_and_slow(cases):
+    """The values of one parameter, with all but the first marked slow."""
+    first, *others = cases
+    return [first, *map(slow, others)]

@@ -12,7 +12,7 @@ from spectre_jax.runner.sizing import bytes_per_device
 from tests.support import forward
 from tests.support.checkpoints import MOE, reference_greedy, reference_logits, write_checkpoint
 from tests.support.engines import answers, assert_every_page_free, complete, deploy, eventually, prompt, set_mode
-from tests.support.sweeps import slow
+from tests.support.sweeps import first_and_slow, slow
 
 AWKWARD = {
     "9 heads over 3, an odd MLP and vocabulary": dict(
@@ -31,7 +31,7 @@ AWKWARD = {
 }
 
 
-@pytest.fixture(scope="module", params=AWKWARD)
+@pytest.fixture(scope="module", params=first_and_slow(AWKWARD))
 def awkward_model(request, tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"), **AWKWARD[request.param])
 

@@ -146,7 +146,7 @@ def test_200_raced_updates_each_serve_exactly_one_checkpoint_or_get_a_400(layout
 
 
 @pytest.mark.parametrize("change", [rename_files, overwrite_files, truncate_files, swap_folder])
-@pytest.mark.parametrize("layout", ["single", "sharded", "converted"])
+@pytest.mark.parametrize("layout", ["sharded", slow("single"), slow("converted")])
 def test_change_is_refused_at_start_up_and_in_an_update(layouts, target_model, tmp_path, layout, change):
     old, new = layouts[layout]
     model, served = forward.load(target_model), open_checkpoint(target_model)
@@ -159,7 +159,8 @@ def test_change_is_refused_at_start_up_and_in_an_update(layouts, target_model, t
             read(str(folder))
 
 
-@pytest.mark.parametrize("layout", ["single", slow("sharded")])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["single", "sharded"])
 def test_conversion_of_changing_files_publishes_nothing_and_starts_again(layouts, tmp_path, layout):
     old, new = layouts[layout]
     folder = shutil.copytree(old, tmp_path / "model")

@@ -26,7 +26,7 @@ from tests.support.checkpoints import (
     write_tokenizer,
 )
 from tests.support.engines import prompt
-from tests.support.sweeps import first_and_slow
+from tests.support.sweeps import slow
 
 NAME = "model.layers.1.self_attn.k_proj.weight"
 
@@ -125,7 +125,9 @@ CONFIGS = {
 }
 
 
-@pytest.mark.parametrize("config", first_and_slow(CONFIGS, 3))
+@pytest.mark.parametrize(
+    "config", [name if name == "yarn by rope_scaling and type" else slow(name) for name in CONFIGS]
+)
 def test_config_is_read_as_transformers_reads_it(target_model, tmp_path, config):
     assert_logits_match(edited_copy(target_model, tmp_path, **CONFIGS[config]))
 

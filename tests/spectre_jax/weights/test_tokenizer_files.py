@@ -16,6 +16,7 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 from tests.support.checkpoints import edited_copy
+from tests.support.sweeps import slow
 
 TEXTS = ["<think>\nso  it's 2024</think> a<end>", " ab <end>  <eos>\r\n\n", "e\u0301 日本 <|endoftext|>the cat's 12"]
 
@@ -84,7 +85,7 @@ def test_malformed_declaration_is_named(target_model, tmp_path, entries):
         open_checkpoint(str(tmp_path))
 
 
-@pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "GPT2Tokenizer"])
+@pytest.mark.parametrize("kind", ["Qwen2Tokenizer", slow("GPT2Tokenizer")])
 def test_vocabulary_and_merges_serve_without_tokenizer_json(target_model, tmp_path, kind):
     source = Path(edited_copy(target_model, tmp_path / "source", model_type="llama" if "GPT" in kind else "qwen3"))
     trained = tokenizers.ByteLevelBPETokenizer()
@@ -105,6 +106,7 @@ def test_vocabulary_and_merges_serve_without_tokenizer_json(target_model, tmp_pa
         Tokenizer(source)
 
 
+@pytest.mark.slow
 def test_tokenizer_that_only_transformers_reads_converts(target_model, tmp_path, monkeypatch):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
     source = Path(edited_copy(target_model, tmp_path / "source", model_type="llama"))
