@@ -46,7 +46,7 @@ def test_an_engine_on_the_expert_kernels_gives_the_tokens_of_transformers(model,
     with contextlib.closing(deploy(model, max_running_requests=2, chunked_prefill_size=4, **options)) as engine:
         completions = complete(engine, [(ids, params) for ids in prompts])
         kernels = (engine.model.runtime.routing.name, engine.model.runtime.matmul.name)
-    assert kernels == {"pallas": ("xla", "tpu"), "triton": ("triton", "triton")}[backend]
+    assert kernels == ("triton", "tpu" if backend == "pallas" else "triton")
     assert [each.output_ids for each in completions] == [reference_greedy(model, ids, 8) for ids in prompts]
 
 
