@@ -12,6 +12,7 @@ from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.weights.checkpoint import open_checkpoint
 from tests.support import forward
 from tests.support.heads import write_head
+from tests.support.sweeps import slow
 
 
 def load(folder, target_folder):
@@ -26,13 +27,14 @@ def assert_same_head(actual, expected):
         np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("layout", ["deepspec-dspark", "speculators-dflash"])
+@pytest.mark.parametrize("layout", ["deepspec-dspark", slow("speculators-dflash")])
 def test_a_converted_head_has_its_sources_parameters(convert, target_model, tmp_path, layout):
     source = write_head(tmp_path / "source", target_model, layout)
     convert(source, tmp_path / "out")
     assert_same_head(load(tmp_path / "out", target_model), load(source, target_model))
 
 
+@pytest.mark.slow
 def test_a_head_in_a_pytorch_file_loads_once_it_is_converted(convert, target_model, tmp_path):
     source = write_head(tmp_path / "source", target_model, "angelslim-eagle3")
     expected, file = load(source, target_model), tmp_path / "source" / "model.safetensors"

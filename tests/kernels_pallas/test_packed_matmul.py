@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kernels_pallas.grouped_matmul.groups import make_groups
 from kernels_pallas.packed_matmul.api import packed_matmul, packed_rows, packed_shape
-from spectre_jax.weights.packing import pack_into
+from spectre_jax.weights.loader import pack_into
 from tests.support.cpu_kernels import load, on_each_instruction_set
 
 multiply = jax.jit(packed_matmul, static_argnames=("width", "instructions"))
@@ -38,6 +38,7 @@ def assert_product(actual, inputs, matrix):
     assert errors.max() < 4 * np.finfo(np.float32).eps
 
 
+@pytest.mark.slow
 @on_each_instruction_set
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(
@@ -56,6 +57,7 @@ def test_product_is_float64s_within_float32s_rounding(instructions, rows, width,
     assert_product(multiply(inputs, weights, width, scales, instructions=instructions), inputs, matrix)
 
 
+@pytest.mark.slow
 @on_each_instruction_set
 @pytest.mark.parametrize("block", [0, 64], ids=["bfloat16", "int8"])
 def test_a_rows_bits_depend_on_neither_its_neighbours_nor_the_threads(instructions, block):

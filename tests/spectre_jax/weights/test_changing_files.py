@@ -19,8 +19,9 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
 from spectre_jax.models.drafters.head_weights import fit_head, load_head
 from spectre_jax.models.drafters.loading import open_draft
-from spectre_jax.weights import inspection, snapshot
+from spectre_jax.weights import snapshot
 from spectre_jax.weights.checkpoint import open_checkpoint
+from spectre_jax.weights.inventory import Inspection
 from spectre_jax.weights.loader import load_decoder
 from spectre_jax.weights.staging import stage_weights
 from spectre_jax.weights.tokenizer import Tokenizer
@@ -29,15 +30,9 @@ from tests.support.checkpoints import reference_greedy, write_checkpoint, write_
 from tests.support.engines import deploy, prompt
 from tests.support.heads import write_head
 from tests.support.http import serving
+from tests.support.sweeps import slow
 
 FILE, OPTIONS = "model.safetensors", EngineOptions()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _no_settling():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(snapshot, "SETTLE_SECONDS", 0)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +89,7 @@ def move_link(link, folder):
 @contextlib.contextmanager
 def midway(change):
     """Runs `change` once, between two of the reads inside."""
-    read, reads = inspection.Inspection._read, itertools.count()
+    read, reads = Inspection._read, itertools.count()
 
     def interrupted(*arguments):
         if next(reads) == 3:
@@ -102,10 +97,11 @@ def midway(change):
         return read(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(inspection.Inspection, "_read", interrupted)
+        patch.setattr(Inspection, "_read", interrupted)
         yield
 
 
+@pytest.mark.slow
 def test_200_raced_updates_each_serve_exactly_one_checkpoint_or_get_a_400(layouts, target_model, tmp_path):
     pair, draw = layouts["single"], random.Random(0)
     weights = [values(forward.load(each)) for each in pair]
@@ -128,8 +124,8 @@ def test_200_raced_updates_each_serve_exactly_one_checkpoint_or_get_a_400(layout
 
     outcomes, served, seconds = collections.Counter(), 0, 0.0
     with (
-        contextlib.closing(deploy(target_model)) as deployment,
-        serving(deployment) as client,
+        contextlib.closing(deploy(target_model)) as engine,
+        serving(engine) as client,
         concurrent.futures.ThreadPoolExecutor(1) as writer,
     ):
         for number in range(200):
@@ -138,10 +134,10 @@ def test_200_raced_updates_each_serve_exactly_one_checkpoint_or_get_a_400(layout
             writing, start = writer.submit(write, path, number % 2, kind, draw.random() * seconds), time.monotonic()
             answer = client.http.post("/update_weights_from_disk", json={"model_path": str(path)})
             if answer.status_code == 200:
-                seconds, served = time.monotonic() - start, weights.index(values(deployment.model))
+                seconds, served = time.monotonic() - start, weights.index(values(engine.model))
                 outcomes[served] += 1
             else:
-                assert (answer.status_code, values(deployment.model)) == (400, weights[served])
+                assert (answer.status_code, values(engine.model)) == (400, weights[served])
                 outcomes["changed while" in answer.json()["message"] and "noticed"] += 1
             writing.result()
             greedy = client.generate(input_ids=prompt(20), sampling_params={"temperature": 0, "max_new_tokens": 8})
@@ -150,7 +146,7 @@ def test_200_raced_updates_each_serve_exactly_one_checkpoint_or_get_a_400(layout
 
 
 @pytest.mark.parametrize("change", [rename_files, overwrite_files, truncate_files, swap_folder])
-@pytest.mark.parametrize("layout", ["single", "sharded", "converted"])
+@pytest.mark.parametrize("layout", ["sharded", slow("single"), slow("converted")])
 def test_change_is_refused_at_start_up_and_in_an_update(layouts, target_model, tmp_path, layout, change):
     old, new = layouts[layout]
     model, served = forward.load(target_model), open_checkpoint(target_model)
@@ -163,6 +159,7 @@ def test_change_is_refused_at_start_up_and_in_an_update(layouts, target_model, t
             read(str(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["single", "sharded"])
 def test_conversion_of_changing_files_publishes_nothing_and_starts_again(layouts, tmp_path, layout):
     old, new = layouts[layout]
