@@ -45,7 +45,7 @@ lint: .venv/installed
 	.venv/bin/lint-imports --no-logo
 
 proto: .venv/installed
-	.venv/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. spectre_jax/transport/*.proto
+	.venv/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. spectre_jax/transport/*.proto
 
 .venv-demo/installed: PACKAGES = .
 .venv/installed: PACKAGES = '.[dev]'

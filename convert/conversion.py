@@ -19,7 +19,7 @@ from spectre_jax import logs
 from spectre_jax.config.model import Json
 from spectre_jax.config.options import EngineOptions, parse_overrides
 from spectre_jax.core.errors import InputError, SpectreError, first_line
-from spectre_jax.models.drafters.head_weights import open_model_or_head
+from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.weights.checkpoint import COMPANION_FILES, CheckpointFiles
 from spectre_jax.weights.converted import FORMAT_VERSION, MANIFEST, WEIGHTS
 from spectre_jax.weights.snapshot import stamp
@@ -44,7 +44,7 @@ def convert(
     """Converts `source` into the folder `given`. Of `options`, only revision, overrides and quantization count."""
     with _explaining_disk_errors(given):
         destination = check_destination(given, overwrite=overwrite)
-    checkpoint, overrides = open_model_or_head(source, options), parse_overrides(options.json_model_override_args)
+    checkpoint, overrides = open_draft(source, options), parse_overrides(options.json_model_override_args)
     flags = {"--quantization": options.quantization, "--verify": compare, "--json-model-override-args": overrides}
     for flag in filter(flags.get, flags):
         checkpoint.as_model(flag)  # A draft head refuses each of them.

@@ -13,7 +13,7 @@ from spectre_jax import logs
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, check_int, check_number
 from spectre_jax.core.tree import MAX_NODES
-from spectre_jax.engine.draft_placement import check_drafter
+from spectre_jax.engine.draft_placement import check_drafter, must_share
 from spectre_jax.models.drafters.head_config import HeadConfig
 from spectre_jax.models.drafters.loading import read_draft_config
 from spectre_jax.speculation.policy.tuner import Overrides
@@ -148,7 +148,7 @@ def _from_roofline(args: argparse.Namespace, options: EngineOptions) -> tuple[La
     name = str(options.draft_model)
     draft = read_draft_config(name)
     check_drafter(draft, read_config(args.model, options), options, name, args.model)
-    is_shared = options.speculation.shares_devices or isinstance(draft, HeadConfig)
+    is_shared = must_share(draft, options)
     target = roofline(args.model, args.hardware, options, drafts=False, local=draft if is_shared else None)
     alone = functools.partial(roofline, args.model, args.hardware, drafts=False)
     plain = alone(dataclasses.replace(options, mode="plain"))

@@ -172,12 +172,6 @@ class ModelConfig:
     mixture: Mixture | None
     quantization: Quantization | None
 
-    @staticmethod
-    def from_json(raw: Json) -> "ModelConfig":
-        from spectre_jax.models.families import parse_config
-
-        return parse_config(raw)
-
     @property
     def max_positions(self) -> int:
         return self.rope.max_positions

@@ -205,30 +205,6 @@ class EngineOptions:
         inherited = {name: getattr(self, name) for name, declared in declarations(self).items() if declared.inherited}
         return type(self)(tp_size=self.draft_tp_size, **inherited)
 
-    @property
-    def speculates(self) -> bool:
-        return self.speculation.enabled
-
-    @property
-    def drafters(self) -> tuple[str, ...]:
-        return self.speculation.drafters
-
-    @property
-    def shares_devices(self) -> bool:
-        return self.speculation.shares_devices
-
-    @property
-    def needs_draft_process(self) -> str | None:
-        return self.speculation.process_flag
-
-    @property
-    def verifies_chains(self) -> bool:
-        return self.speculation.verifies_chains
-
-    @property
-    def draft_tokens(self) -> int | None:
-        return self.speculation.draft_tokens
-
     def _check_hosts(self) -> None:
         check_int("node_rank", self.node_rank, 0, self.nnodes - 1)
         if self.tp_size % self.nnodes:

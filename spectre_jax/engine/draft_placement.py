@@ -41,6 +41,19 @@ def open_drafter(name: str, target: Checkpoint, tokenizer: Tokenizer, options: E
     return draft
 
 
+def open_whole_drafter(name: str, target: Checkpoint, tokenizer: Tokenizer, options: EngineOptions) -> Checkpoint:
+    """Opens a drafter that must be able to run without its target, as for a trace."""
+    draft = open_drafter(name, target, tokenizer, options)
+    if not isinstance(draft, Checkpoint):
+        raise InputError(f"{name} is a head, and a trace is a whole model's; `spectre simulate` takes --acceptance")
+    return draft
+
+
+def must_share(draft: DraftConfig, options: EngineOptions) -> bool:
+    """Tells whether a drafter has to run on its target's devices."""
+    return isinstance(draft, HeadConfig) or options.shares_devices
+
+
 def check_drafter(draft: DraftConfig, target: ModelConfig, options: EngineOptions, name: str, target_name: str) -> None:
     """Refuses a drafter whose config doesn't fit the target's, or the flags."""
     algorithm = options.speculative_algorithm if options.speculative_algorithm in LOCAL_ALGORITHMS else None
@@ -71,7 +84,7 @@ def start_devices(
         return None, None
     draft = open_drafter(options.draft_model, target, tokenizer, options)
     ranks_without = multihost.ranks_without(draft, followers) if followers else []
-    is_shared = not isinstance(draft, Checkpoint) or options.shares_devices
+    is_shared = must_share(draft.config, options)
     if ranks_without and (is_shared or devices.is_slice(options)):
         raise InputError(
             f"{draft.name} runs on the devices of all hosts, so the host of rank {ranks_without[0]} needs it too, "

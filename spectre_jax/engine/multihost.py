@@ -113,13 +113,7 @@ def ranks_without(draft: DraftCheckpoint, followers: FollowerLinks) -> list[int]
 
 def weights_fingerprint(target: Checkpoint, local: DraftCheckpoint | None) -> str:
     """Fingerprints all weights that the hosts share. It downloads them if need be, and reads only a sample."""
-
-    def of(checkpoint: DraftCheckpoint) -> str:
-        if isinstance(checkpoint, HeadCheckpoint):
-            return fingerprint(take_head_inventory(checkpoint.tensors(), checkpoint.config, checkpoint.name))
-        return fingerprint(take_inventory(checkpoint.tensors(), checkpoint.stored_config, checkpoint.name)[0])
-
-    return of(target) + (of(local) if local else "")
+    return "".join(fingerprint(each.inventory()) for each in (target, local) if each)
 
 
 def _stage_weights(

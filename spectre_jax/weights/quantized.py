@@ -9,10 +9,6 @@ from spectre_jax.weights.name_map import SCALES, projection_pattern
 from spectre_jax.weights.stored import Box, Stored, Tensors, bands
 
 
-def is_projection(name: str) -> bool:
-    return name.endswith("_proj.weight")
-
-
 def requantize(tensors: Tensors, stored: ModelConfig, wanted: ModelConfig) -> Tensors:
     """Returns the tensors as `wanted` quantizes them. If it differs from `stored`, it is int8."""
     if wanted.quantization == stored.quantization:

@@ -2,7 +2,10 @@
 
 import re
 
-_FOR_CONTRIBUTORS = ("design.md", "development.md", "kernels.md", "performance.md")
+_FOR_CONTRIBUTORS = {
+    f"{page}.md"
+    for page in ("architecture", "design", "development", "extending", "glossary", "kernels", "performance", "speculation")
+}
 
 
 def _names(text):

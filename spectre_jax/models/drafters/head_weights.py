@@ -117,14 +117,6 @@ class HeadCheckpoint(CheckpointFiles):
         raise InputError(f"{flag} does not apply to {self.name}, which is a draft head: {_MODEL_FLAGS[flag]}")
 
 
-def open_model_or_head(name: str, options: EngineOptions) -> Checkpoint | HeadCheckpoint:
-    """Opens a folder or a hub id as whichever its config describes. Of `options`, a head takes only the revision."""
-    snapshot = take_snapshot(name, options.revision)
-    if is_head(read_json(snapshot.folder / "config.json")):
-        return open_head(name, snapshot)
-    return open_model(name, snapshot, options)
-
-
 def open_head(name: str, snapshot: Snapshot) -> HeadCheckpoint:
     manifest, raw = read_manifest(snapshot.folder, name), read_json(snapshot.folder / "config.json")
     return HeadCheckpoint(name, snapshot, raw, manifest, parse_head_config(raw))

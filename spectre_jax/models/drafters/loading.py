@@ -1,6 +1,7 @@
 """Opens a drafter's checkpoint, tells which kind it is, and builds or loads that kind."""
 
 from spectre_jax.config.model import ModelConfig, is_head
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.base import LocalDrafter
@@ -15,10 +16,13 @@ DraftConfig = ModelConfig | HeadConfig
 DraftCheckpoint = Checkpoint | HeadCheckpoint
 
 
-def open_draft(name: str) -> Checkpoint | HeadCheckpoint:
-    """Takes a folder or a hub id, of a model or of a head. Only small files are fetched."""
-    snapshot = take_snapshot(name)
-    return (open_head if is_head(read_json(snapshot.folder / "config.json")) else open_model)(name, snapshot)
+def open_draft(name: str, options: EngineOptions | None = None) -> DraftCheckpoint:
+    """Opens a folder or a hub id as a model or as a head, and fetches only its small files."""
+    options = options or EngineOptions()
+    snapshot = take_snapshot(name, options.revision)
+    if is_head(read_json(snapshot.folder / "config.json")):
+        return open_head(name, snapshot)
+    return open_model(name, snapshot, options)
 
 
 def read_draft_config(name: str) -> ModelConfig | HeadConfig:

@@ -58,7 +58,7 @@ class LocalPolicy:
         steps = min(self._config.local_depth(measured.batch), overrides.depth or MAX_NODES)
         nodes = min(size - 1, steps) if overrides.fan == 1 else size - 1
         length = tuner.accept_length(probs[:nodes], measured.usable)
-        if self._drafter.passes(steps + 1) == self._drafter.passes(steps):  # A deeper tree costs nothing more.
+        if self._drafter.drafts_in_one_pass:  # A deeper tree costs nothing more.
             return LocalCost(size, steps, length, pass_seconds)
         if not overrides.depth:
             steps = min(steps, size - 1)

@@ -9,7 +9,7 @@ import numpy as np
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.config.scheduler import SchedulerConfig, buckets_up_to
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.models.drafters.head_weights import Head
+from spectre_jax.models.drafters.base import LocalDrafter
 from spectre_jax.models.drafters.loading import DraftConfig, build_local
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform.defaults import runtime_config_for
@@ -84,10 +84,8 @@ def from_roofline(
     sizes = choose_scheduler_config(decoder, options, usable_bytes(device), drafts=drafts, local=source)
     seconds = _pass_seconds(decoder, device, efficiency, overhead)
     local_seconds = None
-    if isinstance(source, Decoder):
-        local_seconds = _pass_seconds(source, device, efficiency, overhead)
-    elif source is not None:
-        local_seconds = _head_seconds(source, device, efficiency, overhead / config.num_layers)
+    if source is not None:
+        local_seconds = _drafter_seconds(source, device, efficiency, overhead, config.num_layers)
     return Cost(sizes, seconds, local_seconds=local_seconds, devices=count)
 
 
@@ -102,14 +100,16 @@ def _pass_seconds(model: Decoder, device: Hardware, efficiency: float, overhead:
     return seconds
 
 
-def _head_seconds(head: Head, device: Hardware, efficiency: float, layer_overhead: float) -> Callable[[Step], float]:
-    """Times a head's drafting as a model of its layers and vocabulary. Extending its KV takes only projections."""
-    layers = dataclasses.replace(head.config.layers, vocab_size=head.config.draft_vocab_size)
-    draft = _pass_seconds(Decoder(layers, head.runtime), device, efficiency, layer_overhead * layers.num_layers)
-    keys_and_values = 2 * layers.num_layers * layers.num_kv_heads * layers.head_dim
-    weights = layers.hidden_size * (head.config.num_taps * head.config.target_hidden_size + keys_and_values)
-    weights //= head.runtime.mesh.size
-    reading = weights * head.runtime.dtype.itemsize / device.bytes_per_second
+def _drafter_seconds(
+    drafter: LocalDrafter, device: Hardware, efficiency: float, overhead: float, target_layers: int
+) -> Callable[[Step], float]:
+    """A drafter that needs only projections to extend its KV is so small that its overhead goes by its layers."""
+    model, layer_overhead = Decoder(drafter.as_model, drafter.runtime), overhead / target_layers
+    if drafter.extend_weights is None:
+        return _pass_seconds(model, device, efficiency, overhead)
+    draft = _pass_seconds(model, device, efficiency, layer_overhead * model.config.num_layers)
+    weights = drafter.extend_weights // drafter.runtime.mesh.size
+    reading = weights * drafter.runtime.dtype.itemsize / device.bytes_per_second
 
     def seconds(step: Step) -> float:
         if step.kind != "extend":

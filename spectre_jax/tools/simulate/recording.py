@@ -12,7 +12,7 @@ from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import PagedSequence, SamplingMetadata
 from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.engine.build import build_engine
-from spectre_jax.engine.draft_placement import open_drafter
+from spectre_jax.engine.draft_placement import open_whole_drafter
 from spectre_jax.engine.engine import Engine
 from spectre_jax.frontend.generation import stream
 from spectre_jax.frontend.prompts import check_length
@@ -30,11 +30,7 @@ def record(
         raise InputError("a trace is recorded on one host, and needs --draft-model")
     checkpoint = open_checkpoint(model, options)
     tokenizer = Tokenizer(checkpoint)
-    draft = open_drafter(options.draft_model, checkpoint, tokenizer, options)
-    if not isinstance(draft, Checkpoint):
-        raise InputError(
-            f"{draft.name} is a head, and a trace is a whole model's; `spectre simulate` takes --acceptance"
-        )
+    draft = open_whole_drafter(options.draft_model, checkpoint, tokenizer, options)
     prompts: list[list[int]] = []
 
     def encode(_: Tokenizer, target_context: int) -> None:
