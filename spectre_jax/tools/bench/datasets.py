@@ -1,14 +1,13 @@
-"""Reads prompts in the layouts that people have. docs/benchmarking.md lists them."""
+"""Reads prompts from files in the common dataset layouts. docs/benchmarking.md lists them."""
 
 import json
 import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.tools.bench import longbench
 from spectre_jax.tools.bench.examples import Example, Messages, named
 from spectre_jax.weights.text_files import read_text
 
@@ -90,7 +89,7 @@ def _from_longbench(row: Any, place: str) -> Example | None:
         case dict() if row.keys() & {"messages", "conversations", "conversation"}:
             return None
         case {"context": str(context), "input": str(question)}:
-            task = longbench.task_of(row.get("dataset"), question)
+            task = task_of(row.get("dataset"), question)
             prompt = task.template.format(context=context, input=question)
             return Example(prompt, _answer(row), place, raw=task.raw, may_be_cut=True)
         case {"context": str(context), "question": str(question)}:  # LongBench v2
@@ -153,3 +152,26 @@ def _first_question(turns: list[Any]) -> str | None:
 def _answer(row: Any) -> str | None:
     answer = row.get("answer") if isinstance(row, dict) else None
     return answer.rpartition("####")[2].strip() if isinstance(answer, str) and "####" in answer else None
+
+
+class Task(NamedTuple):
+    template: str
+    raw: bool = False  # LongBench's runner leaves the chat template out for code and few-shot tasks.
+
+
+_QUESTION = Task("{context}\n\n{input}")
+_SUMMARY = Task("{context}\n\nSummarise the text above.")
+_CODE = Task("Continue this code.\n{context}{input}", raw=True)
+_FEW_SHOT = Task("Answer the last item as in these examples.\n\n{context}\n{input}", raw=True)
+_RETRIEVAL = Task("{context}\n\nWhich of the paragraphs above does this abstract describe?\n\n{input}")
+_TASKS = {
+    **dict.fromkeys(("lcc", "repobench-p"), _CODE),
+    **dict.fromkeys(("trec", "triviaqa", "samsum", "lsht"), _FEW_SHOT),
+    **dict.fromkeys(("passage_retrieval_en", "passage_retrieval_zh"), _RETRIEVAL),
+    "passage_count": Task("{context}\n\nHow many different paragraphs are there above, not counting repeats?"),
+}
+
+
+def task_of(name: object, question: str) -> Task:
+    """LongBench-E adds `_e` to a name. The other tasks either have a question, or want a summary."""
+    return _TASKS.get(str(name).removesuffix("_e"), _QUESTION if question else _SUMMARY)
