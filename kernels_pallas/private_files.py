@@ -27,7 +27,7 @@ def make_private_folder(folder: Path) -> None:
 
 
 def open_private(path: Path) -> BinaryIO:
-    """Raises OSError unless the file is private. The open file is checked, since a path can be replaced meanwhile."""
+    """Opens a private file, or raises OSError. It checks the open file, since a path can be replaced meanwhile."""
     # Without these flags, a link could lead to another file of ours, and a pipe would block.
     file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK))  # noqa: SIM115
     status = os.fstat(file.fileno())
@@ -38,7 +38,7 @@ def open_private(path: Path) -> BinaryIO:
 
 
 def read_private(path: Path) -> bytes:
-    """Returns no bytes if the file is missing or is not private."""
+    """Returns the file's content, or no bytes if it is missing or is not private."""
     with contextlib.suppress(OSError), open_private(path) as file:
         return file.read()
     return b""

@@ -21,9 +21,9 @@ from typing import Any
 
 import jax
 
+from kernels_pallas.digests import KERNELS, digest_of, digest_sources
 from kernels_pallas.private_files import open_private, read_private, write_private
 
-_ROOT = Path(__file__).parents[1]
 _HANDLERS = ("packed_matmul", "tree_attention", "zeros")
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fPIC", "-shared", "-pthread")
 _BUILD_SECONDS = 300
@@ -51,18 +51,22 @@ _loaded: dict[InstructionSet, ctypes.CDLL] = {}
 
 
 @functools.cache
-def supported() -> list[InstructionSet]:
-    """Those that this processor has, the fastest first."""
+def cpu_features() -> list[str]:
     cpuinfo = Path("/proc/cpuinfo")
-    found = re.search(r"^flags\s*:(.*)", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE)
-    features = set(found[1].split()) if found else set()
-    return [each for each in INSTRUCTION_SETS if features.issuperset(each.features)]
+    found = re.search(r"^(?:flags|Features)\s*:(.*)", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE)
+    return found[1].split() if found else []
+
+
+@functools.cache
+def supported() -> list[InstructionSet]:
+    """Returns the instruction sets that this processor has, the fastest first."""
+    return [each for each in INSTRUCTION_SETS if set(each.features).issubset(cpu_features())]
 
 
 def load(folder: Path, threads: int, instructions: InstructionSet | None = None) -> None:
-    """No program that calls a kernel can be compiled, or read from a cache, before this. Raises `Unavailable`.
+    """Registers the kernels with XLA, or raises `Unavailable`. The library is kept in `folder`, if that is writable.
 
-    The library is kept in `folder`, if that can be written.
+    It must come before a program that calls a kernel is compiled, or is read from a cache.
     """
     instructions = instructions or supported()[0]
     if instructions not in _loaded:
@@ -83,20 +87,15 @@ def _target(handler: str, instructions: InstructionSet) -> str:
 
 
 def _open(folder: Path, instructions: InstructionSet) -> ctypes.CDLL:
-    sources = [*sorted(_ROOT.rglob("*.[ch]")), Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")]
-    digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver(), _FLAGS, instructions)).encode())
     try:
-        for source in sources:
-            digest.update(source.read_bytes())
-    except OSError as error:
-        raise Unavailable(str(error)) from error
-    kept = folder / f"{instructions.name}-{digest.hexdigest()[:32]}.so"
-    with contextlib.suppress(OSError):
-        return _open_kept(kept)
-    try:
+        sources = digest_sources(*sorted(KERNELS.rglob("*.[ch]")), Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h"))
+        digest = digest_of(sources, platform.machine(), platform.libc_ver(), _FLAGS, instructions)
+        kept = folder / f"{instructions.name}-{digest}.so"
+        with contextlib.suppress(OSError):
+            return _open_kept(kept)
         with tempfile.TemporaryDirectory() as scratch:
             built = Path(scratch, kept.name)
-            build(sorted(_ROOT.rglob("*.c")), built, instructions)
+            build(sorted(KERNELS.rglob("*.c")), built, instructions)
             with contextlib.suppress(OSError):  # The folder may be full or read-only, or forbid running code.
                 write_private(kept, built.read_bytes())
                 write_private(kept.with_suffix(".sha256"), _checksum(built.read_bytes()))
@@ -107,7 +106,7 @@ def _open(folder: Path, instructions: InstructionSet) -> ctypes.CDLL:
 
 
 def _open_kept(path: Path) -> ctypes.CDLL:
-    """A checksum lies beside the library, since loading one that is cut short would crash the process."""
+    """Loads a kept library if it matches the checksum beside it. One that is cut short would crash the process."""
     with open_private(path) as file:
         if _checksum(file.read()) != read_private(path.with_suffix(".sha256")):
             raise OSError(f"{path} is damaged")

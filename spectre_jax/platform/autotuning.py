@@ -1,8 +1,6 @@
 """The check at start-up. A kernel may meet its hardware for the first time here, so none is taken on trust."""
 
-import contextlib
 import dataclasses
-import hashlib
 import logging
 import math
 import re
@@ -11,13 +9,13 @@ from typing import Any, TypeVar
 
 import jax
 
-import kernels_pallas
+from kernels_pallas.digests import KERNELS, digest_of, digest_sources
 from kernels_pallas.private_files import read_private, write_private
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.layers.runtime_config import RuntimeConfig
-from spectre_jax.platform.host import cache_folder
+from spectre_jax.platform.host import NVIDIA_DRIVER, cache_folder, read_system_file
 from spectre_jax.platform.kernel_cases.attention import attention_jobs
 from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase
 from spectre_jax.platform.kernel_cases.experts import expert_jobs
@@ -58,8 +56,8 @@ def autotune(job: AutotuneJob) -> Any:
         logger.info("%s: %s, as checked before on %s", job.op, describe(remembered[0]), kind)
         return remembered[0]
 
-    trials = job.sizes.trials(small=bool(job.candidates[0].interpret))
-    times = {kernel: seconds for kernel in job.candidates if (seconds := try_kernel(job.op, kernel, trials))}
+    cases = job.sizes.cases(small=bool(job.candidates[0].interpret))
+    times = {kernel: seconds for kernel in job.candidates if (seconds := try_kernel(job.op, kernel, cases))}
     if not times:
         raise SpectreError(f"no {job.op} kernel passed its check on {kind}; {job.advice}")
     best = fastest(times)
@@ -74,36 +72,31 @@ def fastest(times: dict[Kernel, list[float]]) -> Kernel:
     return min(times, key=lambda kernel: math.prod(times[kernel]))
 
 
-def try_kernel(op: str, kernel: Any, trials: list[KernelCase]) -> list[float] | None:
+def try_kernel(op: str, kernel: Any, cases: list[KernelCase]) -> list[float] | None:
     """Its seconds on each trial. If it is wrong or won't run, None, and an error in the log."""
     logger.info("checking %s: %s", op, describe(kernel))  # Names the kernel, should it take the process down.
     try:
-        return check_kernel(kernel, trials)
+        return check_kernel(kernel, cases)
     except Exception as error:  # Compilers and drivers raise all sorts.
         reason = str(error) if isinstance(error, SpectreError) else f"{type(error).__name__}: {first_line(error)}"
     logger.error("KERNEL FAILED, and will not be used: %s, %s: %s. Please report this.", op, describe(kernel), reason)
     return None
 
 
-def check_kernel(kernel: Any, trials: list[KernelCase]) -> list[float]:
+def check_kernel(kernel: Any, cases: list[KernelCase]) -> list[float]:
     """Its seconds on each trial. Raises SpectreError if it is wrong."""
-    for trial in trials:
-        if (error := trial.error_of(trial.op(kernel, *trial.args))) > trial.tolerance:
-            raise SpectreError(
-                f"it is {error:.2g} off the reference on {trial.name}, where {trial.tolerance} is allowed"
-            )
-    return [trial.seconds(kernel) for trial in trials]
+    for case in cases:
+        if (error := case.error_of(case.result(kernel))) > case.tolerance:
+            raise SpectreError(f"it is {error:.2g} off the reference on {case.name}, where {case.tolerance} is allowed")
+    return [case.seconds(kernel) for case in cases]
 
 
 def _record_path(job: AutotuneJob) -> Path:
-    """Another device, driver, JAX, kernel source or shape needs another check."""
+    """Returns where a job's choice is kept. Another device, driver, JAX, kernel source or shape has another path."""
     device = jax.local_devices()[0]
-    digest = hashlib.sha256(repr((job, jax.__version__, device.client.platform_version)).encode())
-    with contextlib.suppress(OSError):
-        digest.update(Path("/proc/driver/nvidia/version").read_bytes())  # JAX gives only its own CUDA's.
-    for source in sorted(Path(kernels_pallas.__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return cache_folder() / "kernels" / re.sub(r"\W+", "-", device.device_kind) / digest.hexdigest()[:32]
+    versions = (jax.__version__, device.client.platform_version, read_system_file(NVIDIA_DRIVER))
+    digest = digest_of(job, versions, digest_sources(KERNELS))
+    return cache_folder() / "kernels" / re.sub(r"\W+", "-", device.device_kind) / digest
 
 
 def _write(record: Path, choice: str) -> None:

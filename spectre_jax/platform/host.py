@@ -1,7 +1,9 @@
-"""The host's cores, memory and cache folder."""
+"""The host's cores, memory, system files and cache folder."""
 
 import os
 from pathlib import Path
+
+NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")  # JAX reports only the version of its own CUDA.
 
 
 def cores() -> int:
@@ -14,3 +16,11 @@ def host_bytes() -> int:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spectre-jax"
+
+
+def read_system_file(path: Path) -> str:
+    """Returns the text of a file under /proc or /sys, or "" on a machine that lacks it."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

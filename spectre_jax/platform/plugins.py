@@ -10,8 +10,8 @@ from pathlib import Path
 import jax
 
 from spectre_jax.core.errors import SpectreError, first_line
+from spectre_jax.platform.host import NVIDIA_DRIVER, read_system_file
 
-_DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 _DEVICE_FILES = Path("/dev")
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
@@ -83,16 +83,10 @@ def _has_gpu() -> bool:
 
 
 def _has_tpu() -> bool:
-    return any(_read(each / "vendor") == _GOOGLE and _read(each / "device") in _TPUS for each in _PCI_DEVICES.glob("*"))
+    googles = [each for each in _PCI_DEVICES.glob("*") if read_system_file(each / "vendor") == _GOOGLE]
+    return any(read_system_file(each / "device") in _TPUS for each in googles)
 
 
 def _driver_version() -> int | None:
-    match = re.search(r"\b(\d{3})\.\d+", _read(_DRIVER_VERSION))
+    match = re.search(r"\b(\d{3})\.\d+", read_system_file(NVIDIA_DRIVER))
     return int(match[1]) if match else None
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -64,7 +64,7 @@ class LoadedPrograms:
         def compile_once(cache, name, *others):
             return self._keep(name, compile_lowered(cache, name, *others))
 
-        patch.setattr(program_cache, "source_digest", lambda: digest() + self._salt)
+        patch.setattr(program_cache, "source_digest", lambda *parts: digest(*parts) + self._salt)
         patch.setattr(owner, "load", load_once)
         patch.setattr(owner, "compile", compile_once)
 

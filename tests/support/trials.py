@@ -10,7 +10,7 @@ def abstract_trials(job):
     trials = []
 
     def arguments():
-        trials.extend(job.sizes.trials(small=False))
+        trials.extend(job.sizes.cases(small=False))
         return [trial.args for trial in trials]
 
     shapes = jax.eval_shape(arguments)

@@ -82,24 +82,22 @@ class AttentionSizes:
     def kv_dtype(self) -> np.dtype:
         return jnp.dtype(jnp.float8_e4m3fn) if self.fp8_kv else self.dtype
 
-    def trials(self, *, small: bool) -> list[KernelCase]:
+    def cases(self, *, small: bool) -> list[KernelCase]:
         """A step of each kind, since each cuts its tiles differently. `small` suits an interpreter."""
         if small:
-            return [self.trial("verify", [1, self.page_size - 1, 3 * self.page_size], 4, tree=True)]
+            return [self.case("verify", [1, self.page_size - 1, 3 * self.page_size], 4, tree=True)]
         edges = [1, self.page_size - 1, self.page_size, self.page_size + 1]
         slot_bytes = self.kv_heads * 2 * self.head_dim * self.kv_dtype.itemsize
         contexts = edges + np.linspace(512, 7680, max(4, _KV_BYTES // (4096 * slot_bytes)), dtype=int).tolist()
         return [
-            self.trial("decode", contexts, 1),
-            self.trial("verify", contexts, 4, tree=True),
-            self.trial("long verify", [16_000], 8, tree=True, seats=_MANY_SEATS),
-            self.trial("branches", [1, 2000], 72, tree=True),
-            self.trial("prefill", [0, 2000], 256),
+            self.case("decode", contexts, 1),
+            self.case("verify", contexts, 4, tree=True),
+            self.case("long verify", [16_000], 8, tree=True, seats=_MANY_SEATS),
+            self.case("branches", [1, 2000], 72, tree=True),
+            self.case("prefill", [0, 2000], 256),
         ]
 
-    def trial(
-        self, name: str, contexts: Sequence[int], nodes: int, *, tree: bool = False, seats: int = 0
-    ) -> KernelCase:
+    def case(self, name: str, contexts: Sequence[int], nodes: int, *, tree: bool = False, seats: int = 0) -> KernelCase:
         """Sequences of `nodes` new nodes after their contexts, on scattered pages, with NaN in every unused slot.
 
         The page table has at least `seats` rows.

@@ -1,4 +1,4 @@
-"""A random workload with the reference's answer, on which a back end is checked and timed."""
+"""A kernel's case: random inputs on which a back end is checked against its reference, and timed."""
 
 import dataclasses
 import functools
@@ -10,61 +10,72 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.stages import Lowered
 
-# Of a token's largest output. bfloat16 rounds to 0.4%, once in the softmax's weights and once in the result.
+# A share of a token's largest output. bfloat16 rounds to 0.4%, once in the softmax's weights and once in the result.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
 _TIMED_SECONDS = 0.02
 _CALLS_PER_LAUNCH = 32
 _UNROLLED = 4  # calls in each turn of the loop, which a GPU runs as one CUDA graph
 
+Compiler = Callable[[Lowered], Callable[..., Any]]  # compiles a lowered program, or loads it from a cache
+
 
 @dataclasses.dataclass(frozen=True)
 class KernelCase:
     name: str
-    op: Callable[..., Any]  # jitted; takes a back end, then `args`, and gives any tree of arrays
+    op: Callable[..., Any]  # takes a back end, then `args`, and returns any tree of arrays
     reference: Callable[..., Any]
     args: tuple[Any, ...]
-    bytes_read: int  # of KV or of weights, at the least
+    bytes_read: int  # the least KV or weights that the op must read
     in_place: bool = False  # whether the op's first result replaces its second argument, a cache
-    unpack: Callable[[Any], Any] = lambda result: result  # into the reference's layout, which is not timed
-    dtype: np.dtype | None = None  # that sets the tolerance, if not the first argument's
+    unpack: Callable[[Any], Any] = lambda result: result  # converts to the reference's layout, untimed
+    dtype: np.dtype | None = None  # sets the tolerance; by default the first argument's
+    compiler: Compiler = Lowered.compile
 
     @functools.cached_property
     def _expected(self) -> Any:
-        return jax.jit(self.reference)(*self.args)
+        return self._run(self.reference)
 
     @property
     def tolerance(self) -> float:
         return TOLERANCE[np.dtype(self.args[0].dtype if self.dtype is None else self.dtype).name]
 
     def error_of(self, result: Any) -> float:
-        """The worst difference from the reference, as a share of that token's largest output.
+        """Returns the worst difference from the reference, as a share of that token's largest output.
 
         NaN counts as inf, and so does any difference between integers.
         """
         return max(map(float, jax.tree.leaves(jax.tree.map(_worst_error, self.unpack(result), self._expected))))
 
+    def result(self, backend: Any) -> Any:
+        return self._run(functools.partial(self.op, backend))
+
     def seconds(self, backend: Any) -> float:
-        return seconds_per_call(functools.partial(self.op, backend), *self.args, in_place=self.in_place)
+        op = functools.partial(self.op, backend)
+        return seconds_per_call(op, *self.args, in_place=self.in_place, compiler=self.compiler)
+
+    def _run(self, function: Callable[..., Any]) -> Any:
+        return self.compiler(jax.jit(function).lower(*self.args))(*self.args)
 
 
 class Sizes(Protocol):
-    def trials(self, *, small: bool) -> list[KernelCase]:
-        """`small` suits an interpreter."""
+    def cases(self, *, small: bool) -> list[KernelCase]:
+        """Returns an op's cases at these sizes. `small` makes them quick enough for an interpreter."""
 
 
 @dataclasses.dataclass(frozen=True)
 class AutotuneJob:
-    """The kernels that could serve one op, the default first."""
+    """The kernels that could serve one op, the default first, and the sizes to check them at."""
 
     op: str
     sizes: Sizes
     candidates: list[Any]
-    advice: str = ""  # for when none passes
+    advice: str = ""  # what to tell the user if none passes
 
 
 def wants_kernel(choice: str, platform: str) -> bool:
-    """Whether a back end's flag asks for Pallas."""
+    """Tells whether a back-end flag asks for a Pallas kernel on this platform."""
     return choice != "xla" and (choice, platform) != ("auto", "cpu")
 
 
@@ -83,15 +94,17 @@ def _worst_error(actual: Array, expected: Array) -> Array:
     return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
 
 
-def seconds_per_call(function: Callable[..., Any], *args: Any, in_place: bool = False) -> float:
-    """Repeats the call in a loop on the device, since one launch from Python takes longer than a small kernel.
+def seconds_per_call(
+    function: Callable[..., Any], *args: Any, in_place: bool = False, compiler: Compiler = Lowered.compile
+) -> float:
+    """Times a call by repeating it on the device, since one launch from Python takes longer than a small kernel.
 
     The loop's count is static: with a dynamic one, a GPU waits for the host in every turn. A CPU needs no loop.
     """
     calls = 1 if jax.default_backend() == "cpu" else _CALLS_PER_LAUNCH
-    repeat = jax.jit(functools.partial(repeated, function, calls), donate_argnums=0)
     state = jax.tree.map(jnp.copy, list(args[: 1 + in_place]))
     rest = args[len(state) :]
+    repeat = compiler(jax.jit(functools.partial(repeated, function, calls), donate_argnums=0).lower(state, *rest))
 
     def timed(launches: int) -> float:
         nonlocal state
@@ -101,16 +114,16 @@ def seconds_per_call(function: Callable[..., Any], *args: Any, in_place: bool = 
         jax.block_until_ready(state)
         return (time.perf_counter() - start) / launches
 
-    timed(1)  # Compiles.
+    timed(1)  # The first launch includes set-up.
     launches = 1 + int(_TIMED_SECONDS / timed(1))
     return min(timed(launches) for _ in range(3)) / calls
 
 
 def repeated(function: Callable[..., Any], calls: int, state: list[Array], *rest: Any) -> list[Array]:
-    """`state` has the first argument, and the second if the function updates it."""
+    """Calls `function` in a loop. `state` holds its first argument, and its second if it updates that in place."""
 
     def once(_: Array, state: list[Array]) -> list[Array]:
-        # Each input hangs on the last results, so that the compiler can't skip a call or shrink one.
+        # Each input depends on the last results, so that the compiler can't skip a call or shrink one.
         results = jax.tree.leaves(lax.optimization_barrier(function(*state, *rest)))
         trace = sum(jnp.nan_to_num(result[(0,) * result.ndim].astype(jnp.float32)) for result in results)
         first = jax.tree.map(

@@ -102,10 +102,10 @@ class RouterSizes:
     mixture: Mixture
     experts_here: int
 
-    def trials(self, *, small: bool) -> list[KernelCase]:
-        return [self._trial(*step) for step in (_SMALL_STEPS if small else _STEPS)]
+    def cases(self, *, small: bool) -> list[KernelCase]:
+        return [self._case(*step) for step in (_SMALL_STEPS if small else _STEPS)]
 
-    def _trial(self, tokens: int, live: int) -> KernelCase:
+    def _case(self, tokens: int, live: int) -> KernelCase:
         mixture = self.mixture
         sizes = RoutingSizes(mixture.per_token, mixture.normalise, self.experts_here, _tile_rows(mixture, tokens))
         # No two scores are so close that rounding could swap them.
@@ -128,13 +128,13 @@ class MatmulSizes:
     weight_dtype: str | None = None  # if quantized
     scale_block: int = 1
 
-    def trials(self, *, small: bool) -> list[KernelCase]:
-        steps, trials = _SMALL_STEPS if small else _STEPS, list[KernelCase]()
+    def cases(self, *, small: bool) -> list[KernelCase]:
+        steps, cases = _SMALL_STEPS if small else _STEPS, list[KernelCase]()
         for name, shape in {"gate and up": (2 * self.width, self.hidden), "down": (self.hidden, self.width)}.items():
-            trials += self._grouped(name, shape, steps) if self.mixture else self._dense(name, shape, steps)
+            cases += self._grouped(name, shape, steps) if self.mixture else self._dense(name, shape, steps)
         if self.mixture and self.weight_dtype and not small:  # Its attention's matrices come this way too.
-            trials += self._dense("a dense matrix", (self.hidden, self.hidden), steps[1:2])
-        return trials
+            cases += self._dense("a dense matrix", (self.hidden, self.hidden), steps[1:2])
+        return cases
 
     def _grouped(self, name: str, shape: tuple[int, int], steps: tuple[tuple[int, int], ...]) -> Iterator[KernelCase]:
         mixture, here, is_first = self.mixture, self.experts_here, name != "down"

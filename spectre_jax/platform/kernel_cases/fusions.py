@@ -49,7 +49,7 @@ class RopeSizes:
     attention: AttentionSizes
     qk_norm: bool
 
-    def trials(self, *, small: bool) -> list[KernelCase]:
+    def cases(self, *, small: bool) -> list[KernelCase]:
         if small:
             return [self._store("verify", 3, 4), self._move(3)]
         return [self._store("verify", 16, 4), self._store("prefill", 2, 1024), self._move(16)]
@@ -122,11 +122,11 @@ class MergeSizes:
     head_dim: int
     dtype: np.dtype
 
-    def trials(self, *, small: bool) -> list[KernelCase]:
+    def cases(self, *, small: bool) -> list[KernelCase]:
         steps = {"verify": (3, 4)} if small else {"long verify": (16, 8), "decode": (3, 64), "prefill": (1, 2048)}
-        return [self._trial(name, splits, nodes * self.heads) for name, (splits, nodes) in steps.items()]
+        return [self._case(name, splits, nodes * self.heads) for name, (splits, nodes) in steps.items()]
 
-    def _trial(self, name: str, splits: int, outputs: int) -> KernelCase:
+    def _case(self, name: str, splits: int, outputs: int) -> KernelCase:
         """With NaN in every state that must not be read."""
         rng = np.random.default_rng(0)
         rows, counts = rng.permutation(outputs), rng.integers(0, splits + 1, outputs)
@@ -152,11 +152,11 @@ class NormSizes:
     hidden: int
     dtype: np.dtype
 
-    def trials(self, *, small: bool) -> list[KernelCase]:
+    def cases(self, *, small: bool) -> list[KernelCase]:
         op = jax.jit(lambda kernel, x, y, weight: add_and_norm(x, y, weight, _EPS, kernel), static_argnums=0)
-        reference, trials = functools.partial(reference_add_and_norm, eps=_EPS), []
+        reference, cases = functools.partial(reference_add_and_norm, eps=_EPS), []
         for nodes in (8,) if small else (8, 128, 2048):
             both = normal((2, nodes, self.hidden), self.dtype)
             args = (*both, 1 + normal((self.hidden,), self.dtype, 0.3))
-            trials.append(KernelCase(f"{nodes} tokens", op, reference, args, both.nbytes))
-        return trials
+            cases.append(KernelCase(f"{nodes} tokens", op, reference, args, both.nbytes))
+        return cases

@@ -67,10 +67,10 @@ def test_kernel_that_fails_is_reported_at_every_start_and_never_chosen(fault, mo
 
 def test_a_full_size_trial_takes_the_tpu_kernel_past_the_pages_in_scalar_memory(monkeypatch):
     monkeypatch.setattr(attention, "_KV_BYTES", 1 << 20)
-    trials = AttentionSizes(1, 1, 64, 128, jnp.dtype("bfloat16")).trials(small=False)
-    (trial,) = [each for each in trials if each.name == "long verify"]
-    assert trial.args[2].page_table.nbytes > 1 << 19
-    assert trial.error_of(trial.op(Backend("tpu", True), *trial.args)) < trial.tolerance
+    cases = AttentionSizes(1, 1, 64, 128, jnp.dtype("bfloat16")).cases(small=False)
+    (case,) = [each for each in cases if each.name == "long verify"]
+    assert case.args[2].page_table.nbytes > 1 << 19
+    assert case.error_of(case.op(Backend("tpu", True), *case.args)) < case.tolerance
 
 
 def test_nothing_stands_in_when_every_kernel_fails(monkeypatch):

@@ -60,7 +60,7 @@ def machine(tmp_path, monkeypatch):
     jax.devices()
     monkeypatch.setattr(plugins, "_DEVICE_FILES", tmp_path)
     monkeypatch.setattr(plugins, "_PCI_DEVICES", tmp_path)
-    monkeypatch.setattr(plugins, "_DRIVER_VERSION", tmp_path / "version")
+    monkeypatch.setattr(plugins, "NVIDIA_DRIVER", tmp_path / "version")
     jax.config.update("jax_platforms", "")
     yield tmp_path
     jax.config.update("jax_platforms", "cpu")
