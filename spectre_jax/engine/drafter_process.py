@@ -3,15 +3,14 @@
 import dataclasses
 import json
 import logging
-import os
 import shutil
 import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import Future
 
 from spectre_jax import logs
+from spectre_jax.child_process import Child, start_python
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.platform.devices import with_variables
@@ -55,9 +54,9 @@ class DrafterProcess:
         options = dataclasses.replace(
             drafter_options(target), context_length=context and min(context, checkpoint.config.max_positions)
         )
-        self._environment = with_variables({**variables, "PYTHONPATH": os.pathsep.join(sys.path)})
+        self._environment = with_variables(variables)
         log_level = logging.getLogger("spectre_jax").getEffectiveLevel()
-        self._arguments = [str(checkpoint.folder.absolute()), json.dumps(dataclasses.asdict(options)), str(log_level)]
+        self._arguments = [checkpoint.folder.absolute(), json.dumps(dataclasses.asdict(options)), log_level]
         self._socket = private_socket()
         self._address: Future[str] = Future()
         self._closed = threading.Event()
@@ -85,12 +84,12 @@ class DrafterProcess:
         self._supervisor.join()
         shutil.rmtree(self._socket.parent, ignore_errors=True)
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "spectre_jax.engine.drafter_main", *self._arguments, self._socket],
+    def _start(self) -> Child:
+        return start_python(
+            *("-m", "spectre_jax.engine.drafter_main", *self._arguments, self._socket),
+            environment=self._environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=self._environment,
             start_new_session=True,  # Ctrl-C is for the parent to handle.
         )
 

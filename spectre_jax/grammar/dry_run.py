@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import llguidance
 
+from spectre_jax.child_process import Child, start_python
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.params import Constraint
 from spectre_jax.grammar.plain_schema import is_plain
@@ -35,7 +36,7 @@ _NICENESS = 10
 _POLL_SECONDS = 0.02
 
 _free_places = threading.Semaphore(MAX_CHILDREN)
-_idle: list["subprocess.Popen[bytes]"] = []  # A child exits when its standard input closes, so none outlives us.
+_idle: list[Child] = []  # A child exits when its standard input closes, so none outlives us.
 
 
 class Trial(NamedTuple):
@@ -79,26 +80,24 @@ def _check_wanted(abandoned: Callable[[], bool]) -> None:
         raise SpectreError("the client has left")
 
 
-def _take_child() -> "subprocess.Popen[bytes]":
+def _take_child() -> Child:
     with contextlib.suppress(IndexError):
         while (child := _idle.pop()).poll() is not None:
             child.communicate()
         return child
-    # Each thread of NumPy's would take address space.
-    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-    child = subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
+    child = start_python(
+        *("-m", __name__),
+        environment=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # Each of NumPy's threads would take address space.
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # A crash here is the client's error, not the server's.
-        env=os.environ | variables,
         process_group=0,  # Ctrl-C is for the parent. In a session of its own, Linux would ignore its low priority.
     )
     lower_priority(child.pid)  # from here, so as to cover its imports
     return child
 
 
-def _ask(child: "subprocess.Popen[bytes]", constraint: Constraint, abandoned: Callable[[], bool]) -> Trial:
+def _ask(child: Child, constraint: Constraint, abandoned: Callable[[], bool]) -> Trial:
     assert child.stdin
     assert child.stdout
     child.stdin.write(json.dumps([MAX_SECONDS, *constraint]).encode() + b"\n")

@@ -8,12 +8,12 @@ import dataclasses
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
 
+from spectre_jax.child_process import start_python
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.platform import plugins
@@ -75,11 +75,15 @@ def find_machine(options: EngineOptions) -> Machine:
     if is_slice(options):
         raise InputError(f"a TPU slice of several hosts can't be divided: {_ELSEWHERE}")
     environment = with_variables({_MEMORY_SHARE: "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
-    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], env=environment, capture_output=True, text=True)
+    with start_python("-c", _PROBE, environment=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as probe:
+        try:
+            output, errors = probe.communicate()
+        finally:
+            probe.kill()  # After a Ctrl-C it would still hold the devices.
     if probe.returncode:
-        reason = probe.stderr.strip().rpartition("\n")[2]
+        reason = errors.decode(errors="replace").strip().rpartition("\n")[2]
         raise SpectreError(f"cannot list this machine's devices: {reason.rstrip('.')}. {plugins.advice()}")
-    return Machine(*json.loads(probe.stdout.splitlines()[-1]))
+    return Machine(*json.loads(output.splitlines()[-1]))
 
 
 def has_spare(machine: Machine, target: int) -> bool:

@@ -5,10 +5,10 @@ import logging
 import os
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 
+from spectre_jax.child_process import start_python
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.engine.build import RunningEngine
 from spectre_jax.engine.ipc.channel import Channel
@@ -44,11 +44,10 @@ class HttpProcess:
         ours, theirs = socket.socketpair()
         with theirs, listener:
             descriptors = (theirs.fileno(), listener.fileno())
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "spectre_jax.server.main", *map(str, (*descriptors, os.getpid()))],
+            self._process = start_python(
+                *("-m", "spectre_jax.server.main", *descriptors, os.getpid()),
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # Ctrl-C is for the parent to handle.
             )
         self.pid = self._process.pid

@@ -7,6 +7,7 @@ start, and is given the results of the parts that are behind it.
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
+from spectre_jax.child_process import start_python
 from spectre_jax.core.errors import SpectreError
 
 Result = TypeVar("Result")
@@ -63,7 +65,7 @@ def supervise(
     """Returns the reason for each part that failed. `script` must pickle."""
     supervisor = _Supervisor(say, time.monotonic() + seconds, part_seconds)
     with tempfile.TemporaryDirectory() as folder:
-        while supervisor.run_child(script, Path(folder, "log")):
+        while supervisor.run_child(script, Path(folder)):
             pass
     return supervisor.failures
 
@@ -77,24 +79,25 @@ class _Supervisor:
         self._part_seconds = part_seconds
         self._part = _OUTSIDE
 
-    def run_child(self, script: Callable[[Run], None], log: Path) -> bool:
-        """Returns whether another should go on after it."""
-        context = multiprocessing.get_context("spawn")
-        events, sender = context.Pipe(duplex=False)
-        child = context.Process(target=_child_main, args=(script, sender, self._results, log))
+    def run_child(self, script: Callable[[Run], None], folder: Path) -> bool:
+        """Runs the script in a new child, and returns whether another child should go on after it."""
+        work, log = folder / "work", folder / "log"
+        work.write_bytes(pickle.dumps((script, self._results)))
         log.write_bytes(b"")
-        child.start()
-        sender.close()
+        events, sender = multiprocessing.Pipe(duplex=False)
+        with sender, work.open("rb") as stdin, log.open("ab") as stderr:
+            child = start_python(
+                "-m", __name__, sender.fileno(), pass_fds=[sender.fileno()], stdin=stdin, stderr=stderr
+            )
         try:
             return self._follow(events)
         except EOFError:
-            child.join()
-            code = child.exitcode or 0
+            code = child.wait()
             ending = f"on {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
             return self._fail(f"its process ended {ending}\n{log.read_text(errors='replace')}")
         finally:
             child.kill()
-            child.join()  # The next one needs its devices.
+            child.wait()  # The next child needs its devices.
             events.close()
 
     def _follow(self, events: Connection) -> bool:
@@ -128,13 +131,12 @@ class _Supervisor:
         return name != _OUTSIDE
 
 
-def _child_main(script: Callable[[Run], None], sender: Connection, earlier: dict[str, Any], log: Path) -> None:
+def _child_main(sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor gets it too, and ends this process.
-    with log.open("ab") as file:
-        os.dup2(file.fileno(), sys.stderr.fileno())
+    script, earlier = pickle.load(sys.stdin.buffer)
 
     def send(event: tuple[str, Any]) -> None:
-        os.truncate(log, 0)  # It then holds only what the running part wrote.
+        os.ftruncate(sys.stderr.fileno(), 0)  # The log then holds only what the running part wrote.
         sender.send(event)
 
     try:
@@ -147,3 +149,7 @@ def _child_main(script: Callable[[Run], None], sender: Connection, earlier: dict
 
 def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, SpectreError) else f"{type(error).__name__}: {error}"
+
+
+if __name__ == "__main__":
+    _child_main(Connection(int(sys.argv[1]), readable=False))
