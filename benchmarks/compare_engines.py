@@ -20,6 +20,7 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.contenders import Contenders
 from benchmarks.cpu_limits import Limits
 from benchmarks.llama_drafted import DraftedLlama
 from benchmarks.script import chosen_prompts, pair_parser, run
@@ -29,7 +30,6 @@ from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
 from spectre_jax.platform.cpu import kernel_threads
 from spectre_jax.speculation.proposer import RoundStats
-from spectre_jax.tools.bench.contenders import Contenders
 
 Stamped = list[tuple[int, float]]  # tokens, each with the time at which it came
 Generate = Callable[[list[int], int], Stamped]  # takes a prompt and a limit
@@ -125,7 +125,7 @@ def _engines(args: argparse.Namespace, contenders: Contenders) -> dict[str, Deco
 
 
 def _weights(args: argparse.Namespace, contenders: Contenders) -> dict[str, list[np.ndarray]]:
-    """Views of the memory that each plain step reads. llama.cpp maps its file, so we get the same pages."""
+    """Returns views of the memory that each plain step reads. llama.cpp maps its file, so these are its pages."""
     model = contenders.target.model
     weights = {"ours, plain": [np.asarray(each) for each in jax.tree.leaves((model.blocks, model.output_layer))]}
     return weights | ({"llama.cpp": [np.memmap(args.gguf, mode="r")]} if args.gguf else {})

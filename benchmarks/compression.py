@@ -38,7 +38,7 @@ def answer(model: str, prompts: list[str], max_new_tokens: int) -> list[Request]
 
 
 def replay(drafter: RunningEngine, answered: Request, rule: Compression, steps: int) -> dict[str, float]:
-    """One request's totals."""
+    """Drafts along one answered request under a rule of compression, and returns its totals."""
     tokens, prompt_len, target = answered.sequence.tokens, answered.sampling.prompt_len, next(_TARGETS)
     request = Request(0, PagedSequence(tokens), answered.sampling, len(tokens))
     state = DraftRequestState(

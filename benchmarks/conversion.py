@@ -57,7 +57,7 @@ def _write_source(folder: Path, layers: int) -> None:
 
 
 def _measure(source: Path, destination: Path, *command: str) -> tuple[float, int]:
-    """Seconds from a cold source to a destination that is on disk, and the peak of resident bytes."""
+    """Returns the seconds from a cold source to a destination that is on disk, and the peak of resident bytes."""
     os.sync()
     for file in source.iterdir():
         with file.open("rb") as stream:

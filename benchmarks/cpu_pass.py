@@ -35,7 +35,7 @@ def _prefill_seconds(engine: RunningEngine, tokens: int) -> float:
 
 
 def _matrix_sizes(wide: RunningEngine, packed: RunningEngine) -> tuple[int, int]:
-    """The weights that a row is multiplied by, and their bytes in the packed model."""
+    """Returns the number of weights that a token is multiplied by, and their bytes in the packed model."""
     leaves = [jax.tree.leaves((each.model.blocks, each.model.output_layer)) for each in (wide, packed)]
     return sum(leaf.size for leaf in leaves[0]), sum(leaf.nbytes for leaf in leaves[1])
 

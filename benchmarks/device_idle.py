@@ -7,7 +7,7 @@ JAX's dispatch of every program. Draft selection, sampling and acceptance really
 
 Stood in: the model and the target's clock. The decoder's layers are skipped, which leaves an embedding and a head of
 264 tokens. A target's pass ends 10 ms after it was queued, or after the one before it ended if that is later. The
-drafter has the same weights, so its first guess is always right, and its steps take only their real time.
+drafter has the same weights, so its first draft token is always right, and its steps take only their real time.
 
 The device idles from the end of a pass until the next is queued. Only passes in which every stream decodes count.
 """

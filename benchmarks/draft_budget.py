@@ -2,7 +2,7 @@
 
 python -m benchmarks.draft_budget --model Qwen/Qwen3-32B --draft-model Qwen/Qwen3-0.6B
 
-Requests differ in how often the drafter's first guess is right, and the drafter's chances say so. Every contender has
+Requests differ in how often the drafter's likeliest token is right, and its probabilities say so. Every contender has
 trees, prompt lookup and the choice of mode. The defaults of `spectre simulate` hold, with 2 ms of host work a round.
 """
 
@@ -24,7 +24,7 @@ _PROMPT_TOKENS = 32
 
 
 def mixed_trace(acceptances: list[float], answers: int, new_tokens: int) -> Trace:
-    """Its answers have each acceptance in turn."""
+    """Returns a trace whose answers have each of the acceptance rates in turn."""
     traces = [Trace.assumed(acceptance, answers, _PROMPT_TOKENS, new_tokens) for acceptance in acceptances]
     mixed = [traces[index % len(traces)].answers[index] for index in range(answers)]
     return Trace(format=1, source="assumed, and mixed", answers=mixed)

@@ -8,7 +8,7 @@ from spectre_jax.speculation.history import Pass
 
 
 def excess_seconds(passes: Mapping[str, list[Pass]]) -> dict[str, float]:
-    """How much longer each contender's passes took than the median of everyone's passes of the same size.
+    """Returns how much longer each contender's passes took than the median of everyone's passes of the same size.
 
     It can't tell drift from a drafter that slows the target's passes, and takes out both.
     """

@@ -37,7 +37,7 @@ def _arguments() -> tuple[argparse.Namespace, list[str]]:
 
 
 def _seconds(server: ServerProcess, prompt_tokens: int, samples: int = 1, new_tokens: int = 1) -> float:
-    """The prompt is random, so none of it is cached."""
+    """Times one request. Its prompt is random, so none of it is cached."""
     settings = {"n": samples, "max_new_tokens": new_tokens, "top_k": 20, "ignore_eos": True}
     body = {"input_ids": random.choices(range(256), k=prompt_tokens), "sampling_params": settings}
     start = time.perf_counter()

@@ -1,7 +1,4 @@
-"""Tokens a second over many HTTP streams, from a model so small that the host sets the pace.
-
-It compares this checkout's server with another's. They take turns, so that a noisy machine slows both alike.
-"""
+"""Tokens a second over many HTTP streams, from a model so small that the host sets the pace."""
 
 import argparse
 import contextlib
@@ -45,7 +42,7 @@ class Turn:
 
 
 def write_model(folder: Path, context_length: int, characters: str = "") -> str:
-    """Each token is a whole word or one of `characters`, so that each makes an event, as most of a real model's do."""
+    """Writes a tiny model whose tokens are whole words or `characters`, so that each token makes an event."""
     model = write_checkpoint(folder, **TINY_SIZES, vocab_size=_VOCAB_SIZE, max_position_embeddings=context_length)
     texts = [f"Ġword{token}" for token in range(_VOCAB_SIZE)]
     texts[1 : 1 + len(characters)] = characters
@@ -70,7 +67,7 @@ def http_request(route: str, prompt: list[int], new_tokens: int) -> bytes:
 
 
 def read_streams(port: int, requests: list[bytes]) -> list[bytes]:
-    """The end of each answer. Nothing is parsed on the way, or the client would set the pace."""
+    """Returns the end of each answer. Nothing is parsed on the way, or the client would set the pace."""
     ends: dict[socket.socket, bytes] = {}
     with contextlib.ExitStack() as stack, selectors.DefaultSelector() as selector:
         for request in requests:
@@ -108,7 +105,6 @@ def take_turn(server: ServerProcess, args: argparse.Namespace, seed: int) -> Tur
 
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--baseline", type=Path, required=True, metavar="DIR", help="the checkout to compare with")
     parser.add_argument("--route", choices=ROUTES, default=ROUTES[0])
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--max-new-tokens", type=int, default=120)
@@ -116,33 +112,19 @@ def main() -> bool:
     args = parser.parse_args()
     if min(args.streams, args.max_new_tokens, args.turns) < 1:
         raise InputError("there is nothing to time without a stream, a token and a turn")
-    if not (args.baseline / "launch" / "serve.py").exists():
-        raise InputError(f"{args.baseline} is not a checkout of this project")
 
-    checkouts = {"this checkout": Path(__file__).parents[1], "baseline": args.baseline}
-    turns: dict[str, list[Turn]] = {name: [] for name in checkouts}
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as folder:
         model = write_model(Path(folder), max(256, PROMPT_TOKENS + args.max_new_tokens))
-        flags = [f"--model={model}", f"--max-running-requests={args.streams}"]
-        servers = {
-            name: stack.enter_context(contextlib.closing(ServerProcess(*flags, checkout=checkout)))
-            for name, checkout in checkouts.items()
-        }
-        for server in servers.values():
-            take_turn(server, args, seed=-1)  # Untimed: the other server may still be compiling.
-        for seed in range(2, 2 + args.turns):
-            for name in sorted(servers, reverse=bool(seed % 2)):
-                turns[name].append(take_turn(servers[name], args, seed))
+        with contextlib.closing(ServerProcess(f"--model={model}", f"--max-running-requests={args.streams}")) as server:
+            take_turn(server, args, seed=-1)  # Untimed, as a warm-up.
+            turns = [take_turn(server, args, seed) for seed in range(2, 2 + args.turns)]
 
-    for name, taken in turns.items():
-        rates = [turn.rate for turn in taken]
-        share = statistics.median(turn.client_share for turn in taken)
-        print(
-            f"{name}: {statistics.median(rates):,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f}), "
-            f"with the client on {share:.0%} of a core"
-        )
-    ratios = [ours.rate / theirs.rate for ours, theirs in zip(*turns.values(), strict=True)]
-    print(f"ratio: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+    rates = [turn.rate for turn in turns]
+    share = statistics.median(turn.client_share for turn in turns)
+    print(
+        f"{statistics.median(rates):,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f}), "
+        f"with the client on {share:.0%} of a core"
+    )
     return True
 
 

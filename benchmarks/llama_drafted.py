@@ -16,7 +16,7 @@ class DraftedLlama:
     threads: int
 
     def decode(self, prompt: str, limit: int) -> tuple[str, int, float]:
-        """The text with its prompt, the tokens decoded, and the seconds that they took after the prefill."""
+        """Returns the text with its prompt, the tokens decoded, and the seconds that they took after the prefill."""
         longest, _, least = self.setting.partition(":")
         flags = {
             "--model": self.gguf,

@@ -105,7 +105,6 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--max-new-tokens", type=int, default=8)
     parser.add_argument("--pass-ms", type=float, default=20)
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--checkout", type=Path, metavar="DIR", help="run another checkout's server")
     args = parser.parse_args()
     check_int("--few", args.few, 1)
     check_int("--many", args.many, args.few + 1, 8000)
@@ -128,7 +127,7 @@ def main() -> bool:
             f"--pass-ms={args.pass_ms}",
         )
         limits = ("--max-running-requests=64", "--max-queued-requests=8000")
-        server = ServerProcess(*flags, *limits, checkout=args.checkout, module="benchmarks.stand_in_device")
+        server = ServerProcess(*flags, *limits, module="benchmarks.stand_in_device")
         with contextlib.closing(server):
             port = server.port()
             for clients in [args.few, args.many] * args.turns:

@@ -17,7 +17,7 @@ _COPIED_BYTES = 1 << 30
 
 
 def report_floor(model: Decoder, step_seconds: float, output_major: list[float]) -> None:
-    """`output_major` was timed between the plain steps, so that the machine's drift is in both."""
+    """Prints a step's time against its bare matmuls. `output_major` was timed between steps, so both drift alike."""
     floors = {"W[out, in] @ x": statistics.mean(output_major), "x @ W[in, out]": input_major_seconds(model)}
     ratio = step_seconds / min(floors.values())
     print(f"A plain step takes {step_seconds * 1e3:.0f} ms, {ratio:.2f}x its matmuls at best:")
@@ -25,13 +25,13 @@ def report_floor(model: Decoder, step_seconds: float, output_major: list[float])
 
 
 def output_major_seconds(model: Decoder) -> float:
-    """`W[out, in] @ x` over the model's own matrices, with a single row."""
+    """Times `W[out, in] @ x` over the model's own matrices, for a single token."""
     weights = _matrices(model)
     return _time(_output_major, weights, [jnp.ones((w.shape[-1], 1), w.dtype) for w in weights])
 
 
 def input_major_seconds(model: Decoder) -> float:
-    """`x @ W[in, out]`. That needs copies, so it is timed on a gigabyte of them, and scaled by bytes."""
+    """Times `x @ W[in, out]`. That needs copies, so it is timed on a gigabyte of them, and scaled by bytes."""
     weights = _matrices(model)
     copies: list[Array] = []
     for weight in weights:

@@ -33,7 +33,7 @@ _TARGET_FLAGS = ("--max-running-requests=32", "--speculative-num-steps=2", "--sp
 
 
 def longest_pause(server: ServerProcess, args: argparse.Namespace, bad_client: list[str] | None) -> float:
-    """The client starts once every stream has had its first token."""
+    """Returns the longest pause in any stream, beside a bad client that starts once each has had a token."""
     with contextlib.ExitStack() as stack, selectors.DefaultSelector() as selector:
         for index in range(args.streams):
             connection = stack.enter_context(socket.create_connection(("127.0.0.1", server.port())))

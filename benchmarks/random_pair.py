@@ -40,7 +40,7 @@ _QUANTILES = np.array([statistics.NormalDist().inv_cdf((index + 0.5) / 256) for 
 
 
 def _normal(rng: np.random.Generator, shape: tuple[int, int], scale: float) -> np.ndarray:
-    """From 256 quantiles, which is several times as fast as drawing floats."""
+    """Draws normal values from 256 quantiles, which is several times as fast as drawing floats."""
     return (_QUANTILES * scale).astype(ml_dtypes.bfloat16)[rng.integers(0, 256, shape, np.uint8)]
 
 
@@ -77,7 +77,7 @@ def _tables(config: dict[str, Any], acceptance: float) -> dict[str, np.ndarray]:
 
 
 def write_model(folder: Path, config: dict[str, Any], acceptance: float = 1.0) -> None:
-    """Token t is the word `w<t>`."""
+    """Writes a checkpoint of random weights, in which token t is the word `w<t>`."""
 
     def write_shard(index: int) -> dict[str, str]:
         tensors = _layer(config, index - 1) if index else _tables(config, acceptance)

@@ -23,7 +23,7 @@ PENALIZED = dataclasses.replace(GREEDY, repetition_penalty=1.1)
 
 
 def decode_rate(llm: LLM, prompts: list[list[int]], params: SamplingParams, steps: int) -> float:
-    """Tokens a second. A run that stops at its first token has the same prefill, so its time is taken off."""
+    """Returns tokens a second, less the prefill, which is timed by a run that stops at its first token."""
 
     def seconds(new_tokens: int) -> float:
         start = time.perf_counter()

@@ -12,6 +12,7 @@ import dataclasses
 import itertools
 from pathlib import Path
 
+from benchmarks.contenders import Contenders
 from benchmarks.script import chosen_prompts, run
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.params import SamplingParams
@@ -19,7 +20,6 @@ from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
 from spectre_jax.frontend.meter import Meter
 from spectre_jax.speculation.proposer import RoundStats
-from spectre_jax.tools.bench.contenders import Contenders
 
 _MODES = ("plain", "ngram")
 

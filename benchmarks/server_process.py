@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import re
 import subprocess
 import sys
@@ -15,15 +14,14 @@ from spectre_jax.core.errors import SpectreError
 
 
 class ServerProcess:
-    def __init__(self, *flags: str, checkout: Path | None = None, module: str = "launch") -> None:
-        """Returns at once. The first call waits for the server. `checkout` or `module` holds other code to run."""
+    def __init__(self, *flags: str, module: str = "launch") -> None:
+        """Starts `python -m MODULE serve` and returns at once. The first call waits for the server."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [sys.executable, "-m", module, "serve", "--port=0", *flags]
-        variables = os.environ | ({"PYTHONPATH": str(checkout.resolve())} if checkout else {})
-        self._process = subprocess.Popen(command, stdout=self._log, stderr=self._log, cwd=checkout, env=variables)
+        self._process = subprocess.Popen(command, stdout=self._log, stderr=self._log)
 
     def call(self, path: str, body: Any = None) -> Any:
-        """A POST if there is a body."""
+        """Returns a route's JSON answer. The request is a POST if it has a body."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port())
         try:
             connection.request("POST" if body else "GET", path, body and json.dumps(body))

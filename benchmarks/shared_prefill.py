@@ -33,10 +33,10 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _seconds(deployment: RunningEngine, prompt: list[int], samples: int) -> float:
+def _seconds(engine: RunningEngine, prompt: list[int], samples: int) -> float:
     jobs = [(prompt, SamplingParams(temperature=1.0, seed=seed, max_new_tokens=1)) for seed in range(samples)]
     start = time.perf_counter()
-    for _ in stream(deployment, jobs):
+    for _ in stream(engine, jobs):
         pass
     return time.perf_counter() - start
 
@@ -50,12 +50,12 @@ def main() -> bool:
     )
     rng = random.Random(0)
     times: dict[int, list[float]] = {1: [], args.samples: []}
-    with contextlib.closing(build_engine(args.model, options)) as deployment:
-        config = deployment.scheduler_config
+    with contextlib.closing(build_engine(args.model, options)) as engine:
+        config = engine.scheduler_config
         for _ in range(args.repeats):
             for samples, seconds in times.items():
                 prompt = rng.choices(range(config.vocab_size), k=args.prompt_tokens)
-                seconds.append(_seconds(deployment, prompt, samples))
+                seconds.append(_seconds(engine, prompt, samples))
     one, many = map(statistics.median, times.values())
     print(
         f"{args.samples} samples of {args.prompt_tokens} tokens: {many / one:.2f}x | {many:.3f} s, and {one:.3f} s for"

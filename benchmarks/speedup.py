@@ -16,6 +16,7 @@ from collections.abc import Iterator
 
 import jax
 
+from benchmarks.contenders import CONTENDERS, Contenders
 from benchmarks.drift import excess_seconds
 from benchmarks.matmul_floor import output_major_seconds, report_floor
 from benchmarks.script import chosen_prompts, pair_parser, run
@@ -29,7 +30,6 @@ from spectre_jax.frontend.meter import Meter
 from spectre_jax.runner.device_state import state_spec
 from spectre_jax.speculation.history import Pass
 from spectre_jax.speculation.proposer import RoundStats
-from spectre_jax.tools.bench.contenders import CONTENDERS, Contenders
 
 Job = tuple[list[int], SamplingParams]
 
@@ -148,9 +148,9 @@ def _report_speed(scores: dict[str, _Score]) -> None:
         print(f"{view}: " + ", ".join(f"{mode} {ratio}" for mode, ratio in ratios(rates).items() if mode != "plain"))
 
 
-def _report_memory(deployment: RunningEngine) -> None:
-    weights = sum(weight.nbytes for weight in jax.tree.leaves((deployment.model, deployment.local_model)))
-    _, _, caches = state_spec(deployment.model, deployment.scheduler_config)
+def _report_memory(engine: RunningEngine) -> None:
+    weights = sum(weight.nbytes for weight in jax.tree.leaves((engine.model, engine.local_model)))
+    _, _, caches = state_spec(engine.model, engine.scheduler_config)
     pool = sum(cache.size * cache.dtype.itemsize for cache in caches)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from benchmarks import fp8_activations, fp8_kv
-from spectre_jax.tools.bench.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS
 
 needs_two_cores = pytest.mark.skipif(
     len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="pinning needs two cores"
