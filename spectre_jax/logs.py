@@ -19,9 +19,9 @@ _progress_logger = logging.getLogger("spectre_jax.progress")
 
 
 def set_up(level: str | int | None, process: str | None = None) -> None:
-    """Call it before gRPC is imported. Without a `level`, the log has only warnings and the progress of long work.
+    """Configures logging, which must happen before gRPC is imported. The name of a `process` starts each message.
 
-    The name of a `process` starts each of its messages.
+    Without a `level`, the log has only warnings and the progress of long work.
     """
     from huggingface_hub.utils import logging as hub_logging  # Late, so that `--help` doesn't wait for it.
 
@@ -41,7 +41,7 @@ def set_up(level: str | int | None, process: str | None = None) -> None:
 
 
 def _is_not_about_a_probe(record: logging.LogRecord) -> bool:
-    """SGLang's router tries gRPC on each replica's HTTP port."""
+    """Filters out the warning that SGLang's router causes when it tries gRPC on a replica's HTTP port."""
     return record.msg != "Invalid HTTP request received."
 
 
@@ -49,7 +49,7 @@ def _is_not_about_a_probe(record: logging.LogRecord) -> bool:
 def progress(
     what: str, total: int, unit: str, *, done: int = 0, shown: bool = True
 ) -> Iterator[Callable[[int], object]]:
-    """A bar on a terminal, and lines of the log elsewhere. Call what it yields with each amount that gets done."""
+    """Shows progress as a bar on a terminal, or else in the log. Yields a function to call with each amount done."""
     if not shown:
         yield lambda _: None
     elif sys.stderr.isatty():
@@ -68,7 +68,7 @@ def progress(
 
 @contextlib.contextmanager
 def heartbeat(describe: Callable[[], str]) -> Iterator[None]:
-    """Says what the block is doing at intervals, from a thread, since a single step of it may take minutes."""
+    """Logs what the block is doing at intervals. A thread does so, since a single step may take minutes."""
     started = time.monotonic()
     ended = threading.Event()
     # A program that uses `LLM` may have no log.

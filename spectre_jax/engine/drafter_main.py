@@ -28,17 +28,16 @@ def main(model: str, options: str, log_level: str, socket: str) -> None:
     threading.Thread(target=_exit_with_parent, args=(Path(socket),), daemon=True).start()
     report = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not be taken for the report.
+    address = unix_address(Path(socket))
     try:
-        deployment = build_engine(
-            model, EngineOptions(**json.loads(options)), draft_address=unix_address(Path(socket)), serves=False
-        )
+        engine = build_engine(model, EngineOptions(**json.loads(options)), draft_address=address, serves=False)
     except SpectreError as error:
         print(json.dumps({"error": str(error)}), file=report, flush=True)
         return
     gc.freeze()  # Or a full collection would walk all of JAX and every program, while a target waits.
     print(json.dumps({"ready": True}), file=report, flush=True)
-    deployment.loop.join()
-    deployment.close()
+    engine.loop.join()
+    engine.close()
     os._exit(1)  # The engine has failed, and at exit JAX might wait for a stuck device.
 
 

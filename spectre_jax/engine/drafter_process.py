@@ -40,16 +40,16 @@ def drafter_options(target: EngineOptions) -> EngineOptions:
 
 
 class DrafterProcess:
-    """The child exits when its standard input closes, so it can't outlive us even if we are killed.
+    """A drafter in a child process. It exits when its standard input closes, so it can't outlive even a killed parent.
 
-    One that dies is started again on the same Unix socket, so links find it by themselves. The socket's folder is
-    private: any local user could take a TCP port in the meantime, and be sent the prompts.
+    A child that dies is started again on the same Unix socket, so links find it by themselves. The socket's folder is
+    private. With a TCP port, any local user could take it over in the meantime, and be sent the prompts.
     """
 
     def __init__(self, checkpoint: Checkpoint, target: EngineOptions, variables: dict[str, str]) -> None:
-        """Returns at once, so that both models load together. `variables` give the child its devices."""
+        """Starts the child without waiting, so that both models load together. `variables` give it its devices."""
         checkpoint.tensors()  # Downloads here, where the user sees the progress.
-        # On a CPU the context sizes the pool. Elsewhere the pool is what it is, and may hold less than the target's.
+        # On a CPU the context sizes the pool. Elsewhere the memory does, and it may hold less than the target's.
         context = target.context_length if variables.get("JAX_PLATFORMS") == "cpu" else None
         options = dataclasses.replace(
             drafter_options(target), context_length=context and min(context, checkpoint.config.max_positions)

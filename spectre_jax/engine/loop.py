@@ -21,29 +21,29 @@ logger = logging.getLogger(__name__)
 
 _IDLE_STEP_SECONDS = 5.0  # An idle engine still has abandoned draft state to expire.
 
-_LOOKS = 10  # in the time that a step is allowed
+_WATCHDOG_CHECKS = 10  # in the time that one step is allowed
 
 
 class EngineLoop:
     def __init__(self, engine: Engine, watchdog_seconds: float = EngineOptions.watchdog_timeout) -> None:
         self.engine = engine
         self.error: SpectreError | None = None  # why the loop has stopped
-        self.failure: SpectreError | None = None  # the same, unless it was closed
+        self.failure: SpectreError | None = None  # the same error, or None if the loop was simply closed
         self.send_outputs: Callable[[list[EngineOutput]], None] = lambda _: None  # called on the engine's thread
         self.on_stop: Callable[[SpectreError], None] = lambda _: None  # called once, on any thread
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._questions: set[concurrent.futures.Future[bool]] = set()
+        self._queries: set[concurrent.futures.Future[bool]] = set()
         self._submissions = itertools.count()
         self._abandoned = False
         self._stopped = threading.Event()
-        self._lock = threading.Lock()  # No question may be taken after the others have been refused.
+        self._lock = threading.Lock()  # Keeps a query from opening after `_stop` has answered the others.
         engine.send_outputs = lambda outputs: self.send_outputs(outputs)
         self._thread = threading.Thread(target=self._run, name="spectre-engine", daemon=True)
         self._watchdog = Watchdog(watchdog_seconds, self._thread, self.abandon)
         self._thread.start()
 
     def submit(self, requests: list[Request]) -> None:
-        """Each request gets an output that finishes or fails it, unless it is aborted or the loop stops."""
+        """Queues requests. Each gets an output that finishes or fails it, unless it is aborted or the loop stops."""
 
         def add() -> None:
             submission = next(self._submissions)
@@ -65,7 +65,7 @@ class EngineLoop:
     def swap_weights(
         self, version: str, cancelled: concurrent.futures.Future[None], *, abort_all: bool
     ) -> concurrent.futures.Future[bool]:
-        """Answered once the staged weights serve, or with False if `cancelled` is done or the loop stops first."""
+        """Has the staged weights serve. The result is True once they do, or False if cancelled or stopped first."""
 
         def start(answer: Callable[[bool], None]) -> None:
             self.engine.swap_weights(version, answer, abort_all=abort_all)
@@ -73,8 +73,8 @@ class EngineLoop:
 
         return self._ask(lambda answer: answer(False) if cancelled.done() else start(answer))
 
-    def draft(self, target: int, order: DraftRequest, reply: Callable[[DraftReply], None]) -> None:
-        self._inbox.put(functools.partial(self.engine.drafter.submit, target, order, reply))
+    def draft(self, target: int, request: DraftRequest, reply: Callable[[DraftReply], None]) -> None:
+        self._inbox.put(functools.partial(self.engine.drafter.submit, target, request, reply))
 
     def forget(self, target: int) -> None:
         self._inbox.put(functools.partial(self.engine.drafter.forget, target))
@@ -84,7 +84,7 @@ class EngineLoop:
         self._stop(error, failed=True)
 
     def abandon(self, error: SpectreError) -> None:
-        """As `fail`, but `close` won't wait for the engine's thread, which may be stuck for ever."""
+        """Fails every request, and keeps `close` from waiting for the engine's thread, which may be stuck for ever."""
         self._abandoned = True
         self.fail(error)
 
@@ -106,24 +106,24 @@ class EngineLoop:
             self._inbox.put(lambda: None)  # Wakes an idle loop.
         self._stopped.set()
         self.on_stop(error)
-        for question in list(self._questions):
-            self._answer(question, False)
+        for query in list(self._queries):
+            self._answer(query, False)
 
     def _ask(self, work: Callable[[Callable[[bool], None]], None]) -> concurrent.futures.Future[bool]:
-        """`work` runs on the engine's thread, and is given the function to answer with."""
-        question: concurrent.futures.Future[bool] = concurrent.futures.Future()
+        """Runs `work` on the engine's thread. It is given a function that sets the returned future's result."""
+        query: concurrent.futures.Future[bool] = concurrent.futures.Future()
         with self._lock:
             if self.error:
-                question.set_exception(self.error)
+                query.set_exception(self.error)
             else:
-                self._questions.add(question)
-                self._inbox.put(lambda: work(functools.partial(self._answer, question)))
-        return question
+                self._queries.add(query)
+                self._inbox.put(lambda: work(functools.partial(self._answer, query)))
+        return query
 
-    def _answer(self, question: concurrent.futures.Future[bool], done: bool) -> None:
-        self._questions.discard(question)
+    def _answer(self, query: concurrent.futures.Future[bool], done: bool) -> None:
+        self._queries.discard(query)
         with contextlib.suppress(concurrent.futures.InvalidStateError):  # Cancelled, or answered by `_stop`.
-            question.set_result(done)
+            query.set_result(done)
 
     def _run(self) -> None:
         steps = itertools.count()
@@ -146,7 +146,10 @@ class EngineLoop:
 
 
 class Watchdog:
-    """The watched thread sets `step` to a new number as each step begins, and to None while it is idle."""
+    """Notices a step that never ends, such as one stuck in a collective, while the process still looks healthy.
+
+    The watched thread sets `step` to a new number as each step begins, and to None while it is idle.
+    """
 
     def __init__(self, seconds: float, watched: threading.Thread, on_stuck: Callable[[SpectreError], None]) -> None:
         self.step: int | None = None
@@ -160,13 +163,13 @@ class Watchdog:
         self._closed.set()
 
     def _watch(self) -> None:
-        """It counts its own looks instead of reading a clock, so a process that was suspended isn't taken for stuck."""
-        seen, looks = None, 0
-        while looks < _LOOKS:
-            if self._closed.wait(min(self._seconds / _LOOKS, threading.TIMEOUT_MAX)):
+        """Counts checks instead of reading a clock, so that a process that was suspended isn't taken for stuck."""
+        seen, checks = None, 0
+        while checks < _WATCHDOG_CHECKS:
+            if self._closed.wait(min(self._seconds / _WATCHDOG_CHECKS, threading.TIMEOUT_MAX)):
                 return
-            step = self.step
-            seen, looks = step, looks + 1 if step is not None and step == seen else 0
+            before, seen = seen, self.step
+            checks = checks + 1 if seen is not None and seen == before else 0
         if frame := sys._current_frames().get(self._watched.ident or 0):
             logger.error("the engine is stuck at:\n%s", "".join(traceback.format_stack(frame)).rstrip())
         self._on_stuck(StuckError(f"a step has not ended in {self._seconds:g} seconds, the --watchdog-timeout"))

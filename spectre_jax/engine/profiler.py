@@ -10,7 +10,7 @@ from spectre_jax.core.errors import InputError, SpectreError, first_line
 
 
 class Profiler:
-    """JAX has one for the whole process."""
+    """Starts and stops JAX's profiler, of which a process has only one."""
 
     def __init__(self) -> None:
         self._folder: Path | None = None

@@ -19,7 +19,7 @@ MAX_VERSION_LENGTH = 256
 
 
 class WeightUpdater:
-    """One update at a time, on any thread but the engine's."""
+    """Reads new weights and has the engine swap them in. It runs one update at a time, off the engine's thread."""
 
     def __init__(
         self, loop: EngineLoop, served: Checkpoint, options: EngineOptions, followers: FollowerLinks | None
@@ -32,7 +32,7 @@ class WeightUpdater:
         self._updates = 0
 
     def update(self, command: UpdateWeights, cancelled: Future[None]) -> str:
-        """Returns the version's name, once it serves. If it raises, as it does once `cancelled`, the old weights do."""
+        """Returns the version once it serves. After an error, or once `cancelled` is done, the old weights serve on."""
 
         def check_wanted() -> None:
             if self._loop.error or cancelled.done():
@@ -57,7 +57,7 @@ class WeightUpdater:
                 if self._followers:
                     self._followers.drop_weights()
             check_wanted()
-        self._updates = max(self._updates + 1, int(version) if version.isdecimal() else 0)  # No number comes twice.
+        self._updates = max(self._updates + 1, int(version) if version.isdecimal() else 0)  # No version repeats.
         logger.info(
             "serving the weights of version %s: %.1f s to read them, and %.1f s to finish requests and swap",
             *(version, read - start, time.monotonic() - read),

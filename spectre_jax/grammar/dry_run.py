@@ -1,4 +1,4 @@
-"""Tries each new grammar in a child process, before the engine meets it.
+"""Gives each new grammar a dry run in a child process, before the engine meets it.
 
 A short grammar can overflow llguidance's stack, or take gigabytes or minutes, and a thread can survive none of that.
 The child has a small stack, caps on its memory and time, and a low priority, and is killed when its client leaves.
@@ -26,7 +26,7 @@ from spectre_jax.core.params import Constraint
 from spectre_jax.grammar.plain_schema import is_plain
 from spectre_jax.grammar.source import to_lark
 
-MAX_SECONDS = 10  # of the child's CPU time, which a busy machine doesn't add to
+MAX_SECONDS = 10  # of the child's CPU time, so that a busy machine fails no grammar
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _MAX_MEMORY = 1 << 30  # of address space
 _STACK_BYTES = 1792 << 10  # The engine's threads have 2 MiB at least.
@@ -35,7 +35,7 @@ MAX_CHILDREN = max(1, min(4, (os.cpu_count() or 1) // 2))
 _NICENESS = 10
 _POLL_SECONDS = 0.02
 
-_free_places = threading.Semaphore(MAX_CHILDREN)
+_free_children = threading.Semaphore(MAX_CHILDREN)
 _idle: list[Child] = []  # A child exits when its standard input closes, so none outlives us.
 
 
@@ -45,17 +45,18 @@ class Trial(NamedTuple):
 
 
 def try_grammar(constraint: Constraint, abandoned: Callable[[], bool]) -> Trial:
-    with _free_places:
+    """Returns the grammar's source, or why it can't be followed. Raises SpectreError once `abandoned` is true."""
+    with _free_children:
         _check_wanted(abandoned)
         child = _take_child()
         try:
-            trial = _ask(child, constraint, abandoned)
+            result = _ask(child, constraint, abandoned)
         except BaseException:
             child.kill()
             child.communicate()
             raise
         _idle.append(child)
-    return trial
+    return result
 
 
 def checked_matcher(tokenizer: llguidance.LLTokenizer, source: str, name: str) -> llguidance.LLMatcher:
@@ -71,7 +72,7 @@ def reason(matcher: llguidance.LLMatcher) -> str:
 
 
 def lower_priority(task: int) -> None:
-    """Has a process, or on Linux a thread, give way to the engine's steps."""
+    """Makes a process, or on Linux a thread, give way to the engine's steps."""
     os.setpriority(os.PRIO_PROCESS, task, min(19, os.nice(0) + _NICENESS))
 
 

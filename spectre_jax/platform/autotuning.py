@@ -1,4 +1,4 @@
-"""The check at start-up. A kernel may meet its hardware for the first time here, so none is taken on trust."""
+"""Checks and times the kernels at start-up. One may be meeting its hardware for the first time, so none is trusted."""
 
 import dataclasses
 import logging
@@ -31,7 +31,7 @@ def describe(kernel: Any) -> str:
 
 
 def autotune_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
-    """By the field of `RuntimeConfig` that each one fills. An op that is left to XLA has none."""
+    """Returns the jobs by the field of `RuntimeConfig` that each fills. An op that is left to XLA has no job."""
     jobs: dict[str, AutotuneJob] = {}
     for find_jobs in (attention_jobs, fusion_jobs, expert_jobs):
         jobs |= find_jobs(config, options, runtime)
@@ -50,41 +50,40 @@ def choose_kernels(config: ModelConfig, options: EngineOptions, runtime: Runtime
 
 
 def autotune(job: AutotuneJob) -> Any:
-    """The fastest candidate that agrees with the reference, on this host's first device."""
+    """Returns the fastest candidate that agrees with the reference on this host's first device, and remembers it."""
     kind, record = jax.local_devices()[0].device_kind, _record_path(job)
     if remembered := [kernel for kernel in job.candidates if describe(kernel).encode() == read_private(record)]:
         logger.info("%s: %s, as checked before on %s", job.op, describe(remembered[0]), kind)
         return remembered[0]
 
-    cases = job.sizes.cases(small=bool(job.candidates[0].interpret))
-    times = {kernel: seconds for kernel in job.candidates if (seconds := try_kernel(job.op, kernel, cases))}
+    cases, times = job.sizes.cases(small=bool(job.candidates[0].interpret)), {}
+    for kernel in job.candidates:
+        name = describe(kernel)
+        logger.info("checking %s: %s", job.op, name)  # Names the kernel, in case it takes the process down.
+        try:
+            times[kernel] = check_kernel(kernel, cases)
+        except Exception as error:  # Compilers and drivers raise all sorts.
+            reason = str(error) if isinstance(error, SpectreError) else f"{type(error).__name__}: {first_line(error)}"
+            logger.error("KERNEL FAILED, and will not be used: %s, %s: %s. Please report this.", job.op, name, reason)
     if not times:
         raise SpectreError(f"no {job.op} kernel passed its check on {kind}; {job.advice}")
     best = fastest(times)
     logger.info("%s: %s, the fastest of %d that passed on %s", job.op, describe(best), len(times), kind)
     if len(times) == len(job.candidates):  # Otherwise the next start must report the failure again.
-        _write(record, describe(best))
+        try:
+            write_private(record, describe(best).encode())
+        except OSError as error:
+            logger.warning("cannot write %s (%s), so the next start will check again", record, error.strerror)
     return best
 
 
 def fastest(times: dict[Kernel, list[float]]) -> Kernel:
-    """By the product of its times, so that each kind of step counts alike."""
+    """Returns the kernel whose times have the smallest product, so that each kind of step counts alike."""
     return min(times, key=lambda kernel: math.prod(times[kernel]))
 
 
-def try_kernel(op: str, kernel: Any, cases: list[KernelCase]) -> list[float] | None:
-    """Its seconds on each trial. If it is wrong or won't run, None, and an error in the log."""
-    logger.info("checking %s: %s", op, describe(kernel))  # Names the kernel, should it take the process down.
-    try:
-        return check_kernel(kernel, cases)
-    except Exception as error:  # Compilers and drivers raise all sorts.
-        reason = str(error) if isinstance(error, SpectreError) else f"{type(error).__name__}: {first_line(error)}"
-    logger.error("KERNEL FAILED, and will not be used: %s, %s: %s. Please report this.", op, describe(kernel), reason)
-    return None
-
-
 def check_kernel(kernel: Any, cases: list[KernelCase]) -> list[float]:
-    """Its seconds on each trial. Raises SpectreError if it is wrong."""
+    """Returns the kernel's seconds on each case. Raises SpectreError if its result is wrong."""
     for case in cases:
         if (error := case.error_of(case.result(kernel))) > case.tolerance:
             raise SpectreError(f"it is {error:.2g} off the reference on {case.name}, where {case.tolerance} is allowed")
@@ -97,10 +96,3 @@ def _record_path(job: AutotuneJob) -> Path:
     versions = (jax.__version__, device.client.platform_version, read_system_file(NVIDIA_DRIVER))
     digest = digest_of(job, versions, digest_sources(KERNELS))
     return cache_folder() / "kernels" / re.sub(r"\W+", "-", device.device_kind) / digest
-
-
-def _write(record: Path, choice: str) -> None:
-    try:
-        write_private(record, choice.encode())
-    except OSError as error:
-        logger.warning("cannot write %s (%s), so the next start will check again", record, error.strerror)

@@ -22,7 +22,7 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def with_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions, runtime: RuntimeConfig) -> RuntimeConfig:
-    """The placement as it is, unless the kernels can hold this checkpoint's values exactly."""
+    """Returns `runtime` set to use the CPU's kernels if they can hold the weights exactly, or else as it is."""
     if runtime.platform != "cpu" or not _suits_kernels(checkpoint, options):
         return runtime
     try:
@@ -39,7 +39,7 @@ def with_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions, runtim
 
 
 def runs_on_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions) -> bool:
-    """Whether it would, on a CPU."""
+    """Tells whether this checkpoint would use the CPU's kernels if it ran on a CPU."""
     if not _suits_kernels(checkpoint, options):
         return False
     try:
@@ -64,7 +64,7 @@ def load_cpu_kernels() -> None:
 
 
 def kernel_threads() -> int:
-    """One for each core that the process may use, within a container's quota."""
+    """Returns the number of cores that the process may use, within a container's quota."""
     try:
         quota, period = _CPU_QUOTA.read_text().split()
         return min(cores(), math.ceil(int(quota) / int(period)))
@@ -82,7 +82,7 @@ def _suits_kernels(checkpoint: DraftCheckpoint, options: EngineOptions) -> bool:
 
 
 def _is_bfloat16(checkpoint: DraftCheckpoint) -> bool:
-    """Weights on the hub aren't downloaded before the last check has passed. The loader corrects a wrong config."""
+    """Tells whether the matrices are bfloat16. Before a download the config decides, and the loader corrects it."""
     if checkpoint.on_hub:
         return "bfloat16" in (checkpoint.raw_config.get("dtype"), checkpoint.raw_config.get("torch_dtype"))
     return has_bfloat16_matrices(checkpoint.tensors())

@@ -32,10 +32,10 @@ PLATFORM_DEFAULTS = {
 
 
 def runtime_config_for(options: EngineOptions, mesh: Mesh | AbstractMesh, platform: str | None = None) -> RuntimeConfig:
-    """With the portable back ends, which `autotuning` may replace. An abstract mesh needs its `platform`."""
+    """Returns a config with XLA's back ends, which autotuning may replace. An abstract mesh needs its `platform`."""
     platform = platform or mesh.devices.flat[0].platform
     dtype = jnp.dtype(PLATFORM_DEFAULTS[platform].dtype if options.dtype == "auto" else options.dtype)
-    # XLA widens 8-bit weights on a CPU in several times as long as a step. `cpu_kernels` may keep int8 as it is.
+    # On a CPU, XLA takes several steps' time to widen 8-bit weights, so they are widened once, as they load.
     widens = platform == "cpu" and options.moe_runner_backend == "auto"
     return RuntimeConfig(
         mesh,

@@ -1,7 +1,7 @@
 """Divides a machine's accelerators between a target and the drafter that it starts.
 
-JAX takes its devices and their memory when it starts, as its environment tells it to. So the division is made
-before that, from what a short-lived child process sees.
+JAX takes its devices and their memory when it starts, as its environment variables say. So the division is made before
+that, from what a short-lived child process sees.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from spectre_jax.platform.defaults import GPU_MEMORY_SHARE
 from spectre_jax.platform.host import cores
 
 _MEMORY_SHARE, _OLD_MEMORY_SHARE = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
-_MOST_SHARED = 0.97  # of a card, by two processes together
+_MOST_SHARED = 0.97  # the share of a card that two processes may take together
 _FEWEST_TOKENS = 1024  # in each pool on a shared card
 _CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}  # the parts of a TPU host that a process can own
 _ELSEWHERE = "pass --draft-placement shared, or run the drafter elsewhere and pass --drafter"
@@ -34,11 +34,11 @@ print(json.dumps([devices[0].platform, len(devices), chips, (devices[0].memory_s
 
 
 class Footprint(NamedTuple):
-    """What a process needs of a device."""
+    """The memory that a process needs on a device: a fixed part, and a part for each token of its KV pool."""
 
     fixed_bytes: float
     token_bytes: float
-    most_tokens: int  # that its pool has a use for
+    most_tokens: int  # the most that its pool could use
 
     def tokens_in(self, size: float) -> float:
         return (size - self.fixed_bytes) / self.token_bytes
@@ -57,7 +57,7 @@ class Machine:
 
 @dataclasses.dataclass(frozen=True)
 class Division:
-    """Environment variables for each process."""
+    """The environment variables that give the target and the drafter their devices."""
 
     target: dict[str, str]
     drafter: dict[str, str]
@@ -65,7 +65,7 @@ class Division:
 
 
 def is_slice(options: EngineOptions) -> bool:
-    """Whether the target is on several TPU hosts. One of those can't start JAX alone, even to look."""
+    """Tells whether the target spans several TPU hosts. Such a host can't start JAX alone, even to list devices."""
     return "libtpu" in plugins.wanted() and options.nnodes > 1
 
 
@@ -87,7 +87,7 @@ def find_machine(options: EngineOptions) -> Machine:
 
 
 def has_spare(machine: Machine, target: int) -> bool:
-    """Whether a drafter could have a device to itself, beside the target's `target`. On a CPU this starts JAX."""
+    """Tells whether a device is left for a drafter once the target has `target` of them. On a CPU this starts JAX."""
     if machine.platform == "cpu":  # A second core will do, unless virtual devices stand for a host that is full.
         start_jax({})
         return cores() > 1 and (target == 1 or target < jax.local_device_count())
@@ -104,7 +104,7 @@ def divide(
     footprints: Callable[[], tuple[Footprint, Footprint]],
     environment: Mapping[str, str],
 ) -> Division:
-    """The target gets the first `target` devices, and the drafter the last `drafter`."""
+    """Gives the first `target` devices to the target, and the last `drafter` devices to the drafter."""
     if machine.platform == "cpu":
         return Division({}, {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(drafter)}, "the same CPU cores")
     if max(target, drafter) > machine.devices:
@@ -129,7 +129,10 @@ def divide(
 
 
 def _divide_card(card_bytes: int, target: Footprint, drafter: Footprint, given: float | None) -> tuple[float, float]:
-    """The target's share and the drafter's, with which both pools hold as many tokens. The target's may be `given`."""
+    """Returns the target's and the drafter's shares of a card, such that both pools hold as many tokens.
+
+    `given` is the target's share, if the user has set it.
+    """
     if given:
         own = max(target.tokens_in(given * card_bytes), _FEWEST_TOKENS)  # If it has less, it will say so itself.
         tokens = min(own, drafter.tokens_in((_MOST_SHARED - given) * card_bytes))
@@ -176,19 +179,19 @@ def _divide_chips(machine: Machine, target: int, drafter: int, environment: Mapp
 
 
 def _visible(environment: Mapping[str, str], name: str, count: int) -> list[str]:
-    """The devices' names, within any choice that the user or a scheduler has made already."""
+    """Returns the devices' names, within any choice that the user or a job scheduler has made already."""
     given = environment.get(name)
     return [part.strip() for part in given.split(",")][:count] if given else [str(index) for index in range(count)]
 
 
 def with_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    """Our environment with these set. JAX refuses to have its memory share under both names."""
+    """Returns our environment with these variables set. JAX refuses a memory share under both of its names."""
     dropped = _OLD_MEMORY_SHARE if _MEMORY_SHARE in variables else None
     return {name: value for name, value in os.environ.items() if name != dropped} | dict(variables)
 
 
 def start_jax(variables: Mapping[str, str]) -> None:
-    """Starts JAX's back end under these variables, and puts the environment back. One that runs stays as it is."""
+    """Starts JAX's back end under these variables, unless it runs already, and then restores the environment."""
     before = dict(os.environ)
     unset = not before.keys() & {_MEMORY_SHARE, _OLD_MEMORY_SHARE}
     during = with_variables({**({_MEMORY_SHARE: str(GPU_MEMORY_SHARE)} if unset else {}), **variables})

@@ -1,4 +1,4 @@
-"""Starts JAX's back end. Where JAX would only warn, and go on without its accelerator, this refuses."""
+"""Starts JAX's back end. Where JAX would only warn and go on without its accelerator, this raises an error."""
 
 import importlib.metadata
 import importlib.util
@@ -20,7 +20,7 @@ _CUDA13_DRIVER = 580
 
 
 def wanted() -> set[str]:
-    """The plugins that JAX would try."""
+    """Returns the names of the plugins that JAX would try."""
     if jax.config.values["jax_platforms"] == "cpu":
         return set()
     names = {"libtpu" for _ in importlib.metadata.distributions(name="libtpu")}
@@ -31,7 +31,7 @@ def wanted() -> set[str]:
 
 
 def start_backend() -> None:
-    """The CPU will do if JAX_PLATFORMS names it, or if there is no sign that an accelerator was meant."""
+    """Starts JAX. It may run on the CPU only if JAX_PLATFORMS says so, or if nothing suggests an accelerator."""
     failures, log = _Failures(), logging.getLogger("jax._src.xla_bridge")
     log.addHandler(failures)
     try:
@@ -52,6 +52,7 @@ def start_backend() -> None:
 
 
 def advice() -> str:
+    """Returns what to install or set, for a user whose accelerator did not start."""
     driver = _driver_version()
     if _has_tpu() or "libtpu" in wanted():
         remedy = "Run pip install '.[tpu]' in the spectre-jax checkout, and end any other process that holds the TPU"
@@ -69,7 +70,7 @@ def advice() -> str:
 
 
 class _Failures(logging.Handler):
-    """JAX only logs what a plugin raises as it loads."""
+    """Keeps the error of a plugin that failed to load, which JAX only logs."""
 
     reason = ""
 

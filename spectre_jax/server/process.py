@@ -19,11 +19,11 @@ from spectre_jax.server.options import HttpOptions
 
 logger = logging.getLogger(__name__)
 
-_EXIT_SECONDS = FLUSH_SECONDS + 2  # that the child gets to exit, before it is killed
+_EXIT_SECONDS = FLUSH_SECONDS + 2  # for the child to exit, before it is killed
 
 
 class HttpProcess:
-    """The child fails its requests and exits when the channel closes, so it can't outlive us even if we are killed."""
+    """The HTTP server's process. When the channel closes it fails its requests and exits, so it can't outlive us."""
 
     def __init__(
         self, options: HttpOptions, listener: socket.socket, on_death: Callable[[SpectreError], None] = logger.error
@@ -37,8 +37,8 @@ class HttpProcess:
         self.port: int = listener.getsockname()[1]
         self.error: SpectreError | None = None  # why the child died
         self._on_death = on_death
-        self._deployment: RunningEngine | None = None
-        self._answered = threading.Event()  # by `Serving`, or by ending
+        self._engine: RunningEngine | None = None
+        self._answered = threading.Event()  # set when the child is serving, or has ended
         self._ended = threading.Event()
         self._closing = False
         ours, theirs = socket.socketpair()
@@ -55,12 +55,12 @@ class HttpProcess:
         self._channel.send(options)  # Not as arguments, where anyone could read the API key.
         threading.Thread(target=self._receive, name="spectre-messages", daemon=True).start()
 
-    def serve(self, deployment: RunningEngine) -> None:
-        """Returns once requests are let in. The child takes the place of `deployment.client`."""
-        self._deployment = deployment
-        loaded = Loaded(deployment.options, deployment.checkpoint, deployment.scheduler_config, deployment.hardware)
+    def serve(self, engine: RunningEngine) -> None:
+        """Connects the child to the engine in place of `engine.client`, and returns once it lets requests in."""
+        self._engine = engine
+        loaded = Loaded(engine.options, engine.checkpoint, engine.scheduler_config, engine.hardware)
         self._channel.send(loaded)
-        deployment.dispatcher.connect(self._channel.send)
+        engine.dispatcher.connect(self._channel.send)
         self._answered.wait()
         if self.error:
             raise self.error
@@ -73,9 +73,9 @@ class HttpProcess:
             raise self.error
 
     def close(self) -> None:
-        """Requests that are still running get an error."""
+        """Ends the child. Requests that are still running get an error."""
         self._closing = True
-        failure = self._deployment.loop.failure if self._deployment else None
+        failure = self._engine.loop.failure if self._engine else None
         self._channel.send(Failure(failure or SpectreError(CUT_SHORT)))
         try:
             self._ended.wait(_EXIT_SECONDS)
@@ -89,8 +89,8 @@ class HttpProcess:
             for message in self._channel:
                 if isinstance(message, Serving):
                     self._answered.set()
-                elif self._deployment:
-                    self._deployment.dispatcher.handle(message)
+                elif self._engine:
+                    self._engine.dispatcher.handle(message)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_SECONDS)
             if self._process.returncode != 0:
@@ -106,6 +106,6 @@ class HttpProcess:
         if self._closing:
             return
         self.error = error
-        if self._deployment:
-            self._deployment.loop.fail(error)
+        if self._engine:
+            self._engine.loop.fail(error)
         self._on_death(error)

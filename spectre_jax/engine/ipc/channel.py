@@ -21,7 +21,7 @@ _output_fields = operator.attrgetter(*(field.name for field in dataclasses.field
 
 
 class Channel:
-    """Any thread may send, and one receives. `send` never waits for the peer, however slow or stopped it is."""
+    """One end of the pair. Any thread may send, and one receives. `send` never waits for the peer."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -31,7 +31,7 @@ class Channel:
         threading.Thread(target=self._write_backlog, name="spectre-channel", daemon=True).start()
 
     def send(self, message: object) -> None:
-        """A message to a peer that has gone is dropped. The receiving side is the one to notice."""
+        """Sends a message, or drops it if the peer has gone. It is for the receiving thread to notice that."""
         payload = encode(message)
         data = _LENGTH.pack(len(payload)) + payload
         with self._changed:
@@ -49,7 +49,7 @@ class Channel:
                 self._changed.notify()
 
     def __iter__(self) -> Iterator[Any]:
-        """The peer's messages, until either side closes or the peer dies."""
+        """Yields the peer's messages, until either side closes or the peer dies."""
         with contextlib.suppress(OSError), self._socket.makefile("rb") as stream:
             while len(header := stream.read(_LENGTH.size)) == _LENGTH.size:
                 (length,) = _LENGTH.unpack(header)
@@ -59,7 +59,7 @@ class Channel:
                 yield decode(payload)
 
     def close(self) -> None:
-        """Drops the backlog."""
+        """Closes the socket, and drops whatever has not been written yet."""
         with self._changed:
             self._closed = True
             self._changed.notify()
@@ -81,7 +81,7 @@ class Channel:
 
 
 def encode(message: object) -> bytes:
-    """A step's outputs go as plain tuples, which pickle several times faster than dataclasses."""
+    """Pickles a message. A step's outputs go as plain tuples, which is several times faster than dataclasses."""
     if isinstance(message, list):
         message = list(map(_output_fields, message))
     return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)

@@ -37,7 +37,10 @@ class _Receiver(NamedTuple):
 
 
 class EngineClient:
-    """Any thread may use it. The transport takes messages from `send`, and brings the engine's to `handle`."""
+    """Sends requests and commands to an engine, and hands each answer to its caller. Any thread may use it.
+
+    The transport takes messages from `send`, and brings the engine's to `handle`.
+    """
 
     def __init__(self, send: Callable[[ToEngine], None]) -> None:
         self.error: SpectreError | None = None  # why the engine has stopped
@@ -45,12 +48,12 @@ class EngineClient:
         self._receivers: dict[int, _Receiver] = {}  # by request id
         self._queries: dict[int, Future[Any]] = {}
         self._query_ids = itertools.count()
-        self._lock = threading.Lock()  # Nothing may be opened after the rest has been failed.
+        self._lock = threading.Lock()  # Keeps a request or query from opening after `_fail` has ended the others.
 
     def submit(
         self, requests: list[NewRequest], receive: Receive, event_loop: asyncio.AbstractEventLoop | None = None
     ) -> None:
-        """Each request is sure to get an output that finishes or fails it, unless it is aborted.
+        """Sends requests to the engine. Unless it is aborted, each is sure to get an output that finishes or fails it.
 
         `receive` is called on `event_loop`, which wakes once for a step however many requests it has. Without one it
         is called on the transport's thread, which may be the engine's, so it must not block.

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    """Serves one client at a time."""
+    """Turns a client's messages into calls on the engine's loop. It serves one client at a time."""
 
     def __init__(
         self, loop: EngineLoop, grammars: Grammars, stop_drafting: Callable[[], None], updater: WeightUpdater
@@ -37,12 +37,12 @@ class Dispatcher:
         self._updater = updater
         self._profiler = Profiler()
         self._send: Callable[[messages.FromEngine], None] = lambda _: None
-        self._requests: dict[int, Request] = {}  # those that the engine has, by id
-        self._preparing: set[int] = set()  # the ids of those that it doesn't have yet
-        self._lock = threading.Lock()  # An abort must not slip between the two.
-        # As many as try grammars at once, which leaves half of the cores to the steps.
-        self._compilers = ThreadPoolExecutor(MAX_CHILDREN, "spectre-grammar", _give_way)
-        self._copiers = ThreadPoolExecutor(1, "spectre-known-grammar")  # Its requests wait for no new grammar.
+        self._requests: dict[int, Request] = {}  # the requests that the engine has, by id
+        self._preparing: set[int] = set()  # the ids of the requests on their way to it
+        self._lock = threading.Lock()  # Keeps an abort from missing a request as it moves between the two.
+        # As many threads compile grammars as there are dry runs at once, which leaves half of the cores to the steps.
+        self._compilers = ThreadPoolExecutor(MAX_CHILDREN, "spectre-grammar", _lower_thread_priority)
+        self._copiers = ThreadPoolExecutor(1, "spectre-known-grammar")  # These never wait behind a new grammar.
         self._commands = ThreadPoolExecutor(1, "spectre-command")  # One, so that they run in order.
         self._updates = ThreadPoolExecutor(1, "spectre-weights")  # These can take minutes.
         self._cancellations: dict[uuid.UUID, Future[None]] = {}  # for the updates that have no answer yet
@@ -50,7 +50,7 @@ class Dispatcher:
         loop.on_stop = lambda error: self._send(messages.Failure(error))
 
     def connect(self, send: Callable[[messages.FromEngine], None]) -> None:
-        """`send` is called on any thread, the engine's among them, so it must be cheap and never block."""
+        """Switches to a new client. `send` may be called on the engine's thread, so it must be cheap and not block."""
         self._send(messages.Failure(SpectreError("the engine serves another client now")))
         self._send = send
         if self._loop.error:
@@ -63,7 +63,7 @@ class Dispatcher:
 
     def handle(self, message: messages.ToEngine) -> None:
         if self._loop.error:
-            return  # The `Failure` answers for everything.
+            return  # The client has had a `Failure`, which ends everything that is open.
         match message:
             case messages.AddRequests(requests):
                 self._preparing.update([request.id for request in requests])
@@ -89,7 +89,7 @@ class Dispatcher:
         return source is not None and not self._grammars.is_compiled(source, tenant_of(new.sampling.params))
 
     def _add(self, new_requests: list[messages.NewRequest]) -> None:
-        """They join the queue together, so that they can share their first step."""
+        """Prepares requests and submits them together, so that they can share their first step."""
         requests: list[Request] = []
         ended: list[EngineOutput] = []
         for new in new_requests:
@@ -164,7 +164,7 @@ class Dispatcher:
             self._send(messages.Reply(query_id, done.result()))
 
 
-def _give_way() -> None:
+def _lower_thread_priority() -> None:
     if sys.platform == "linux":  # Elsewhere a thread has no priority of its own.
         with contextlib.suppress(OSError):
             lower_priority(threading.get_native_id())

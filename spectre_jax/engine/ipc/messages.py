@@ -18,7 +18,7 @@ class NewRequest:
     sampling: SamplingMetadata  # without its grammar, which the engine's process compiles
     max_len: int  # of prompt and output together
     grammar_source: str | None = None  # from `check_grammar`
-    grammar_after: int | None = None  # the token until which the output is free of the grammar
+    grammar_after: int | None = None  # The grammar applies only after this token.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +33,12 @@ class Abort:
 
 @dataclasses.dataclass(frozen=True)
 class Ping:
-    """Answered with None, even in the middle of a step."""
+    """Asks whether the engine is alive. The answer is None, and comes even in the middle of a step."""
 
 
 @dataclasses.dataclass(frozen=True)
 class GetStatus:
-    """Answered with a `Status` as a dict, even in the middle of a step."""
+    """Asks for the engine's `Status`, as a dict. The answer comes even in the middle of a step."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +48,12 @@ class GetHistory:
 
 @dataclasses.dataclass(frozen=True)
 class FlushCache:
-    """Answered with whether the cache was flushed."""
+    """Empties the prefix cache. The answer tells whether that was possible."""
 
 
 @dataclasses.dataclass(frozen=True)
 class StartProfile:
-    """Answered with the folder, as is `StopProfile`."""
+    """Starts the JAX profiler. The answer is the profile's folder."""
 
     output_dir: str
     with_stack: bool
@@ -61,7 +61,7 @@ class StartProfile:
 
 @dataclasses.dataclass(frozen=True)
 class StopProfile:
-    pass
+    """Writes the profile out. The answer is its folder."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ class StopDrafting:
 
 @dataclasses.dataclass(frozen=True)
 class UpdateWeights:
-    """Answered with the new version's name, once it serves. On an error the old weights still do."""
+    """Loads new weights. The answer is their version, once they serve. After an error the old weights still serve."""
 
     source: str | Mapping[str, Any]  # a folder or a hub id; or, within one process, arrays by their checkpoint names
     version: str | None = None  # None counts the updates: "1", "2" and so on
@@ -81,7 +81,7 @@ class UpdateWeights:
 
 @dataclasses.dataclass(frozen=True)
 class CancelUpdate:
-    """The update is then answered with an error, unless its weights serve already."""
+    """Makes an `UpdateWeights` end with an error, unless its weights serve already."""
 
     id: uuid.UUID
 

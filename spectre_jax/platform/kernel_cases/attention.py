@@ -1,4 +1,4 @@
-"""The trials of attention."""
+"""The attention kernels' candidates and cases."""
 
 import dataclasses
 import functools
@@ -21,18 +21,15 @@ from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.platform.defaults import page_size_for
 from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase, normal, wants_kernel
 
-_KV_BYTES = 256 << 20  # that a decode or verify reads: twice a B200's L2 cache, and five times an H100's
-_MANY_SEATS = 2048  # With these, a page table overflows a TPU's scalar memory as that of a long context does.
+_KV_BYTES = 256 << 20  # read by a decode or a verify: twice a B200's L2 cache, and five times an H100's
+_MANY_TABLE_ROWS = 2048  # enough for a page table to overflow a TPU's scalar memory, as a long context's does
 
 
 def attention_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
-    """By the field of `RuntimeConfig` that each one fills."""
     if not wants_kernel(options.attention_backend, runtime.platform):
         return {}
-    names, sizes = (
-        _attention_kernels(options.attention_backend, runtime),
-        AttentionSizes.of(config, options, runtime),
-    )
+    names = _attention_kernels(options.attention_backend, runtime)
+    sizes = AttentionSizes.of(config, options, runtime)
     try:
         Backend(names[-1]).check(sizes.head_dim, sizes.page_size, sizes.dtype, runtime.kv_dtype)
     except ValueError as error:
@@ -50,7 +47,7 @@ def attention_jobs(config: ModelConfig, options: EngineOptions, runtime: Runtime
 
 
 def _attention_kernels(choice: str, runtime: RuntimeConfig) -> list[Name]:
-    """The last one takes the most shapes."""
+    """Returns the kernels that suit the device. The last of them accepts the most shapes."""
     if choice == "triton":
         if runtime.platform == "tpu":
             raise InputError("the triton kernel needs a GPU")
@@ -63,7 +60,7 @@ def _attention_kernels(choice: str, runtime: RuntimeConfig) -> list[Name]:
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSizes:
-    """On one device."""
+    """The sizes of attention on one device."""
 
     heads: int
     kv_heads: int
@@ -83,7 +80,7 @@ class AttentionSizes:
         return jnp.dtype(jnp.float8_e4m3fn) if self.fp8_kv else self.dtype
 
     def cases(self, *, small: bool) -> list[KernelCase]:
-        """A step of each kind, since each cuts its tiles differently. `small` suits an interpreter."""
+        """Returns a step of each kind, since each kind cuts its tiles differently."""
         if small:
             return [self.case("verify", [1, self.page_size - 1, 3 * self.page_size], 4, tree=True)]
         edges = [1, self.page_size - 1, self.page_size, self.page_size + 1]
@@ -92,15 +89,17 @@ class AttentionSizes:
         return [
             self.case("decode", contexts, 1),
             self.case("verify", contexts, 4, tree=True),
-            self.case("long verify", [16_000], 8, tree=True, seats=_MANY_SEATS),
+            self.case("long verify", [16_000], 8, tree=True, table_rows=_MANY_TABLE_ROWS),
             self.case("branches", [1, 2000], 72, tree=True),
             self.case("prefill", [0, 2000], 256),
         ]
 
-    def case(self, name: str, contexts: Sequence[int], nodes: int, *, tree: bool = False, seats: int = 0) -> KernelCase:
-        """Sequences of `nodes` new nodes after their contexts, on scattered pages, with NaN in every unused slot.
+    def case(
+        self, name: str, contexts: Sequence[int], nodes: int, *, tree: bool = False, table_rows: int = 0
+    ) -> KernelCase:
+        """Returns a step of `nodes` new nodes after each context, on scattered pages, with NaN in every unused KV slot.
 
-        The page table has at least `seats` rows.
+        The page table has at least `table_rows` rows.
         """
         lengths = np.array(contexts) + nodes
         columns = -(-int(lengths.max()) // self.page_size)
@@ -111,16 +110,16 @@ class AttentionSizes:
         cache = jnp.where(used[:, None, :, None], cache, jnp.nan).astype(self.kv_dtype)
 
         prefix, ancestors = np.array(contexts)[:, None] + np.arange(1, nodes + 1), [0] * nodes
-        if tree:  # A binary one, numbered as a heap.
+        if tree:  # A binary tree, numbered as a heap.
             prefix = np.repeat(contexts, nodes)
             for node in range(nodes):
                 ancestors[node] = 1 << node | ancestors[max(0, node - 1) // 2]
-        size = 4 if max(ancestors) < 1 << 32 else MAX_GROWN // 8  # of a mask in bytes, as a target or a drafter has it
+        size = 4 if max(ancestors) < 1 << 32 else MAX_GROWN // 8  # bytes in a target's mask, or in a drafter's
         words = np.array([np.frombuffer(mask.to_bytes(size, "little"), "<i4") for mask in ancestors])
-        empty = (0, max(0, seats - len(lengths)))
+        empty = (0, max(0, table_rows - len(lengths)))
         counts, table = np.pad(np.full(len(lengths), nodes), empty), np.pad(table, (empty, (0, 0)))
         parts = (counts, table, prefix.ravel(), np.tile(words, (len(lengths), 1)))
-        # Large queries put most of the weight on a few slots, so that a wrong slot shows in the result.
+        # Large queries put most of the weight on a few KV slots, so that a wrong one shows in the result.
         queries = normal((len(lengths) * nodes, self.heads, self.head_dim), self.dtype, 2.0, seed=1)
         args = (queries, cache, RaggedBatch(*(jnp.asarray(part, jnp.int32) for part in parts)))
         return KernelCase(name, attend, reference_attention, args, cache.nbytes // used.size * int(lengths.sum()))

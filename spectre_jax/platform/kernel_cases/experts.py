@@ -1,4 +1,4 @@
-"""The trials of the grouped matmul and of routing."""
+"""The candidates and cases of the grouped matmul and of routing."""
 
 import dataclasses
 import functools
@@ -25,15 +25,14 @@ from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase, normal, wants_kernel
 
 _FP8 = "float8_e4m3fn"
-_MOST_EXPERTS = 16  # whole ones' worth of weights in a trial
+_MOST_EXPERTS = 16  # A case holds at most the weights of so many whole experts.
 _INTERPRETED_CORES = 2  # Few, since an interpreter runs the programs one by one.
-# A step's rows, and how many of them are live: one request, a batch, and a prefill. Each is launched differently.
+# A bucket, and its live tokens: for one request, a batch, and a prefill. Each is launched differently.
 _STEPS = ((8, 1), (64, 64), (1024, 1024))
 _SMALL_STEPS = ((8, 7),)
 
 
 def expert_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
-    """By the field of `RuntimeConfig` that each one fills."""
     choice, mixture, sharded = options.moe_runner_backend, config.mixture, runtime.sharded_sizes(config)
     if not ((mixture or config.quantization) and wants_kernel(choice, runtime.platform)):
         return {}
@@ -89,11 +88,11 @@ def _matmul_kernels(options: EngineOptions, sizes: "MatmulSizes", runtime: Runti
 
 
 def _tile_rows(mixture: Mixture, tokens: int) -> int:
-    return MatmulBackend("triton").tile_rows(tokens, mixture.per_token / mixture.num_experts)  # as for every kernel
+    return MatmulBackend("triton").tile_rows(tokens, mixture.per_token / mixture.num_experts)  # All kernels agree.
 
 
 def _ranks(mixture: Mixture, tokens: int) -> np.ndarray:
-    """`[T, all experts]`, each row a permutation."""
+    """Returns a random ranking of the experts for each token, `[tokens, experts]`."""
     return np.argsort(np.random.default_rng(0).random((tokens, mixture.num_experts)))
 
 
@@ -118,7 +117,7 @@ class RouterSizes:
 
 @dataclasses.dataclass(frozen=True)
 class MatmulSizes:
-    """On one device."""
+    """The sizes of an MLP, or of the experts, on one device."""
 
     mixture: Mixture | None  # None for a dense model that is quantized
     experts_here: int
@@ -132,7 +131,7 @@ class MatmulSizes:
         steps, cases = _SMALL_STEPS if small else _STEPS, list[KernelCase]()
         for name, shape in {"gate and up": (2 * self.width, self.hidden), "down": (self.hidden, self.width)}.items():
             cases += self._grouped(name, shape, steps) if self.mixture else self._dense(name, shape, steps)
-        if self.mixture and self.weight_dtype and not small:  # Its attention's matrices come this way too.
+        if self.mixture and self.weight_dtype and not small:  # Its attention's matrices use this kernel too.
             cases += self._dense("a dense matrix", (self.hidden, self.hidden), steps[1:2])
         return cases
 

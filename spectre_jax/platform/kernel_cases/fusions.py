@@ -1,4 +1,4 @@
-"""The trials of the small kernels around attention. XLA's own code for each op is a candidate too."""
+"""The candidates and cases of the small kernels around attention. XLA's own code is a candidate too."""
 
 import dataclasses
 import functools
@@ -29,7 +29,6 @@ _FLOAT32 = jnp.dtype("float32")
 
 
 def fusion_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
-    """By the field of `RuntimeConfig` that each one fills."""
     if not wants_kernel(options.attention_backend, runtime.platform):
         return {}
     sizes = AttentionSizes.of(config, options, runtime)
@@ -55,7 +54,7 @@ class RopeSizes:
         return [self._store("verify", 16, 4), self._store("prefill", 2, 1024), self._move(16)]
 
     def _cache(self, sequences: int, nodes: int) -> tuple[Array, np.ndarray]:
-        """Also the slots `[sequences, nodes]` of consecutive nodes on scattered pages, some across a page's end."""
+        """Returns a cache, and KV slots `[sequences, nodes]` that run along scattered pages, some past a page's end."""
         sizes, rng = self.attention, np.random.default_rng(0)
         columns = -(-nodes // sizes.page_size) + 1
         table = rng.permutation(sequences * columns).reshape(sequences, columns)
@@ -88,7 +87,7 @@ class RopeSizes:
         )
 
     def _move(self, sequences: int) -> KernelCase:
-        """As after a verify: each accepted node takes the place of the one before it, and most rows are padding."""
+        """Returns the moves after a verify: each accepted node takes the KV slot before its own, amid padding."""
         cache, slots = self._cache(sequences, 4)
         moves = np.full((2, sequences, 8), len(cache) * self.attention.page_size, np.int32)
         moves[:, :, 1:4] = slots[:, 1:], slots[:, :-1]
@@ -127,7 +126,7 @@ class MergeSizes:
         return [self._case(name, splits, nodes * self.heads) for name, (splits, nodes) in steps.items()]
 
     def _case(self, name: str, splits: int, outputs: int) -> KernelCase:
-        """With NaN in every state that must not be read."""
+        """Returns a merge with NaN in every state that must not be read."""
         rng = np.random.default_rng(0)
         rows, counts = rng.permutation(outputs), rng.integers(0, splits + 1, outputs)
         unwritten = np.zeros((splits, outputs), np.float32)

@@ -1,4 +1,4 @@
-"""A server's greedy answers to fixed token ids, with their logprobs. A `Recording` is the file that keeps them."""
+"""Records a server's greedy answers to fixed token ids, with their logprobs, for `spectre compare`."""
 
 import asyncio
 import time
@@ -27,10 +27,12 @@ class Answer(pydantic.BaseModel):
     text: str
     output_ids: list[int]
     logprobs: list[dict[int, float]]  # of the likeliest tokens at each position; empty if the server gave none
-    passes: int | None  # of the target, after prefill
+    passes: int | None  # the target's forward passes after prefill
 
 
 class Recording(pydantic.BaseModel):
+    """One server's answers, as `spectre compare --record` writes them to a file."""
+
     format: Literal[1]
     server: str
     about: dict[str, str] = {}  # the server, and the date
@@ -60,7 +62,9 @@ class Recording(pydantic.BaseModel):
             body = {
                 "input_ids": question.input_ids,
                 "sampling_params": {"temperature": 0, "max_new_tokens": max_new_tokens},
-                **{"return_logprob": True, "top_logprobs_num": _TOP_LOGPROBS, "logprob_start_len": -1},
+                "return_logprob": True,
+                "top_logprobs_num": _TOP_LOGPROBS,
+                "logprob_start_len": -1,
             }
             try:
                 async with cap:
@@ -95,12 +99,12 @@ class Recording(pydantic.BaseModel):
 
 
 def _answer(reply: Any) -> Answer:
-    """A logprob is `[value, token id, text]`."""
+    """Parses a reply of /generate, in which a logprob is `[value, token id, text]`."""
     meta = reply["meta_info"]
     if meta["finish_reason"]["type"] == "abort":
         raise ServerError(f"the request was aborted: {meta['finish_reason'].get('message')}")
     ids, top = reply["output_ids"], meta.get("output_top_logprobs") or []
-    # Where a speculating server has fewer logprobs than tokens, we can't tell whose they are.
+    # Where a speculating server has fewer logprobs than tokens, we can't tell which tokens have them.
     known = top[: len(ids)] if len(top) >= len(ids) else []
     logprobs = [{token: value for value, token, *_ in each or () if value is not None} for each in known]
     return Answer(text=reply["text"], output_ids=ids, logprobs=logprobs, passes=meta.get("spec_verify_ct"))

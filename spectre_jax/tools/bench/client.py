@@ -26,7 +26,7 @@ class ServerError(SpectreError):
 
 class Client:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        """`timeout` is the longest silence, in seconds."""
+        """`timeout` is the number of seconds for which the server may be silent."""
         self.url = _base(url)
         if not 0 < timeout < math.inf:
             raise InputError("timeout must be above 0")
@@ -45,12 +45,12 @@ class Client:
         await self._session.close()
 
     async def call(self, route: str, body: Any = None) -> Any:
-        """A POST if there is a body."""
+        """Returns a route's JSON answer. The request is a POST if it has a body."""
         async with self._request(route, body) as response:
             return json.loads(await response.read())
 
     async def offered(self, route: str) -> dict[str, Any]:
-        """The answer of a route that not every server has, or nothing."""
+        """Returns the answer of a route that not every server has, or an empty dict."""
         with contextlib.suppress(ServerError):
             if isinstance(answer := await self.call(route), dict):
                 return answer
@@ -66,7 +66,7 @@ class Client:
             return str(answer["data"][0]["id"])
 
     async def tokenizer(self, given: str | None) -> Tokenizer:
-        """The one given, or else the one that the server names."""
+        """Returns the tokenizer that `given` names, or else the server's."""
         if given:
             return Tokenizer(small_files(given))
         try:
@@ -77,7 +77,7 @@ class Client:
             raise InputError(f"cannot get the server's tokenizer, which --tokenizer can name: {error}") from error
 
     async def stream(self, api: str, body: dict[str, Any]) -> Sample:
-        """Times one request. A failure is in the sample."""
+        """Times one streamed request. A failure is reported in the sample's `error`."""
         sample = Sample(start=time.perf_counter())
         try:
             async with self._request(_ROUTES[api], body) as response:
@@ -95,6 +95,7 @@ class Client:
 
     @contextlib.contextmanager
     def explaining(self, route: str) -> Iterator[None]:
+        """Turns a network error, or one from parsing a route's answer, into a `ServerError`."""
         try:
             yield
         except TimeoutError as error:
@@ -118,22 +119,19 @@ class Client:
 def request_body(
     api: str, model: str, prompt: Example | list[int], new_tokens: int, temperature: float, seed: int
 ) -> dict[str, Any]:
-    """For a streamed answer of fixed length. /generate gets token ids, and OpenAI's routes get text."""
+    """Returns a request for a streamed answer of fixed length. /generate gets token ids, and OpenAI's routes text."""
     sampling = {"temperature": temperature, "ignore_eos": True}
     if not isinstance(prompt, Example):
         sampling |= {"max_new_tokens": new_tokens, "sampling_seed": seed}
         return {"input_ids": prompt, "sampling_params": sampling, "stream": True}
-    text = {"messages": prompt.messages} if api == "chat" else {"prompt": "\n\n".join(_contents(prompt))}
+    contents = (message["content"] for message in prompt.messages)
+    text = {"messages": prompt.messages} if api == "chat" else {"prompt": "\n\n".join(contents)}
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
     return {"model": model, **text, **sampling, "max_tokens": new_tokens, "seed": seed, **streaming}
 
 
-def _contents(example: Example) -> list[str]:
-    return [message["content"] for message in example.messages]
-
-
 def _absorb_sglang(sample: Sample, event: Any) -> bool:
-    """Returns whether the answer is complete, as does the next."""
+    """Adds an event of /generate to the sample, and returns whether the answer is complete."""
     meta = event["meta_info"]
     if (reason := meta.get("finish_reason")) and reason.get("type") == "abort":
         raise ServerError(f"a request was aborted: {_message(reason)}")
@@ -143,7 +141,7 @@ def _absorb_sglang(sample: Sample, event: Any) -> bool:
 
 
 def _absorb_openai(sample: Sample, event: Any) -> bool:
-    """A chunk may hold several tokens, so only the usage can count them."""
+    """Adds an OpenAI chunk to the sample, and returns whether it was the usage, which alone counts the tokens."""
     now = time.perf_counter()
     for choice in event.get("choices") or ():
         delta = choice.get("delta") or {}
@@ -169,7 +167,7 @@ async def _complaint(response: aiohttp.ClientResponse) -> str:
 
 
 def _base(url: str) -> str:
-    """Takes HOST:PORT, and OpenAI's base URL with its /v1, too."""
+    """Returns a server's root URL. It also accepts HOST:PORT, and an OpenAI base URL with its /v1."""
     with contextlib.suppress(ValueError):
         parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.netloc:

@@ -16,6 +16,8 @@ _LATEX_SPACING = re.compile(r"\\[!,]")
 
 
 class Divergence(pydantic.BaseModel):
+    """The first position at which two servers' answers to a prompt differ."""
+
     place: str
     prompt: str
     position: int
@@ -76,7 +78,7 @@ def compare(ours: Recording, reference: Recording, tolerance: float) -> Comparis
         at = common_prefix(one.output_ids, other.output_ids)
         first, second = (each.output_ids[at] if at < len(each.output_ids) else None for each in (one, other))
         gaps = (_gap(one, at, first, second), _gap(other, at, second, first))
-        # A server that gives no logprobs has no say. One that gives them, and lists the other's token nowhere, has.
+        # A server without logprobs gets no vote. One that doesn't list the other's token votes against a near-tie.
         votes = [gap for gap, each in zip(gaps, (one, other), strict=True) if any(each.logprobs[at : at + 1])]
         if not votes and None not in (first, second):
             raise SpectreError(f"{question.place}: the answers differ, and neither server gave logprobs to say why")

@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.tools.bench.examples import Example, Messages, named
@@ -21,9 +21,22 @@ _CATEGORY_GROUPS = {
 _SPACE = re.compile(r"\s*")
 _EXPECTED = 'expected an object with "prompt", "question", "problem", "messages", "conversations" or "turns"'
 
+# A prompt for each of LongBench's tasks, in our own wording.
+_QUESTION = "{context}\n\n{input}"
+_SUMMARY = "{context}\n\nSummarise the text above."
+_CODE = "Continue this code.\n{context}{input}"
+_FEW_SHOT = "Answer the last item as in these examples.\n\n{context}\n{input}"
+_RETRIEVAL = "{context}\n\nWhich of the paragraphs above does this abstract describe?\n\n{input}"
+_LONGBENCH_TASKS = {
+    **dict.fromkeys(("lcc", "repobench-p"), _CODE),
+    **dict.fromkeys(("trec", "triviaqa", "samsum", "lsht"), _FEW_SHOT),
+    **dict.fromkeys(("passage_retrieval_en", "passage_retrieval_zh"), _RETRIEVAL),
+    "passage_count": "{context}\n\nHow many different paragraphs are there above, not counting repeats?",
+}
+
 
 def read_dataset(path: Path | None, category: str | None = None) -> list[Example]:
-    """JSON lines, one JSON array, or text with a prompt on each line. None gives our own few."""
+    """Reads JSON lines, one JSON array, or text with a prompt on each line. Without a path it reads our own few."""
     path = path or BUILT_IN
     text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
@@ -55,7 +68,7 @@ def read_dataset(path: Path | None, category: str | None = None) -> list[Example
 
 
 def _json_rows(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each row, with the line on which it starts."""
+    """Yields each row, with the number of the line on which it starts."""
     decoder, at, line = json.JSONDecoder(), 0, 1
 
     def move(to: int) -> str:
@@ -89,35 +102,37 @@ def _from_longbench(row: Any, place: str) -> Example | None:
         case dict() if row.keys() & {"messages", "conversations", "conversation"}:
             return None
         case {"context": str(context), "input": str(question)}:
-            task = task_of(row.get("dataset"), question)
-            prompt = task.template.format(context=context, input=question)
-            return Example(prompt, _answer(row), place, raw=task.raw, may_be_cut=True)
+            task = str(row.get("dataset")).removesuffix("_e")  # LongBench-E has the same tasks.
+            template = _LONGBENCH_TASKS.get(task, _QUESTION if question else _SUMMARY)
+            raw = template in (_CODE, _FEW_SHOT)  # LongBench's runner leaves out the chat template for these.
+            prompt = template.format(context=context, input=question)
+            return Example(prompt, _answer(row), place, raw=raw, may_be_cut=True)
         case {"context": str(context), "question": str(question)}:  # LongBench v2
             choices = "".join(f"\n({key}) {row[f'choice_{key}']}" for key in "ABCD" if f"choice_{key}" in row)
-            return Example(_filled(f"{context}\n\n{question}{choices}"), _answer(row), place, may_be_cut=True)
+            return Example(_checked_prompt(f"{context}\n\n{question}{choices}"), _answer(row), place, may_be_cut=True)
     return None
 
 
 def _prompt(row: Any) -> str | Messages | None:
-    """None for a conversation without a question, of which ShareGPT has many."""
+    """Returns a row's prompt, or None for a conversation without a question, of which ShareGPT has many."""
     match row:
         case {"messages": list(messages)} | {"prompt": [{"role": _}, *_] as messages}:
             return _conversation(messages)
         case {"conversations": list(turns)} | {"conversation": list(turns)}:
             return _first_question(turns)
         case {"prompt": text} | {"question": text} | {"problem": text} | {"turns": [text, *_]} | str(text):
-            return _filled(text)
+            return _checked_prompt(text)
     raise InputError(_EXPECTED)
 
 
-def _filled(text: Any) -> str:
+def _checked_prompt(text: Any) -> str:
     if not isinstance(text, str) or not text.strip():
         raise InputError("a prompt must be a string that isn't empty")
     return text
 
 
 def _conversation(messages: list[Any]) -> Messages:
-    """Without the answers at its end, which a training set has."""
+    """Returns the messages as plain text, without the final answers that a training set has."""
     turns = []
     for message in messages:
         match message:
@@ -152,26 +167,3 @@ def _first_question(turns: list[Any]) -> str | None:
 def _answer(row: Any) -> str | None:
     answer = row.get("answer") if isinstance(row, dict) else None
     return answer.rpartition("####")[2].strip() if isinstance(answer, str) and "####" in answer else None
-
-
-class Task(NamedTuple):
-    template: str
-    raw: bool = False  # LongBench's runner leaves the chat template out for code and few-shot tasks.
-
-
-_QUESTION = Task("{context}\n\n{input}")
-_SUMMARY = Task("{context}\n\nSummarise the text above.")
-_CODE = Task("Continue this code.\n{context}{input}", raw=True)
-_FEW_SHOT = Task("Answer the last item as in these examples.\n\n{context}\n{input}", raw=True)
-_RETRIEVAL = Task("{context}\n\nWhich of the paragraphs above does this abstract describe?\n\n{input}")
-_TASKS = {
-    **dict.fromkeys(("lcc", "repobench-p"), _CODE),
-    **dict.fromkeys(("trec", "triviaqa", "samsum", "lsht"), _FEW_SHOT),
-    **dict.fromkeys(("passage_retrieval_en", "passage_retrieval_zh"), _RETRIEVAL),
-    "passage_count": Task("{context}\n\nHow many different paragraphs are there above, not counting repeats?"),
-}
-
-
-def task_of(name: object, question: str) -> Task:
-    """LongBench-E adds `_e` to a name. The other tasks either have a question, or want a summary."""
-    return _TASKS.get(str(name).removesuffix("_e"), _QUESTION if question else _SUMMARY)

@@ -30,7 +30,7 @@ class Example:
 
     @property
     def text(self) -> str:
-        """The question: of a conversation, its last turn."""
+        """Returns the question, which in a conversation is the last turn."""
         return self.messages[-1]["content"]
 
     def encode(self, tokenizer: Tokenizer, *, raw: bool = False) -> list[int]:
@@ -42,7 +42,7 @@ class Example:
             return encode_chat(tokenizer, self.prompt)
 
     def cut_to(self, room: int, tokenizer: Tokenizer) -> Self:
-        """Keeps the start and the end. It leaves room for the chat template, which a chat route adds to any prompt."""
+        """Cuts the middle out of the prompt until it fits `room` tokens, chat template included."""
         tokens = tokenizer.encode(self.text, add_special_tokens=False)
         kept = min(len(tokens), room)
         text = self.text if kept == len(tokens) else _ends(tokens, kept, tokenizer)
@@ -52,12 +52,12 @@ class Example:
         return self if text == self.text or not text else dataclasses.replace(self, prompt=text)
 
     def named(self) -> contextlib.AbstractContextManager[None]:
-        """Adds its place to an error."""
+        """Adds the example's file and line to any InputError in the block."""
         return named(self.place)
 
 
 def fit(examples: Sequence[Example], tokenizer: Tokenizer, context_length: int, new_tokens: int) -> list[Example]:
-    """Cuts those that may be cut, so that their answers fit too. An answer gets at most half of the context."""
+    """Cuts the examples that may be cut, so that their answers fit too. An answer gets at most half of the context."""
     room = max(context_length - new_tokens - _SPARE_TOKENS, context_length // 2)
     fitted = []
     for example in examples:

@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[TextIO]:
-    """Never overwrites, and leaves no empty file to stand in the way of the next try."""
+    """Creates a file that must not exist yet. If it ends up empty it is removed, so that a retry can create it."""
     try:
         file = path.open("x", encoding="utf-8", errors="replace")
     except OSError as error:
@@ -30,7 +30,7 @@ def new_file(path: Path) -> Iterator[TextIO]:
 
 
 def now() -> str:
-    """For the date of a report or a recording."""
+    """Returns the date and time, as a report or a recording shows them."""
     return datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")
 
 
@@ -38,9 +38,6 @@ def read_model(path: Path, model: type[Model], what: str) -> Model:
     try:
         return model.model_validate_json(read_text(path))
     except pydantic.ValidationError as error:
-        raise InputError(f"{path} is not {what} that this version can read: {first_complaint(error)}") from error
-
-
-def first_complaint(error: pydantic.ValidationError) -> str:
-    first = error.errors()[0]
-    return f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": ")
+        first = error.errors()[0]
+        complaint = f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": ")
+        raise InputError(f"{path} is not {what} that this version can read: {complaint}") from error

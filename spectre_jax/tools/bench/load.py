@@ -37,13 +37,11 @@ class Driver:
     ) -> Self:
         model = await client.model_name()
         context = await servers.context_length(client) if any(each.may_be_cut for each in examples) else None
-        encoder: Tokenizer | None
+        encoder: Tokenizer | None = None
         if api == "generate":
             encoder = await client.tokenizer(tokenizer)
         elif context:
             encoder = await _tokenizer_if_any(client, tokenizer)
-        else:
-            encoder = None
         fitted = fit(examples, encoder, context, method.max_new_tokens) if encoder and context else examples
         driver = cls(client, api, model, fitted, method)
         driver.cut_prompts = sum(after is not before for before, after in zip(examples, fitted, strict=True))
@@ -56,14 +54,15 @@ class Driver:
         await self._send_all(self._method.warmup, concurrency, new_tokens)
 
     async def repeat(self, run: Run, numbers: range, background: "Background | None", *, asks_server: bool) -> None:
-        """Adds one repeat's figures to `run`. `asks_server` takes its word for the accepted length, if need be."""
+        """Adds one repeat's figures to `run`. With `asks_server`, the server may supply the accepted length."""
         since = (await self.client.offered("/round_history?since=inf")).get("now")
         async with contextlib.AsyncExitStack() as stack:
             visits = await stack.enter_async_context(background.running()) if background else []
             absent = await stack.enter_async_context(servers.watching_drafters(self.client))
             advance = stack.enter_context(logs.progress(f"{run.mode}, batch {run.batch}", len(numbers), "requests"))
             samples = await self._send_all(numbers, run.batch, self._method.max_new_tokens, advance)
-        _check(samples)
+        if samples and all(sample.error for sample in samples):
+            raise ServerError(f"every request failed: {samples[0].error}")
         history = None if since is None else await self.client.offered(f"/round_history?since={since}")
         found = figures(samples, visits)
         if asks_server and self._api != "generate" and (length := await self._reported_accept_length()):
@@ -90,7 +89,7 @@ class Driver:
     async def _send_all(
         self, numbers: range, concurrency: int, new_tokens: int, advance: Callable[[int], object] = lambda _: None
     ) -> list[Sample]:
-        """As in SGLang's benchmark, a request's clock starts when the cap lets it through."""
+        """Sends these prompts. As in SGLang's benchmark, a request's clock starts when the cap lets it through."""
         cap, rate = asyncio.Semaphore(concurrency), self._method.request_rate
 
         async def arrive(number: int, delay: float) -> Sample:
@@ -104,7 +103,7 @@ class Driver:
         return await asyncio.gather(*map(arrive, numbers, delays))
 
     async def _reported_accept_length(self) -> float | None:
-        """Since the server started. OpenAI's answers don't have it."""
+        """Returns the server's mean accepted length since it started, which OpenAI's answers don't report."""
         match await self.client.offered("/server_info"):
             case {"internal_states": [{"avg_spec_accept_length": float(length)}, *_]}:
                 return length
@@ -112,7 +111,7 @@ class Driver:
 
 
 class Background:
-    """The drafter's own users."""
+    """Poisson traffic from the drafter's own users, which runs beside the measured load."""
 
     def __init__(self, driver: Driver, rate: float) -> None:
         self.model = driver.model
@@ -146,7 +145,7 @@ class Background:
 
 
 async def _tokenizer_if_any(client: Client, given: str | None) -> Tokenizer | None:
-    """OpenAI's routes need one only to cut prompts, and those that fit work without."""
+    """Returns None if the server's tokenizer can't be had. OpenAI's routes need it only to cut long prompts."""
     try:
         return await client.tokenizer(given)
     except InputError as error:
@@ -158,8 +157,3 @@ async def _tokenizer_if_any(client: Client, given: str | None) -> Tokenizer | No
 
 def _gaps(rate: float, seed: int) -> Iterable[float]:
     return map(random.Random(seed).expovariate, itertools.repeat(rate))
-
-
-def _check(samples: Sequence[Sample]) -> None:
-    if samples and all(sample.error for sample in samples):
-        raise ServerError(f"every request failed: {samples[0].error}")

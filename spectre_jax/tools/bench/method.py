@@ -14,7 +14,7 @@ class Method:
     num_prompts: int | None = None  # in a repeat
     repeats: int = 3
     warmup_requests: int = 1
-    request_rate: float | None = None  # a second, at random. None sends each as soon as the cap allows.
+    request_rate: float | None = None  # Poisson arrivals a second. None sends each as soon as the cap allows.
     temperature: float = 0.0
 
     def __post_init__(self) -> None:
@@ -36,7 +36,7 @@ class Method:
         return range(self.warmup_requests)
 
     def turns(self, batches: list[int]) -> dict[int, list[range]]:
-        """The numbers of each repeat's prompts, by batch size. They go on through the dataset, so none is cached."""
+        """Returns each repeat's prompt numbers, by batch size. They advance through the dataset, so none is cached."""
         turns, first = {}, self.warmup_requests
         for batch in batches:
             count = max(self.num_prompts or max(4, 2 * batch), batch)

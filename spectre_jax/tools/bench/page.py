@@ -37,19 +37,19 @@ def render(report: Report | Comparison) -> str:
 
 
 def plots(report: Report) -> Iterator[tuple[str, str]]:
-    """Each with its caption. The first needs two batch sizes, and the others a server of ours that speculated."""
+    """Yields captions and SVG. The first plot needs two batch sizes, and the others a server of ours that drafted."""
     if len({run.batch for run in report.runs if run.figures}) > 1:
-        yield "Speed against batch size", speed_up(report)
+        yield "Speed against batch size", _speed_up(report)
     speculating = [run for run in report.runs if run.history and run.history["errands"]]
-    telling = [run for run in speculating if run.mode in ("paper", "default")] or speculating[:1]
-    for run in telling:
-        if run.history and run.batch in (telling[0].batch, telling[-1].batch):
+    shown = [run for run in speculating if run.mode in ("paper", "default")] or speculating[:1]
+    for run in shown:
+        if run.history and run.batch in (shown[0].batch, shown[-1].batch):
             name = f"{run.mode}, batch {run.batch}, {report.kind}"
             yield f"The rollback ratio r against r*: {name}", _threshold(run.history)
             yield f"The target and its drafter: {name}", _timeline(run.history)
 
 
-def speed_up(report: Report) -> str:
+def _speed_up(report: Report) -> str:
     name = "speed_up" if any("speed_up" in run.figures for run in report.runs) else "throughput"
     axes, runs = _axes(3.4), [run for run in report.runs if name in run.figures]
     for mode in dict.fromkeys(run.mode for run in runs):
@@ -83,11 +83,11 @@ def _threshold(history: Mapping[str, Any]) -> str:
 
 
 def _timeline(history: Mapping[str, Any]) -> str:
-    """The stretch with the most speculative passes, and of those the nearest to the middle."""
+    """Plots the stretch with the most speculative passes. Of several, it takes the nearest to the middle."""
     every = history["passes"]
-    telling = [not each["prefill"] and each["mode"] != "plain" for each in every]
+    speculative = [not each["prefill"] and each["mode"] != "plain" for each in every]
     starts = range(max(1, len(every) - _TIMELINE_PASSES + 1))
-    first = max(starts, key=lambda at: (sum(telling[at : at + _TIMELINE_PASSES]), -abs(2 * at - len(starts))))
+    first = max(starts, key=lambda at: (sum(speculative[at : at + _TIMELINE_PASSES]), -abs(2 * at - len(starts))))
     passes = every[first : first + _TIMELINE_PASSES]
     axes, origin, end = _axes(2.0), passes[0]["start"], passes[-1]["start"] + passes[-1]["seconds"]
     for kind in ("prefill", "ordinary", "parallel", "plain"):
@@ -96,7 +96,7 @@ def _timeline(history: Mapping[str, Any]) -> str:
     spans = []
     for each in history["errands"]:
         if each["start"] < end and each["start"] + each["seconds"] > origin:
-            busy = each["drafting_seconds"] + each["reading_seconds"]  # Taken to lie midway between order and reply.
+            busy = each["drafting_seconds"] + each["reading_seconds"]  # Drawn midway between request and reply.
             spans.append((each["start"] - origin + (each["seconds"] - busy) / 2, busy))
     _bars(axes, spans, 0.0, "drafting", edge=1)
     axes.set_yticks([0.05, 0.19], ["drafter", "target"])

@@ -14,13 +14,13 @@ from spectre_jax.tools.bench.step_table import StepTable
 
 @dataclasses.dataclass
 class Sample:
-    """One request."""
+    """The times and the output of one request."""
 
     start: float
     first: float = 0.0  # when its first token came
     end: float = 0.0
     tokens: int = 0
-    passes: int | None = None  # of the target, after prefill
+    passes: int | None = None  # the target's forward passes after prefill
     text: str = ""
     error: str | None = None
 
@@ -31,7 +31,7 @@ class Sample:
 
 
 def figures(samples: Sequence[Sample], background: Sequence[Sample] = ()) -> dict[str, float]:
-    """Of one repeat, in which some request succeeded. Times are in milliseconds."""
+    """Returns the figures of one repeat, in which some request must have succeeded. Times are in milliseconds."""
     good = [sample for sample in samples if not sample.error]
     seconds = max(sample.end for sample in good) - min(sample.start for sample in samples)
     found = {"throughput": sum(sample.tokens for sample in good) / seconds, "failed": len(samples) - len(good)}
@@ -68,7 +68,7 @@ class Figure(pydantic.BaseModel):
 
 
 class Run(pydantic.BaseModel):
-    """One mode at one batch size."""
+    """The figures of one mode at one batch size."""
 
     mode: str
     batch: int = pydantic.Field(ge=1)
@@ -76,7 +76,7 @@ class Run(pydantic.BaseModel):
     history: dict[str, Any] | None = None  # of the last repeat, as /round_history gives it
     example: tuple[str, str] | None = None  # a prompt and its output
     errors: list[str] = []
-    warnings: list[str] = []  # The figures are whole, but not of what was meant.
+    warnings: list[str] = []  # for figures that are complete, but may not measure what was meant
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:
@@ -101,7 +101,7 @@ class Report(pydantic.BaseModel):
         return next((run for run in self.runs if (run.mode, run.batch) == (mode, batch) and run.figures), None)
 
     def add_speed_ups(self) -> None:
-        """Repeat by repeat, since each has the same prompts in every mode."""
+        """Adds each run's speed-up over plain decoding, repeat by repeat, since a repeat's prompts are the same."""
         for run in self.runs:
             if run.figures and (plain := self.find("plain", run.batch)):
                 pairs = zip(run.figures["throughput"].repeats, plain.figures["throughput"].repeats, strict=False)

@@ -1,4 +1,4 @@
-"""What a server says of itself. Ours and SGLang have /server_info, and any other gives less."""
+"""Reads what a server says of itself. Ours and SGLang have /server_info, and other servers say less."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ _SGLANG_CHOOSES = (
 
 
 async def describe(client: Client) -> dict[str, str]:
-    """The lines of a report that say what was measured."""
+    """Returns the lines of a report that say what was measured."""
     info = await _info(client)
     devices = info.get("num_devices") or info.get("tp_size") or 1
     flags, settings = _flags_and_settings(info)
@@ -50,7 +50,7 @@ async def describe(client: Client) -> dict[str, str]:
 
 
 def _flags_and_settings(info: Mapping[str, Any]) -> tuple[str, str]:
-    """A value is shown as a flag only if the server can't have it without one."""
+    """Returns the flags that the server must have been given, and the values that it may have chosen itself."""
     defaults, is_ours = EngineOptions().public() | {"dp_size": 1, "pp_size": 1}, "mode" in info
     chosen = (*_SIZES, "max_total_num_tokens", *(() if is_ours else _SGLANG_CHOOSES))
     values = {
@@ -68,7 +68,7 @@ def _flags_and_settings(info: Mapping[str, Any]) -> tuple[str, str]:
 
 
 async def context_length(client: Client) -> int | None:
-    """SGLang's longest input may be less than its context, when its pool is small."""
+    """Returns the longest input that the server takes. SGLang's is less than its context if its pool is small."""
     limits = [(await _info(client)).get("max_req_input_len")]
     match await client.offered("/v1/models"):
         case {"data": [{"max_model_len": length}, *_]}:

@@ -19,7 +19,7 @@ _COLUMNS = {
 
 
 def table(report: Report) -> list[list[str]]:
-    """The heading comes first. A figure is the mean over the repeats ± their standard deviation."""
+    """Returns a heading, and a row for each run. A figure is the mean of its repeats ± their standard deviation."""
     runs = [run for run in report.runs if run.figures]
     columns = {title: names for title, names in _COLUMNS.items() if any(names[0] in run.figures for run in runs)}
     rows = [[str(run.batch), run.mode, *(_cell(run, names) for names in columns.values())] for run in runs]

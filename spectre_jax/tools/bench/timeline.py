@@ -11,7 +11,7 @@ IDLE_GOAL = 0.05
 
 class TimedStep(NamedTuple):
     queued: float  # when its forward pass had been handed to the device
-    ready: float  # when its result was
+    ready: float  # when its result was ready
     decodes: int  # requests in it that were past their prefill
 
 
@@ -21,7 +21,7 @@ class Pace(NamedTuple):
 
 
 def steady_pace(steps: Iterable[TimedStep], batch: int) -> Pace:
-    """Counts only the time in which all `batch` requests decode: a batch that fills or empties has other gaps."""
+    """Returns the pace while all `batch` requests decode. A batch that is filling or emptying has other gaps."""
     pairs = [(one, after) for one, after in itertools.pairwise(steps) if one.decodes == after.decodes == batch]
     if not pairs:
         raise SpectreError(f"the {batch} requests never decoded together, so there is nothing to time")

@@ -12,7 +12,7 @@ from kernels_pallas.tree_attention.batch import RaggedBatch
 
 
 def jax_attentions(platform: str) -> dict[str, tuple[Callable[..., Any], Callable[..., Array]]]:
-    """By name: a function from our cache and batch to its own layout, and one that attends the queries to that.
+    """Returns two functions for each name: one converts our cache and batch to its layout, and one attends to that.
 
     They take a decode step whose sequences are equally long and fill their pages.
     """
@@ -26,7 +26,7 @@ def jax_attentions(platform: str) -> dict[str, tuple[Callable[..., Any], Callabl
 
 
 def _unpaged(cache: Array, batch: RaggedBatch) -> list[Array]:
-    """Keys and values `[S, context, K, D]`."""
+    """Returns keys and values `[sequences, context, KV heads, head size]`."""
     rows = cache[batch.page_table].swapaxes(2, 3).reshape(len(batch.page_table), -1, cache.shape[1], cache.shape[3])
     return jnp.split(rows, 2, axis=-1)
 
@@ -36,7 +36,7 @@ def _dot_product(implementation: Any, queries: Array, keys: Array, values: Array
 
 
 def _interleaved(cache: Array, batch: RaggedBatch) -> list[Array]:
-    """Pages `[pages, page_size, 2 * K, D]`, the contexts' lengths, and the page table."""
+    """Returns pages `[pages, page size, 2 * KV heads, head size]`, the contexts' lengths, and the page table."""
     pages, kv_heads, page_size, _ = cache.shape
     return [cache.swapaxes(1, 2).reshape(pages, page_size, 2 * kv_heads, -1), batch.prefix, batch.page_table]
 

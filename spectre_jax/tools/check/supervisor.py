@@ -27,7 +27,10 @@ _REASON_LINES = 12
 
 
 class Run:
-    """The script's side. It must come to the same parts, under the same names, whenever it gets the same results."""
+    """What a script uses to report lines and run its parts.
+
+    Given the same results, a script must reach the same parts under the same names, since a new child replays it.
+    """
 
     def __init__(self, send: Callable[[tuple[str, Any]], None], earlier: dict[str, Any]) -> None:
         self._send = send
@@ -39,7 +42,7 @@ class Run:
             self._send(("line", line))
 
     def part(self, name: str, function: Callable[[], Result]) -> Result | None:
-        """The function's result, which must pickle, or None if it failed."""
+        """Runs a part, or replays its earlier result. Returns that result, which must pickle, or None if it failed."""
         if name in self._earlier:
             return self._earlier.pop(name)
         self._send(("begun", name))
@@ -62,7 +65,7 @@ class Run:
 def supervise(
     script: Callable[[Run], None], say: Callable[[str], None], *, seconds: float, part_seconds: float
 ) -> dict[str, str]:
-    """Returns the reason for each part that failed. `script` must pickle."""
+    """Runs `script`, which must pickle, and returns the reason for each part that failed."""
     supervisor = _Supervisor(say, time.monotonic() + seconds, part_seconds)
     with tempfile.TemporaryDirectory() as folder:
         while supervisor.run_child(script, Path(folder)):
@@ -122,7 +125,7 @@ class _Supervisor:
         return False
 
     def _fail(self, reason: str) -> bool:
-        """Returns whether the script can get past it."""
+        """Records that the running part failed, and returns whether the script can go on after it."""
         name, self._part = self._part, _OUTSIDE
         lines = [line for line in reason.splitlines() if line.strip()][:_REASON_LINES]
         self.failures[name] = "\n".join(lines)

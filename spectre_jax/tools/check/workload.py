@@ -33,7 +33,7 @@ class Workload:
     steps: Load
     served: Load
     probe_bytes: int  # read to measure the bandwidth: several times any cache
-    probe_side: int  # of the matrices that are multiplied to measure the arithmetic
+    probe_side: int  # the side of the square matrices that measure the FLOP/s
 
 
 def workload_for(platform: str) -> Workload:
