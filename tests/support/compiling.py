@@ -11,7 +11,7 @@ _MOST_PROGRAMS = 256
 
 
 def use_quick_code_generator():
-    """Call it before JAX starts. Subprocesses inherit it."""
+    """Chooses XLA's quicker CPU emitters, here and in subprocesses. Call it before JAX starts."""
     # XLA aborts on a flag that it doesn't know, and a later release may drop its older, quicker emitters.
     if not importlib.metadata.version("jaxlib").startswith("0.10."):
         return
@@ -21,7 +21,7 @@ def use_quick_code_generator():
 
 
 def optimize_machine_code(enabled):
-    """Here and in subprocesses. A tiny model gains less from LLVM's passes than they cost."""
+    """Turns LLVM's passes on or off, here and in subprocesses. A tiny model gains less from them than they cost."""
     import jax
 
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(not enabled))
@@ -30,7 +30,7 @@ def optimize_machine_code(enabled):
 
 @contextlib.contextmanager
 def nothing_compiled():
-    """Or traced, on any thread."""
+    """Asserts that no thread traces or compiles anything inside the block."""
     import jax
 
     events = []
@@ -47,7 +47,7 @@ def nothing_compiled():
 
 
 class LoadedPrograms:
-    """Stands in front of the `ProgramCache`, whose programs take a while to load."""
+    """Keeps programs in memory in front of the `ProgramCache`, since loading one takes a while."""
 
     def __init__(self, patch):
         from spectre_jax.compile import program_cache
@@ -61,8 +61,8 @@ class LoadedPrograms:
         def load_once(cache, name):
             return self._keep(name, self._programs.get(name) or load(cache, name))
 
-        def compile_once(cache, name, *others):
-            return self._keep(name, compile_lowered(cache, name, *others))
+        def compile_once(cache, name, *others, **named):
+            return self._keep(name, compile_lowered(cache, name, *others, **named))
 
         patch.setattr(program_cache, "source_digest", lambda *parts: digest(*parts) + self._salt)
         patch.setattr(owner, "load", load_once)
@@ -76,7 +76,7 @@ class LoadedPrograms:
         self._salt = ""
 
     def unload(self):
-        """As if this were a new process: only the files are left."""
+        """Drops the programs from memory, so that only the files are left, as for a new process."""
         self._programs.clear()
 
     def _keep(self, name, program):

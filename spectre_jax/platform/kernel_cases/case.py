@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.stages import Lowered
+from jax.stages import Lowered, Wrapped
 
 # A share of a token's largest output. bfloat16 rounds to 0.4%, once in the softmax's weights and once in the result.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
@@ -24,7 +24,7 @@ Compiler = Callable[[Lowered], Callable[..., Any]]  # compiles a lowered program
 @dataclasses.dataclass(frozen=True)
 class KernelCase:
     name: str
-    op: Callable[..., Any]  # takes a back end, then `args`, and returns any tree of arrays
+    op: Wrapped  # jitted; takes a static back end, then `args`, and returns any tree of arrays
     reference: Callable[..., Any]
     args: tuple[Any, ...]
     bytes_read: int  # the least KV or weights that the op must read
@@ -35,7 +35,7 @@ class KernelCase:
 
     @functools.cached_property
     def _expected(self) -> Any:
-        return self._run(self.reference)
+        return self.compiler(jax.jit(self.reference).lower(*self.args))(*self.args)
 
     @property
     def tolerance(self) -> float:
@@ -49,14 +49,11 @@ class KernelCase:
         return max(map(float, jax.tree.leaves(jax.tree.map(_worst_error, self.unpack(result), self._expected))))
 
     def result(self, backend: Any) -> Any:
-        return self._run(functools.partial(self.op, backend))
+        return self.compiler(self.op.lower(backend, *self.args))(*self.args)
 
     def seconds(self, backend: Any) -> float:
         op = functools.partial(self.op, backend)
         return seconds_per_call(op, *self.args, in_place=self.in_place, compiler=self.compiler)
-
-    def _run(self, function: Callable[..., Any]) -> Any:
-        return self.compiler(jax.jit(function).lower(*self.args))(*self.args)
 
 
 class Sizes(Protocol):

@@ -243,9 +243,8 @@ def _with_default_blocks(job: AutotuneJob) -> AutotuneJob:
 
 def _time_rival(lay_out: Callable[..., Any], attend: Callable[..., Any], case: KernelCase) -> float:
     queries, cache, batch = case.args
-    theirs = dataclasses.replace(
-        case, op=lambda _, *args: attend(*args), args=(queries, *jax.jit(lay_out)(cache, batch))
-    )
+    op = jax.jit(lambda _, *args: attend(*args), static_argnums=0)
+    theirs = dataclasses.replace(case, op=op, args=(queries, *jax.jit(lay_out)(cache, batch)))
     if (error := case.error_of(theirs.result(None))) > 2 * case.tolerance:  # JAX's kernels round more often.
         raise ValueError(f"it is {error:.2g} off the reference")
     return theirs.seconds(None)

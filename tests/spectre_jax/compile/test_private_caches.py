@@ -4,31 +4,22 @@ import errno
 import os
 import pickle
 import shutil
-import subprocess
-import sys
 import zlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from kernels_pallas import private_files
 from kernels_pallas.cpu import library
-from spectre_jax.compile.jax_cache import _given_before, compilation_cache, keep_jax_cache_private
-from spectre_jax.compile.program_cache import ProgramCache
+from spectre_jax.compile.program_cache import ProgramCache, without_jax_cache
 from spectre_jax.platform.host import cache_folder
 from tests.support.cpu_kernels import load
 
 OTHER_USER = 54321
-START = """
-import jax
-from spectre_jax.compile.jax_cache import repairing_jax_cache
-
-jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_hits") and print("hit"))
-with repairing_jax_cache():
-    print(jax.jit(lambda x: x + 1)(1))
-"""
 
 
 def give_away(path):
@@ -48,10 +39,10 @@ def shared(tmp_path):
     folder.mkdir()
     open_to_all(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
+    compilation_cache.reset_cache()
     yield folder
     jax.config.update("jax_compilation_cache_dir", before)
     compilation_cache.reset_cache()
-    _given_before.clear()
 
 
 def keep_a_program():
@@ -80,7 +71,6 @@ def test_program_that_another_user_could_have_written_is_not_unpickled(shared, t
 def test_users_who_share_a_folder_each_keep_their_programs_in_it(shared):
     (shared / "spectre-programs").mkdir()
     give_away(shared / "spectre-programs")
-    keep_jax_cache_private()
     assert keep_a_program().load("sine.link") is not None
     assert [path.parent.name for path in shared.glob("*/sine.link")] == [f"spectre-programs-{os.geteuid()}"]
 
@@ -92,39 +82,54 @@ def test_link_or_pipe_is_not_read(tmp_path):
     assert [private_files.read_private(tmp_path / name) for name in ("file", "link", "pipe")] == [b"ours", b"", b""]
 
 
-def test_jaxs_own_cache_is_not_read_from_a_folder_that_all_may_write_to(tmp_path):
-    def start():
-        variables = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"), "XDG_CACHE_HOME": str(tmp_path / "home")}
-        return subprocess.check_output([sys.executable, "-c", START], env=os.environ | variables, text=True)
+def test_jaxs_own_cache_is_not_read_until_the_last_holder_lets_go(shared):
+    def is_read():
+        events = []
+        jax.monitoring.register_event_listener(listener := lambda event, **_: events.append(event))
+        jax.jit(lambda x: x + 1).lower(1).compile()
+        jax.monitoring.unregister_event_listener(listener)
+        return any(event.endswith("cache_hits") for event in events)
 
-    start()
-    assert list((tmp_path / "jax").glob("*-cache"))
-    open_to_all(tmp_path / "jax")
-    assert [start(), start()] == ["2\n", "hit\n2\n"]
+    assert [is_read(), is_read()] == [False, True]
+    with without_jax_cache():
+        keep_a_program()
+        assert not is_read()
+    assert is_read()
+    assert jax.config.values["jax_compilation_cache_dir"] == str(shared)
 
 
-@pytest.mark.parametrize("exposed", ["parent", "parent/jax", "parent/jax/entry-cache"])
-@pytest.mark.parametrize("expose", [give_away, open_to_all])
-def test_jaxs_own_cache_moves_if_any_way_into_it_is_open(shared, tmp_path, exposed, expose):
-    folder = tmp_path / "parent" / "jax"
-    private_files.write_private(folder / "entry-cache", b"")
-    for path in (folder, folder.parent):
-        path.chmod(0o755)
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    keep_jax_cache_private()
-    assert jax.config.values["jax_compilation_cache_dir"] == str(folder)
-    expose(tmp_path / exposed)
-    keep_jax_cache_private()
-    assert jax.config.values["jax_compilation_cache_dir"] == str(cache_folder() / "compiled")
+def test_user_who_turns_caching_off_gets_no_cache_and_keeps_that_setting(shared):
+    jax.config.update("jax_enable_compilation_cache", False)
+    try:
+        with without_jax_cache():
+            keep_a_program()
+        assert not jax.config.values["jax_enable_compilation_cache"]
+    finally:
+        jax.config.update("jax_enable_compilation_cache", True)
+    assert not list(shared.iterdir())
+
+
+@pytest.mark.parametrize("setting", [None, "scheme://bucket/folder"])
+def test_without_a_local_folder_of_jaxs_programs_go_to_our_own(shared, setting):
+    jax.config.update("jax_compilation_cache_dir", setting)
+    assert ProgramCache(jax.devices()[:1])._folder == cache_folder() / "programs"
 
 
 @pytest.fixture
-def builds(monkeypatch):
+def builds():
     """Lists the builds of the kernels' library, each of which only copies the one that other tests use."""
     load()
     done, (built,) = [], (cache_folder() / "kernels").glob(f"{library.supported()[0].name}-*.so")
-    monkeypatch.setattr(library, "build", lambda _, output, __: done.append(shutil.copy(built, output)))
-    return done
+    with mock.patch.object(library, "build", lambda _, output, __: done.append(shutil.copy(built, output))):
+        yield done
+
+
+def test_kernels_that_were_cut_short_are_built_again(builds, tmp_path):
+    shutil.copytree(cache_folder() / "kernels", tmp_path, dirs_exist_ok=True)
+    for kept in tmp_path.glob("*.so"):
+        kept.write_bytes(kept.read_bytes()[:5000])
+    assert library._open(tmp_path, library.supported()[0]).spectre_zeros
+    assert len(builds) == 1
 
 
 @pytest.mark.parametrize("expose", [give_away, open_to_all])

@@ -4,6 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import os
+import shutil
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +26,17 @@ SIZES = dict(max_running_requests=1, chunked_prefill_size=1, max_total_tokens=25
 KEYS = [("forward", 1), ("prepare", 1), ("logits", 1)]
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(program_cache, "_folder", lambda: tmp_path / "programs")
-    return tmp_path / "programs"
+def cache_in(folder):
+    return mock.patch.object(program_cache, "_folder", return_value=folder)
 
 
 @pytest.fixture
+def folder(tmp_path):
+    with cache_in(tmp_path / "programs"):
+        yield tmp_path / "programs"
+
+
+@pytest.fixture(scope="module")
 def new_start(_loaded_programs):
     """Counts the programs that are lowered and compiled inside it. Nothing is in memory from before."""
 
@@ -51,10 +57,10 @@ def new_start(_loaded_programs):
     return counting
 
 
-@pytest.fixture
-def work(folder, new_start, target_model):
-    """How many of KEYS a start lowers, and how many it compiles."""
-    model = forward.load(target_model)
+@pytest.fixture(scope="module")
+def first_start(new_start, target_model, tmp_path_factory):
+    """A function that tells how many of KEYS a start lowers and compiles, and the folder that one start has filled."""
+    model, filled = forward.load(target_model), tmp_path_factory.mktemp("programs")
     config = choose_scheduler_config(model, EngineOptions(**SIZES))
 
     def start(**changes):
@@ -62,15 +68,27 @@ def work(folder, new_start, target_model):
             Compilation(model, dataclasses.replace(config, **changes), keys=KEYS).result()
         return counts["lowered"], counts["compiled"]
 
-    assert start() == (3, 3)
+    with cache_in(filled):
+        assert start() == (3, 3)
+    return start, filled
+
+
+@pytest.fixture
+def work(first_start, folder):
+    start, filled = first_start
+    shutil.copytree(filled, folder)
     return start
 
 
-def test_second_start_lowers_no_program_and_gives_the_tokens_of_transformers(folder, new_start, target_model):
-    deploy(target_model, **SIZES).close()
-    with new_start() as counts, contextlib.closing(deploy(target_model, **SIZES)) as deployment:
-        (answer,) = complete(deployment, [(prompt(5), SamplingParams(temperature=0, max_new_tokens=6))])
+@pytest.mark.slow
+def test_second_start_lowers_no_program_and_gives_the_tokens_of_transformers(plain, new_start, target_model):
+    events = []
+    jax.monitoring.register_event_listener(listener := lambda event, **_: events.append(event))
+    with new_start() as counts, contextlib.closing(deploy(target_model)) as engine:
+        (answer,) = complete(engine, [(prompt(5), SamplingParams(temperature=0, max_new_tokens=6))])
+    jax.monitoring.unregister_event_listener(listener)
     assert counts["lowered"] <= 1  # The worker's empty drafts are no program.
+    assert "/jax/compilation_cache/compile_requests_use_cache" not in events
     assert answer.output_ids == reference_greedy(target_model, prompt(5), 6)
 
 
@@ -78,14 +96,14 @@ def test_another_pool_size_costs_only_the_programs_that_hold_the_pool(work):
     assert work(num_pages=99) == (1, 1)
 
 
-def test_programs_that_were_split_for_other_cores_are_not_used(work, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(1000)), raising=False)
-    assert work() == (3, 3)
+def test_programs_that_were_split_for_other_cores_are_not_used(work):
+    with mock.patch.object(os, "sched_getaffinity", return_value=set(range(1000)), create=True):
+        assert work() == (3, 3)
 
 
-def test_new_source_is_traced_again_but_the_same_programs_are_not_compiled_again(work, monkeypatch):
-    monkeypatch.setattr(program_cache, "source_digest", lambda: "another release")
-    assert [work(), work()] == [(3, 0), (0, 0)]
+def test_new_source_is_traced_again_but_the_same_programs_are_not_compiled_again(work):
+    with mock.patch.object(program_cache, "source_digest", return_value="another release"):
+        assert [work(), work()] == [(3, 0), (0, 0)]
 
 
 @pytest.mark.parametrize(("is_link", "first"), [(False, (3, 3)), (True, (3, 0))], ids=["programs", "links"])

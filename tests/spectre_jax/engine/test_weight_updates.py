@@ -33,8 +33,8 @@ def target(engines, target_model):
     return engines[0]
 
 
-def update(deployment, source, version=None):
-    return deployment.client.ask(UpdateWeights(source, version)).result(120)
+def update(served, source, version=None):
+    return served.client.ask(UpdateWeights(source, version)).result(120)
 
 
 def expected(model, tokens, count=12):
@@ -42,10 +42,10 @@ def expected(model, tokens, count=12):
 
 
 @contextlib.contextmanager
-def frozen(deployment):
+def frozen(served):
     """Stops the engine's thread between two steps."""
     reached, thaw = threading.Event(), threading.Event()
-    deployment.loop._inbox.put(lambda: (reached.set(), thaw.wait(60)))
+    served.loop._inbox.put(lambda: (reached.set(), thaw.wait(60)))
     assert reached.wait(60)
     try:
         yield
@@ -53,6 +53,7 @@ def frozen(deployment):
         thaw.set()
 
 
+@pytest.mark.slow
 def test_under_load_each_answer_is_of_the_version_that_it_names(target, target_model, draft_model):
     models, prompts = {"old": target_model, "new": draft_model}, [prompt(20 + seed, "load") for seed in range(6)]
     answers = {(version, tuple(each)): expected(model, each) for version, model in models.items() for each in prompts}
@@ -80,7 +81,7 @@ def test_under_load_each_answer_is_of_the_version_that_it_names(target, target_m
 
 
 def test_what_has_started_finishes_on_the_old_weights_while_the_rest_waits(target, target_model, draft_model):
-    """Of five prompts that came together, one has no slot yet, and others are preempted."""
+    """Of five prompts that came together, one is still waiting, and others are preempted."""
     engine, prompts = target.loop.engine, [prompt(14, seed) for seed in range(5)]
     preemptions, long = engine.scheduler.preemptions, dataclasses.replace(GREEDY, max_new_tokens=24)
     with pool_of(engine, pages=6), concurrent.futures.ThreadPoolExecutor() as pool:
@@ -115,6 +116,7 @@ def test_update_frees_the_old_weights_and_forgets_what_they_computed(target, dra
     assert complete(target, [(prompt(40), SHORT)])[0].cached_tokens == 0
 
 
+@pytest.mark.slow
 def test_drafter_forgets_the_kv_that_it_holds_for_targets(engines, target, target_model, draft_model):
     drafter, tokens = engines[1], prompt(40, "drafter")
     with contextlib.closing(stream(target, [(tokens, dataclasses.replace(GREEDY, max_new_tokens=200))])) as running:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -29,10 +30,10 @@ def timed(monkeypatch, tmp_path, caplog):
 
 
 def sabotage(monkeypatch, broken, fault):
-    attend = attention.attend
-    monkeypatch.setattr(
-        attention, "attend", lambda kernel, *args: attend(kernel, *(fault(*args) if kernel in broken else args))
-    )
+    def faulty(kernel, *args, attend=attention.attend):
+        return attend(kernel, *(fault(*args) if kernel in broken else args))
+
+    monkeypatch.setattr(attention, "attend", jax.jit(faulty, static_argnums=0))
 
 
 def crash(*_):
@@ -65,12 +66,13 @@ def test_kernel_that_fails_is_reported_at_every_start_and_never_chosen(fault, mo
     assert all("blocks of 32" in error and FAULTS[fault][1] in error for error in errors)
 
 
-def test_a_full_size_trial_takes_the_tpu_kernel_past_the_pages_in_scalar_memory(monkeypatch):
+@pytest.mark.slow
+def test_a_full_size_case_takes_the_tpu_kernel_past_the_pages_in_scalar_memory(monkeypatch):
     monkeypatch.setattr(attention, "_KV_BYTES", 1 << 20)
     cases = AttentionSizes(1, 1, 64, 128, jnp.dtype("bfloat16")).cases(small=False)
     (case,) = [each for each in cases if each.name == "long verify"]
     assert case.args[2].page_table.nbytes > 1 << 19
-    assert case.error_of(case.op(Backend("tpu", True), *case.args)) < case.tolerance
+    assert case.error_of(case.result(Backend("tpu", True))) < case.tolerance
 
 
 def test_nothing_stands_in_when_every_kernel_fails(monkeypatch):

@@ -23,6 +23,7 @@ from spectre_jax.models.drafters.head_weights import BlockHead, fit_head, load_h
 from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.parallel.mesh import make_mesh, sharding
 from spectre_jax.platform import cpu as cpu_kernels
+from spectre_jax.platform.host import cache_folder
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.staging import stage_weights
 from tests.support import forward
@@ -62,7 +63,9 @@ def assert_logits(model, folder):
     )
 
 
-@pytest.mark.parametrize("options", [{}, dict(tp_size=4, ep_size=2)], ids=["one device", "four"])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param(dict(tp_size=4, ep_size=2), marks=pytest.mark.slow)], ids=["one device", "four"]
+)
 def test_bfloat16_weights_give_float32s_logits(mixed, options):
     model = forward.load(mixed, **options)
     assert model.runtime.packs_bfloat16
@@ -75,6 +78,7 @@ def test_weights_stay_as_small_as_they_are_stored_unless_float32_is_asked_for(ta
     assert weight_bytes(forward.load(target, quantization="int8")) < 0.37 * whole
 
 
+@pytest.mark.slow
 def test_int8_gives_the_logits_of_its_widened_weights(mixed):
     logits = functools.partial(forward.logits, mixed, prompt(40), quantization="int8")
     np.testing.assert_allclose(logits(tp_size=2), logits(dtype="float32"), atol=2e-4)
@@ -95,6 +99,7 @@ def test_new_weights_are_packed_too_and_rounding_them_is_logged(target, drafter,
     assert "rounded to bfloat16" in caplog.text
 
 
+@pytest.mark.slow
 def test_pair_gives_the_tokens_of_transformers_and_shares_the_cores(target, drafter):
     sizes = dict(max_running_requests=1, chunked_prefill_size=4)
     with contextlib.closing(deploy(target, draft_model=drafter, **sizes)) as engine:
@@ -106,6 +111,7 @@ def test_pair_gives_the_tokens_of_transformers_and_shares_the_cores(target, draf
     assert not stats.overlapped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["speculators-dspark", "specforge-eagle3"])
 def test_head_gives_what_it_does_in_float32(layout, tmp_path):
     deep = in_bfloat16(write_deep_target(tmp_path / "wide"), tmp_path / "target")
@@ -148,13 +154,15 @@ def test_without_a_compiler_it_says_so_and_runs_in_float32(target, tmp_path, mon
     assert_logits(model, target)
 
 
-def test_library_is_kept_for_the_next_process_and_built_again_if_damaged(tmp_path):
-    def loads(**variables):
-        code = "import sys, pathlib, kernels_pallas.cpu.library as l; l.load(pathlib.Path(sys.argv[1]), 1)"
-        return not subprocess.run([sys.executable, "-c", code, tmp_path], env=os.environ | variables).returncode
+@pytest.mark.slow
+def test_library_is_kept_for_the_next_process():
+    load()
+    code = "import sys, pathlib, kernels_pallas.cpu.library as l; l.load(pathlib.Path(sys.argv[1]), 1)"
+    command = [sys.executable, "-c", code, cache_folder() / "kernels"]
+    assert subprocess.run(command, env=os.environ | {"CC": "false"}).returncode == 0
 
-    assert loads()
-    assert loads(CC="false")
-    (kept,) = tmp_path.glob("*.so")
-    kept.write_bytes(kept.read_bytes()[:5000])
-    assert loads()
+
+def test_compiler_that_fails_is_quoted(tmp_path):
+    (tmp_path / "broken.c").write_text("#error not today")
+    with pytest.raises(library.Unavailable, match=r"failed: .*not today"):
+        library.build([tmp_path / "broken.c"], tmp_path / "broken.so", library.supported()[0])

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from unittest import mock
 
 import jax
 import pytest
@@ -14,7 +15,7 @@ from spectre_jax.engine.drafter_process import drafter_options
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform.defaults import runtime_config_for
-from spectre_jax.platform.devices import Machine, divide, has_spare, start_jax
+from spectre_jax.platform.devices import Machine, divide, find_machine, has_spare, start_jax
 from spectre_jax.runner.sizing import choose_scheduler_config
 from tests.support.configs import QWEN3_06B, QWEN3_32B, QWEN3_235B
 
@@ -65,6 +66,12 @@ def test_with_no_card_spare_both_models_fit_on_the_last_one_with_pools_alike(tar
 )
 def test_a_drafter_gets_a_process_only_where_a_device_is_left_for_it(machine, target, spare):
     assert has_spare(machine, target) == spare
+
+
+@pytest.mark.slow
+def test_machine_with_a_plugin_is_described_by_a_child_process():
+    with mock.patch("spectre_jax.platform.plugins.wanted", return_value={"stub"}):
+        assert find_machine(EngineOptions()) == Machine("cpu", devices=8, chips=8)
 
 
 def test_memory_share_that_the_user_set_is_kept():

@@ -9,6 +9,7 @@ import pytest
 
 from spectre_jax import SpectreError
 from spectre_jax.platform import plugins
+from tests.support.engines import SMALL_FLAGS
 from tests.support.processes import SPECTRE
 
 pytestmark = pytest.mark.skipif(
@@ -29,14 +30,14 @@ def generate(tmp_path, target_model):
         (tmp_path / "jax_plugins").mkdir()
         (tmp_path / "jax_plugins" / "xla_stub.py").write_text(plugin)
         path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-        sizes = ["--max-running-requests=1", "--chunked-prefill-size=1", "--max-new-tokens=2"]
-        command = [*SPECTRE, "generate", "Hello", f"--model={target_model}", *sizes, *flags]
+        command = [*SPECTRE, "generate", "Hello", f"--model={target_model}", "--max-new-tokens=2", *SMALL_FLAGS, *flags]
         environment = os.environ | dict(PYTHONPATH=path, JAX_PLATFORMS=platforms)
         return subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
 
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plugin", "platforms", "drafts"),
     [(RAISES, "", True), (NO_BACKEND, "", False), (RAISES, "cuda", False)],
@@ -49,6 +50,7 @@ def test_broken_plugin_is_refused_with_what_to_install(generate, draft_model, pl
     assert all(part in message for part in ("the driver is too old", "pip install '.[", "JAX_PLATFORMS=cpu"))
 
 
+@pytest.mark.slow
 def test_broken_plugin_is_no_obstacle_to_one_who_asks_for_the_cpu(generate):
     result = generate(RAISES, "cpu")
     assert result.returncode == 0, result.stderr

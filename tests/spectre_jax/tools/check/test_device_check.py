@@ -33,6 +33,7 @@ def says_hello(run, options):
     run.say(f"hello from {options.tp_size}")
 
 
+@pytest.mark.slow
 def test_report_has_every_section_and_goes_on_past_a_wrong_kernel(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(check, "check_device", with_a_wrong_kernel)
     assert main(["check", f"--output={tmp_path / 'report.txt'}"]) == 1
@@ -60,6 +61,7 @@ def test_report_has_every_section_and_goes_on_past_a_wrong_kernel(monkeypatch, t
         assert 0 <= float(idle) <= 100
 
 
+@pytest.mark.slow
 def test_report_goes_to_a_new_file_in_the_current_folder(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(check, "check_device", says_hello)
     monkeypatch.chdir(tmp_path)

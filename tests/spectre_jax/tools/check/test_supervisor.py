@@ -3,6 +3,8 @@
 import os
 import resource
 import time
+from multiprocessing.connection import Connection
+from unittest import mock
 
 from spectre_jax.tools.check.supervisor import supervise
 
@@ -53,12 +55,24 @@ def test_every_failure_is_listed_and_nothing_is_run_or_said_twice():
 
 
 def test_part_that_hangs_is_ended_and_the_rest_is_run():
-    failures, lines = follow(hangs, part_seconds=8)
+    receive, events = Connection.recv, [None]
+
+    def record(connection):
+        events.append(receive(connection))
+        return events[-1]
+
+    def poll(_connection, seconds):
+        """Times out at once while the part hangs, and never otherwise."""
+        assert seconds == 8
+        return events.pop() != ("begun", "hangs") if events else True
+
+    with mock.patch.object(Connection, "recv", record), mock.patch.object(Connection, "poll", poll):
+        failures, lines = follow(hangs, part_seconds=8)
     assert (failures, lines[-1]) == ({"hangs": "it had not ended after 8 s"}, "after")
 
 
 def test_check_ends_when_its_time_is_up():
-    failures, lines = follow(hangs, seconds=1)
+    failures, lines = follow(hangs, seconds=0)
     assert len(failures) == len(lines) == 1
     assert "the time was up" in lines[0]
 
