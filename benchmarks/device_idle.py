@@ -10,6 +10,7 @@ Stood in: the model and the target's clock. The decoder's layers are skipped, wh
 drafter has the same weights, so its first draft token is always right, and its steps take only their real time.
 
 The device idles from the end of a pass until the next is queued. Only passes in which every stream decodes count.
+Other flags go to `spectre serve`.
 """
 
 import argparse
@@ -51,7 +52,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--max-new-tokens", type=int, default=400)
     parser.add_argument("--turns", type=int, default=5)
-    args = parser.parse_args()
+    args, serve_flags = parser.parse_known_args()
+    args.serve_flags = serve_flags
     check_number("--pass-ms", args.pass_ms, 0.1, 1000)
     check_int("--streams", args.streams, 1)
     check_int("--max-new-tokens", args.max_new_tokens, 8)
@@ -68,7 +70,7 @@ def _start(stack: contextlib.ExitStack, *flags: str) -> ServerProcess:
 
 def _compare(args: argparse.Namespace, mode: str, model: str, folder: Path) -> bool:
     """The two targets take turns, so that a noisy machine slows both alike."""
-    flags = [f"--model={model}", f"--max-running-requests={args.streams}"]
+    flags = [f"--model={model}", f"--max-running-requests={args.streams}", *args.serve_flags]
     targets = {}
     with contextlib.ExitStack() as stack:
         if mode == "parallel":

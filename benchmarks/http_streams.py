@@ -1,4 +1,7 @@
-"""Tokens a second over many HTTP streams, from a model so small that the host sets the pace."""
+"""Tokens a second over many HTTP streams, from a model so small that the host sets the pace.
+
+Other flags go to `spectre serve`.
+"""
 
 import argparse
 import contextlib
@@ -109,13 +112,14 @@ def main() -> bool:
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--max-new-tokens", type=int, default=120)
     parser.add_argument("--turns", type=int, default=7)
-    args = parser.parse_args()
+    args, serve_flags = parser.parse_known_args()
     if min(args.streams, args.max_new_tokens, args.turns) < 1:
         raise InputError("there is nothing to time without a stream, a token and a turn")
 
     with tempfile.TemporaryDirectory() as folder:
         model = write_model(Path(folder), max(256, PROMPT_TOKENS + args.max_new_tokens))
-        with contextlib.closing(ServerProcess(f"--model={model}", f"--max-running-requests={args.streams}")) as server:
+        flags = (f"--model={model}", f"--max-running-requests={args.streams}", *serve_flags)
+        with contextlib.closing(ServerProcess(*flags)) as server:
             take_turn(server, args, seed=-1)  # Untimed, as a warm-up.
             turns = [take_turn(server, args, seed) for seed in range(2, 2 + args.turns)]
 

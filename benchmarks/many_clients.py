@@ -3,6 +3,7 @@
 The server's processes are real, and the device is the stand-in of `benchmarks.device_idle`. Each client sends its next
 request when it has the answer to the last, on a new connection. Turns with few clients and with many alternate.
 The device must be slower than HTTP, or the clients would wait in the kernel's backlog and not in the server's queue.
+Other flags go to `spectre serve`.
 """
 
 import argparse
@@ -105,7 +106,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--max-new-tokens", type=int, default=8)
     parser.add_argument("--pass-ms", type=float, default=20)
     parser.add_argument("--turns", type=int, default=3)
-    args = parser.parse_args()
+    args, serve_flags = parser.parse_known_args()
+    args.serve_flags = serve_flags
     check_int("--few", args.few, 1)
     check_int("--many", args.many, args.few + 1, 8000)
     check_int("--requests", args.requests, args.many)
@@ -127,7 +129,7 @@ def main() -> bool:
             f"--pass-ms={args.pass_ms}",
         )
         limits = ("--max-running-requests=64", "--max-queued-requests=8000")
-        server = ServerProcess(*flags, *limits, module="benchmarks.stand_in_device")
+        server = ServerProcess(*flags, *limits, *args.serve_flags, module="benchmarks.stand_in_device")
         with contextlib.closing(server):
             port = server.port()
             for clients in [args.few, args.many] * args.turns:

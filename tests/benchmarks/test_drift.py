@@ -1,5 +1,9 @@
+import pytest
+
 from benchmarks.drift import excess_seconds
 from spectre_jax.speculation.history import Pass
+
+pytestmark = pytest.mark.slow
 
 
 def passes(rows, *seconds, prefill=False):
