@@ -96,6 +96,7 @@ def test_another_pool_size_costs_only_the_programs_that_hold_the_pool(work):
     assert work(num_pages=99) == (1, 1)
 
 
+@pytest.mark.slow
 def test_programs_that_were_split_for_other_cores_are_not_used(work):
     with mock.patch.object(os, "sched_getaffinity", return_value=set(range(1000)), create=True):
         assert work() == (3, 3)

@@ -84,12 +84,14 @@ def test_int8_gives_the_logits_of_its_widened_weights(mixed):
     np.testing.assert_allclose(logits(tp_size=2), logits(dtype="float32"), atol=2e-4)
 
 
+@pytest.mark.slow
 def test_float32_weights_are_not_rounded_even_if_their_config_says_bfloat16(target_model, monkeypatch):
     assert not forward.load(target_model).runtime.packs
     monkeypatch.setattr(cpu_kernels, "_is_bfloat16", lambda _: True)
     assert_logits(forward.load(target_model), target_model)
 
 
+@pytest.mark.slow
 def test_new_weights_are_packed_too_and_rounding_them_is_logged(target, drafter, draft_model, caplog):
     model = forward.load(target)
     stage_weights(model, open_checkpoint(target), EngineOptions(), drafter).install()
@@ -144,6 +146,7 @@ def test_lazy_zeros_are_zeros_on_memory_that_was_used():
         np.testing.assert_array_equal(lazy_zeros((2, size), where), np.zeros((2, size)))
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_says_so_and_runs_in_float32(target, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(library, "_loaded", {})
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
