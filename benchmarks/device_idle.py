@@ -44,7 +44,9 @@ class Target:
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("--mode", nargs="+", choices=_MODES, default=_MODES)
     parser.add_argument("--trees", action="store_true", help="the drafter grows trees, in place of chains of two")
     parser.add_argument("--pass-ms", type=float, default=10)

@@ -99,7 +99,9 @@ def _answer_all(port: int, clients: int, args: argparse.Namespace) -> None:
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("--few", type=int, default=500, help="clients")
     parser.add_argument("--many", type=int, default=6000, help="clients")
     parser.add_argument("--requests", type=int, default=12000, help="in a turn")

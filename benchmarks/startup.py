@@ -67,7 +67,9 @@ def downloaded(model: str) -> Path:
 
 
 def main() -> bool:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--turns", type=int, default=3, help="starts with a full cache, of which the median counts")
