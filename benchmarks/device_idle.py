@@ -7,9 +7,10 @@ JAX's dispatch of every program. Draft selection, sampling and acceptance really
 
 Stood in: the model and the target's clock. The decoder's layers are skipped, which leaves an embedding and a head of
 264 tokens. A target's pass ends 10 ms after it was queued, or after the one before it ended if that is later. The
-drafter has the same weights, so its first guess is always right, and its steps take only their real time.
+drafter has the same weights, so its first draft token is always right, and its steps take only their real time.
 
 The device idles from the end of a pass until the next is queued. Only passes in which every stream decodes count.
+Other flags go to `spectre serve`.
 """
 
 import argparse
@@ -43,7 +44,9 @@ class Target:
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("--mode", nargs="+", choices=_MODES, default=_MODES)
     parser.add_argument("--trees", action="store_true", help="the drafter grows trees, in place of chains of two")
     parser.add_argument("--pass-ms", type=float, default=10)
@@ -51,7 +54,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--max-new-tokens", type=int, default=400)
     parser.add_argument("--turns", type=int, default=5)
-    args = parser.parse_args()
+    args, serve_flags = parser.parse_known_args()
+    args.serve_flags = serve_flags
     check_number("--pass-ms", args.pass_ms, 0.1, 1000)
     check_int("--streams", args.streams, 1)
     check_int("--max-new-tokens", args.max_new_tokens, 8)
@@ -68,7 +72,7 @@ def _start(stack: contextlib.ExitStack, *flags: str) -> ServerProcess:
 
 def _compare(args: argparse.Namespace, mode: str, model: str, folder: Path) -> bool:
     """The two targets take turns, so that a noisy machine slows both alike."""
-    flags = [f"--model={model}", f"--max-running-requests={args.streams}"]
+    flags = [f"--model={model}", f"--max-running-requests={args.streams}", *args.serve_flags]
     targets = {}
     with contextlib.ExitStack() as stack:
         if mode == "parallel":

@@ -3,6 +3,7 @@
 The server's processes are real, and the device is the stand-in of `benchmarks.device_idle`. Each client sends its next
 request when it has the answer to the last, on a new connection. Turns with few clients and with many alternate.
 The device must be slower than HTTP, or the clients would wait in the kernel's backlog and not in the server's queue.
+Other flags go to `spectre serve`.
 """
 
 import argparse
@@ -98,15 +99,17 @@ def _answer_all(port: int, clients: int, args: argparse.Namespace) -> None:
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("--few", type=int, default=500, help="clients")
     parser.add_argument("--many", type=int, default=6000, help="clients")
     parser.add_argument("--requests", type=int, default=12000, help="in a turn")
     parser.add_argument("--max-new-tokens", type=int, default=8)
     parser.add_argument("--pass-ms", type=float, default=20)
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--checkout", type=Path, metavar="DIR", help="run another checkout's server")
-    args = parser.parse_args()
+    args, serve_flags = parser.parse_known_args()
+    args.serve_flags = serve_flags
     check_int("--few", args.few, 1)
     check_int("--many", args.many, args.few + 1, 8000)
     check_int("--requests", args.requests, args.many)
@@ -128,7 +131,7 @@ def main() -> bool:
             f"--pass-ms={args.pass_ms}",
         )
         limits = ("--max-running-requests=64", "--max-queued-requests=8000")
-        server = ServerProcess(*flags, *limits, checkout=args.checkout, module="benchmarks.stand_in_device")
+        server = ServerProcess(*flags, *limits, *args.serve_flags, module="benchmarks.stand_in_device")
         with contextlib.closing(server):
             port = server.port()
             for clients in [args.few, args.many] * args.turns:

@@ -3,15 +3,14 @@
 import dataclasses
 import json
 import logging
-import os
 import shutil
 import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import Future
 
 from spectre_jax import logs
+from spectre_jax.child_process import Child, start_python
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.platform.devices import with_variables
@@ -41,23 +40,23 @@ def drafter_options(target: EngineOptions) -> EngineOptions:
 
 
 class DrafterProcess:
-    """The child exits when its standard input closes, so it can't outlive us even if we are killed.
+    """A drafter in a child process. It exits when its standard input closes, so it can't outlive even a killed parent.
 
-    One that dies is started again on the same Unix socket, so links find it by themselves. The socket's folder is
-    private: any local user could take a TCP port in the meantime, and be sent the prompts.
+    A child that dies is started again on the same Unix socket, so links find it by themselves. The socket's folder is
+    private. With a TCP port, any local user could take it over in the meantime, and be sent the prompts.
     """
 
     def __init__(self, checkpoint: Checkpoint, target: EngineOptions, variables: dict[str, str]) -> None:
-        """Returns at once, so that both models load together. `variables` give the child its devices."""
+        """Starts the child without waiting, so that both models load together. `variables` give it its devices."""
         checkpoint.tensors()  # Downloads here, where the user sees the progress.
-        # On a CPU the context sizes the pool. Elsewhere the pool is what it is, and may hold less than the target's.
+        # On a CPU the context sizes the pool. Elsewhere the memory does, and it may hold less than the target's.
         context = target.context_length if variables.get("JAX_PLATFORMS") == "cpu" else None
         options = dataclasses.replace(
             drafter_options(target), context_length=context and min(context, checkpoint.config.max_positions)
         )
-        self._environment = with_variables({**variables, "PYTHONPATH": os.pathsep.join(sys.path)})
+        self._environment = with_variables(variables)
         log_level = logging.getLogger("spectre_jax").getEffectiveLevel()
-        self._arguments = [str(checkpoint.folder.absolute()), json.dumps(dataclasses.asdict(options)), str(log_level)]
+        self._arguments = [checkpoint.folder.absolute(), json.dumps(dataclasses.asdict(options)), log_level]
         self._socket = private_socket()
         self._address: Future[str] = Future()
         self._closed = threading.Event()
@@ -85,12 +84,12 @@ class DrafterProcess:
         self._supervisor.join()
         shutil.rmtree(self._socket.parent, ignore_errors=True)
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "spectre_jax.engine.drafter_main", *self._arguments, self._socket],
+    def _start(self) -> Child:
+        return start_python(
+            *("-m", "spectre_jax.engine.drafter_main", *self._arguments, self._socket),
+            environment=self._environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=self._environment,
             start_new_session=True,  # Ctrl-C is for the parent to handle.
         )
 

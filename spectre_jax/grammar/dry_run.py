@@ -1,4 +1,4 @@
-"""Tries each new grammar in a child process, before the engine meets it.
+"""Gives each new grammar a dry run in a child process, before the engine meets it.
 
 A short grammar can overflow llguidance's stack, or take gigabytes or minutes, and a thread can survive none of that.
 The child has a small stack, caps on its memory and time, and a low priority, and is killed when its client leaves.
@@ -20,12 +20,13 @@ from typing import NamedTuple
 
 import llguidance
 
+from spectre_jax.child_process import Child, start_python
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.params import Constraint
 from spectre_jax.grammar.plain_schema import is_plain
 from spectre_jax.grammar.source import to_lark
 
-MAX_SECONDS = 10  # of the child's CPU time, which a busy machine doesn't add to
+MAX_SECONDS = 10  # of the child's CPU time, so that a busy machine fails no grammar
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _MAX_MEMORY = 1 << 30  # of address space
 _STACK_BYTES = 1792 << 10  # The engine's threads have 2 MiB at least.
@@ -34,8 +35,8 @@ MAX_CHILDREN = max(1, min(4, (os.cpu_count() or 1) // 2))
 _NICENESS = 10
 _POLL_SECONDS = 0.02
 
-_free_places = threading.Semaphore(MAX_CHILDREN)
-_idle: list["subprocess.Popen[bytes]"] = []  # A child exits when its standard input closes, so none outlives us.
+_free_children = threading.Semaphore(MAX_CHILDREN)
+_idle: list[Child] = []  # A child exits when its standard input closes, so none outlives us.
 
 
 class Trial(NamedTuple):
@@ -44,17 +45,18 @@ class Trial(NamedTuple):
 
 
 def try_grammar(constraint: Constraint, abandoned: Callable[[], bool]) -> Trial:
-    with _free_places:
+    """Returns the grammar's source, or why it can't be followed. Raises SpectreError once `abandoned` is true."""
+    with _free_children:
         _check_wanted(abandoned)
         child = _take_child()
         try:
-            trial = _ask(child, constraint, abandoned)
+            result = _ask(child, constraint, abandoned)
         except BaseException:
             child.kill()
             child.communicate()
             raise
         _idle.append(child)
-    return trial
+    return result
 
 
 def checked_matcher(tokenizer: llguidance.LLTokenizer, source: str, name: str) -> llguidance.LLMatcher:
@@ -70,7 +72,7 @@ def reason(matcher: llguidance.LLMatcher) -> str:
 
 
 def lower_priority(task: int) -> None:
-    """Has a process, or on Linux a thread, give way to the engine's steps."""
+    """Makes a process, or on Linux a thread, give way to the engine's steps."""
     os.setpriority(os.PRIO_PROCESS, task, min(19, os.nice(0) + _NICENESS))
 
 
@@ -79,26 +81,24 @@ def _check_wanted(abandoned: Callable[[], bool]) -> None:
         raise SpectreError("the client has left")
 
 
-def _take_child() -> "subprocess.Popen[bytes]":
+def _take_child() -> Child:
     with contextlib.suppress(IndexError):
         while (child := _idle.pop()).poll() is not None:
             child.communicate()
         return child
-    # Each thread of NumPy's would take address space.
-    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-    child = subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
+    child = start_python(
+        *("-m", __name__),
+        environment=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # Each of NumPy's threads would take address space.
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # A crash here is the client's error, not the server's.
-        env=os.environ | variables,
         process_group=0,  # Ctrl-C is for the parent. In a session of its own, Linux would ignore its low priority.
     )
     lower_priority(child.pid)  # from here, so as to cover its imports
     return child
 
 
-def _ask(child: "subprocess.Popen[bytes]", constraint: Constraint, abandoned: Callable[[], bool]) -> Trial:
+def _ask(child: Child, constraint: Constraint, abandoned: Callable[[], bool]) -> Trial:
     assert child.stdin
     assert child.stdout
     child.stdin.write(json.dumps([MAX_SECONDS, *constraint]).encode() + b"\n")

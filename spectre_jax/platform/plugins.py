@@ -1,4 +1,4 @@
-"""Starts JAX's back end. Where JAX would only warn, and go on without its accelerator, this refuses."""
+"""Starts JAX's back end. Where JAX would only warn and go on without its accelerator, this raises an error."""
 
 import importlib.metadata
 import importlib.util
@@ -10,8 +10,8 @@ from pathlib import Path
 import jax
 
 from spectre_jax.core.errors import SpectreError, first_line
+from spectre_jax.platform.host import NVIDIA_DRIVER, read_system_file
 
-_DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 _DEVICE_FILES = Path("/dev")
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
@@ -20,7 +20,7 @@ _CUDA13_DRIVER = 580
 
 
 def wanted() -> set[str]:
-    """The plugins that JAX would try."""
+    """Returns the names of the plugins that JAX would try."""
     if jax.config.values["jax_platforms"] == "cpu":
         return set()
     names = {"libtpu" for _ in importlib.metadata.distributions(name="libtpu")}
@@ -31,7 +31,7 @@ def wanted() -> set[str]:
 
 
 def start_backend() -> None:
-    """The CPU will do if JAX_PLATFORMS names it, or if there is no sign that an accelerator was meant."""
+    """Starts JAX. It may run on the CPU only if JAX_PLATFORMS says so, or if nothing suggests an accelerator."""
     failures, log = _Failures(), logging.getLogger("jax._src.xla_bridge")
     log.addHandler(failures)
     try:
@@ -52,6 +52,7 @@ def start_backend() -> None:
 
 
 def advice() -> str:
+    """Returns what to install or set, for a user whose accelerator did not start."""
     driver = _driver_version()
     if _has_tpu() or "libtpu" in wanted():
         remedy = "Run pip install '.[tpu]' in the spectre-jax checkout, and end any other process that holds the TPU"
@@ -69,7 +70,7 @@ def advice() -> str:
 
 
 class _Failures(logging.Handler):
-    """JAX only logs what a plugin raises as it loads."""
+    """Keeps the error of a plugin that failed to load, which JAX only logs."""
 
     reason = ""
 
@@ -83,16 +84,10 @@ def _has_gpu() -> bool:
 
 
 def _has_tpu() -> bool:
-    return any(_read(each / "vendor") == _GOOGLE and _read(each / "device") in _TPUS for each in _PCI_DEVICES.glob("*"))
+    googles = [each for each in _PCI_DEVICES.glob("*") if read_system_file(each / "vendor") == _GOOGLE]
+    return any(read_system_file(each / "device") in _TPUS for each in googles)
 
 
 def _driver_version() -> int | None:
-    match = re.search(r"\b(\d{3})\.\d+", _read(_DRIVER_VERSION))
+    match = re.search(r"\b(\d{3})\.\d+", read_system_file(NVIDIA_DRIVER))
     return int(match[1]) if match else None
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

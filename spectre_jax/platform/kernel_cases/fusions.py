@@ -1,4 +1,4 @@
-"""The trials of the small kernels around attention. XLA's own code for each op is a candidate too."""
+"""The candidates and cases of the small kernels around attention. XLA's own code is a candidate too."""
 
 import dataclasses
 import functools
@@ -29,7 +29,6 @@ _FLOAT32 = jnp.dtype("float32")
 
 
 def fusion_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
-    """By the field of `RuntimeConfig` that each one fills."""
     if not wants_kernel(options.attention_backend, runtime.platform):
         return {}
     sizes = AttentionSizes.of(config, options, runtime)
@@ -49,13 +48,13 @@ class RopeSizes:
     attention: AttentionSizes
     qk_norm: bool
 
-    def trials(self, *, small: bool) -> list[KernelCase]:
+    def cases(self, *, small: bool) -> list[KernelCase]:
         if small:
             return [self._store("verify", 3, 4), self._move(3)]
         return [self._store("verify", 16, 4), self._store("prefill", 2, 1024), self._move(16)]
 
     def _cache(self, sequences: int, nodes: int) -> tuple[Array, np.ndarray]:
-        """Also the slots `[sequences, nodes]` of consecutive nodes on scattered pages, some across a page's end."""
+        """Returns a cache, and KV slots `[sequences, nodes]` that run along scattered pages, some past a page's end."""
         sizes, rng = self.attention, np.random.default_rng(0)
         columns = -(-nodes // sizes.page_size) + 1
         table = rng.permutation(sequences * columns).reshape(sequences, columns)
@@ -88,7 +87,7 @@ class RopeSizes:
         )
 
     def _move(self, sequences: int) -> KernelCase:
-        """As after a verify: each accepted node takes the place of the one before it, and most rows are padding."""
+        """Returns the moves after a verify: each accepted node takes the KV slot before its own, amid padding."""
         cache, slots = self._cache(sequences, 4)
         moves = np.full((2, sequences, 8), len(cache) * self.attention.page_size, np.int32)
         moves[:, :, 1:4] = slots[:, 1:], slots[:, :-1]
@@ -122,12 +121,12 @@ class MergeSizes:
     head_dim: int
     dtype: np.dtype
 
-    def trials(self, *, small: bool) -> list[KernelCase]:
+    def cases(self, *, small: bool) -> list[KernelCase]:
         steps = {"verify": (3, 4)} if small else {"long verify": (16, 8), "decode": (3, 64), "prefill": (1, 2048)}
-        return [self._trial(name, splits, nodes * self.heads) for name, (splits, nodes) in steps.items()]
+        return [self._case(name, splits, nodes * self.heads) for name, (splits, nodes) in steps.items()]
 
-    def _trial(self, name: str, splits: int, outputs: int) -> KernelCase:
-        """With NaN in every state that must not be read."""
+    def _case(self, name: str, splits: int, outputs: int) -> KernelCase:
+        """Returns a merge with NaN in every state that must not be read."""
         rng = np.random.default_rng(0)
         rows, counts = rng.permutation(outputs), rng.integers(0, splits + 1, outputs)
         unwritten = np.zeros((splits, outputs), np.float32)
@@ -152,11 +151,11 @@ class NormSizes:
     hidden: int
     dtype: np.dtype
 
-    def trials(self, *, small: bool) -> list[KernelCase]:
+    def cases(self, *, small: bool) -> list[KernelCase]:
         op = jax.jit(lambda kernel, x, y, weight: add_and_norm(x, y, weight, _EPS, kernel), static_argnums=0)
-        reference, trials = functools.partial(reference_add_and_norm, eps=_EPS), []
+        reference, cases = functools.partial(reference_add_and_norm, eps=_EPS), []
         for nodes in (8,) if small else (8, 128, 2048):
             both = normal((2, nodes, self.hidden), self.dtype)
             args = (*both, 1 + normal((self.hidden,), self.dtype, 0.3))
-            trials.append(KernelCase(f"{nodes} tokens", op, reference, args, both.nbytes))
-        return trials
+            cases.append(KernelCase(f"{nodes} tokens", op, reference, args, both.nbytes))
+        return cases

@@ -1,4 +1,4 @@
-"""Reads prompts in the layouts that people have. docs/benchmarking.md lists them."""
+"""Reads prompts from files in the common dataset layouts. docs/benchmarking.md lists them."""
 
 import json
 import logging
@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.tools.bench import longbench
 from spectre_jax.tools.bench.examples import Example, Messages, named
 from spectre_jax.weights.text_files import read_text
 
@@ -22,9 +21,22 @@ _CATEGORY_GROUPS = {
 _SPACE = re.compile(r"\s*")
 _EXPECTED = 'expected an object with "prompt", "question", "problem", "messages", "conversations" or "turns"'
 
+# A prompt for each of LongBench's tasks, in our own wording.
+_QUESTION = "{context}\n\n{input}"
+_SUMMARY = "{context}\n\nSummarise the text above."
+_CODE = "Continue this code.\n{context}{input}"
+_FEW_SHOT = "Answer the last item as in these examples.\n\n{context}\n{input}"
+_RETRIEVAL = "{context}\n\nWhich of the paragraphs above does this abstract describe?\n\n{input}"
+_LONGBENCH_TASKS = {
+    **dict.fromkeys(("lcc", "repobench-p"), _CODE),
+    **dict.fromkeys(("trec", "triviaqa", "samsum", "lsht"), _FEW_SHOT),
+    **dict.fromkeys(("passage_retrieval_en", "passage_retrieval_zh"), _RETRIEVAL),
+    "passage_count": "{context}\n\nHow many different paragraphs are there above, not counting repeats?",
+}
+
 
 def read_dataset(path: Path | None, category: str | None = None) -> list[Example]:
-    """JSON lines, one JSON array, or text with a prompt on each line. None gives our own few."""
+    """Reads JSON lines, one JSON array, or text with a prompt on each line. Without a path it reads our own few."""
     path = path or BUILT_IN
     text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
@@ -56,7 +68,7 @@ def read_dataset(path: Path | None, category: str | None = None) -> list[Example
 
 
 def _json_rows(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each row, with the line on which it starts."""
+    """Yields each row, with the number of the line on which it starts."""
     decoder, at, line = json.JSONDecoder(), 0, 1
 
     def move(to: int) -> str:
@@ -90,35 +102,37 @@ def _from_longbench(row: Any, place: str) -> Example | None:
         case dict() if row.keys() & {"messages", "conversations", "conversation"}:
             return None
         case {"context": str(context), "input": str(question)}:
-            task = longbench.task_of(row.get("dataset"), question)
-            prompt = task.template.format(context=context, input=question)
-            return Example(prompt, _answer(row), place, raw=task.raw, may_be_cut=True)
+            task = str(row.get("dataset")).removesuffix("_e")  # LongBench-E has the same tasks.
+            template = _LONGBENCH_TASKS.get(task, _QUESTION if question else _SUMMARY)
+            raw = template in (_CODE, _FEW_SHOT)  # LongBench's runner leaves out the chat template for these.
+            prompt = template.format(context=context, input=question)
+            return Example(prompt, _answer(row), place, raw=raw, may_be_cut=True)
         case {"context": str(context), "question": str(question)}:  # LongBench v2
             choices = "".join(f"\n({key}) {row[f'choice_{key}']}" for key in "ABCD" if f"choice_{key}" in row)
-            return Example(_filled(f"{context}\n\n{question}{choices}"), _answer(row), place, may_be_cut=True)
+            return Example(_checked_prompt(f"{context}\n\n{question}{choices}"), _answer(row), place, may_be_cut=True)
     return None
 
 
 def _prompt(row: Any) -> str | Messages | None:
-    """None for a conversation without a question, of which ShareGPT has many."""
+    """Returns a row's prompt, or None for a conversation without a question, of which ShareGPT has many."""
     match row:
         case {"messages": list(messages)} | {"prompt": [{"role": _}, *_] as messages}:
             return _conversation(messages)
         case {"conversations": list(turns)} | {"conversation": list(turns)}:
             return _first_question(turns)
         case {"prompt": text} | {"question": text} | {"problem": text} | {"turns": [text, *_]} | str(text):
-            return _filled(text)
+            return _checked_prompt(text)
     raise InputError(_EXPECTED)
 
 
-def _filled(text: Any) -> str:
+def _checked_prompt(text: Any) -> str:
     if not isinstance(text, str) or not text.strip():
         raise InputError("a prompt must be a string that isn't empty")
     return text
 
 
 def _conversation(messages: list[Any]) -> Messages:
-    """Without the answers at its end, which a training set has."""
+    """Returns the messages as plain text, without the final answers that a training set has."""
     turns = []
     for message in messages:
         match message:
