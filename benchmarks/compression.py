@@ -19,8 +19,7 @@ from spectre_jax.core.request import PagedSequence, Request, common_prefix
 from spectre_jax.engine.build import RunningEngine, build_engine
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
-from spectre_jax.speculation.remote.compression import Compression
-from spectre_jax.speculation.remote.request_state import DraftRequestState
+from spectre_jax.speculation.remote.request_state import Compression, DraftRequestState
 
 _TARGETS = itertools.count()  # A new one for each replay, so that none finds its prompt cached.
 

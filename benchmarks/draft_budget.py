@@ -16,8 +16,7 @@ from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.tools.bench.method import Method
 from spectre_jax.tools.simulate import costs
-from spectre_jax.tools.simulate.pod import Layout
-from spectre_jax.tools.simulate.prediction import predict
+from spectre_jax.tools.simulate.pod import Layout, predict
 from spectre_jax.tools.simulate.trace import Trace
 
 _PROMPT_TOKENS = 32

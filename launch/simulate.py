@@ -14,7 +14,6 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, check_int, check_number
 from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.engine.draft_placement import check_drafter, must_share
-from spectre_jax.models.drafters.head_config import HeadConfig
 from spectre_jax.models.drafters.loading import read_draft_config
 from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.tools.bench.files import read_model
@@ -23,8 +22,7 @@ from spectre_jax.tools.bench.results import Figure, Report
 from spectre_jax.tools.bench.servers import NOT_REPORTED
 from spectre_jax.tools.bench.tables import as_text
 from spectre_jax.tools.simulate import costs
-from spectre_jax.tools.simulate.pod import Layout
-from spectre_jax.tools.simulate.prediction import predict
+from spectre_jax.tools.simulate.pod import Layout, predict
 from spectre_jax.tools.simulate.trace import Trace
 from spectre_jax.weights.checkpoint import read_config
 

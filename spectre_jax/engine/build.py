@@ -32,7 +32,7 @@ from spectre_jax.runner.sizing import choose_scheduler_config, explaining_out_of
 from spectre_jax.runner.worker_start import WorkerConfig, abstract_models, start_worker, write_worker_config
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.tuner import Overrides
-from spectre_jax.speculation.remote.compression import Compression
+from spectre_jax.speculation.remote.request_state import Compression
 from spectre_jax.speculation.speculator import Speculator
 from spectre_jax.transport.access import DraftAddress, check_links
 from spectre_jax.transport.client import GrpcLink

@@ -22,7 +22,7 @@ from spectre_jax.platform.cpu import runs_on_cpu_kernels
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.platform.devices import Footprint
 from spectre_jax.runner.sizing import footprint
-from spectre_jax.transport.leader import FollowerLinks
+from spectre_jax.transport.follower_links import FollowerLinks
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 

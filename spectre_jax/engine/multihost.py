@@ -19,19 +19,17 @@ from spectre_jax.compile.jax_cache import repairing_jax_cache
 from spectre_jax.compile.program_cache import source_digest
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError, first_line, split_address
-from spectre_jax.models.drafters.head_weights import HeadCheckpoint, take_head_inventory
 from spectre_jax.models.drafters.loading import DraftCheckpoint, fit_to_target, open_draft
 from spectre_jax.platform.devices import start_jax
 from spectre_jax.runner.sizing import explaining_out_of_memory
 from spectre_jax.runner.worker import ModelWorker
 from spectre_jax.runner.worker_start import read_worker_config, start_worker
 from spectre_jax.transport.access import hosts_token
-from spectre_jax.transport.follower import LeaderLink
-from spectre_jax.transport.leader import FollowerLinks
+from spectre_jax.transport.follower_links import FollowerLinks
+from spectre_jax.transport.leader_link import LeaderLink
 from spectre_jax.transport.ports import host_port, listen
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.fingerprint import fingerprint
-from spectre_jax.weights.inventory import take_inventory
 from spectre_jax.weights.staging import stage_weights
 
 logger = logging.getLogger(__name__)

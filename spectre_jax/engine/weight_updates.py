@@ -9,7 +9,7 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.engine.ipc.messages import UpdateWeights
 from spectre_jax.engine.loop import EngineLoop
-from spectre_jax.transport.leader import FollowerLinks
+from spectre_jax.transport.follower_links import FollowerLinks
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.staging import StagedWeights, WeightSource, stage_weights
 

@@ -14,8 +14,8 @@ from spectre_jax.speculation.lookup import LookupProposer
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import CostModel, LocalCost, Mode
 from spectre_jax.speculation.proposer import Proposer, Round, RoundStats
-from spectre_jax.speculation.remote.compression import Compression
 from spectre_jax.speculation.remote.proposer import Drafters, RemoteProposer
+from spectre_jax.speculation.remote.request_state import Compression
 from spectre_jax.speculation.remote.session import DraftLink, Session
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from spectre_jax import logs
-from spectre_jax.transport import absence
+from spectre_jax.transport import client as absence
 from spectre_jax.transport.client import GrpcLink
 from tests.support.engines import eventually
 from tests.support.mock_server import closed_port

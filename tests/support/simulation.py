@@ -12,7 +12,7 @@ from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
-from spectre_jax.speculation.remote.compression import Compression
+from spectre_jax.speculation.remote.request_state import Compression
 from spectre_jax.speculation.speculator import Speculator
 from spectre_jax.tools.simulate.costs import Cost
 from spectre_jax.tools.simulate.runner import SimulatedRunner

@@ -13,8 +13,7 @@ from spectre_jax.speculation.policy import tuner
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import CostModel, Mode
 from spectre_jax.speculation.proposer import Round, RoundStats, learn_acceptance
-from spectre_jax.speculation.remote.compression import Compression
-from spectre_jax.speculation.remote.request_state import DraftRequestState, DraftSpec
+from spectre_jax.speculation.remote.request_state import Compression, DraftRequestState, DraftSpec
 from spectre_jax.speculation.remote.session import Session
 
 Tips = dict[DraftRequestState, int]  # for each prediction that is still valid, the node that its request has reached

@@ -17,8 +17,7 @@ from spectre_jax.speculation.history import REMEMBERED, RpcRecord
 from spectre_jax.speculation.policy.estimates import PrefillTiming, Timings
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.remote.breaker import Breaker, State
-from spectre_jax.speculation.remote.compression import Compression
-from spectre_jax.speculation.remote.request_state import DraftRequestState, DraftSpec
+from spectre_jax.speculation.remote.request_state import Compression, DraftRequestState, DraftSpec
 
 logger = logging.getLogger(__name__)
 

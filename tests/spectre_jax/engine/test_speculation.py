@@ -17,7 +17,7 @@ from spectre_jax.config.options import MODES
 from spectre_jax.core.tree import TokenTree
 from spectre_jax.frontend.generation import Submission, stream
 from spectre_jax.frontend.jobs import make_job
-from spectre_jax.speculation.remote.compression import Compression
+from spectre_jax.speculation.remote.request_state import Compression
 from spectre_jax.transport import wire
 from tests.support.checkpoints import reference_greedy, reference_logits, write_checkpoint
 from tests.support.compiling import nothing_compiled

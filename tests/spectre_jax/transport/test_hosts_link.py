@@ -16,9 +16,9 @@ from spectre_jax import SpectreError
 from spectre_jax.core.batch import Call
 from spectre_jax.transport import hosts_pb2 as pb
 from spectre_jax.transport import wire
-from spectre_jax.transport.follower import LeaderLink
+from spectre_jax.transport.follower_links import FollowerLinks
 from spectre_jax.transport.hosts_pb2_grpc import LeaderStub, add_LeaderServicer_to_server
-from spectre_jax.transport.leader import FollowerLinks
+from spectre_jax.transport.leader_link import LeaderLink
 from tests.support.processes import free_port_pair
 
 pytestmark = pytest.mark.timeout(120)  # A follower that has lost its leader waits here for ever.
@@ -86,7 +86,7 @@ def test_two_hosts_of_one_rank_end_the_job(job):
 
 
 def test_neither_side_waits_for_ever_for_the_other(job, monkeypatch):
-    monkeypatch.setattr("spectre_jax.transport.follower._RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("spectre_jax.transport.leader_link._RETRY_SECONDS", 0.05)
     with pytest.raises(SpectreError, match="no host of rank 1, 2 joined"):
         job[0].wait_until_joined(seconds=0.1)
     with socket.socket() as silent:
@@ -160,7 +160,7 @@ def test_follower_obeys_no_false_leader_and_what_it_sent_opens_no_real_one(trick
 
 
 def test_silent_stream_is_dropped(monkeypatch):
-    monkeypatch.setattr("spectre_jax.transport.leader.HANDSHAKE_SECONDS", 0.05)
+    monkeypatch.setattr("spectre_jax.transport.follower_links.HANDSHAKE_SECONDS", 0.05)
     silence = queue.SimpleQueue()
     with guarded() as (_, address, _), wire.open_channel(address) as channel:
         with pytest.raises(grpc.RpcError, match="CANCELLED"):

@@ -14,8 +14,8 @@ from spectre_jax.core.batch import Call
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.transport import hosts_pb2 as pb
 from spectre_jax.transport import wire
+from spectre_jax.transport.follower_links import JOIN_SECONDS
 from spectre_jax.transport.hosts_pb2_grpc import LeaderStub
-from spectre_jax.transport.leader import JOIN_SECONDS
 from spectre_jax.transport.security import new_nonce, proof
 
 logger = logging.getLogger(__name__)
