@@ -14,7 +14,7 @@ from benchmarks.script import run
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.speculation.policy.tuner import Overrides
-from spectre_jax.tools.bench.method import Method
+from spectre_jax.tools.bench.results import Method
 from spectre_jax.tools.simulate import costs
 from spectre_jax.tools.simulate.pod import Layout, predict
 from spectre_jax.tools.simulate.trace import Trace

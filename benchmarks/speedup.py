@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 
 import jax
+from spectre_jax.runner.device_state import state_spec
 
 from benchmarks.contenders import CONTENDERS, Contenders
 from benchmarks.drift import excess_seconds
@@ -27,7 +28,6 @@ from spectre_jax.engine.build import RunningEngine
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import Generation, stream
 from spectre_jax.frontend.meter import Meter
-from spectre_jax.runner.device_state import state_spec
 from spectre_jax.speculation.history import Pass
 from spectre_jax.speculation.proposer import RoundStats
 

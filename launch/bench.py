@@ -17,13 +17,9 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.tools.bench import servers
 from spectre_jax.tools.bench.client import Client
-from spectre_jax.tools.bench.datasets import read_dataset
-from spectre_jax.tools.bench.examples import Example
+from spectre_jax.tools.bench.datasets import Example, read_dataset
 from spectre_jax.tools.bench.load import Background, Driver
-from spectre_jax.tools.bench.method import Method, check_batches
-from spectre_jax.tools.bench.results import Report, Run
-from spectre_jax.tools.bench.step_table import StepTable
-from spectre_jax.tools.bench.tables import as_text
+from spectre_jax.tools.bench.results import Method, Report, Run, StepTable, as_text, check_batches
 
 _BACKGROUND_PROMPTS = 256
 _PINNED = {True: ", a core for each model", False: ", one core for both models"}

@@ -8,11 +8,9 @@ import os
 from launch.reports import ReportFiles, describe_command
 from spectre_jax.core.errors import InputError, check_int, check_number
 from spectre_jax.tools.bench import servers
-from spectre_jax.tools.bench.answers import Question, Recording
 from spectre_jax.tools.bench.client import Client
-from spectre_jax.tools.bench.comparison import compare, side
-from spectre_jax.tools.bench.datasets import read_dataset
-from spectre_jax.tools.bench.examples import fit
+from spectre_jax.tools.bench.comparison import Question, Recording, compare, side
+from spectre_jax.tools.bench.datasets import fit, read_dataset
 from spectre_jax.tools.bench.files import new_file
 
 

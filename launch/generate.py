@@ -19,8 +19,7 @@ from spectre_jax.engine.build import build_engine
 from spectre_jax.frontend.generation import Generation, stream
 from spectre_jax.frontend.meter import Meter
 from spectre_jax.frontend.prompts import check_length
-from spectre_jax.tools.bench.datasets import read_dataset
-from spectre_jax.tools.bench.examples import Example, fit
+from spectre_jax.tools.bench.datasets import Example, fit, read_dataset
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.fingerprint import full_fingerprint
 from spectre_jax.weights.tokenizer import Tokenizer

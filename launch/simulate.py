@@ -17,10 +17,8 @@ from spectre_jax.engine.draft_placement import check_drafter, must_share
 from spectre_jax.models.drafters.loading import read_draft_config
 from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.tools.bench.files import read_model
-from spectre_jax.tools.bench.method import Method, check_batches
-from spectre_jax.tools.bench.results import Figure, Report
+from spectre_jax.tools.bench.results import Figure, Method, Report, as_text, check_batches
 from spectre_jax.tools.bench.servers import NOT_REPORTED
-from spectre_jax.tools.bench.tables import as_text
 from spectre_jax.tools.simulate import costs
 from spectre_jax.tools.simulate.pod import Layout, predict
 from spectre_jax.tools.simulate.trace import Trace

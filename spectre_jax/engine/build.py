@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from spectre_jax import logs
-from spectre_jax.compile.jax_cache import repairing_jax_cache
+from spectre_jax.compile.program_cache import without_jax_cache
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.errors import InputError, SpectreError
@@ -123,7 +123,7 @@ def build_engine(
         if draft_server:
             draft_server.close()
 
-    with contextlib.ExitStack() as stack, explaining_out_of_memory(), repairing_jax_cache():
+    with contextlib.ExitStack() as stack, explaining_out_of_memory(), without_jax_cache():
         # Take the devices.
         if options.nnodes > 1:
             followers = hosts = multihost.open_to_followers(checkpoint, options, tokens.for_hosts)

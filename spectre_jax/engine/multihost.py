@@ -15,8 +15,7 @@ from typing import Any
 
 import jax
 
-from spectre_jax.compile.jax_cache import repairing_jax_cache
-from spectre_jax.compile.program_cache import source_digest
+from spectre_jax.compile.program_cache import source_digest, without_jax_cache
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError, first_line, split_address
 from spectre_jax.models.drafters.loading import DraftCheckpoint, fit_to_target, open_draft
@@ -80,7 +79,7 @@ def follow(
         address, options.node_rank, terms, on_failure, draft_model=_digest(draft) if draft else "", token=token
     )
     try:
-        with explaining_out_of_memory(), repairing_jax_cache():
+        with explaining_out_of_memory(), without_jax_cache():
             join_jax(options)
             start_jax({})
             plan = read_worker_config(leader.worker_config())

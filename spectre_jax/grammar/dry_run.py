@@ -39,12 +39,12 @@ _free_children = threading.Semaphore(MAX_CHILDREN)
 _idle: list[Child] = []  # A child exits when its standard input closes, so none outlives us.
 
 
-class Trial(NamedTuple):
+class DryRun(NamedTuple):
     source: str = ""  # in Lark
     error: str = ""  # why the grammar can't be followed
 
 
-def try_grammar(constraint: Constraint, abandoned: Callable[[], bool]) -> Trial:
+def try_grammar(constraint: Constraint, abandoned: Callable[[], bool]) -> DryRun:
     """Returns the grammar's source, or why it can't be followed. Raises SpectreError once `abandoned` is true."""
     with _free_children:
         _check_wanted(abandoned)
@@ -98,7 +98,7 @@ def _take_child() -> Child:
     return child
 
 
-def _ask(child: Child, constraint: Constraint, abandoned: Callable[[], bool]) -> Trial:
+def _ask(child: Child, constraint: Constraint, abandoned: Callable[[], bool]) -> DryRun:
     assert child.stdin
     assert child.stdout
     child.stdin.write(json.dumps([MAX_SECONDS, *constraint]).encode() + b"\n")
@@ -108,12 +108,12 @@ def _ask(child: Child, constraint: Constraint, abandoned: Callable[[], bool]) ->
         while not selector.select(_POLL_SECONDS):
             _check_wanted(abandoned)
     if line := child.stdout.readline():
-        return Trial(**json.loads(line))
+        return DryRun(**json.loads(line))
     if child.wait() == -signal.SIGPROF:
-        return Trial(error=f"{constraint.kind} takes more than {MAX_SECONDS} seconds to compile")
+        return DryRun(error=f"{constraint.kind} takes more than {MAX_SECONDS} seconds to compile")
     if child.returncode > 0:
         raise SpectreError(f"the process that checks grammars failed with status {child.returncode}")
-    return Trial(error=f"{constraint.kind} is too deep or too large to compile")
+    return DryRun(error=f"{constraint.kind} is too deep or too large to compile")
 
 
 def _answer_requests() -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import Constraint
 from spectre_jax.core.tree import ROOT, TokenTree
-from spectre_jax.grammar.dry_run import Trial, checked_matcher, reason, try_grammar
+from spectre_jax.grammar.dry_run import DryRun, checked_matcher, reason, try_grammar
 from spectre_jax.grammar.source import CallSyntax, framed
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ class Memo(Generic[_T]):
             return result
 
 
-_trials = Memo[Trial](256)
+_trials = Memo[DryRun](256)
 
 
 @dataclasses.dataclass

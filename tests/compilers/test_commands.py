@@ -25,7 +25,7 @@ from spectre_jax.tools.preflight import hlo
 from spectre_jax.tools.preflight.hardware import HARDWARE
 from spectre_jax.tools.preflight.topology import absent_devices
 from tests.support.configs import EAGLE3_HEAD, QWEN3_32B, write_config
-from tests.support.trials import abstract_trials, compiled_for
+from tests.support.kernel_cases import abstract_cases, compiled_for
 
 
 def preflight(folder, *flags):
@@ -63,20 +63,20 @@ def test_preflight_fails_when_the_steps_have_no_room_and_its_advice_works(tmp_pa
 
 
 @pytest.mark.parametrize("kind", ["v5e", "h100"])
-def test_every_candidate_kernel_and_rival_compiles_on_its_trials(kind, monkeypatch):
+def test_every_candidate_kernel_and_rival_compiles_on_its_cases(kind, monkeypatch):
     (device,) = absent_devices(HARDWARE[kind], 1)
     runtime, workload = runtime_config_for(EngineOptions(), mesh_of([device])), workload_for(device.platform)
     compiled = functools.partial(compiled_for, runtime.mesh)
     attention = autotune_jobs(workload.dense, EngineOptions(), runtime)["attention"]
     for job in (attention, autotune_jobs(workload.sparse, EngineOptions(), runtime)["matmul"]):
         assert len(job.candidates) > 1
-        for trial, args in abstract_trials(job):
+        for case, args in abstract_cases(job):
             for kernel in job.candidates:
-                assert f"_{kernel.name}" in compiled(functools.partial(trial.op, kernel), *args)
+                assert f"_{kernel.name}" in compiled(functools.partial(case.op, kernel), *args)
 
     # JAX's TPU kernel asks the chip which block sizes suit it.
     monkeypatch.setattr(ragged_paged_attention, "get_tuned_block_sizes", lambda *_: (4, 16))
-    queries, *paged = jax.eval_shape(lambda: attention.sizes.trial("decode", [1023] * 8, 1).args)
+    queries, *paged = jax.eval_shape(lambda: attention.sizes.case("decode", [1023] * 8, 1).args)
     for name, (lay_out, attend) in rivals.jax_attentions(device.platform).items():
         if "cudnn" not in name:  # It asks the card what it is.
             assert "ENTRY" in compiled(attend, queries, *jax.eval_shape(lay_out, *paged))

@@ -17,7 +17,7 @@ from spectre_jax.platform.kernel_cases.experts import expert_jobs
 from spectre_jax.tools.preflight.hardware import HARDWARE
 from spectre_jax.tools.preflight.topology import absent_devices
 from tests.support.configs import FP8, QWEN3_235B
-from tests.support.trials import abstract_trials, compiled_for
+from tests.support.kernel_cases import abstract_cases, compiled_for
 
 NARROW = ModelConfig.from_json(QWEN3_235B | FP8 | dict(hidden_size=256, moe_intermediate_size=128))
 
@@ -74,8 +74,8 @@ def test_fp8_activations_multiply_in_fp8_on_cards_that_can(kind, product, tokens
         *((kind, "matmul", True) for kind in ("h100", "a100", "b200")),
     ],
 )
-def test_the_default_kernels_compile_on_their_trials_in_fp8(kind, op, fp8_activations):
+def test_the_default_kernels_compile_on_their_cases_in_fp8(kind, op, fp8_activations):
     jobs, compiled = jobs_on(kind, fp8_activations)
     kernel = jobs[op].candidates[0]
-    for trial, args in abstract_trials(jobs[op]):
-        assert f"{op}_{kernel.name}" in compiled(functools.partial(trial.op, kernel), *args), trial.name
+    for case, args in abstract_cases(jobs[op]):
+        assert f"{op}_{kernel.name}" in compiled(functools.partial(case.op, kernel), *args), case.name

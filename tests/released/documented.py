@@ -4,7 +4,16 @@ import re
 
 _FOR_CONTRIBUTORS = {
     f"{page}.md"
-    for page in ("architecture", "design", "development", "extending", "glossary", "kernels", "performance", "speculation")
+    for page in (
+        "architecture",
+        "design",
+        "development",
+        "extending",
+        "glossary",
+        "kernels",
+        "performance",
+        "speculation",
+    )
 }
 
 

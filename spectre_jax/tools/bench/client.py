@@ -11,7 +11,7 @@ from typing import Any, Self
 import aiohttp
 
 from spectre_jax.core.errors import InputError, SpectreError
-from spectre_jax.tools.bench.examples import Example
+from spectre_jax.tools.bench.datasets import Example
 from spectre_jax.tools.bench.results import Sample
 from spectre_jax.weights.checkpoint import small_files
 from spectre_jax.weights.tokenizer import Tokenizer

@@ -12,9 +12,8 @@ from spectre_jax import logs
 from spectre_jax.core.errors import InputError
 from spectre_jax.tools.bench import servers
 from spectre_jax.tools.bench.client import Client, ServerError, request_body
-from spectre_jax.tools.bench.examples import Example, fit
-from spectre_jax.tools.bench.method import WARMUP_TOKENS, Method
-from spectre_jax.tools.bench.results import Run, Sample, figures
+from spectre_jax.tools.bench.datasets import Example, fit
+from spectre_jax.tools.bench.results import WARMUP_TOKENS, Method, Run, Sample, figures
 from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from spectre_jax.tools.bench.comparison import Comparison
-from spectre_jax.tools.bench.results import Report, Run
-from spectre_jax.tools.bench.tables import footnote, table, warnings
+from spectre_jax.tools.bench.results import Report, Run, footnote, table, warnings
 
 _COLOURS = {
     "plain": "#999999",

@@ -1,15 +1,130 @@
-"""What a benchmark or a simulation found. A `Report` is the JSON file that they write."""
+"""The load of a benchmark or a simulation, and what it found. A `Report` is the JSON file that they write."""
 
+import collections
 import dataclasses
+import math
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pydantic
 
-from spectre_jax.tools.bench.method import Method
-from spectre_jax.tools.bench.step_table import StepTable
+from spectre_jax.core.errors import InputError, check_int
+
+WARMUP_TOKENS = 32
+
+_Size = Annotated[int, pydantic.Field(ge=1, le=1 << 20)]
+_Seconds = Annotated[float, pydantic.Field(ge=0, le=3600)]
+_ByBucket = dict[_Size, Annotated[float, pydantic.Field(gt=0, le=3600)]]
+_PROMPT_TOKENS_PER_JOB = 16  # A draft request with more than this is taken to hold a prompt.
+
+_COLUMNS = {
+    "tokens/s": ("throughput",),
+    "per device": ("throughput_per_device",),
+    "speed-up": ("speed_up",),
+    "accepted length": ("accept_length",),
+    "first token, ms (p50 / p90 / p99)": ("ttft_p50", "ttft_p90", "ttft_p99"),
+    "per token, ms (p50 / p90 / p99)": ("tpot_p50", "tpot_p90", "tpot_p99"),
+    "drafter's users, ms per token": ("background_tpot_p50",),
+    "their requests unfinished": ("background_unfinished",),
+    "KV pool, tokens": ("kv_tokens",),
+    "preemptions": ("preemptions",),
+    "drafter busy": ("drafter_busy",),
+    "speed against measured": ("against_measured",),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Method:
+    max_new_tokens: int = 128  # Every answer runs to this length.
+    num_prompts: int | None = None  # in a repeat
+    repeats: int = 3
+    warmup_requests: int = 1
+    request_rate: float | None = None  # Poisson arrivals a second. None sends each as soon as the cap allows.
+    temperature: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_int("max_new_tokens", self.max_new_tokens, 2)
+        check_int("num_prompts", 1 if self.num_prompts is None else self.num_prompts, 1)
+        check_int("repeats", self.repeats, 1)
+        check_int("warmup_requests", self.warmup_requests, 0)
+        if self.request_rate is not None and not self.request_rate > 0:
+            raise InputError("request_rate must be above 0")
+        if not 0 <= self.temperature < math.inf:
+            raise InputError("temperature must be 0 or more")
+
+    def describe(self) -> str:
+        arrivals = f", {self.request_rate:g} requests a second" if self.request_rate else ""
+        return f"{self.max_new_tokens} new tokens each, at temperature {self.temperature:g}{arrivals}"
+
+    @property
+    def warmup(self) -> range:
+        return range(self.warmup_requests)
+
+    def turns(self, batches: list[int]) -> dict[int, list[range]]:
+        """Returns each repeat's prompt numbers, by batch size. They advance through the dataset, so none is cached."""
+        turns, first = {}, self.warmup_requests
+        for batch in batches:
+            count = max(self.num_prompts or max(4, 2 * batch), batch)
+            turns[batch] = [range(first + turn * count, first + (turn + 1) * count) for turn in range(self.repeats)]
+            first += self.repeats * count
+        return turns
+
+    def prompts_needed(self, batches: list[int]) -> int:
+        return self.turns(batches)[batches[-1]][-1].stop
+
+
+def check_batches(batches: list[int]) -> list[int]:
+    for batch in batches:
+        check_int("a batch size", batch, 1, 1024)
+    return list(dict.fromkeys(batches))
+
+
+class StepTable(pydantic.BaseModel):
+    max_running: _Size
+    prefill_chunk: _Size
+    draft_tokens: int = pydantic.Field(ge=2, le=32)
+    buckets: list[_Size] = pydantic.Field(min_length=1)
+    decode: _ByBucket = pydantic.Field(min_length=1)  # the target's passes, with drafts or without
+    prefill: _ByBucket
+    chain: _ByBucket  # the drafter's steps
+    tree: _ByBucket
+    read_token: _Seconds  # for the drafter to read a token of a prompt
+    round_trip: _Seconds
+
+    @pydantic.model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if not (self.chain or self.tree):
+            raise ValueError("no step of the drafter's was timed")
+        self.buckets.sort()
+        return self
+
+    @classmethod
+    def of(cls, sizes: Mapping[str, Any], histories: Iterable[Mapping[str, Any]]) -> Self | None:
+        """Returns the median times in these answers of /round_history, or None if nothing was drafted."""
+        seconds = collections.defaultdict[str, dict[int, list[float]]](lambda: collections.defaultdict(list))
+        trips, reads = [], []
+        for history in histories:
+            for each in history["passes"]:
+                seconds["prefill" if each["prefill"] else "decode"][each["rows"]].append(each["seconds"])
+            for each in history["errands"]:
+                trips.append(max(0.0, each["seconds"] - each["drafting_seconds"] - each["reading_seconds"]))
+                if each["tokens_sent"] > _PROMPT_TOKENS_PER_JOB * each["jobs"]:
+                    reads.append(each["reading_seconds"] / each["tokens_sent"])
+                if each["steps"] and each["drafting_seconds"]:
+                    wanted = each["jobs"] * (each["width"] or 1)
+                    bucket = next((size for size in sizes["buckets"] if size >= wanted), sizes["buckets"][-1])
+                    kind = "tree" if each["width"] else "chain"
+                    seconds[kind][bucket].append(each["drafting_seconds"] / each["steps"])
+        if not (seconds["decode"] and (seconds["chain"] or seconds["tree"])):
+            return None
+        medians = {
+            kind: {bucket: statistics.median(times) for bucket, times in sorted(seconds[kind].items())}
+            for kind in ("decode", "prefill", "chain", "tree")
+        }
+        link = {"read_token": statistics.median(reads or [0.0]), "round_trip": statistics.median(trips)}
+        return cls.model_validate({**sizes, **medians, **link})
 
 
 @dataclasses.dataclass
@@ -106,3 +221,41 @@ class Report(pydantic.BaseModel):
             if run.figures and (plain := self.find("plain", run.batch)):
                 pairs = zip(run.figures["throughput"].repeats, plain.figures["throughput"].repeats, strict=False)
                 run.figures["speed_up"] = Figure(repeats=[ours / theirs for ours, theirs in pairs])
+
+
+def table(report: Report) -> list[list[str]]:
+    """Returns a heading, and a row for each run. A figure is the mean of its repeats ± their standard deviation."""
+    runs = [run for run in report.runs if run.figures]
+    columns = {title: names for title, names in _COLUMNS.items() if any(names[0] in run.figures for run in runs)}
+    rows = [[str(run.batch), run.mode, *(_cell(run, names) for names in columns.values())] for run in runs]
+    return [["batch", "mode", *columns], *rows]
+
+
+def as_text(report: Report) -> str:
+    rows = table(report)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    about = [f"{name}: {value}" for name, value in report.about.items()]
+    return "\n".join([*about, "", *lines, "", footnote(report), *warnings(report)])
+
+
+def warnings(report: Report) -> list[str]:
+    return [f"WARNING: {run.mode}, batch {run.batch}: {each}" for run in report.runs for each in run.warnings]
+
+
+def footnote(report: Report) -> str:
+    if report.kind == "simulated":
+        return "All of these figures are SIMULATED. No model ran."
+    fewest = min(len(run.figures["throughput"].repeats) if run.figures else 0 for run in report.runs)
+    if fewest < report.method.repeats:
+        return f"Measured, but CUT SHORT: some rows are missing, or have fewer than {report.method.repeats} repeats."
+    return f"Measured: the mean ± the standard deviation of {fewest} repeat(s)."
+
+
+def _cell(run: Run, names: tuple[str, ...]) -> str:
+    return " / ".join(_figure(run.figures[name]) for name in names) if names[0] in run.figures else "-"
+
+
+def _figure(figure: Figure) -> str:
+    digits = 2 if figure.mean < 10 else 1 if figure.mean < 100 else 0
+    return f"{figure.mean:.{digits}f}" + (f"±{figure.stdev:.{digits}f}" if figure.stdev else "")

@@ -14,7 +14,7 @@ from spectre_jax.models.drafters.loading import DraftConfig, build_local
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.runner.sizing import choose_scheduler_config
-from spectre_jax.tools.bench.step_table import StepTable
+from spectre_jax.tools.bench.results import StepTable
 from spectre_jax.tools.preflight.hardware import Hardware, parse_hardware
 from spectre_jax.tools.preflight.rehearsal import usable_bytes
 from spectre_jax.tools.preflight.roofline import Workload

@@ -16,8 +16,7 @@ from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.speculator import Speculator
 from spectre_jax.tools.bench.contenders import overrides_for
-from spectre_jax.tools.bench.method import WARMUP_TOKENS, Method
-from spectre_jax.tools.bench.results import Run, Sample, figures
+from spectre_jax.tools.bench.results import WARMUP_TOKENS, Method, Run, Sample, figures
 from spectre_jax.tools.simulate.costs import Cost, Step
 from spectre_jax.tools.simulate.runner import SimulatedRunner
 from spectre_jax.tools.simulate.server import SimulatedLink, SimulatedServer

@@ -5,9 +5,9 @@ import logging
 from collections import Counter
 
 import pytest
+from launch.serve_flags import add_http_flags, http_options
 from starlette.datastructures import Headers
 
-from launch.serve_flags import add_http_flags, http_options
 from spectre_jax.core.errors import InputError
 from spectre_jax.server.access import check_access
 from spectre_jax.server.errors import HttpError

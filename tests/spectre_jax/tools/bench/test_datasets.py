@@ -5,8 +5,7 @@ import re
 import pytest
 
 from spectre_jax import SpectreError
-from spectre_jax.tools.bench.datasets import read_dataset
-from spectre_jax.tools.bench.examples import Example, fit
+from spectre_jax.tools.bench.datasets import Example, fit, read_dataset
 from spectre_jax.weights.checkpoint import small_files
 from spectre_jax.weights.tokenizer import Tokenizer
 

@@ -5,7 +5,7 @@ import jax
 from spectre_jax.parallel.mesh import sharding
 
 
-def abstract_trials(job):
+def abstract_cases(job):
     """Returns each case with the shapes of its arguments. Making the arrays would take longer than compiling."""
     cases = []
 

@@ -16,25 +16,25 @@ from spectre_jax.tools.preflight import hlo
 from spectre_jax.tools.preflight.hardware import parse_hardware
 from spectre_jax.tools.preflight.topology import absent_devices
 from tests.support.configs import QWEN3_32B
-from tests.support.trials import abstract_trials
+from tests.support.kernel_cases import abstract_cases
 
 
 def timing_loops(hardware, kv_cache_dtype):
-    """Each kernel with a trial, and their loop as compiled for the absent device. The trials go round the kernels."""
+    """Each kernel with a case, and their loop as compiled for the absent device. The cases go round the kernels."""
     config = ModelConfig.from_json(QWEN3_32B | {"num_attention_heads": 8, "num_key_value_heads": 1})
     options, mesh = EngineOptions(kv_cache_dtype=kv_cache_dtype), mesh_of(absent_devices(*parse_hardware(hardware)))
     runtime = runtime_config_for(options, mesh, "gpu")
     jobs = attention.attention_jobs(config, options, runtime) | fusion_jobs(config, options, runtime)
     for job in jobs.values():
-        kernels, trials = [kernel for kernel in job.candidates if kernel.name != "xla"], abstract_trials(job)
-        for turn in range(max(len(kernels), len(trials))):
-            kernel, (trial, args) = kernels[turn % len(kernels)], trials[-1 - turn % len(trials)]
+        kernels, cases = [kernel for kernel in job.candidates if kernel.name != "xla"], abstract_cases(job)
+        for turn in range(max(len(kernels), len(cases))):
+            kernel, (case, args) = kernels[turn % len(kernels)], cases[-1 - turn % len(cases)]
             args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh)), args)
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # Tells Pallas what the device is.
-                loop = jax.jit(functools.partial(repeated, functools.partial(trial.op, kernel), 12), donate_argnums=0)
-                state = list(args[: 1 + trial.in_place])
+                loop = jax.jit(functools.partial(repeated, functools.partial(case.op, kernel), 12), donate_argnums=0)
+                state = list(args[: 1 + case.in_place])
                 text = loop.lower(state, *args[len(state) :]).compile().as_text()
-            yield kernel, trial, args, hlo.instructions(text)
+            yield kernel, case, args, hlo.instructions(text)
 
 
 @pytest.mark.parametrize(
@@ -43,8 +43,8 @@ def timing_loops(hardware, kv_cache_dtype):
 )
 def test_every_candidate_compiles_in_a_loop_that_never_waits_for_the_host(hardware, kv_cache_dtype, monkeypatch):
     monkeypatch.setattr(attention, "_KV_BYTES", 1 << 20)
-    for kernel, trial, args, instructions in timing_loops(hardware, kv_cache_dtype):
-        assert all("known_trip_count" in each.rest for each in instructions if each.op == "while"), (kernel, trial.name)
-        if trial.in_place:
-            assert not any(each.op == "copy" and args[1].size in each.sizes for each in instructions), trial.name
-        assert any(each.op == "custom-call" and kernel.name in each.rest for each in instructions), (kernel, trial.name)
+    for kernel, case, args, instructions in timing_loops(hardware, kv_cache_dtype):
+        assert all("known_trip_count" in each.rest for each in instructions if each.op == "while"), (kernel, case.name)
+        if case.in_place:
+            assert not any(each.op == "copy" and args[1].size in each.sizes for each in instructions), case.name
+        assert any(each.op == "custom-call" and kernel.name in each.rest for each in instructions), (kernel, case.name)
