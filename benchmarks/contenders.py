@@ -71,8 +71,8 @@ class Contenders(contenders.Contenders):
 
     def _make_speculator(self, name: str) -> Speculator:
         if name == "ngram":
-            return self.target.make_speculator([], self._fresh_policy("remote"))
+            return self.target.drafters.speculator([], self._fresh_policy("remote"), self.target.scheduler_config)
         if name == "useless":
-            links = self.target.connect_drafters(self._stack, _ScramblingLink)
-            return self.target.make_speculator(links, self._fresh_policy("default"))
+            links = self.target.drafters.connect(self._stack, _ScramblingLink)
+            return self.target.drafters.speculator(links, self._fresh_policy("default"), self.target.scheduler_config)
         return super()._make_speculator(name)

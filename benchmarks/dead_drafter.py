@@ -31,7 +31,7 @@ def main() -> bool:
 
     with contextlib.closing(build_engine(args.model, options, progress=True)) as target:
         engine, speculator, same = target.loop.engine, target.loop.engine.speculator, True
-        assert target.drafter_process
+        assert target.drafters.process
         assert speculator
 
         def timed(prompt: str, *, plain: bool) -> tuple[float, list[int]]:
@@ -42,9 +42,9 @@ def main() -> bool:
 
         for prompt in itertools.islice(prompts, args.num_prompts):  # The prompts are cached, and the drafter timed.
             timed(prompt, plain=False)
-        freeze = functools.partial(os.kill, target.drafter_process.pid, signal.SIGSTOP)
+        freeze = functools.partial(os.kill, target.drafters.process.pid, signal.SIGSTOP)
         # After a mere signal it would be restarted.
-        for fault, inflict in (("frozen", freeze), ("killed", target.drafter_process.close)):
+        for fault, inflict in (("frozen", freeze), ("killed", target.drafters.process.close)):
             inflict()
             turns = [
                 {plain: timed(prompt, plain=plain) for plain in (bool(turn % 2), not turn % 2)}

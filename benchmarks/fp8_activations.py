@@ -23,7 +23,8 @@ from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.loader import load_decoder
-from spectre_jax.weights.quantized import SCALES, is_projection
+from spectre_jax.weights.name_map import projection_pattern
+from spectre_jax.weights.quantized import SCALES
 from spectre_jax.weights.tokenizer import Tokenizer
 
 _BLOCK = 128
@@ -31,7 +32,7 @@ _BLOCK = 128
 
 def write_fp8(source: Checkpoint, folder: Path) -> None:
     tensors = {name: tensor.read(tensor.whole).astype(np.float32) for name, tensor in source.tensors().items()}
-    for name in [name for name in tensors if is_projection(name)]:
+    for name in [name for name in tensors if projection_pattern(source.config).match(name)]:
         rows, columns = tensors[name].shape
         padded = np.pad(tensors[name], ((0, -rows % _BLOCK), (0, -columns % _BLOCK)))
         blocks = padded.reshape(len(padded) // _BLOCK, _BLOCK, -1, _BLOCK)

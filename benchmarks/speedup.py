@@ -15,7 +15,6 @@ import time
 from collections.abc import Iterator
 
 import jax
-from spectre_jax.runner.device_state import state_spec
 
 from benchmarks.contenders import CONTENDERS, Contenders
 from benchmarks.drift import excess_seconds
@@ -150,7 +149,7 @@ def _report_speed(scores: dict[str, _Score]) -> None:
 
 def _report_memory(engine: RunningEngine) -> None:
     weights = sum(weight.nbytes for weight in jax.tree.leaves((engine.model, engine.local_model)))
-    _, _, caches = state_spec(engine.model, engine.scheduler_config)
+    caches = engine.model.state_specs(engine.scheduler_config)
     pool = sum(cache.size * cache.dtype.itemsize for cache in caches)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(

@@ -66,7 +66,7 @@ def _serve(pipe: Connection, model: str, options: EngineOptions, pin: bool) -> N
             sizes = {
                 name: getattr(config, name) for name in ("max_running", "prefill_chunk", "draft_tokens", "buckets")
             }
-            has_remote = bool(target.drafter_process or target.options.speculation.drafters)
+            has_remote = bool(target.drafters.process or target.options.speculation.drafters)
             pipe.send((f"http://127.0.0.1:{http.port}", sizes, config.local is not None, has_remote))
             while True:
                 contenders.use(pipe.recv(), RoundStats())

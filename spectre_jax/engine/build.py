@@ -55,7 +55,7 @@ class DrafterLinks:
 
     def connect(self, stack: contextlib.ExitStack, kind: type[GrpcLink] = GrpcLink) -> list[GrpcLink]:
         """Returns a new link to each drafter, which `stack` closes."""
-        addresses = (self.process.wait_for_address(),) if self.process else self.options.drafters
+        addresses = (self.process.wait_for_address(),) if self.process else self.options.speculation.drafters
         tls = client_credentials(self.options.drafter_tls_ca)
         return [
             stack.enter_context(contextlib.closing(kind(address, self.fingerprint, token=self.token, tls=tls)))
@@ -135,7 +135,7 @@ def build_engine(
 
         # Choose the kernels and the sizes.
         plan = _estimate(checkpoint, local, options, drafts=draft_address is not None, serves=serves)
-        links = drafters.connect(stack) if options.speculates else []
+        links = drafters.connect(stack) if options.speculation.enabled else []
         heartbeat = logs.heartbeat(lambda: "checking the kernels and sizing the KV pool")  # minutes, on a GPU
         with heartbeat if progress else contextlib.nullcontext():
             plan = _measure(checkpoint, local, options, plan)
@@ -160,7 +160,7 @@ def build_engine(
 
         # Start to serve.
         policy = ModePolicy(Overrides.of(options), config)
-        speculator = drafters.speculator(links, policy, config) if options.speculates else None
+        speculator = drafters.speculator(links, policy, config) if options.speculation.enabled else None
         if speculator:
             _seed_times(policy, runner)  # This comes last, when a drafter of ours no longer competes for cores.
         loop = EngineLoop(Engine(runner, speculator, time.monotonic, options), options.watchdog_timeout)

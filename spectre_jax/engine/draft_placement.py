@@ -12,7 +12,6 @@ from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import LOCAL_ALGORITHMS, EngineOptions
 from spectre_jax.core.errors import InputError
 from spectre_jax.engine import multihost
-from spectre_jax.engine.drafter_process import drafter_options
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.head_config import HeadConfig
 from spectre_jax.models.drafters.loading import DraftCheckpoint, DraftConfig, fit_to_target, open_draft
@@ -51,7 +50,7 @@ def open_whole_drafter(name: str, target: Checkpoint, tokenizer: Tokenizer, opti
 
 def must_share(draft: DraftConfig, options: EngineOptions) -> bool:
     """Tells whether a drafter has to run on its target's devices."""
-    return isinstance(draft, HeadConfig) or options.shares_devices
+    return isinstance(draft, HeadConfig) or options.speculation.shares_devices
 
 
 def check_drafter(draft: DraftConfig, target: ModelConfig, options: EngineOptions, name: str, target_name: str) -> None:
@@ -63,7 +62,7 @@ def check_drafter(draft: DraftConfig, target: ModelConfig, options: EngineOption
         return
     if algorithm:
         draft.check_algorithm(algorithm, name)
-    if flag := options.needs_draft_process:
+    if flag := options.speculation.process_flag:
         raise InputError(f"{name} is a head, which runs on its target's devices, and {flag} is for a drafter process")
     draft.check_target(target, name, target_name)
 
@@ -79,7 +78,7 @@ def start_devices(
     options: EngineOptions, target: Checkpoint, tokenizer: Tokenizer, followers: FollowerLinks | None
 ) -> tuple[DraftCheckpoint | None, ProcessDrafter | None]:
     """Starts JAX on the target's devices. Returns the drafter that shares them, or else the one that gets a process."""
-    if not (options.speculates and options.draft_model):
+    if not (options.speculation.enabled and options.draft_model):
         devices.start_jax({})
         return None, None
     draft = open_drafter(options.draft_model, target, tokenizer, options)
@@ -102,7 +101,7 @@ def _divide(
     """Gives a draft model devices of its own and starts JAX on the rest, if the flags ask or a device is spare."""
     own = options.tp_size // options.nnodes
     compresses = options.draft_prompt_share < 1 or options.draft_prompt_cap  # Only a drafter process heeds these.
-    is_free = not (options.needs_draft_process or compresses or ranks_without)
+    is_free = not (options.speculation.process_flag or compresses or ranks_without)
     machine = None if is_free and devices.is_slice(options) else devices.find_machine(options)
     if machine is None or (is_free and not _has_spare(machine, own, target, options)):
         return None
@@ -133,4 +132,4 @@ def footprints(
         model = Decoder(config, runtime_config_for(own, abstract_mesh(own.tp_size), "gpu"))
         return footprint(model, own, card_bytes, drafts=drafts)
 
-    return of(target, options, drafts=False), of(draft, drafter_options(options), drafts=True)
+    return of(target, options, drafts=False), of(draft, options.for_drafter(), drafts=True)

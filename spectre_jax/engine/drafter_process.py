@@ -23,22 +23,6 @@ FIRST_RESTART_SECONDS = 1.0
 LONGEST_RESTART_SECONDS = 60.0  # A child that served for this long also starts the back-off afresh.
 
 
-def drafter_options(target: EngineOptions) -> EngineOptions:
-    return EngineOptions(
-        tp_size=target.draft_tp_size,
-        dtype=target.dtype,
-        kv_cache_dtype=target.kv_cache_dtype,
-        attention_backend=target.attention_backend,
-        moe_runner_backend=target.moe_runner_backend,
-        fp8_activations=target.fp8_activations,
-        cuda_graph_collectives=target.cuda_graph_collectives,
-        watchdog_timeout=target.watchdog_timeout,
-        max_running_requests=target.max_running_requests,
-        chunked_prefill_size=target.chunked_prefill_size,
-        page_size=target.page_size,
-    )
-
-
 class DrafterProcess:
     """A drafter in a child process. It exits when its standard input closes, so it can't outlive even a killed parent.
 
@@ -52,7 +36,7 @@ class DrafterProcess:
         # On a CPU the context sizes the pool. Elsewhere the memory does, and it may hold less than the target's.
         context = target.context_length if variables.get("JAX_PLATFORMS") == "cpu" else None
         options = dataclasses.replace(
-            drafter_options(target), context_length=context and min(context, checkpoint.config.max_positions)
+            target.for_drafter(), context_length=context and min(context, checkpoint.config.max_positions)
         )
         self._environment = with_variables(variables)
         log_level = logging.getLogger("spectre_jax").getEffectiveLevel()

@@ -148,9 +148,9 @@ def _without_pool(
     defaults = PLATFORM_DEFAULTS[runtime.platform]
     max_running = options.max_running_requests or defaults.max_running
     prefill_chunk = options.chunked_prefill_size or _prefill_chunk(runtime, device_bytes)
-    draft_tokens = (options.draft_tokens or defaults.draft_tokens) if options.speculates else 1
+    draft_tokens = (options.speculation.draft_tokens or defaults.draft_tokens) if options.speculation.enabled else 1
     source = None if local is None else local.plan(_tree_shape(options, defaults))
-    if source and source.block_depth and not options.draft_tokens:
+    if source and source.block_depth and not options.speculation.draft_tokens:
         # Room for a whole block: for every request if all rounds speculate, and otherwise for one.
         sharing = 1 if options.mode == "ordinary" else max_running
         draft_tokens = max(draft_tokens, min(MAX_NODES, 1 + -(-source.block_depth // sharing)))
@@ -170,7 +170,7 @@ def _without_pool(
         local=source,
         # The CPU's kernels leave the host no core to work on meanwhile. And two steps overflow JAX's queue, whose wait
         # the tuner would take for the host's work.
-        overlaps=not (runtime.packs and options.speculates),
+        overlaps=not (runtime.packs and options.speculation.enabled),
     )
 
 
@@ -191,7 +191,7 @@ def _most_pages(steps: SchedulerConfig, options: EngineOptions, context: int) ->
 
 def _tree_shape(options: EngineOptions, defaults: PlatformDefaults) -> TreeShape:
     branches = options.speculative_branches
-    width = 1 if options.verifies_chains else options.speculative_eagle_topk or (branches and branches + 1)
+    width = 1 if options.speculation.verifies_chains else options.speculative_eagle_topk or (branches and branches + 1)
     return TreeShape(width, defaults.local_width, options.speculative_num_steps)
 
 

@@ -106,7 +106,7 @@ async def server_info(http: Request) -> Response:
     deployment = service.loaded()
     config = deployment.scheduler_config
     state = await service.status()
-    if deployment.options.speculates and service.metrics.accept_length:
+    if deployment.options.speculation.enabled and service.metrics.accept_length:
         state["avg_spec_accept_length"] = service.metrics.accept_length
     return JsonResponse(
         {

@@ -120,7 +120,7 @@ class Generate(Exchange):
 
         self.stream = body.stream
         self._listed = batched or self.size > 1
-        self._speculates = deployment.options.speculates
+        self._speculates = deployment.options.speculation.enabled
         self._tokenizer = deployment.tokenizer if body.return_text_in_logprobs else None
 
     def answer(self, generations: Sequence[Generation]) -> Json | list[Json]:

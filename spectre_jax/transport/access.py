@@ -66,9 +66,9 @@ def _draft_port_token(
 
 
 def _check_drafters(options: EngineOptions) -> None:
-    if options.drafter_tls_ca or options.drafter_plaintext or not options.speculates:
+    if options.drafter_tls_ca or options.drafter_plaintext or not options.speculation.enabled:
         return
-    for address in options.drafters:
+    for address in options.speculation.drafters:
         if not (address.startswith(UNIX_SCHEME) or is_loopback(split_address("a drafter's address", address)[0])):
             raise InputError(
                 f"the drafter {address} is beyond loopback, and would be sent every prompt in the clear: "

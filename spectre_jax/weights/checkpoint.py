@@ -13,7 +13,7 @@ from typing import ClassVar, Self
 from spectre_jax.config.model import FOREIGN_ADVICE, INT8_METHOD, MODELOPT_FILE, Json, ModelConfig
 from spectre_jax.config.options import EngineOptions, apply_overrides, parse_overrides
 from spectre_jax.core.errors import InputError, check_int
-from spectre_jax.core.params import SamplingParams
+from spectre_jax.core.params import GENERATION_CONFIG_OPTIONS, SamplingParams
 from spectre_jax.models.families import parse_config
 from spectre_jax.weights import hub, vocabulary
 from spectre_jax.weights.converted import CHUNKS, MANIFEST, WEIGHTS, check_version, open_converted
@@ -39,7 +39,6 @@ _NEEDED_FILES = ("config.json", *_MAIN_COMPANIONS, MANIFEST, SAFETENSORS + _INDE
 _WANTED_FILES = (*_MINOR_COMPANIONS, *vocabulary.SOURCE_FILES, MODELOPT_FILE, PYTORCH + _INDEX, "LICENSE*")
 _LISTINGS = (MANIFEST, SAFETENSORS + _INDEX, PYTORCH + _INDEX)
 _NO_OPTIONS = EngineOptions()
-_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 OpenPytorch = Callable[[Path], Tensors]
 
@@ -245,7 +244,7 @@ def _ask_tokenizer(folder: Path, config: ModelConfig) -> tuple[frozenset[int], i
 
 def _sampling(generation: Json, name: str) -> Json:
     defaults = {}
-    for option in (option for option in _SAMPLING_DEFAULTS if generation.get(option) is not None):
+    for option in (option for option in GENERATION_CONFIG_OPTIONS if generation.get(option) is not None):
         try:
             SamplingParams(**{option: generation[option]})
             defaults[option] = generation[option]

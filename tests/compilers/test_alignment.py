@@ -5,8 +5,8 @@ XLA hands a kernel the address of a slice instead of copying it, whatever the sl
 
 import re
 
-from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
+from spectre_jax.models.families import parse_config
 from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.tools.preflight import hlo
 from spectre_jax.tools.preflight.hardware import parse_hardware
@@ -16,7 +16,7 @@ from tests.support.configs import QWEN3_06B
 
 def test_the_slices_of_a_steps_inputs_that_reach_a_kernel_are_aligned_on_an_h100():
     model, sizes, _ = plan(
-        ModelConfig.from_json(QWEN3_06B | {"num_hidden_layers": 1}), EngineOptions(), *parse_hardware("h100:1")
+        parse_config(QWEN3_06B | {"num_hidden_layers": 1}), EngineOptions(), *parse_hardware("h100:1")
     )
     text = ProgramSet(model, sizes).lowerings["forward", 160]().compile().as_text()
     assert "tree_attention_hopper" in text

@@ -11,9 +11,9 @@ import jax
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as ragged_paged_attention
 
-from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.families import parse_config
 from spectre_jax.parallel.mesh import mesh_of
 from spectre_jax.platform.autotuning import autotune_jobs
 from spectre_jax.platform.defaults import runtime_config_for
@@ -85,7 +85,7 @@ def test_every_candidate_kernel_and_rival_compiles_on_its_cases(kind, monkeypatc
 @pytest.mark.parametrize("kind", ["v6e", "h100"])
 def test_programs_that_draft_for_other_targets_compile_too(kind):
     options = EngineOptions(drafter="any:1", max_running_requests=2, chunked_prefill_size=8, max_total_tokens=40960)
-    config = ModelConfig.from_json(QWEN3_32B | {"num_hidden_layers": 1})
+    config = parse_config(QWEN3_32B | {"num_hidden_layers": 1})
     runtime = runtime_config_for(options, mesh_of(absent_devices(HARDWARE[kind], 8)))
     kernels = {field: job.candidates[0] for field, job in autotune_jobs(config, options, runtime).items()}
     model = Decoder(config, dataclasses.replace(runtime, **kernels))

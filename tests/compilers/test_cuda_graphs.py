@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
+from spectre_jax.models.families import parse_config
 from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.tools.preflight.hardware import parse_hardware
 from spectre_jax.tools.preflight.rehearsal import plan
@@ -24,7 +24,7 @@ def launches(lowering, folder):
     ids=["32B", "235B"],
 )
 def test_a_whole_pass_is_one_graph(config, hardware, collectives, tmp_path):
-    config = ModelConfig.from_json(config | {"num_hidden_layers": 1})
+    config = parse_config(config | {"num_hidden_layers": 1})
     options = EngineOptions(cuda_graph_collectives=collectives)
     model, sizes, _ = plan(config, options, *parse_hardware(hardware))
     assert launches(ProgramSet(model, sizes).lowerings["forward", 8], tmp_path) == ["kCommandBuffer"]
@@ -32,6 +32,6 @@ def test_a_whole_pass_is_one_graph(config, hardware, collectives, tmp_path):
 
 def test_sampling_is_one_graph(tmp_path):
     """Outside a graph, the host chooses a branch itself, and for that waits until the forward pass has ended."""
-    config = ModelConfig.from_json(QWEN3_32B | {"num_hidden_layers": 1})
+    config = parse_config(QWEN3_32B | {"num_hidden_layers": 1})
     model, sizes, _ = plan(config, EngineOptions(), *parse_hardware("h100:1"))
     assert launches(ProgramSet(model, sizes).lowerings["sample", 8], tmp_path) == ["kCommandBuffer"]

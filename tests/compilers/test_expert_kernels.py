@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 from kernels_pallas.grouped_matmul.api import matmul
-from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
+from spectre_jax.models.families import parse_config
 from spectre_jax.parallel.mesh import mesh_of
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.platform.kernel_cases.experts import expert_jobs
@@ -19,7 +19,7 @@ from spectre_jax.tools.preflight.topology import absent_devices
 from tests.support.configs import FP8, QWEN3_235B
 from tests.support.kernel_cases import abstract_cases, compiled_for
 
-NARROW = ModelConfig.from_json(QWEN3_235B | FP8 | dict(hidden_size=256, moe_intermediate_size=128))
+NARROW = parse_config(QWEN3_235B | FP8 | dict(hidden_size=256, moe_intermediate_size=128))
 
 
 def jobs_on(kind, fp8_activations=True):
@@ -39,7 +39,7 @@ def test_only_kernels_with_the_same_arithmetic_are_timed_against_each_other(kind
 
 def test_experts_that_the_kernels_cannot_address_are_refused_before_they_load():
     mesh = mesh_of(absent_devices(HARDWARE["b200"], 1))
-    config = ModelConfig.from_json(QWEN3_235B | FP8 | dict(moe_intermediate_size=3072))  # 3 GiB of gate and up
+    config = parse_config(QWEN3_235B | FP8 | dict(moe_intermediate_size=3072))  # 3 GiB of gate and up
     with pytest.raises(InputError, match="use a larger --tp"):
         expert_jobs(config, EngineOptions(), runtime_config_for(EngineOptions(), mesh, "gpu"))
 

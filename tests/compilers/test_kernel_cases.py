@@ -5,8 +5,8 @@ import functools
 import jax
 import pytest
 
-from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
+from spectre_jax.models.families import parse_config
 from spectre_jax.parallel.mesh import mesh_of, sharding
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.platform.kernel_cases import attention
@@ -21,7 +21,7 @@ from tests.support.kernel_cases import abstract_cases
 
 def timing_loops(hardware, kv_cache_dtype):
     """Each kernel with a case, and their loop as compiled for the absent device. The cases go round the kernels."""
-    config = ModelConfig.from_json(QWEN3_32B | {"num_attention_heads": 8, "num_key_value_heads": 1})
+    config = parse_config(QWEN3_32B | {"num_attention_heads": 8, "num_key_value_heads": 1})
     options, mesh = EngineOptions(kv_cache_dtype=kv_cache_dtype), mesh_of(absent_devices(*parse_hardware(hardware)))
     runtime = runtime_config_for(options, mesh, "gpu")
     jobs = attention.attention_jobs(config, options, runtime) | fusion_jobs(config, options, runtime)

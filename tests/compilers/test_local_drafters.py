@@ -9,9 +9,10 @@ import re
 import jax
 import pytest
 
-from spectre_jax.config.model import ModelConfig, is_head
+from spectre_jax.config.model import is_head
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.drafters.head_config import parse_head_config
+from spectre_jax.models.families import parse_config
 from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.sizing import bytes_per_device
 from spectre_jax.sampling.sampler import CANDIDATES
@@ -90,8 +91,8 @@ class Pair:
             self.programs["forward"] = Program(forward, model, model.state_specs(config))
 
     def _plan(self, target, draft):
-        draft = parse_head_config(draft) if is_head(draft) else ModelConfig.from_json(draft)
-        return plan(ModelConfig.from_json(target), EngineOptions(), self.hardware, self.devices, draft)
+        draft = parse_head_config(draft) if is_head(draft) else parse_config(draft)
+        return plan(parse_config(target), EngineOptions(), self.hardware, self.devices, draft)
 
 
 def elements(array):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
+from spectre_jax.models.families import parse_config
 from spectre_jax.tools.preflight import hlo
 from spectre_jax.tools.preflight.hardware import parse_hardware
 from spectre_jax.tools.preflight.rehearsal import rehearse
@@ -22,7 +22,7 @@ from tests.support.configs import FP8, QWEN3_32B, QWEN3_235B, parameter_count
 )
 def test_weights_are_widened_only_inside_the_kernel(config, method, hardware, kind):
     config, options = config | {"num_hidden_layers": 2}, EngineOptions(max_running_requests=2, chunked_prefill_size=8)
-    rehearsal = rehearse(ModelConfig.from_json(config).quantized(method), options, *parse_hardware(hardware))
+    rehearsal = rehearse(parse_config(config).quantized(method), options, *parse_hardware(hardware))
     report, program = Report.of(rehearsal), rehearsal.programs["verify"]
     tables = 2 * config["vocab_size"] * config["hidden_size"]  # which stay 16-bit
     assert 1 < (report.weight_bytes * report.devices - 2 * tables) / (parameter_count(config) - tables) < 1.05

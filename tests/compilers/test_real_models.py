@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.params import MAX_TOP_LOGPROBS
+from spectre_jax.models.families import parse_config
 from spectre_jax.sampling.sampler import CANDIDATES
 from spectre_jax.tools.preflight import hlo
 from spectre_jax.tools.preflight.hardware import parse_hardware
@@ -25,7 +25,7 @@ class Compiled:
     def __init__(self, hardware):
         self.config = TARGETS[hardware]
         self.layers = self.config["num_hidden_layers"]
-        self.rehearsal = rehearse(ModelConfig.from_json(self.config), EngineOptions(), *parse_hardware(hardware))
+        self.rehearsal = rehearse(parse_config(self.config), EngineOptions(), *parse_hardware(hardware))
         self.kernels = ("hopper", "triton") if hardware.startswith("h100") else ("tpu", "tpu")
         self.programs = {name: hlo.instructions(p.as_text()) for name, p in self.rehearsal.programs.items()}
         self.passes = [self.programs["prefill"], self.programs["verify"]]

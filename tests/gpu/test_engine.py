@@ -29,7 +29,7 @@ TREES = dict(draft_placement="shared", mode="ordinary", speculative_eagle_topk=2
 
 
 def speculate(target, drafter, prompts=PROMPTS, **options):
-    with contextlib.closing(deploy(target, draft_model=drafter, **SIZES | options)) as engine:
+    with contextlib.closing(deploy(target, draft_model=drafter, warm=True, **SIZES | options)) as engine:
         completions = complete(engine, [(ids, GREEDY) for ids in prompts])
         assert engine.loop.engine.stats.accepted > 10
         return completions
@@ -100,5 +100,7 @@ def test_fp8_weights_are_as_close_to_float32_as_their_activations_allow(tmp_path
 
 def test_overflow_stays_in_its_request(tmp_path):
     target, drafter = overflow.write_overflowing_pair(tmp_path)
-    with contextlib.closing(deploy(target, draft_model=drafter, dtype="float32", **TREES | overflow.SIZES)) as engine:
+    with contextlib.closing(
+        deploy(target, draft_model=drafter, warm=True, dtype="float32", **TREES | overflow.SIZES)
+    ) as engine:
         overflow.assert_overflow_stays_in_its_request(engine, target)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from launch.cli import main
-from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.families import parse_config
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.tools.preflight.hardware import HARDWARE
@@ -100,7 +100,7 @@ def test_parameter_counts_are_the_published_ones():
 
 def test_roofline_follows_the_active_parameters():
     """Qwen3-235B-A22B is named for the 22 billion that a token uses, of which the embedding table is 0.6."""
-    model = Decoder(ModelConfig.from_json(QWEN3_235B), runtime_config_for(EngineOptions(), abstract_mesh(4), "gpu"))
+    model = Decoder(parse_config(QWEN3_235B), runtime_config_for(EngineOptions(), abstract_mesh(4), "gpu"))
     h100, active, everything = HARDWARE["h100"], 21.6e9, 234.5e9
     one, many, huge = (
         roofline("", model, h100, sequences=1, nodes=nodes, sampled=nodes, context=1) for nodes in (1, 256, 100_000)
@@ -115,7 +115,7 @@ def test_roofline_follows_the_active_parameters():
 def test_roofline_waits_for_the_busiest_device_and_for_each_launch():
     def milliseconds(ep_size, launches=0):
         runtime = runtime_config_for(EngineOptions(tp_size=8, ep_size=ep_size), abstract_mesh(8), "gpu")
-        model = Decoder(ModelConfig.from_json(QWEN3_235B), runtime)
+        model = Decoder(parse_config(QWEN3_235B), runtime)
         return roofline("", model, HARDWARE["h100"], launches, sequences=1, nodes=1, sampled=1, context=1).milliseconds
 
     # Split by width, a device reads an eighth of each of a token's 8 experts. By expert, it reads those that it holds.

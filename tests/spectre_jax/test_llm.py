@@ -42,7 +42,7 @@ def test_llm_starts_uses_and_stops_its_drafter(target_model, draft_model):
         with pytest.raises(SpectreError, match=r"prompt 1: .*300 tokens"):
             llm.generate(["fine", "a" * 300])
         assert llm.generate([]) == []
-        drafter = llm._deployment.drafter_process.pid
+        drafter = llm._deployment.drafters.process.pid
     with pytest.raises(ProcessLookupError):
         os.kill(drafter, 0)
     with pytest.raises(SpectreError, match="shut down"):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from spectre_jax import logs
-from spectre_jax.transport import client as absence
+from spectre_jax.transport import client
 from spectre_jax.transport.client import GrpcLink
 from tests.support.engines import eventually
 from tests.support.mock_server import closed_port
@@ -55,7 +55,7 @@ def test_drafter_that_is_not_up_yet_gets_a_plain_line_and_later_one_warning(monk
             return [(record.levelname, record.message) for record in caplog.records if address in record.message]
 
         with contextlib.closing(GrpcLink(address, "same")):
-            monkeypatch.setattr(absence, "PATIENCE_SECONDS", 0)
+            monkeypatch.setattr(client, "PATIENCE_SECONDS", 0)
             eventually(lambda: len(said()) > 1)
     assert said() == [
         ("INFO", f"the drafter at {address} is not up yet; it will be used once it is"),

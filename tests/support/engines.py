@@ -64,7 +64,7 @@ def deploy(model, draft_port=None, warm=None, **options):
     """An engine is `warm`, as a user's is, by default only where a slow step could change what it does."""
     address, options = None if draft_port is None else ("127.0.0.1", draft_port), EngineOptions(**SMALL | options)
     if warm is None:
-        warm = address or options.drafter or (options.speculates and options.mode != "ordinary")
+        warm = address or options.drafter or (options.speculation.enabled and options.mode != "ordinary")
     with contextlib.nullcontext() if warm else compiling_on_demand():
         return build_engine(model, options, draft_address=address)
 

@@ -9,8 +9,7 @@ from flax import nnx
 
 from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.tree_attention.api import Backend
-from spectre_jax.config.model import Json, ModelConfig, is_head
-from spectre_jax.config.options import EngineOptions
+from spectre_jax.config.model import Json, ModelConfig
 from spectre_jax.core.errors import InputError
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.drafters.block import BlockHead
@@ -22,9 +21,7 @@ from spectre_jax.weights.checkpoint import (
     Checkpoint,
     CheckpointFiles,
     OpenPytorch,
-    open_model,
     read_manifest,
-    take_snapshot,
 )
 from spectre_jax.weights.inventory import FLOATS, Expected, Inspection, check_tensors
 from spectre_jax.weights.loader import exact_runtime, fill_parameters, log_rounding, named_parameters

@@ -8,6 +8,7 @@ from spectre_jax.models.drafters.base import LocalDrafter
 from spectre_jax.models.drafters.head_config import HeadConfig, parse_head_config
 from spectre_jax.models.drafters.head_weights import HeadCheckpoint, build_head, fit_head, load_head, open_head
 from spectre_jax.models.drafters.standalone import DraftModel
+from spectre_jax.models.families import parse_config
 from spectre_jax.weights.checkpoint import Checkpoint, config_file, open_model, take_snapshot
 from spectre_jax.weights.loader import load_decoder
 from spectre_jax.weights.text_files import read_json
@@ -28,7 +29,7 @@ def open_draft(name: str, options: EngineOptions | None = None) -> DraftCheckpoi
 def read_draft_config(name: str) -> ModelConfig | HeadConfig:
     """Takes a folder, a hub id, or the config file itself."""
     raw = read_json(config_file(name))
-    return parse_head_config(raw) if is_head(raw) else ModelConfig.from_json(raw)
+    return parse_head_config(raw) if is_head(raw) else parse_config(raw)
 
 
 def layers_of(config: DraftConfig) -> ModelConfig:

@@ -33,10 +33,10 @@ class Overrides:
 
     @classmethod
     def of(cls, options: EngineOptions) -> Self:
-        branches, chains = options.speculative_branches, options.verifies_chains
+        branches, chains = options.speculative_branches, options.speculation.verifies_chains
         return cls(
             mode=None if options.mode == "hybrid" else Mode(options.mode),
-            draft_tokens=options.draft_tokens,
+            draft_tokens=options.speculation.draft_tokens,
             depth=options.speculative_num_steps,
             fan=1 if chains else options.speculative_eagle_topk,
             width=None if branches is None else 0 if chains and not branches else branches + 1,

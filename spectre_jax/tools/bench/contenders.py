@@ -73,7 +73,7 @@ class Contenders:
     def _place_drafter(self, options: EngineOptions, *, pin: bool) -> EngineOptions:
         """Returns options that give a draft model a process, as the paper's modes need, unless it is to be shared."""
         name = options.draft_model
-        if name and not options.shares_devices and isinstance(open_draft(name), Checkpoint):
+        if name and not options.speculation.shares_devices and isinstance(open_draft(name), Checkpoint):
             options = dataclasses.replace(options, draft_placement="process")
         if pin and name and options.draft_placement == "process":
             address = self._start_drafter(name, options, pin=True)
@@ -94,8 +94,8 @@ class Contenders:
         return drafter.wait_for_address()
 
     def _make_speculator(self, name: str) -> Speculator:
-        links = [] if name == "local" else self.target.connect_drafters(self._stack)
-        return self.target.make_speculator(links, self._fresh_policy(name))
+        links = [] if name == "local" else self.target.drafters.connect(self._stack)
+        return self.target.drafters.speculator(links, self._fresh_policy(name), self.target.scheduler_config)
 
     def _fresh_policy(self, name: str) -> ModePolicy:
         """Returns a policy for a mode that knows only the step times from the target's warm-up."""

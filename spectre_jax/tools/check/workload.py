@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from spectre_jax.config.model import ModelConfig
+from spectre_jax.models.families import parse_config
 
 FP8_WEIGHTS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
@@ -11,9 +12,7 @@ FP8_WEIGHTS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 def qwen3(layers: int, hidden: int, mlp: int, heads: int, **more: Any) -> ModelConfig:
     sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp, "num_attention_heads": heads}
     usual = {"vocab_size": 151_936, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40_960}
-    return ModelConfig.from_json(
-        {"model_type": "qwen3_moe" if "num_experts" in more else "qwen3"} | usual | sizes | more
-    )
+    return parse_config({"model_type": "qwen3_moe" if "num_experts" in more else "qwen3"} | usual | sizes | more)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -70,7 +70,7 @@ def plan(
     config: ModelConfig, options: EngineOptions, hardware: Hardware, count: int, draft: DraftConfig | None = None
 ) -> Plan:
     """Compiles nothing, so the steps' memory is an estimate. Raises SpectreError if the models don't fit."""
-    if not options.speculates:
+    if not options.speculation.enabled:
         options = dataclasses.replace(options, drafter="any:1")  # A target's steps, which verify drafts.
     try:
         scheduler_config = _config(config, draft, options, hardware, count)

@@ -45,7 +45,7 @@ class Cost:
 def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost]:
     """Returns a target's cost and its drafter's, from a sweep's step times. Each has a pool of a million tokens."""
     running = max(options.max_running_requests or 1, table.max_running)
-    draft_tokens, context = options.draft_tokens or table.draft_tokens, options.context_length or 1 << 20
+    draft_tokens, context = options.speculation.draft_tokens or table.draft_tokens, options.context_length or 1 << 20
     buckets = buckets_up_to(max(table.prefill_chunk, running * draft_tokens), table.buckets)
     scheduler_config = SchedulerConfig(0, context, 16, 1 << 16, running, table.prefill_chunk, draft_tokens, buckets)
 

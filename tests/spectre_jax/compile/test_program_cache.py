@@ -14,9 +14,9 @@ import pytest
 
 from spectre_jax import SamplingParams
 from spectre_jax.compile import program_cache
-from spectre_jax.compile.compiler import Compilation
 from spectre_jax.compile.program_cache import ProgramCache
 from spectre_jax.config.options import EngineOptions
+from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.sizing import choose_scheduler_config
 from tests.support import forward
 from tests.support.checkpoints import reference_greedy
@@ -65,7 +65,7 @@ def first_start(new_start, target_model, tmp_path_factory):
 
     def start(**changes):
         with new_start() as counts:
-            Compilation(model, dataclasses.replace(config, **changes), keys=KEYS).result()
+            ProgramSet(model, dataclasses.replace(config, **changes)).compile(KEYS).result()
         return counts["lowered"], counts["compiled"]
 
     with cache_in(filled):
@@ -84,7 +84,7 @@ def work(first_start, folder):
 def test_second_start_lowers_no_program_and_gives_the_tokens_of_transformers(plain, new_start, target_model):
     events = []
     jax.monitoring.register_event_listener(listener := lambda event, **_: events.append(event))
-    with new_start() as counts, contextlib.closing(deploy(target_model)) as engine:
+    with new_start() as counts, contextlib.closing(deploy(target_model, warm=True)) as engine:
         (answer,) = complete(engine, [(prompt(5), SamplingParams(temperature=0, max_new_tokens=6))])
     jax.monitoring.unregister_event_listener(listener)
     assert counts["lowered"] <= 1  # The worker's empty drafts are no program.

@@ -17,8 +17,9 @@ from kernels_pallas.tree_attention.batch import RaggedBatch
 from spectre_jax import SamplingParams
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.batch import Source
-from spectre_jax.layers.attention import ForwardBatch
+from spectre_jax.layers.batch import ForwardBatch
 from spectre_jax.models.decoder import prompt_logits
+from spectre_jax.models.drafters.base import Committed
 from spectre_jax.models.drafters.head_weights import BlockHead, fit_head, load_head
 from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.parallel.mesh import make_mesh, sharding
@@ -126,7 +127,7 @@ def test_head_gives_what_it_does_in_float32(layout, tmp_path):
         caches = [jnp.zeros((1, 2, 16, 128))] * head.config.layers.num_layers
         table = jnp.zeros((1, 1), jnp.int32)
         if isinstance(head, BlockHead):
-            caches = head.write_context(features, slots, slots, caches)
+            _, caches = head.extend(model, Committed(ForwardBatch(slots, slots, slots, None), features), caches)
             hidden = head(model, jnp.array([7]), jnp.array([5]), table, jnp.array([True]), caches)[0][0, :5]
             return head.logits(model, hidden) + head.markov_bias(slots) + head.confidence(hidden, slots)[:, None]
         nodes = ForwardBatch(slots, slots, slots, RaggedBatch(jnp.array([5]), table, slots + 1, 0 * slots))

@@ -8,11 +8,10 @@ import jax
 import pytest
 
 from spectre_jax import SpectreError
-from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.engine.draft_placement import footprints
-from spectre_jax.engine.drafter_process import drafter_options
 from spectre_jax.models.decoder import Decoder
+from spectre_jax.models.families import parse_config
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.platform.devices import Machine, divide, find_machine, has_spare, start_jax
@@ -25,7 +24,7 @@ SHARE = "XLA_CLIENT_MEM_FRACTION"
 
 
 def pair(target, drafter, options):
-    return functools.partial(footprints, *map(ModelConfig.from_json, (target, drafter)), options, H100S.device_bytes)
+    return functools.partial(footprints, *map(parse_config, (target, drafter)), options, H100S.device_bytes)
 
 
 PAIR = pair(QWEN3_235B, QWEN3_06B, EngineOptions(tp_size=8))
@@ -49,13 +48,11 @@ def test_with_no_card_spare_both_models_fit_on_the_last_one_with_pools_alike(tar
     assert sum(shares) < 0.95
 
     def pool(config, options, share, drafts):
-        model = Decoder(
-            ModelConfig.from_json(config), runtime_config_for(options, abstract_mesh(options.tp_size), "gpu")
-        )
+        model = Decoder(parse_config(config), runtime_config_for(options, abstract_mesh(options.tp_size), "gpu"))
         sizes = choose_scheduler_config(model, options, share * machine.device_bytes, drafts=drafts)
         return sizes.num_pages * sizes.page_size
 
-    own, theirs = pool(target, options, shares[0], False), pool(QWEN3_06B, drafter_options(options), shares[1], True)
+    own, theirs = pool(target, options, shares[0], False), pool(QWEN3_06B, options.for_drafter(), shares[1], True)
     assert tokens < own
     assert 0.95 < theirs / own < 1.1
 

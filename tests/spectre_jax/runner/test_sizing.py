@@ -2,10 +2,10 @@
 
 import pytest
 
-from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.standalone import DraftModel
+from spectre_jax.models.families import parse_config
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, runtime_config_for
 from spectre_jax.runner.sizing import choose_scheduler_config, with_pool
@@ -16,7 +16,7 @@ H100_BYTES = GPU_MEMORY_SHARE * 85e9
 
 
 def model(config, platform="gpu"):
-    return Decoder(ModelConfig.from_json(config), runtime_config_for(OPTIONS, abstract_mesh(1), platform))
+    return Decoder(parse_config(config), runtime_config_for(OPTIONS, abstract_mesh(1), platform))
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +57,6 @@ def test_small_change_in_the_memory_at_hand_leaves_the_pool_and_so_the_programs_
 )
 def test_a_gpus_fp8_pool_avoids_the_sizes_that_its_kernels_cannot_address(card_bytes, tokens, gibibytes):
     options = EngineOptions(kv_cache_dtype="fp8_e4m3", max_total_tokens=tokens)
-    small = Decoder(ModelConfig.from_json(QWEN3_06B), runtime_config_for(options, abstract_mesh(1), "gpu"))
+    small = Decoder(parse_config(QWEN3_06B), runtime_config_for(options, abstract_mesh(1), "gpu"))
     config = choose_scheduler_config(small, options, card_bytes)
     assert gibibytes[0] <= config.num_pages * config.page_size * 8 * 256 / 2**30 <= gibibytes[1]  # a layer's

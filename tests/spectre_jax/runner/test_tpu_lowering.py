@@ -7,11 +7,12 @@ import jax.extend
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from spectre_jax.config.model import ModelConfig, is_head
+from spectre_jax.config.model import is_head
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.head_config import parse_head_config
 from spectre_jax.models.drafters.loading import build_local, layers_of
+from spectre_jax.models.families import parse_config
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.runner.programs.program_set import ProgramSet
@@ -52,7 +53,7 @@ def attends(text):
 
 @pytest.mark.parametrize(("config", "drafts"), [(QWEN3_32B, True), (QWEN3_235B, False)], ids=["drafter", "MoE target"])
 def test_programs_lower_with_the_tpu_kernels(config, drafts):
-    config = ModelConfig.from_json(config | {"num_hidden_layers": 1})
+    config = parse_config(config | {"num_hidden_layers": 1})
     model = Decoder(config, on_tpu(config))
     programs = ProgramSet(model, choose_scheduler_config(model, OPTIONS, 32e9, drafts=drafts))
 
@@ -64,8 +65,8 @@ def test_programs_lower_with_the_tpu_kernels(config, drafts):
 
 @pytest.mark.parametrize("raw", DRAFTERS.values(), ids=DRAFTERS)
 def test_local_programs_lower_with_the_tpu_kernels(raw):
-    config = ModelConfig.from_json(TARGET)
-    draft = parse_head_config(raw) if is_head(raw) else ModelConfig.from_json(raw)
+    config = parse_config(TARGET)
+    draft = parse_head_config(raw) if is_head(raw) else parse_config(raw)
     model, local = Decoder(config, on_tpu(config)), build_local(draft, config, on_tpu(layers_of(draft)))
     sizes = choose_scheduler_config(model, OPTIONS, 32e9, local=local)
     lowerings, keys = ProgramSet(model, sizes, local).lowerings, local_keys(sizes)
@@ -100,7 +101,7 @@ def scalar_bytes(call):
     ids=str,
 )
 def test_kernels_take_at_most_half_of_scalar_memory_and_write_kv_without_a_scatter(context, options):
-    config = ModelConfig.from_json(QWEN3_235B | {"num_hidden_layers": 1, "max_position_embeddings": context})
+    config = parse_config(QWEN3_235B | {"num_hidden_layers": 1, "max_position_embeddings": context})
     options = dataclasses.replace(OPTIONS, **options)
     model = Decoder(config, with_first_kernels(config, options, runtime_config_for(options, tpu_mesh(), "tpu")))
     sizes = choose_scheduler_config(model, options, 100e9, drafts=True)

@@ -7,11 +7,12 @@ from unittest import mock
 
 import pytest
 
-from spectre_jax.config.model import ModelConfig, is_head
+from spectre_jax.config.model import is_head
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.head_config import parse_head_config
 from spectre_jax.models.drafters.loading import build_local
+from spectre_jax.models.families import parse_config
 from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.runner import model_runner
@@ -30,8 +31,8 @@ class StandInWorker:
 
     def __init__(self, draft=None, *, drafts=False, serves=True, **options):
         options = EngineOptions(**options)
-        runtime, target = runtime_config_for(options, make_mesh(1), "gpu"), ModelConfig.from_json(TARGET)
-        parse = parse_head_config if draft and is_head(draft) else ModelConfig.from_json
+        runtime, target = runtime_config_for(options, make_mesh(1), "gpu"), parse_config(TARGET)
+        parse = parse_head_config if draft and is_head(draft) else parse_config
         model, local = Decoder(target, runtime), draft and build_local(parse(draft), target, runtime)
         config = choose_scheduler_config(model, options, 79e9, drafts=drafts, local=local)
         self.programs = ProgramSet(model, dataclasses.replace(config, serves=serves), local)
