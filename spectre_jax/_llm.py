@@ -15,12 +15,11 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.engine.build import build_engine
 from spectre_jax.engine.ipc.messages import CancelUpdate, UpdateWeights
+from spectre_jax.frontend.chat import Conversation, Messages
 from spectre_jax.frontend.chat_parser import ChatFormat, ChatParser
-from spectre_jax.frontend.conversation import Conversation
 from spectre_jax.frontend.generation import Generation, run_jobs
 from spectre_jax.frontend.jobs import Job, make_job
 from spectre_jax.frontend.prompts import Prompt, encode_prompt, naming_prompt
-from spectre_jax.frontend.system_messages import Messages
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

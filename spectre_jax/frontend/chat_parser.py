@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from spectre_jax.core.completion import ToolCall
-from spectre_jax.frontend.thinking import END_THINK, THINK, Thinking
+from spectre_jax.frontend.text_stream import END_THINK, THINK, Thinking
 from spectre_jax.frontend.tool_calls import CALL, END_CALL, OPENERS, Block, Ending, Offer, find_block, read_json_calls
 
 

@@ -12,8 +12,7 @@ from spectre_jax.engine.ipc.client import ServedModel
 from spectre_jax.engine.ipc.messages import NewRequest
 from spectre_jax.frontend.chat_parser import ChatFormat
 from spectre_jax.frontend.prompts import check_ids
-from spectre_jax.frontend.text_stream import TextStream
-from spectre_jax.frontend.thinking import END_THINK, THINK
+from spectre_jax.frontend.text_stream import END_THINK, THINK, TextStream
 from spectre_jax.frontend.tool_calls import CALL, END_CALL
 from spectre_jax.grammar.matcher import check_grammar, needs_trial
 from spectre_jax.grammar.source import CallSyntax, Marker

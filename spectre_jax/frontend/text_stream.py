@@ -1,13 +1,47 @@
-"""Turns tokens into text as they arrive."""
+"""Turns tokens into text as they arrive, and watches that text for stop strings and for the end of thinking."""
 
 import itertools
 import types
 from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Literal
 
-from spectre_jax.frontend.thinking import Thinking, ThinkingSplitter
+THINK, END_THINK = "<think>", "</think>"
+Thinking = Literal["off", "optional", "begun"]  # "begun" by the prompt
 
 _INCOMPLETE = "\ufffd"  # what a tokenizer gives for part of a character
 _SPAN = 8  # tokens: more than a character takes
+
+
+class ThinkingSplitter:
+    """Splits text as it arrives. The markers, and the line breaks after them, count as thinking."""
+
+    def __init__(self, thinking: Thinking) -> None:
+        self.inside = thinking == "begun"  # the markers
+        self.over = thinking == "off"
+        self.held = ""  # a start that may yet turn out to be THINK
+        self._undecided = thinking == "optional"
+        self._tail = ""  # of the thinking so far, which may hold the start of END_THINK
+
+    def split(self, text: str) -> tuple[str, str]:
+        """The thinking and the answer that `text` adds."""
+        if self._undecided:
+            text, self.held = self.held + text, ""
+            self.inside = text.lstrip().startswith(THINK)
+            if not self.inside and THINK.startswith(text.lstrip()):
+                self.held = text
+                return "", ""
+            self._undecided = False
+            self.over = not self.inside
+        if self.over:
+            return "", text
+        rest = text
+        if self.inside:
+            before, marker, rest = (self._tail + text).partition(END_THINK)
+            self._tail = before[-len(END_THINK) :]
+            self.inside = not marker
+        answer = rest.lstrip("\n")
+        self.over = bool(answer)
+        return text[: len(text) - len(answer)], answer
 
 
 class TextStream:

@@ -1,4 +1,7 @@
-"""Puts the HTTP server together: routes, access, and errors."""
+"""Puts the HTTP server together, and takes each generating request from its first byte to its last."""
+
+import asyncio
+from collections.abc import Callable, Sequence
 
 from fastapi import FastAPI, Request
 from fastapi.responses import Response
@@ -7,23 +10,22 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spectre_jax.core.errors import SpectreError
-from spectre_jax.server import control, info, openai_responses, tokenizing
-from spectre_jax.server.access import check_access
-from spectre_jax.server.access_log import with_access_log
-from spectre_jax.server.anthropic_messages import Messages
-from spectre_jax.server.bodies import JsonResponse
-from spectre_jax.server.endpoint import Endpoint
-from spectre_jax.server.errors import HttpError, anthropic_error_body, error_body, status_of
-from spectre_jax.server.openai_chat import ChatCompletions
-from spectre_jax.server.openai_completions import Completions
+from spectre_jax.frontend.generation import Generation
+from spectre_jax.server.api import operations, responses, tokenizing
+from spectre_jax.server.api.anthropic import Messages
+from spectre_jax.server.api.openai import ChatCompletions, Completions
+from spectre_jax.server.api.sglang import Generate
+from spectre_jax.server.call import Call, Exchange, parse_off_loop
+from spectre_jax.server.http.access import check_access, with_access_log
+from spectre_jax.server.http.errors import HttpError, anthropic_error_body, error_body, status_of
+from spectre_jax.server.http.wire import EventStream, JsonResponse, disconnection, send_json, stall_timeout
 from spectre_jax.server.service import Service
-from spectre_jax.server.sglang_api import Generate
 
 _APIS = {
     "/generate": Generate,
     "/v1/completions": Completions,
     "/v1/chat/completions": ChatCompletions,
-    "/v1/responses": openai_responses.Responses,
+    "/v1/responses": responses.Responses,
     "/v1/messages": Messages,
 }
 
@@ -33,7 +35,7 @@ def create_app(service: Service) -> ASGIApp:
     app.state.service = service
     for path, api in _APIS.items():
         app.router.add_route(path, Endpoint(service, api), methods=["POST", "PUT"])  # type: ignore[arg-type]
-    for routes in (info, control, tokenizing, openai_responses):
+    for routes in (operations, tokenizing, responses):
         app.include_router(routes.router)
 
     def explain(scope: Scope, error: SpectreError) -> Response:
@@ -72,3 +74,79 @@ def create_app(service: Service) -> ASGIApp:
             await app(scope, receive, send)
 
     return with_access_log(guarded) if service.options.access_log else guarded
+
+
+class Endpoint:
+    """Plain ASGI: a route function would return before its stream is sent, and so couldn't clean up after it."""
+
+    def __init__(self, service: Service, api: Callable[[bytes, Service], Exchange]) -> None:
+        self._service = service
+        self._api = api
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._service
+        with service.admit() as call:
+            body = await service.receive_body(call, Request(scope, receive))
+            watcher = asyncio.create_task(_leave_on_disconnect(call, receive))
+            try:
+                exchange = await parse_off_loop(body, lambda: self._read(call, body))
+                service.check_room(call, exchange.size)
+                generations = await call.submit(service.loaded(), exchange)
+                if exchange.stream:
+                    # A killed engine's socket stays open until the system has freed its memory. A router can retry
+                    # a 503 on another replica, but not a stream that has had its 200.
+                    await call.hear_from(service.loaded().client)
+                async with stall_timeout(send, service.options.client_timeout) as watched:
+                    await (_stream if exchange.stream else _answer)(call, exchange, generations, watched)
+            except TimeoutError:
+                pass  # Leaving the call aborts the request, and uvicorn closes an unfinished answer's connection.
+            except SpectreError:
+                if call.client_left:
+                    raise ClientDisconnect from None
+                raise
+            finally:
+                watcher.cancel()
+
+    def _read(self, call: Call, body: bytes) -> Exchange:
+        if call.client_left:  # It waited for a thread.
+            raise ClientDisconnect
+        return self._api(body, self._service)
+
+
+async def _leave_on_disconnect(call: Call, receive: Receive) -> None:
+    await disconnection(receive)
+    call.client_left = True
+    call.abort()
+
+
+async def _answer(call: Call, exchange: Exchange, generations: Sequence[Generation], send: Send) -> None:
+    while call.load:
+        await call.wait()
+        for _ in call.advance():
+            pass
+    if call.client_left:
+        raise ClientDisconnect
+    await send_json(send, exchange.answer(generations))
+
+
+async def _stream(call: Call, exchange: Exchange, generations: Sequence[Generation], send: Send) -> None:
+    stream = EventStream(send, named=exchange.names_events)
+    has_logprobs = any(params.logprobs is not None for _, params in exchange.prompts)
+    await stream.open()
+    try:
+        while call.load and not call.client_left:
+            await stream.flush()
+            await call.wait()
+            for advanced in call.advance():
+                for event in exchange.events(advanced, generations):
+                    if has_logprobs:
+                        await stream.add_large(event)
+                    else:
+                        stream.add(event)
+                    if stream.full:
+                        await stream.flush()
+                if call.client_left:
+                    break
+    except SpectreError as error:  # The status line has gone already.
+        stream.add(exchange.error_event(error))
+    await stream.close()

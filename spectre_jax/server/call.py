@@ -1,27 +1,96 @@
-"""One HTTP request's work in the engine, as the event loop sees it."""
+"""Runs one HTTP request's work in the engine. An `Exchange` says what to generate, and a `Call` follows it."""
 
+import abc
 import asyncio
 import collections
 import contextlib
+import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar, NamedTuple, TypeVar
 
 from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import EngineOutput
 from spectre_jax.engine.ipc.client import EngineClient, ServedModel
 from spectre_jax.engine.ipc.messages import Ping
+from spectre_jax.frontend.chat_parser import ChatFormat
 from spectre_jax.frontend.generation import Generation, Submission
 from spectre_jax.frontend.jobs import make_job, tries_grammar
 from spectre_jax.frontend.prompts import naming_prompt
-from spectre_jax.server.exchange import Exchange, Name
-from spectre_jax.server.metrics import Metrics
-from spectre_jax.server.threads import submit_off_loop
+from spectre_jax.server.http.errors import error_body
+from spectre_jax.server.http.metrics import Metrics
+from spectre_jax.server.http.wire import Json
+
+_T = TypeVar("_T")
+_LARGE_BODY_BYTES = 256 * 2**10
+_large_bodies = ThreadPoolExecutor(2, "spectre-large-body")
+_grammars = ThreadPoolExecutor(64, "spectre-grammar-check")  # They only wait for a child process.
 
 _Event = tuple[int, EngineOutput | None] | SpectreError  # a job's output, or None to abort it; or the call's failure
 _BEHIND = 32  # outputs in the queue, for each unfinished job
 _CHEAP_TOKENS = 32  # in a cumulative event. A longer one is skipped as soon as the next is there.
 _TURN = 128  # outputs that a call takes before the others have their turn
 PING_AFTER_SECONDS = 0.5  # Most first tokens come sooner, and spare the engine the message.
+
+
+async def parse_off_loop(body: bytes, work: Callable[[], _T]) -> _T:
+    threads = _large_bodies if len(body) > _LARGE_BODY_BYTES else None
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+    except RecursionError:
+        raise InputError("the body is nested too deeply") from None
+
+
+async def submit_off_loop(work: Callable[[], _T], *, tries_grammar: bool) -> _T:
+    return await asyncio.get_running_loop().run_in_executor(_grammars if tries_grammar else None, work)
+
+
+class Name(NamedTuple):
+    """What `/abort_request` was given."""
+
+    id: str
+    salt: str | None  # under which a client chose it. None matches only the ids that the server made.
+
+
+class Exchange(abc.ABC):
+    """A subclass is built from a request's body, off the event loop, and raises `InputError` to refuse it.
+
+    Each prompt has `n` generations, one after another. In what it words, an iterator may stand for a long list.
+    """
+
+    names_events: ClassVar[bool] = False
+    is_cumulative: ClassVar[bool] = False  # whether each event repeats the whole answer
+    id: str
+    rid: str | None = None  # the client's own name for it, which may also be its `id`
+    stream: bool
+    prompts: list[tuple[list[int], SamplingParams]]
+    chat: ChatFormat | None = None
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(params.n for _, params in self.prompts)
+
+    def is_named(self, index: int, name: Name, params: SamplingParams) -> bool:
+        """Whether `/abort_request` means this generation, which has those `params`."""
+        made, chosen = self._names(index)
+        return name.id in made or (name.id in chosen and name.salt == (params.cache_salt or ""))
+
+    def _names(self, index: int) -> tuple[Sequence[str], Sequence[str]]:
+        """A generation's ids that the server made, which nobody can guess, and those that the client chose."""
+        return [self.id] * (self.id != self.rid), [self.rid] if self.rid else []
+
+    @abc.abstractmethod
+    def answer(self, generations: Sequence[Generation]) -> Json | list[Json]:
+        """The unstreamed answer."""
+
+    @abc.abstractmethod
+    def events(self, advanced: Generation, generations: Sequence[Generation]) -> Iterator[Json]:
+        """What to stream now that one of the generations has advanced."""
+
+    def error_event(self, error: SpectreError) -> Json:
+        return error_body(error)
 
 
 class Call:

@@ -20,8 +20,7 @@ from spectre_jax.engine.ipc.client import EngineClient
 from spectre_jax.engine.ipc.messages import Failure
 from spectre_jax.server.app import create_app
 from spectre_jax.server.lifecycle import FLUSH_SECONDS, Drain, Loaded, Serving
-from spectre_jax.server.service import Service
-from spectre_jax.server.statistics import log_statistics
+from spectre_jax.server.service import Service, log_statistics
 from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger("spectre_jax.server")

@@ -1,10 +1,14 @@
-"""The server's state, from loading to draining, and which requests it lets in."""
+"""The server's state, from loading to draining: which requests it lets in, and the responses that it stores."""
 
 import asyncio
+import collections
 import contextlib
+import logging
+import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import Request
 
@@ -12,18 +16,72 @@ from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.engine.ipc.client import ServedModel
 from spectre_jax.engine.ipc.messages import Command, GetStatus, StopDrafting
 from spectre_jax.frontend.chat import read_template
-from spectre_jax.server.bodies import read_body
-from spectre_jax.server.call import Call
-from spectre_jax.server.errors import HttpError
-from spectre_jax.server.exchange import Name
+from spectre_jax.server.call import Call, Name
+from spectre_jax.server.http.errors import HttpError
+from spectre_jax.server.http.metrics import Metrics, Totals, describe
+from spectre_jax.server.http.wire import read_body
 from spectre_jax.server.lifecycle import CUT_SHORT
-from spectre_jax.server.metrics import Metrics
 from spectre_jax.server.options import HttpOptions
-from spectre_jax.server.response_store import ResponseStore
+
+logger = logging.getLogger(__name__)
+
+MAX_STORED_BYTES = 128 * 2**20
 
 STATUS_SECONDS = 5  # that the engine's process has to give its status, which waits for no step
 MAX_UPLOADS = 256  # of the largest size. Unfinished bodies may hold that many bytes between them.
 _SMALL_BODY_BYTES = 32 * 2**10  # Such a body is let in all the same, or stalled uploads would keep everyone out.
+
+
+class Key(NamedTuple):
+    """Under another salt, a response is as absent as one that never was."""
+
+    id: str
+    salt: str
+
+
+class Stored(NamedTuple):
+    """Both are JSON text, which is smaller than objects and costs the garbage collector nothing."""
+
+    response: str
+    messages: str  # the conversation, up to and with this answer
+
+    @property
+    def size(self) -> int:
+        return len(self.response) + len(self.messages)
+
+
+class ResponseStore:
+    """In memory. Those that have gone unused the longest make room. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._stored = collections.OrderedDict[Key, Stored]()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: Key) -> Stored:
+        with self._lock:
+            if key not in self._stored:
+                absent = f"the response {key.id} is not stored here, or has another cache_salt"
+                raise HttpError(404, f"{absent}: send the whole conversation as input")
+            self._stored.move_to_end(key)
+            return self._stored[key]
+
+    def put(self, key: Key, stored: Stored) -> None:
+        with self._lock:
+            self._remove(key)
+            self._stored[key] = stored
+            self._size += stored.size
+            while self._size > MAX_STORED_BYTES:
+                self._remove(next(iter(self._stored)))
+
+    def delete(self, key: Key) -> None:
+        self.get(key)
+        with self._lock:
+            self._remove(key)
+
+    def _remove(self, key: Key) -> None:
+        if stored := self._stored.pop(key, None):
+            self._size -= stored.size
 
 
 class Service:
@@ -138,3 +196,17 @@ class Service:
 
 def service_of(http: Request) -> Service:
     return http.app.state.service
+
+
+def log_statistics(service: Service) -> None:
+    """Runs for ever, on a thread of its own. An idle server says nothing."""
+    before = Totals(time.monotonic(), 0, 0, 0, 0, Counter())
+    while True:
+        time.sleep(service.options.log_interval)
+        if status := service.status_now():
+            now = Totals.of(service.metrics, status)
+            if now[1:] != before[1:] or status["running"] or status["waiting"]:
+                logger.info("%s", describe(status, before, now))
+            before = now
+        elif not service.loaded().client.error:
+            logger.warning("the engine's process does not answer")

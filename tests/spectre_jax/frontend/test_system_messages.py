@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.frontend.conversation import Conversation
+from spectre_jax.frontend.chat import Conversation
 from spectre_jax.weights.tokenizer import Tokenizer
 
 SHOW = "{{ m.role }}:{{ m.content }};"

@@ -9,10 +9,10 @@ from starlette.datastructures import Headers
 
 from launch.serve_flags import add_http_flags, http_options
 from spectre_jax.core.errors import InputError
-from spectre_jax.server.access import check_access
-from spectre_jax.server.errors import HttpError
+from spectre_jax.server.http.access import check_access
+from spectre_jax.server.http.errors import HttpError
+from spectre_jax.server.http.metrics import Totals, describe
 from spectre_jax.server.options import HttpOptions
-from spectre_jax.server.statistics import Totals, describe
 from tests.support.engines import eventually, prompt
 from tests.support.http import serving
 

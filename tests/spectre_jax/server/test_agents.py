@@ -8,7 +8,7 @@ import pytest
 
 from spectre_jax import SpectreError
 from spectre_jax.core.request import EngineOutput
-from spectre_jax.server import response_store
+from spectre_jax.server import service
 from tests.support.chat_model import END_THINK, TEMPLATE
 from tests.support.checkpoints import reference_greedy
 from tests.support.http import script, serving
@@ -188,7 +188,7 @@ def test_stored_responses_are_retrieved_deleted_and_evicted(chat_client, chatty,
     first, second, unstored = (responses.create(model="any", input="Hi", store=store) for store in (True, True, False))
     assert responses.retrieve(first.id) == first
     responses.delete(second.id)
-    monkeypatch.setattr(response_store, "MAX_STORED_BYTES", 1000)
+    monkeypatch.setattr(service, "MAX_STORED_BYTES", 1000)
     latest = responses.create(model="any", input="Hi")
     assert responses.retrieve(latest.id) == latest
     for gone in (first, second, unstored):

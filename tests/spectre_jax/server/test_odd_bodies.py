@@ -10,7 +10,8 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from spectre_jax.server import app, control, info, openai_responses, tokenizing
+from spectre_jax.server import app
+from spectre_jax.server.api import operations, responses, tokenizing
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import assert_every_page_free, prompt
 
@@ -110,9 +111,7 @@ BODIES = {
 }
 UPDATE = dict(model_path="a", weight_version="a", load_format="auto", abort_all_requests=False)
 ROUTES = {
-    (min(route.methods), route.path)
-    for module in (info, control, tokenizing, openai_responses)
-    for route in module.router.routes
+    (min(route.methods), route.path) for module in (operations, tokenizing, responses) for route in module.router.routes
 } | {("POST", path) for path in app._APIS}
 
 

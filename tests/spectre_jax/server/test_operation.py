@@ -18,7 +18,7 @@ from spectre_jax.engine.ipc.dispatcher import Dispatcher
 from spectre_jax.engine.ipc.messages import NewRequest
 from spectre_jax.engine.loop import EngineLoop
 from spectre_jax.frontend.generation import Generation
-from spectre_jax.server import info
+from spectre_jax.server.api import operations
 from spectre_jax.server.call import Call
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import assert_every_page_free, eventually, prompt
@@ -59,7 +59,7 @@ def test_health_answers_200_only_once_warm(client):
 
 
 def test_health_generate_notices_a_stuck_engine(client, gate, monkeypatch):
-    monkeypatch.setattr(info, "PROBE_SECONDS", 0.05)
+    monkeypatch.setattr(operations, "PROBE_SECONDS", 0.05)
     assert "no step" in client.http.get("/health_generate").json()["error"]["message"]
 
 

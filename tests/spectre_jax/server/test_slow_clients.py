@@ -11,8 +11,8 @@ import pytest
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.request import EngineOutput
+from spectre_jax.server.api.sglang import Generate
 from spectre_jax.server.options import HttpOptions
-from spectre_jax.server.sglang_api import Generate
 from tests.support.engines import assert_every_page_free, eventually, prompt
 from tests.support.http import events, serving
 

@@ -10,8 +10,8 @@ import pytest
 
 from spectre_jax import SamplingParams
 from spectre_jax.core.tree import ROOT, TokenTree
+from spectre_jax.frontend.chat import Conversation
 from spectre_jax.frontend.chat_parser import ChatParser
-from spectre_jax.frontend.conversation import Conversation
 from spectre_jax.frontend.jobs import make_job
 from tests.support.chat_model import TEMPLATE
 from tests.support.checkpoints import EOS

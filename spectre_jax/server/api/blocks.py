@@ -8,8 +8,9 @@ from typing import ClassVar, Literal
 
 from spectre_jax.frontend.chat_parser import ChatParser
 from spectre_jax.frontend.generation import Generation
-from spectre_jax.server.chat_body import ChatBody
-from spectre_jax.server.exchange import Exchange, Json
+from spectre_jax.server.api.openai_bodies import ChatBody
+from spectre_jax.server.call import Exchange
+from spectre_jax.server.http.wire import Json
 from spectre_jax.server.service import Service
 
 Kind = Literal["reasoning", "text", "call"]

@@ -8,13 +8,13 @@ from fastapi.responses import Response
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.frontend.prompts import check_ids, naming_prompt
-from spectre_jax.server.anthropic_body import read_messages_body
-from spectre_jax.server.bodies import Body, JsonResponse, check_choices, load_conversation, split_batch
-from spectre_jax.server.chat_body import ChatBody
-from spectre_jax.server.exchange import Json
+from spectre_jax.server.api.anthropic import read_messages_body
+from spectre_jax.server.api.bodies import Body, check_choices, load_conversation, split_batch
+from spectre_jax.server.api.openai_bodies import ChatBody
+from spectre_jax.server.call import parse_off_loop
+from spectre_jax.server.http.wire import Json, JsonResponse
 from spectre_jax.server.options import MAX_TOKENIZED
 from spectre_jax.server.service import Service, service_of
-from spectre_jax.server.threads import parse_off_loop
 
 router = APIRouter()
 

@@ -1,7 +1,10 @@
-"""Prometheus metrics. After the prefix, a metric has SGLang's name where SGLang has one."""
+"""Prometheus metrics, and the log's line of statistics. Metrics take SGLang's names where it has them."""
 
+import collections
+import operator
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
@@ -155,3 +158,48 @@ def _drafters(status: Status) -> Iterator[Metric]:
         for state in State:
             breaker.add_metric([*address, state.value], state == drafter["breaker"])
     yield from (connected, requests, breaker, latency, late, refused)
+
+
+class Totals(NamedTuple):
+    """Since the start. A line reports the change in each."""
+
+    time: float
+    tokens: int
+    decoded_tokens: int
+    passes: int
+    lent_steps: int
+    rounds: collections.Counter[str]  # by mode
+
+    @classmethod
+    def of(cls, metrics: Metrics, status: Status) -> "Totals":
+        counts = (metrics.generated_tokens, metrics.decoded_tokens, metrics.passes, status["lending"]["steps"])
+        return cls(time.monotonic(), *counts, collections.Counter(status["rounds"]))
+
+
+def describe(status: Status, before: Totals, now: Totals) -> str:
+    gained = Totals._make(map(operator.sub, now, before))
+    fields = [
+        f"running {status['running']}",
+        f"queued {status['waiting']}",
+        f"KV {status['kv_tokens_used'] / status['kv_tokens']:.0%}",
+        f"{gained.tokens / gained.time:.1f} tokens/s",
+        f"accepted length {gained.decoded_tokens / gained.passes:.2f}" if gained.passes else "accepted length -",
+        f"mode {_modes(gained.rounds)}",
+        *(f"drafter {drafter['address']} {_state(drafter)}" for drafter in status["drafters"]),
+    ]
+    if targets := status["lending"]["targets"]:
+        fields.append(f"drafting for {targets} target(s) at {gained.lent_steps / gained.time:.1f} steps/s")
+    return ", ".join(fields)
+
+
+def _modes(rounds: collections.Counter[str]) -> str:
+    """The modes of the rounds that the line is about. The latest round's may be unlike all the others."""
+    if len(rounds) < 2:
+        return next(iter(rounds), "-")
+    return " + ".join(f"{mode} {count / rounds.total():.0%}" for mode, count in rounds.most_common())
+
+
+def _state(drafter: Status) -> str:
+    if not drafter["connected"]:
+        return "down"
+    return "up" if drafter["breaker"] == State.CLOSED else f"up, breaker {drafter['breaker']}"

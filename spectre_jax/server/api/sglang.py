@@ -12,7 +12,7 @@ from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import Logprob
 from spectre_jax.frontend.generation import Generation
 from spectre_jax.frontend.prompts import encode_prompt, naming_prompt
-from spectre_jax.server.bodies import (
+from spectre_jax.server.api.bodies import (
     UNLIMITED,
     Body,
     Many,
@@ -22,7 +22,8 @@ from spectre_jax.server.bodies import (
     check_choices,
     split_batch,
 )
-from spectre_jax.server.exchange import Exchange, Json
+from spectre_jax.server.call import Exchange
+from spectre_jax.server.http.wire import Json
 from spectre_jax.server.service import Service
 
 _LOGPROB_DEFAULTS = {"logprobs_mode": "scaled"}  # SGLang's values, which its trainers take as the sampling policy's

@@ -1,18 +1,14 @@
-"""JSON bodies, in and out, and what the request bodies of all the routes have in common."""
+"""What the request bodies of all the routes share: parsing, the sampling options, and limits."""
 
-import asyncio
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
-from fastapi import Request
-from fastapi.responses import JSONResponse
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import MAX_TOP_LOGPROBS, SamplingParams
 from spectre_jax.frontend.prompts import Prompt
-from spectre_jax.server.errors import HttpError
 from spectre_jax.server.options import MAX_LISTED_TOKENS, MAX_STOP_LENGTH, MAX_STOP_STRINGS, HttpOptions
 
 _T = TypeVar("_T")
@@ -20,33 +16,6 @@ Many = Annotated[list[_T], pydantic.Field(fail_fast=True)]  # One bad item is en
 TopCount = Annotated[int, pydantic.Field(ge=0, le=MAX_TOP_LOGPROBS)]
 RequestId = Annotated[str, pydantic.Field(min_length=1, max_length=256)]
 UNLIMITED = 2**31 - 1  # new tokens: the context's end comes first
-
-
-class JsonResponse(JSONResponse):
-    def render(self, content: Any) -> bytes:
-        # Escaped to ASCII: an answer may quote the request, which JSON allows to hold half a surrogate pair.
-        return json.dumps(content).encode()
-
-
-async def read_body(http: Request, options: HttpOptions, on_growth: Callable[[int], None] = lambda _: None) -> bytes:
-    """`on_growth` hears the size so far, and may raise."""
-    limit = options.max_body_bytes
-    too_large = f"the body is larger than the limit of {limit} bytes"
-    if int(http.headers.get("content-length", 0)) > limit:
-        raise HttpError(413, too_large)
-    body = bytearray()
-    try:
-        async with asyncio.timeout(options.client_timeout) as stall:
-            async for chunk in http.stream():  # A chunked body doesn't say how long it is.
-                body += chunk
-                if len(body) > limit:
-                    raise HttpError(413, too_large)
-                on_growth(len(body))
-                stall.reschedule(asyncio.get_running_loop().time() + options.client_timeout)
-    except TimeoutError:
-        stalled = f"no more of the body came for {options.client_timeout:g} seconds"
-        raise HttpError(408, stalled, {"Connection": "close"}) from None
-    return bytes(body)
 
 
 def load_json(data: bytes) -> Any:

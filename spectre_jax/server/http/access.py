@@ -1,22 +1,28 @@
-"""Who may use a route. docs/http.md gives the rules."""
+"""Decides who may use a route, and logs who did. docs/http.md gives the rules."""
 
 import hmac
 import ipaddress
+import logging
 import socket
+import time
 from collections.abc import Collection
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from starlette.datastructures import Headers
-from starlette.types import Scope
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from spectre_jax.server.errors import HttpError
+from spectre_jax.server.http.errors import HttpError
 from spectre_jax.server.options import HttpOptions
+
+logger = logging.getLogger(__name__)
 
 PROBES = {"/health", "/health_generate", "/metrics"}  # Probes and scrapers have no key.
 _ADMIN_ROUTES = {"/update_weights_from_disk", "/start_profile", "/stop_profile"}  # They change weights or write files.
 _CONTROL_ROUTES = _ADMIN_ROUTES | {"/flush_cache", "/abort_request"}
 _PROXY_HEADERS = ("forwarded", "via", "x-real-ip", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto")
 _MACHINE_NAME = socket.gethostname().lower()
+
+_POLLED = PROBES | {"/get_load"}
 
 
 def check_access(scope: Scope, options: HttpOptions) -> None:
@@ -122,3 +128,26 @@ def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
 def _is_loopback(host: str) -> bool:
     address = _ip_address(host)
     return address is not None and address.is_loopback
+
+
+def with_access_log(app: ASGIApp) -> ASGIApp:
+    """A line for each request when it ends. It has no query and no body, where users' text and keys could be."""
+
+    async def logged(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in _POLLED:
+            return await app(scope, receive, send)
+        start, status = time.monotonic(), "-"
+
+        async def watched(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await app(scope, receive, watched)
+        finally:
+            host, _ = scope["client"] or ("-", 0)
+            path = quote(scope["path"][:200])
+            logger.info("%s %s %s %s %.3f s", host, scope["method"], path, status, time.monotonic() - start)
+
+    return logged

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spectre_jax import SpectreError
-from spectre_jax.frontend.chat import encode_chat
-from spectre_jax.frontend.conversation import Conversation
+from spectre_jax.frontend.chat import Conversation, encode_chat
 from spectre_jax.frontend.text_stream import TextStream
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
