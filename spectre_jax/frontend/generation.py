@@ -203,9 +203,7 @@ def run_jobs(client: EngineClient, jobs: Sequence[Job]) -> Generator[Generation,
         submission.close()
 
 
-def stream(
-    deployment: ServedModel, prompts: Iterable[tuple[Prompt, SamplingParams]]
-) -> Generator[Generation, None, None]:
+def stream(served: ServedModel, prompts: Iterable[tuple[Prompt, SamplingParams]]) -> Generator[Generation, None, None]:
     """`run_jobs`, for one sample of each plain prompt."""
-    jobs = [make_job(deployment, encode_prompt(deployment, prompt), params) for prompt, params in prompts]
-    yield from run_jobs(deployment.client, jobs)
+    jobs = [make_job(served, encode_prompt(served, prompt), params) for prompt, params in prompts]
+    yield from run_jobs(served.client, jobs)

@@ -14,7 +14,7 @@ from spectre_jax.frontend.chat_parser import ChatFormat
 from spectre_jax.frontend.prompts import check_ids
 from spectre_jax.frontend.text_stream import END_THINK, THINK, TextStream
 from spectre_jax.frontend.tool_calls import CALL, END_CALL
-from spectre_jax.grammar.matcher import check_grammar, needs_trial
+from spectre_jax.grammar.matcher import check_grammar, is_new_grammar
 from spectre_jax.grammar.source import CallSyntax, Marker
 from spectre_jax.weights.tokenizer import Tokenizer
 
@@ -28,16 +28,16 @@ class Job(NamedTuple):
 
 
 def make_job(
-    deployment: ServedModel,
+    served: ServedModel,
     tokens: list[int],
     params: SamplingParams,
     chat: ChatFormat | None = None,
     abandoned: Callable[[], bool] = lambda: False,
 ) -> Job:
     """`tokens` are from `encode_prompt`. A new grammar takes a while, which is cut short once it is `abandoned`."""
-    config, tokenizer, chat = deployment.scheduler_config, deployment.tokenizer, chat or _PLAIN_TEXT
+    config, tokenizer, chat = served.scheduler_config, served.tokenizer, chat or _PLAIN_TEXT
     check_ids((*params.stop_token_ids, *params.logit_bias, *params.token_ids_logprob), config.vocab_size)
-    stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else deployment.checkpoint.eos_ids)
+    stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else served.checkpoint.eos_ids)
     seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
     source = after = None
     if params.constraint and not stop_ids:
@@ -55,10 +55,10 @@ def make_job(
     return Job(request, _text_stream(tokenizer, tokens, params, chat))
 
 
-def tries_grammar(params: SamplingParams, chat: ChatFormat | None) -> bool:
+def needs_dry_run(params: SamplingParams, chat: ChatFormat | None) -> bool:
     """Whether `make_job` will wait for a new grammar to be tried."""
     parts = (params.constraint, _call_constraint(params, chat or _PLAIN_TEXT))
-    return any(needs_trial(part, tenant_of(params)) for part in parts if part)
+    return any(is_new_grammar(part, tenant_of(params)) for part in parts if part)
 
 
 def _grammar(

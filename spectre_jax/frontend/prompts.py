@@ -11,9 +11,9 @@ Prompt = str | Sequence[int]
 _CUT_SLACK = 64  # more tokens than cutting a text in mid-word can add
 
 
-def encode_prompt(deployment: ServedModel, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+def encode_prompt(served: ServedModel, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
     """The checked token ids of a prompt that fits."""
-    tokenizer, config = deployment.tokenizer, deployment.scheduler_config
+    tokenizer, config = served.tokenizer, served.scheduler_config
     if not isinstance(prompt, str | Sequence):
         raise InputError(f"a prompt is a string or a list of token ids, not {type(prompt).__name__}")
     # Megabytes take seconds to tokenise, and the start of such a text is enough to refuse it.

@@ -54,7 +54,7 @@ class Memo(Generic[_T]):
             return result
 
 
-_trials = Memo[Trial](256)
+_dry_runs = Memo[Trial](256)
 
 
 @dataclasses.dataclass
@@ -85,18 +85,18 @@ def check_grammar(
     """
 
     def tried(part: Constraint) -> str:
-        trial = _trials.get((tenant, part), lambda: try_grammar(part, abandoned))
-        if trial.error:
-            raise InputError(trial.error)
-        return trial.source
+        result = _dry_runs.get((tenant, part), lambda: try_grammar(part, abandoned))
+        if result.error:
+            raise InputError(result.error)
+        return result.source
 
     answer = tried(constraint) if constraint else None
     return framed(answer, after_thinking=after_thinking, calls=calls, call=tried(calls.inside) if calls else "")
 
 
-def needs_trial(constraint: Constraint, tenant: bytes) -> bool:
+def is_new_grammar(constraint: Constraint, tenant: bytes) -> bool:
     """Whether `check_grammar` would take a while."""
-    return (tenant, constraint) not in _trials
+    return (tenant, constraint) not in _dry_runs
 
 
 class Grammars:

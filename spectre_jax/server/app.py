@@ -40,7 +40,7 @@ def create_app(service: Service) -> ASGIApp:
 
     def explain(scope: Scope, error: SpectreError) -> Response:
         status = status_of(error)
-        is_waiting_for_start = status == 503 and scope["method"] == "GET" and not service.deployment
+        is_waiting_for_start = status == 503 and scope["method"] == "GET" and not service.served
         if not is_waiting_for_start:
             service.metrics.refused(status)
         body = anthropic_error_body(error) if scope["path"].startswith("/v1/messages") else error_body(error)

@@ -17,7 +17,7 @@ from spectre_jax.engine.ipc.client import EngineClient, ServedModel
 from spectre_jax.engine.ipc.messages import Ping
 from spectre_jax.frontend.chat_parser import ChatFormat
 from spectre_jax.frontend.generation import Generation, Submission
-from spectre_jax.frontend.jobs import make_job, tries_grammar
+from spectre_jax.frontend.jobs import make_job, needs_dry_run
 from spectre_jax.frontend.prompts import naming_prompt
 from spectre_jax.server.http.errors import error_body
 from spectre_jax.server.http.metrics import Metrics
@@ -43,8 +43,8 @@ async def parse_off_loop(body: bytes, work: Callable[[], _T]) -> _T:
         raise InputError("the body is nested too deeply") from None
 
 
-async def submit_off_loop(work: Callable[[], _T], *, tries_grammar: bool) -> _T:
-    return await asyncio.get_running_loop().run_in_executor(_grammars if tries_grammar else None, work)
+async def submit_off_loop(work: Callable[[], _T], *, needs_dry_run: bool) -> _T:
+    return await asyncio.get_running_loop().run_in_executor(_grammars if needs_dry_run else None, work)
 
 
 class Name(NamedTuple):
@@ -114,11 +114,11 @@ class Call:
         self._on_load(count - self.load)
         self.load = count
 
-    async def submit(self, deployment: ServedModel, exchange: Exchange) -> list[Generation]:
+    async def submit(self, served: ServedModel, exchange: Exchange) -> list[Generation]:
         self._exchange = exchange
         self.take_places(exchange.size)
-        is_slow = any(tries_grammar(params, exchange.chat) for _, params in exchange.prompts)
-        self._submission = await submit_off_loop(lambda: self._submit(deployment, exchange), tries_grammar=is_slow)
+        is_slow = any(needs_dry_run(params, exchange.chat) for _, params in exchange.prompts)
+        self._submission = await submit_off_loop(lambda: self._submit(served, exchange), needs_dry_run=is_slow)
         if self.client_left:
             self.abort()
         return self._submission.generations
@@ -205,14 +205,14 @@ class Call:
         is_costly = self._exchange.is_cumulative and len(generation.output_ids) > _CHEAP_TOKENS
         return len(self._queue) >= unfinished * (1 if is_costly else _BEHIND)
 
-    def _submit(self, deployment: ServedModel, exchange: Exchange) -> Submission:
+    def _submit(self, served: ServedModel, exchange: Exchange) -> Submission:
         """All the generations or, if one is refused, none."""
         jobs = []
         for index, (tokens, params) in enumerate(exchange.prompts):
             with naming_prompt(index, len(exchange.prompts)):
                 for sample in params.samples():
-                    jobs.append(make_job(deployment, tokens, sample, exchange.chat, lambda: self.client_left))
-        return Submission(deployment.client, jobs, self._deliver, self._loop)
+                    jobs.append(make_job(served, tokens, sample, exchange.chat, lambda: self.client_left))
+        return Submission(served.client, jobs, self._deliver, self._loop)
 
     def _absorb(self, submission: Submission, event: _Event) -> Generation | None:
         if isinstance(event, SpectreError):

@@ -84,7 +84,7 @@ class _Child:
         try:
             for message in self._messages:
                 if isinstance(message, Loaded):
-                    self._service.deployment = _RemoteModel(message, self._client)
+                    self._service.served = _RemoteModel(message, self._client)
                     gc.freeze()  # A full collection would otherwise walk every import, while all streams wait.
                     self._channel.send(Serving())
                     threading.Thread(target=log_statistics, args=(self._service,), daemon=True).start()

@@ -86,11 +86,11 @@ class ResponseStore:
 
 class Service:
     def __init__(
-        self, options: HttpOptions, deployment: ServedModel | None = None, *, engine_pid: int | None = None
+        self, options: HttpOptions, served: ServedModel | None = None, *, engine_pid: int | None = None
     ) -> None:
         """`engine_pid` is for an engine in another process."""
         self.options = options
-        self.deployment = deployment  # None until the engine is warm
+        self.served = served  # None until the engine is warm
         self.chat_template = read_template(options.chat_template) if options.chat_template else None
         self.model_path: str | None = None  # of the latest weight update
         self.stored_responses = ResponseStore()
@@ -106,17 +106,17 @@ class Service:
         return self.options.served_model_name or self.loaded().checkpoint.name
 
     def loaded(self) -> ServedModel:
-        if self.deployment is None:
+        if self.served is None:
             raise SpectreError("the model is still loading")
-        return self.deployment
+        return self.served
 
     def ready(self) -> ServedModel:
         """The deployment, if it takes new requests."""
-        deployment = self.loaded()
-        deployment.client.check()
+        served = self.loaded()
+        served.client.check()
         if self._draining:
             raise SpectreError("the server is shutting down")
-        return deployment
+        return served
 
     async def ask(self, command: Command) -> Any:
         return await asyncio.wrap_future(self.loaded().client.ask(command))

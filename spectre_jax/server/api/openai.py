@@ -110,7 +110,7 @@ class _CompletionBody(OpenAIBody):
 
 class Completions(OpenAIExchange):
     def __init__(self, data: bytes, service: Service) -> None:
-        deployment, body = service.loaded(), _CompletionBody.parse(data)
+        served, body = service.loaded(), _CompletionBody.parse(data)
         super().__init__(body, service, "cmpl", "text_completion")
         if body.best_of not in (1, body.n):
             raise InputError("best_of is not supported, unless it equals n")
@@ -124,10 +124,10 @@ class Completions(OpenAIExchange):
             json_schema=body.content_schema(),
         )
 
-        self.prompts, choices, tokenizer = [], [], deployment.tokenizer
+        self.prompts, choices, tokenizer = [], [], served.tokenizer
         for index, prompt in enumerate(prompts):
             with naming_prompt(index, len(prompts)):
-                tokens = encode_prompt(deployment, prompt)
+                tokens = encode_prompt(served, prompt)
             self.prompts.append((tokens, params))
             echo = prompt if body.echo else ""
             if not isinstance(echo, str):

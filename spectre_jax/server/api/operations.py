@@ -50,10 +50,10 @@ async def health(http: Request) -> Response:
 async def health_generate(http: Request) -> Response:
     """Any request's pass will do, a prefill's too, since on a busy server the probe may wait in the queue."""
     service, answered = service_of(http), asyncio.Event()
-    deployment = service.ready()
+    served = service.ready()
     before, deadline = (await service.status())["passes"], time.monotonic() + PROBE_SECONDS
-    job = make_job(deployment, [0], SamplingParams(max_new_tokens=1))
-    probe = Submission(deployment.client, [job], lambda *_: answered.set(), asyncio.get_running_loop())
+    job = make_job(served, [0], SamplingParams(max_new_tokens=1))
+    probe = Submission(served.client, [job], lambda *_: answered.set(), asyncio.get_running_loop())
     try:
         while not answered.is_set() and (await service.status())["passes"] == before:
             if time.monotonic() > deadline:
@@ -85,14 +85,14 @@ async def model(http: Request, name: str) -> Response:
 
 
 def _model_card(service: Service) -> Json:
-    deployment = service.loaded()  # Benchmarks poll this route to learn that the server is up.
+    served = service.loaded()  # Benchmarks poll this route to learn that the server is up.
     return {
         "id": service.model_name,
         "object": "model",
         "created": service.started,
         "owned_by": "spectre-jax",
-        "root": deployment.checkpoint.name,
-        "max_model_len": deployment.scheduler_config.context_length,
+        "root": served.checkpoint.name,
+        "max_model_len": served.scheduler_config.context_length,
     }
 
 
@@ -117,19 +117,19 @@ async def model_info(http: Request) -> Response:
 @router.get("/get_server_info")
 async def server_info(http: Request) -> Response:
     service = service_of(http)
-    deployment = service.loaded()
-    config = deployment.scheduler_config
+    served = service.loaded()
+    config = served.scheduler_config
     state = await service.status()
-    if deployment.options.speculates and service.metrics.accept_length:
+    if served.options.speculates and service.metrics.accept_length:
         state["avg_spec_accept_length"] = service.metrics.accept_length
     return JsonResponse(
         {
-            **deployment.options.public(),
+            **served.options.public(),
             **service.options.public(),
-            **deployment.hardware._asdict(),
-            "model_path": service.model_path or deployment.checkpoint.name,
+            **served.hardware._asdict(),
+            "model_path": service.model_path or served.checkpoint.name,
             "weight_version": state["weight_version"],
-            "tokenizer_path": deployment.checkpoint.name,
+            "tokenizer_path": served.checkpoint.name,
             "served_model_name": service.model_name,
             # As chosen at start-up, where the options leave them open.
             "context_length": config.context_length,
@@ -266,6 +266,6 @@ async def start_profile(http: Request) -> Response:
 @router.api_route("/stop_profile", methods=["GET", "POST"])
 async def stop_profile(http: Request) -> Response:
     service = service_of(http)
-    if not service.deployment:
+    if not service.served:
         raise InputError("no profile is being taken: the model is still loading")
     return PlainTextResponse(f"The profile is in {await service.ask(StopProfile())}\n")

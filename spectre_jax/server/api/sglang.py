@@ -71,7 +71,7 @@ class Generate(Exchange):
 
     def __init__(self, data: bytes, service: Service) -> None:
         self._arrival = time.monotonic()
-        deployment, body = service.loaded(), _GenerateBody.parse(data)
+        served, body = service.loaded(), _GenerateBody.parse(data)
         if (body.text is None) == (body.input_ids is None):
             raise InputError("give either text or input_ids")
         if body.text is not None:
@@ -115,14 +115,14 @@ class Generate(Exchange):
                         "token_ids_logprob": ids,
                     }
                 params = sampling.params(service.options, _LOGPROB_DEFAULTS if wanted else {}, cache_salt=salt, **own)
-                self.prompts.append((encode_prompt(deployment, prompts[index]), params))
+                self.prompts.append((encode_prompt(served, prompts[index]), params))
             rid = rids[index]
             self._ids += [(rid, f"{rid}_{i}" if params.n > 1 else rid) for i in range(params.n)]
 
         self.stream = body.stream
         self._listed = batched or self.size > 1
-        self._speculates = deployment.options.speculates
-        self._tokenizer = deployment.tokenizer if body.return_text_in_logprobs else None
+        self._speculates = served.options.speculates
+        self._tokenizer = served.tokenizer if body.return_text_in_logprobs else None
 
     def answer(self, generations: Sequence[Generation]) -> Json | list[Json]:
         answers = [self._render(generation) for generation in generations]

@@ -58,28 +58,28 @@ async def _answer(http: Request, work: Callable[[bytes, Service], Json]) -> Resp
 
 
 def _tokenize(data: bytes, service: Service) -> Json:
-    deployment, parsed = service.loaded(), load_conversation(data, service.options)
-    limit = {"max_model_len": deployment.scheduler_config.context_length}
+    served, parsed = service.loaded(), load_conversation(data, service.options)
+    limit = {"max_model_len": served.scheduler_config.context_length}
     if isinstance(parsed, dict) and parsed.get("messages"):
         tokens = _encode_chat(ChatBody.read(parsed), service)
         return {"tokens": tokens, "count": len(tokens), **limit}
     body = _TokenizeBody.read(parsed)
     texts, batched = split_batch("prompt", body.prompt, (str,), "a string")
     _check_size(texts, "characters", service)
-    each = [deployment.tokenizer.encode(str(text), add_special_tokens=body.add_special_tokens) for text in texts]
+    each = [served.tokenizer.encode(str(text), add_special_tokens=body.add_special_tokens) for text in texts]
     counts = [len(tokens) for tokens in each]
     return {"tokens": each if batched else each[0], "count": counts if batched else counts[0], **limit}
 
 
 def _detokenize(data: bytes, service: Service) -> Json:
-    deployment, body = service.loaded(), _DetokenizeBody.parse(data)
+    served, body = service.loaded(), _DetokenizeBody.parse(data)
     batched = bool(body.tokens) and all(isinstance(tokens, list) for tokens in body.tokens)
     each, texts = body.tokens if batched else [body.tokens], []
     _check_size(each, "tokens", service)
     for index, tokens in enumerate(each):
         with naming_prompt(index, len(each)):
-            check_ids(tokens, max(deployment.tokenizer.vocab_size, deployment.scheduler_config.vocab_size))
-        texts.append(deployment.tokenizer.decode(tokens, skip_special_tokens=body.skip_special_tokens))
+            check_ids(tokens, max(served.tokenizer.vocab_size, served.scheduler_config.vocab_size))
+        texts.append(served.tokenizer.decode(tokens, skip_special_tokens=body.skip_special_tokens))
     return {"text": texts if batched else texts[0]}
 
 

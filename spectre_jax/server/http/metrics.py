@@ -167,7 +167,7 @@ class Totals(NamedTuple):
     tokens: int
     decoded_tokens: int
     passes: int
-    lent_steps: int
+    drafting_steps: int
     rounds: collections.Counter[str]  # by mode
 
     @classmethod
@@ -188,7 +188,7 @@ def describe(status: Status, before: Totals, now: Totals) -> str:
         *(f"drafter {drafter['address']} {_state(drafter)}" for drafter in status["drafters"]),
     ]
     if targets := status["lending"]["targets"]:
-        fields.append(f"drafting for {targets} target(s) at {gained.lent_steps / gained.time:.1f} steps/s")
+        fields.append(f"drafting for {targets} target(s) at {gained.drafting_steps / gained.time:.1f} steps/s")
     return ", ".join(fields)
 
 

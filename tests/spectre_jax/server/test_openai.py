@@ -210,7 +210,7 @@ def test_answer_follows_the_schema_after_any_thinking(chat_client, thinks):
 
 
 def test_json_object_gives_an_object(client):
-    closing = {client.service.deployment.tokenizer.encode("}")[0]: 50}
+    closing = {client.service.served.tokenizer.encode("}")[0]: 50}
     answer = client.chat(response_format={"type": "json_object"}, temperature=0, logit_bias=closing)
     assert json.loads(answer.choices[0].message.content) == {}
 

@@ -92,7 +92,7 @@ BRIEF = dict(input_ids=PROMPTS[1], sampling_params=dict(temperature=0, max_new_t
 def test_abort_all_requests_waits_for_good_weights_and_lets_nothing_slip_in(
     client, target_model, draft_model, monkeypatch, tmp_path
 ):
-    deployment, staging, staged = client.service.deployment, threading.Event(), threading.Event()
+    deployment, staging, staged = client.service.served, threading.Event(), threading.Event()
     gate, engine, stage_weights = Gate(deployment, monkeypatch), deployment.loop.engine, weight_updates.stage_weights
 
     def stage_slowly(*args):
@@ -128,7 +128,7 @@ def test_abort_all_requests_waits_for_good_weights_and_lets_nothing_slip_in(
 
 
 def test_update_whose_sender_leaves_is_cancelled_and_holds_nobody(client, target_model, draft_model, monkeypatch):
-    deployment = client.service.deployment
+    deployment = client.service.served
     gate, engine = Gate(deployment, monkeypatch), deployment.loop.engine
 
     def step_until(condition):

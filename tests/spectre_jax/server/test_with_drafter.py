@@ -88,7 +88,7 @@ def test_three_turn_chat_reuses_the_same_prefixes(drafted, client, chatty):
             turns.append(answer.model_dump(include={"choices", "usage"}))
         return turns
 
-    stats = drafted.service.deployment.loop.engine.stats
+    stats = drafted.service.served.loop.engine.stats
     accepted_before = stats.accepted
     turns = converse(drafted)
     assert stats.accepted > accepted_before
@@ -96,11 +96,11 @@ def test_three_turn_chat_reuses_the_same_prefixes(drafted, client, chatty):
     usages = [turn["usage"] for turn in turns]
     for earlier, later in itertools.pairwise(usages):
         assert later["prompt_tokens_details"]["cached_tokens"] >= earlier["prompt_tokens"] // 16 * 16 > 0
-    assert_every_page_free(drafted.service.deployment, chatty)
+    assert_every_page_free(drafted.service.served, chatty)
 
 
 def test_speculation_figures_agree_with_each_other_and_the_metrics(drafted):
-    with serving(drafted.service.deployment) as client:
+    with serving(drafted.service.served) as client:
         meta = client.generate(input_ids=prompt(9), sampling_params=SAMPLED | {"max_new_tokens": 13})["meta_info"]
         passes, accepted, histogram = (meta[f"spec_{n}"] for n in ("verify_ct", "accept_token_num", "accept_histogram"))
         assert 1 + passes + accepted == meta["completion_tokens"] == 13
@@ -127,7 +127,7 @@ def test_metrics_count_each_sources_tokens(drafted):
 
     before = counts()
     meta = drafted.generate(input_ids=prompt(11), sampling_params=SAMPLED | {"frequency_penalty": -2})["meta_info"]
-    assert_every_page_free(drafted.service.deployment)
+    assert_every_page_free(drafted.service.served)
     gained = [after - earlier for after, earlier in zip(counts(), before, strict=True)]
     assert gained == [meta["spec_draft_token_num"], meta["spec_accept_token_num"]]
     assert gained[0] > gained[1] > 0
@@ -136,7 +136,7 @@ def test_metrics_count_each_sources_tokens(drafted):
 
 
 def test_metrics_count_rounds_without_a_draft(drafted, monkeypatch):
-    loop = drafted.service.deployment.loop
+    loop = drafted.service.served.loop
     status = dataclasses.replace(loop.status(), undrafted=7)
     monkeypatch.setattr(loop, "status", lambda: status)
     assert drafted.metric("spec_undrafted_total") == 7
