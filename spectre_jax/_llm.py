@@ -18,7 +18,7 @@ from spectre_jax.engine.ipc.messages import CancelUpdate, UpdateWeights
 from spectre_jax.frontend.chat import Conversation, Messages
 from spectre_jax.frontend.chat_parser import ChatFormat, ChatParser
 from spectre_jax.frontend.generation import Generation, run_jobs
-from spectre_jax.frontend.jobs import Job, make_job
+from spectre_jax.frontend.jobs import PreparedPrompt, make_jobs, prepare_chat
 from spectre_jax.frontend.prompts import Prompt, encode_prompt, naming_prompt
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -54,12 +54,11 @@ class LLM:
         given = _as_lists(prompts)
         single = not isinstance(given, list) or (given and isinstance(given[0], numbers.Integral))
         batch = [given] if single else given
-        jobs: list[Job] = []
+        prepared = []
         for index, own in enumerate(_for_each(params, len(batch))):
             with naming_prompt(index, len(batch)):
-                tokens = encode_prompt(self._deployment, _as_lists(batch[index]))
-                jobs += [make_job(self._deployment, tokens, sample) for sample in own.samples()]
-        return [generation.completion() for generation in self._finish(jobs)]
+                prepared.append(PreparedPrompt(encode_prompt(self._deployment, _as_lists(batch[index])), own))
+        return [generation.completion() for generation in self._finish(prepared)]
 
     def chat(
         self,
@@ -73,13 +72,12 @@ class LLM:
     ) -> list[Completion]:
         """Answers each conversation, a list of `{"role": ..., "content": ...}`, through the chat template.
 
-        `chat_template_kwargs` are the template's own variables, such as Qwen3's `enable_thinking`. `tools` are in
-        OpenAI's chat format. `chat_template` is Jinja text that takes the place of the model's.
+        `chat_template_kwargs` are the template's own variables, such as Qwen3's `enable_thinking`. Messages and
+        `tools` are in OpenAI's chat format. `chat_template` is Jinja text that takes the place of the model's.
         """
         single = len(conversations) and isinstance(conversations[0], Mapping)
         batch: list[Any] = [conversations] if single else list(conversations)
-        jobs: list[Job] = []
-        formats: list[ChatFormat] = []
+        prepared = []
         for index, own in enumerate(_for_each(params, len(batch))):
             conversation = Conversation(
                 messages=batch[index],
@@ -89,11 +87,9 @@ class LLM:
                 template=chat_template,
             )
             with naming_prompt(index, len(batch)):
-                text, expected = conversation.render(self._deployment.tokenizer, constrained=bool(own.constraint))
-                tokens = encode_prompt(self._deployment, text, add_special_tokens=False)
-                jobs += [make_job(self._deployment, tokens, sample, expected) for sample in own.samples()]
-            formats += [expected] * own.n
-        return list(map(_with_parts, self._finish(jobs), formats))
+                prepared.append(prepare_chat(self._deployment, conversation, own))
+        formats = [prompt.chat for prompt in prepared for _ in range(prompt.params.n)]
+        return list(map(_with_parts, self._finish(prepared), formats))
 
     def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any], version: str | None = None) -> str:
         """Serves new weights of the same model, and returns their version: by default "1", then "2" and so on.
@@ -121,13 +117,14 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _finish(self, jobs: list[Job]) -> list[Generation]:
+    def _finish(self, prompts: list[PreparedPrompt]) -> list[Generation]:
+        jobs = make_jobs(self._deployment, prompts)
         finished = {each.index: each for each in run_jobs(self._deployment.client, jobs) if each.finish_reason}
         return [finished[index] for index in range(len(jobs))]
 
 
 def _as_lists(given: Any) -> Any:
-    """Arrays of NumPy, JAX and torch all have `tolist`."""
+    """Turns a collection, or an array of NumPy, JAX or torch, into a list. Anything else is returned as it is."""
     if hasattr(given, "tolist"):
         return given.tolist()
     return list(given) if isinstance(given, Collection) and not isinstance(given, str) else given

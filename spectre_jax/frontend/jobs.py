@@ -1,8 +1,8 @@
-"""Makes a request for the engine, and the text stream that its output goes through."""
+"""Turns prompts into jobs. A job is a request for the engine, and the text stream that its output goes through."""
 
 import itertools
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from spectre_jax.core.errors import InputError
@@ -10,8 +10,9 @@ from spectre_jax.core.params import Constraint, SamplingParams, tenant_of
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.engine.ipc.client import ServedModel
 from spectre_jax.engine.ipc.messages import NewRequest
+from spectre_jax.frontend.chat import Conversation
 from spectre_jax.frontend.chat_parser import ChatFormat
-from spectre_jax.frontend.prompts import check_ids
+from spectre_jax.frontend.prompts import check_ids, encode_prompt, naming_prompt
 from spectre_jax.frontend.text_stream import END_THINK, THINK, TextStream
 from spectre_jax.frontend.tool_calls import CALL, END_CALL
 from spectre_jax.grammar.matcher import check_grammar, is_new_grammar
@@ -22,20 +23,49 @@ _PLAIN_TEXT = ChatFormat(continues=True)
 _request_ids = itertools.count(1)
 
 
+class PreparedPrompt(NamedTuple):
+    """A prompt that has been tokenised and checked. It becomes one job for each of its `n` samples."""
+
+    tokens: list[int]
+    params: SamplingParams
+    chat: ChatFormat = _PLAIN_TEXT
+
+    @property
+    def needs_dry_run(self) -> bool:
+        """Tells whether making its jobs will wait for the dry run of a new grammar."""
+        parts = (self.params.constraint, _call_constraint(self.params, self.chat))
+        return any(is_new_grammar(part, tenant_of(self.params)) for part in parts if part)
+
+
 class Job(NamedTuple):
     request: NewRequest
     stream: TextStream
+
+
+def prepare_chat(served: ServedModel, conversation: Conversation, params: SamplingParams) -> PreparedPrompt:
+    text, chat = conversation.render(served.tokenizer, constrained=bool(params.constraint))
+    return PreparedPrompt(encode_prompt(served, text, add_special_tokens=False), params, chat)
+
+
+def make_jobs(
+    served: ServedModel, prompts: Sequence[PreparedPrompt], abandoned: Callable[[], bool] = lambda: False
+) -> list[Job]:
+    """Makes a job for each sample of each prompt. A grammar's dry run is cut short once `abandoned` returns true."""
+    jobs = []
+    for index, (tokens, params, chat) in enumerate(prompts):
+        with naming_prompt(index, len(prompts)):
+            jobs += [make_job(served, tokens, sample, chat, abandoned) for sample in params.samples()]
+    return jobs
 
 
 def make_job(
     served: ServedModel,
     tokens: list[int],
     params: SamplingParams,
-    chat: ChatFormat | None = None,
+    chat: ChatFormat = _PLAIN_TEXT,
     abandoned: Callable[[], bool] = lambda: False,
 ) -> Job:
-    """`tokens` are from `encode_prompt`. A new grammar takes a while, which is cut short once it is `abandoned`."""
-    config, tokenizer, chat = served.scheduler_config, served.tokenizer, chat or _PLAIN_TEXT
+    config, tokenizer = served.scheduler_config, served.tokenizer
     check_ids((*params.stop_token_ids, *params.logit_bias, *params.token_ids_logprob), config.vocab_size)
     stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else served.checkpoint.eos_ids)
     seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
@@ -55,16 +85,10 @@ def make_job(
     return Job(request, _text_stream(tokenizer, tokens, params, chat))
 
 
-def needs_dry_run(params: SamplingParams, chat: ChatFormat | None) -> bool:
-    """Whether `make_job` will wait for a new grammar to be tried."""
-    parts = (params.constraint, _call_constraint(params, chat or _PLAIN_TEXT))
-    return any(is_new_grammar(part, tenant_of(params)) for part in parts if part)
-
-
 def _grammar(
     tokenizer: Tokenizer, params: SamplingParams, chat: ChatFormat, abandoned: Callable[[], bool]
 ) -> tuple[str, int | None]:
-    """Its source, and the token until which the output is free of it."""
+    """Returns the grammar's source, and the token that ends the thinking if the grammar starts only there."""
     after = calls = None
     if chat.thinking == "begun" and (after := tokenizer.token_id(END_THINK)) is None:
         kind = params.constraint.kind if params.constraint else "a strict tool"
@@ -79,7 +103,7 @@ def _grammar(
 
 
 def _call_constraint(params: SamplingParams, chat: ChatFormat) -> Constraint | None:
-    """For the calls that the model may choose to make. Forced ones are in the schema of `params`."""
+    """Returns the constraint on calls that the model chooses to make. Forced calls are in the schema of `params`."""
     if chat.offer.tools and not chat.forced and (params.constraint or chat.offer.strict):
         return chat.offer.constraint
     return None

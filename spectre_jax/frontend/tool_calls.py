@@ -13,10 +13,11 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from spectre_jax.core.completion import ToolCall
+from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import Constraint
 from spectre_jax.grammar.source import call_constraint
 from spectre_jax.grammar.tool_calls import FUNCTION, NULLS, Tools, bare_string, calls_schema
@@ -171,6 +172,18 @@ class Ending(NamedTuple):
 
 
 _TEXT = Block(1)  # The opener begins no call.
+
+
+def check_function(function: Any) -> Any:
+    """Returns a tool's `function` unchanged, or raises `InputError` if it is malformed."""
+    match function:
+        case {"name": str()} if isinstance(function.get("parameters") or {}, Mapping):
+            return function
+    raise InputError('a tool is {"type": "function", "function": {"name": ..., "parameters": a JSON schema}}')
+
+
+def schemas_by_name(functions: Iterable[Mapping[str, Any]]) -> Tools:
+    return {function["name"]: function.get("parameters") or {} for function in functions}
 
 
 def find_block(text: str, offer: Offer, ending: Ending, searched: int = 0) -> Block | None:

@@ -131,7 +131,7 @@ async def _answer(call: Call, exchange: Exchange, generations: Sequence[Generati
 
 async def _stream(call: Call, exchange: Exchange, generations: Sequence[Generation], send: Send) -> None:
     stream = EventStream(send, named=exchange.names_events)
-    has_logprobs = any(params.logprobs is not None for _, params in exchange.prompts)
+    has_logprobs = any(prompt.params.logprobs is not None for prompt in exchange.prompts)
     await stream.open()
     try:
         while call.load and not call.client_left:

@@ -15,10 +15,8 @@ from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import EngineOutput
 from spectre_jax.engine.ipc.client import EngineClient, ServedModel
 from spectre_jax.engine.ipc.messages import Ping
-from spectre_jax.frontend.chat_parser import ChatFormat
 from spectre_jax.frontend.generation import Generation, Submission
-from spectre_jax.frontend.jobs import make_job, needs_dry_run
-from spectre_jax.frontend.prompts import naming_prompt
+from spectre_jax.frontend.jobs import PreparedPrompt, make_jobs
 from spectre_jax.server.http.errors import error_body
 from spectre_jax.server.http.metrics import Metrics
 from spectre_jax.server.http.wire import Json
@@ -43,10 +41,6 @@ async def parse_off_loop(body: bytes, work: Callable[[], _T]) -> _T:
         raise InputError("the body is nested too deeply") from None
 
 
-async def submit_off_loop(work: Callable[[], _T], *, needs_dry_run: bool) -> _T:
-    return await asyncio.get_running_loop().run_in_executor(_grammars if needs_dry_run else None, work)
-
-
 class Name(NamedTuple):
     """What `/abort_request` was given."""
 
@@ -65,12 +59,11 @@ class Exchange(abc.ABC):
     id: str
     rid: str | None = None  # the client's own name for it, which may also be its `id`
     stream: bool
-    prompts: list[tuple[list[int], SamplingParams]]
-    chat: ChatFormat | None = None
+    prompts: list[PreparedPrompt]
 
     @functools.cached_property
     def size(self) -> int:
-        return sum(params.n for _, params in self.prompts)
+        return sum(prompt.params.n for prompt in self.prompts)
 
     def is_named(self, index: int, name: Name, params: SamplingParams) -> bool:
         """Whether `/abort_request` means this generation, which has those `params`."""
@@ -117,8 +110,13 @@ class Call:
     async def submit(self, served: ServedModel, exchange: Exchange) -> list[Generation]:
         self._exchange = exchange
         self.take_places(exchange.size)
-        is_slow = any(needs_dry_run(params, exchange.chat) for _, params in exchange.prompts)
-        self._submission = await submit_off_loop(lambda: self._submit(served, exchange), needs_dry_run=is_slow)
+
+        def submit() -> Submission:
+            jobs = make_jobs(served, exchange.prompts, lambda: self.client_left)
+            return Submission(served.client, jobs, self._deliver, self._loop)
+
+        threads = _grammars if any(prompt.needs_dry_run for prompt in exchange.prompts) else None
+        self._submission = await self._loop.run_in_executor(threads, submit)
         if self.client_left:
             self.abort()
         return self._submission.generations
@@ -172,7 +170,7 @@ class Call:
         exchange = self._exchange
         if not exchange:
             return False
-        each_params = (params for _, params in exchange.prompts for _ in range(params.n))
+        each_params = (prompt.params for prompt in exchange.prompts for _ in range(prompt.params.n))
         named = [
             index for index, params in enumerate(each_params) if not name or exchange.is_named(index, name, params)
         ]
@@ -204,15 +202,6 @@ class Call:
         assert self._exchange
         is_costly = self._exchange.is_cumulative and len(generation.output_ids) > _CHEAP_TOKENS
         return len(self._queue) >= unfinished * (1 if is_costly else _BEHIND)
-
-    def _submit(self, served: ServedModel, exchange: Exchange) -> Submission:
-        """All the generations or, if one is refused, none."""
-        jobs = []
-        for index, (tokens, params) in enumerate(exchange.prompts):
-            with naming_prompt(index, len(exchange.prompts)):
-                for sample in params.samples():
-                    jobs.append(make_job(served, tokens, sample, exchange.chat, lambda: self.client_left))
-        return Submission(served.client, jobs, self._deliver, self._loop)
 
     def _absorb(self, submission: Submission, event: _Event) -> Generation | None:
         if isinstance(event, SpectreError):

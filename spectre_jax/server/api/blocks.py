@@ -34,11 +34,10 @@ class BlockExchange(Exchange):
         self.id = body.rid or f"{id_prefix}_{uuid.uuid4().hex}"
         self.rid = body.rid
         self.stream = body.stream
-        tokens, params, self.chat = body.prepare(service)
-        self.prompts = [(tokens, params)]
+        self.prompts = [body.prepare(service)]
         self._model_name = service.model_name
         self._blocks: list[Block] = []
-        self._parser = ChatParser(self.chat)
+        self._parser = ChatParser(self.prompts[0].chat)
         self._characters = 0  # given out so far
         self._begun = False
 

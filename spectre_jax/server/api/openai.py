@@ -13,6 +13,7 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.core.request import Logprob
 from spectre_jax.frontend.chat_parser import ChatFormat, ChatParser
 from spectre_jax.frontend.generation import Generation
+from spectre_jax.frontend.jobs import PreparedPrompt
 from spectre_jax.frontend.prompts import encode_prompt, naming_prompt
 from spectre_jax.server.api.bodies import (
     TopCount,
@@ -128,7 +129,7 @@ class Completions(OpenAIExchange):
         for index, prompt in enumerate(prompts):
             with naming_prompt(index, len(prompts)):
                 tokens = encode_prompt(served, prompt)
-            self.prompts.append((tokens, params))
+            self.prompts.append(PreparedPrompt(tokens, params))
             echo = prompt if body.echo else ""
             if not isinstance(echo, str):
                 echo = tokenizer.decode(tokens, skip_special_tokens=body.skip_special_tokens)
@@ -195,10 +196,10 @@ class ChatCompletions(OpenAIExchange):
     def __init__(self, data: bytes, service: Service) -> None:
         body = ChatBody.read(load_conversation(data, service.options))
         super().__init__(body, service, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-        tokens, params, self.chat = body.prepare(service)
-        self.prompts = [(tokens, params)]
-        self.choices = [_ChatChoice(body, service.loaded().tokenizer, self.chat) for _ in range(body.n)]
-        self._prompt_ids = {"prompt_token_ids": tokens} if body.return_token_ids else {}  # where vLLM has them
+        prompt = body.prepare(service)
+        self.prompts = [prompt]
+        self.choices = [_ChatChoice(body, service.loaded().tokenizer, prompt.chat) for _ in range(body.n)]
+        self._prompt_ids = {"prompt_token_ids": prompt.tokens} if body.return_token_ids else {}  # where vLLM has them
         self._begun = False
 
     def answer(self, generations: Sequence[Generation]) -> Json:

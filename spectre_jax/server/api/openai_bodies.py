@@ -1,18 +1,16 @@
 """The request bodies of OpenAI's completions and chat. Responses and Messages translate theirs into the chat's."""
 
-import contextlib
 import json
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.frontend.chat import Conversation
-from spectre_jax.frontend.chat_parser import ChatFormat
-from spectre_jax.frontend.prompts import encode_prompt
-from spectre_jax.frontend.tool_calls import forced_schema
+from spectre_jax.frontend.jobs import PreparedPrompt, prepare_chat
+from spectre_jax.frontend.tool_calls import check_function, forced_schema, schemas_by_name
 from spectre_jax.server.api.bodies import (
     UNLIMITED,
     Body,
@@ -96,28 +94,9 @@ class OpenAIBody(SamplingBody):
         return self.params(service.options, defaults, **own)
 
 
-class _TextPart(OpenBody):
-    type: str
-    text: str
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _only_text(cls, part: Any) -> Any:
-        if isinstance(part, dict) and part.get("type", "text") != "text":
-            raise ValueError(f"content of the type {part['type']} is not supported")
-        return part
-
-
 class _CalledFunction(OpenBody):
     name: str
     arguments: str | Json = "{}"
-
-    @pydantic.field_serializer("arguments")
-    def _as_object(self, arguments: str | Json) -> Any:
-        """OpenAI sends JSON text, and templates expect what it stands for."""
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-        return arguments
 
 
 class _EarlierCall(OpenBody):
@@ -126,39 +105,21 @@ class _EarlierCall(OpenBody):
     function: _CalledFunction
 
 
-class Message(OpenBody):
+class _Message(OpenBody):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Many[_TextPart] = pydantic.Field([])
+    content: str | list[Any] = ""  # `Conversation` checks the parts.
     reasoning_content: str | None = None
     name: str | None = None
     tool_calls: Many[_EarlierCall] | None = None
     tool_call_id: str | None = None
-
-    @pydantic.field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, content: object) -> object:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-    def for_template(self) -> Json:
-        return {
-            "role": self.role,
-            "content": " ".join(part.text for part in self.content),  # as SGLang joins them
-            **self.model_dump(exclude={"role", "content"}, exclude_none=True),
-        }
 
 
 class Tool(Body):
     """A tool on offer, or the one that `tool_choice` names."""
 
     type: Literal["function"] = "function"
-    function: Json  # Kept as it came, since the template shows it to the model.
-
-    @pydantic.field_validator("function")
-    @classmethod
-    def _is_a_function(cls, function: Json) -> Json:
-        if not isinstance(function.get("name"), str) or not isinstance(function.get("parameters") or {}, dict):
-            raise ValueError("a function has a name, and its parameters are a JSON schema")
-        return function
+    # Kept as it came, since the template shows it to the model.
+    function: Annotated[Json, pydantic.AfterValidator(check_function)]
 
     @property
     def name(self) -> str:
@@ -184,7 +145,7 @@ class ChatBody(OpenAIBody):
         **{"separate_reasoning": True, "stream_reasoning": True, "echo": False, "modalities": ["text"]},
     }
 
-    messages: Many[Message]
+    messages: Many[_Message]
     max_completion_tokens: pydantic.NonNegativeInt | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
@@ -201,38 +162,42 @@ class ChatBody(OpenAIBody):
         """`own` are the options that another API's body spells in its own way."""
         return cls.read({name: original[name] for name in _SHARED_OPTIONS if name in original} | own)
 
-    def prepare(self, service: Service) -> tuple[list[int], SamplingParams, ChatFormat]:
+    def prepare(self, service: Service) -> PreparedPrompt:
         check_choices(self.n, service.options)
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
-        text, expected = self.render(service)
+        conversation = self._conversation(service)
+        functions = [tool["function"] for tool in conversation.tools]
         own: Json = {"json_schema": self.content_schema(), "logprobs": self.top_logprobs if self.logprobs else None}
-        if expected.forced:
-            schema = forced_schema(expected.offer.tools, several=expected.several)
+        if conversation.forced:
+            schema = forced_schema(schemas_by_name(functions), several=conversation.several)
             own |= {"json_schema": schema, "regex": "", "ebnf": ""}
-        elif strict := [expected.offer.tools[name] for name in expected.offer.strict]:
-            check_schema_size("the list of strict tools' schemas", json.dumps(strict), service.options)
+        elif strict := {function["name"] for function in functions if function.get("strict")}:
+            schemas = [schema for name, schema in schemas_by_name(functions).items() if name in strict]
+            check_schema_size("the list of strict tools' schemas", json.dumps(schemas), service.options)
         limit = next(n for n in (self.max_completion_tokens, self.max_tokens, UNLIMITED) if n is not None)
-        params = self.openai_params(service, limit, **own)
-        return encode_prompt(service.loaded(), text, add_special_tokens=False), params, expected
+        return prepare_chat(service.loaded(), conversation, self.openai_params(service, limit, **own))
 
-    def render(self, service: Service) -> tuple[str, ChatFormat]:
+    def render(self, service: Service) -> str:
+        """Returns the prompt that `prepare` would tokenise, whatever its length and its sampling options."""
+        conversation = self._conversation(service)
+        constrained = conversation.forced or self.content_schema() is not None or bool(self.regex or self.ebnf)
+        return conversation.render(service.loaded().tokenizer, constrained=constrained)[0]
+
+    def _conversation(self, service: Service) -> Conversation:
         if not self.add_generation_prompt and not self.continue_final_message:
             raise InputError("add_generation_prompt can be false only with continue_final_message")
         tools = self._callable_tools()
-        forced = bool(tools) and self.tool_choice != "auto"
         thinking = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
-        conversation = Conversation(
-            messages=[message.for_template() for message in self.messages],
+        return Conversation(
+            messages=[message.model_dump(exclude_none=True) for message in self.messages],
             tools=[{"type": tool.type, "function": tool.function} for tool in tools],
-            forced=forced,
+            forced=bool(tools) and self.tool_choice != "auto",
             several=self.parallel_tool_calls and not isinstance(self.tool_choice, Tool),
             variables=thinking | self.chat_template_kwargs,
             continue_final_message=self.continue_final_message,
             template=service.chat_template,
         )
-        constrained = forced or self.content_schema() is not None or bool(self.regex or self.ebnf)
-        return conversation.render(service.loaded().tokenizer, constrained=constrained)
 
     def _callable_tools(self) -> list[Tool]:
         if isinstance(self.tool_choice, Tool):

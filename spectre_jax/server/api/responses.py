@@ -172,7 +172,7 @@ class Responses(BlockExchange):
         self._key = Key(self.id, body.cache_salt)
         self._store = store if body.store else None
         self._numbers = itertools.count()
-        _, params = self.prompts[0]
+        params = self.prompts[0].params
         echoed = (
             "instructions",
             "previous_response_id",

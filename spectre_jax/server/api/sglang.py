@@ -11,6 +11,7 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import Logprob
 from spectre_jax.frontend.generation import Generation
+from spectre_jax.frontend.jobs import PreparedPrompt
 from spectre_jax.frontend.prompts import encode_prompt, naming_prompt
 from spectre_jax.server.api.bodies import (
     UNLIMITED,
@@ -115,7 +116,7 @@ class Generate(Exchange):
                         "token_ids_logprob": ids,
                     }
                 params = sampling.params(service.options, _LOGPROB_DEFAULTS if wanted else {}, cache_salt=salt, **own)
-                self.prompts.append((encode_prompt(served, prompts[index]), params))
+                self.prompts.append(PreparedPrompt(encode_prompt(served, prompts[index]), params))
             rid = rids[index]
             self._ids += [(rid, f"{rid}_{i}" if params.n > 1 else rid) for i in range(params.n)]
 

@@ -88,7 +88,7 @@ def _count_tokens(data: bytes, service: Service) -> Json:
 
 
 def _encode_chat(body: ChatBody, service: Service) -> list[int]:
-    text, _ = body.render(service)
+    text = body.render(service)
     _check_size([text], "characters", service)
     return service.loaded().tokenizer.encode(text, add_special_tokens=False)
 
