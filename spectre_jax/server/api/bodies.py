@@ -1,8 +1,9 @@
 """What the request bodies of all the routes share: parsing, the sampling options, and limits."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar, get_type_hints
 
 import pydantic
 
@@ -15,7 +16,17 @@ _T = TypeVar("_T")
 Many = Annotated[list[_T], pydantic.Field(fail_fast=True)]  # One bad item is enough to report, of a million.
 TopCount = Annotated[int, pydantic.Field(ge=0, le=MAX_TOP_LOGPROBS)]
 RequestId = Annotated[str, pydantic.Field(min_length=1, max_length=256)]
-UNLIMITED = 2**31 - 1  # new tokens: the context's end comes first
+_StopString = Annotated[str, pydantic.Field(max_length=MAX_STOP_LENGTH)]
+UNLIMITED = 2**31 - 1  # as `max_new_tokens`: the end of the context comes first
+# The APIs give these sampling options different names or places, so each passes them to `SamplingBody.params`.
+_SPELT_BY_EACH_API = {
+    "max_new_tokens",
+    "min_new_tokens",
+    "logprobs",
+    "logprob_start_len",
+    "token_ids_logprob",
+    "cache_salt",
+}
 
 
 def load_json(data: bytes) -> Any:
@@ -85,30 +96,32 @@ class OpenBody(Body):
     ignored = None
 
 
-class SamplingBody(Body):
-    """The options that both APIs spell alike. `SamplingParams` checks their ranges."""
+def _declared_options() -> dict[str, Any]:
+    """Returns a pydantic field for each field of `SamplingParams` that all the APIs name alike."""
+    types = get_type_hints(SamplingParams)
+    names = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in _SPELT_BY_EACH_API]
+    return {name: (types[name] | None, None) for name in names}
+
+
+if TYPE_CHECKING:  # mypy can't follow a base class that is made at run time.
+    _DeclaredOptions = Body
+else:
+    _DeclaredOptions = pydantic.create_model("_DeclaredOptions", __base__=Body, **_declared_options())
+
+
+class SamplingBody(_DeclaredOptions):
+    """Has a field for each sampling option, taken from `SamplingParams`, which also checks their ranges.
+
+    The fields below are those with a limit or a form of their own over HTTP, and those that a route reads.
+    """
 
     neutral: ClassVar[Mapping[str, object]] = {"best_of": 1}
 
     n: int = pydantic.Field(1, ge=1)
-    seed: int | None = None
-    sampling_seed: int | None = None  # SGLang's name for it
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    repetition_penalty: float | None = None
+    sampling_seed: int | None = None  # SGLang's name for `seed`
     logit_bias: dict[str, Any] = pydantic.Field({}, max_length=MAX_LISTED_TOKENS)
-    stop: Many[Annotated[str, pydantic.Field(max_length=MAX_STOP_LENGTH)]] = pydantic.Field(
-        [], max_length=MAX_STOP_STRINGS
-    )
+    stop: Many[_StopString] = pydantic.Field([], max_length=MAX_STOP_STRINGS)
     stop_token_ids: Many[int] = pydantic.Field([], max_length=MAX_LISTED_TOKENS)
-    ignore_eos: bool = False
-    no_stop_trim: bool = False
-    skip_special_tokens: bool = True
-    logprobs_mode: str | None = None
     json_schema: str | dict[str, Any] | None = None
     regex: str | None = None
     ebnf: str | None = None
@@ -119,7 +132,7 @@ class SamplingBody(Body):
         return [] if stop == "" else [stop] if isinstance(stop, str) else stop
 
     def params(self, limits: HttpOptions, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
-        """`own` are the options that an API spells in its own way."""
+        """Merges `defaults`, this body's options and those that the API spells in its `own` way. Later ones win."""
         given = {name: getattr(self, name) for name in SamplingBody.model_fields}
         if (seed := given.pop("sampling_seed")) is not None:
             given["seed"] = seed

@@ -132,7 +132,7 @@ class Completions(OpenAIExchange):
             self.prompts.append(PreparedPrompt(tokens, params))
             echo = prompt if body.echo else ""
             if not isinstance(echo, str):
-                echo = tokenizer.decode(tokens, skip_special_tokens=body.skip_special_tokens)
+                echo = tokenizer.decode(tokens, skip_special_tokens=params.skip_special_tokens)
             choices += [_TextChoice(body, tokenizer, echo) for _ in range(body.n)]
         self.choices = choices
 

@@ -25,12 +25,9 @@ from spectre_jax.server.api.bodies import (
 from spectre_jax.server.http.wire import Json
 from spectre_jax.server.service import Service
 
-# What the other APIs take under the same name, whether or not their makers do.
-_SHARED_OPTIONS = (
-    *("stream", "temperature", "top_p", "top_k", "min_p", "seed", "sampling_seed", "logit_bias", "min_tokens"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty", "stop", "stop_token_ids", "ignore_eos"),
-    *("regex", "ebnf", "cache_salt", "rid", "chat_template_kwargs"),
-)
+# Responses and Messages take these fields of a chat as well, whether or not their makers do.
+_SHARED_OPTIONS = {"stream", "min_tokens", "cache_salt", "rid", "chat_template_kwargs", *SamplingBody.model_fields}
+_SHARED_OPTIONS -= {"n", "json_schema", "logprobs_mode", "no_stop_trim", "skip_special_tokens"}  # They ignore these.
 
 
 class _StreamOptions(Body):
@@ -160,7 +157,7 @@ class ChatBody(OpenAIBody):
     @classmethod
     def translated(cls, original: Json, **own: Any) -> "ChatBody":
         """`own` are the options that another API's body spells in its own way."""
-        return cls.read({name: original[name] for name in _SHARED_OPTIONS if name in original} | own)
+        return cls.read({name: original[name] for name in _SHARED_OPTIONS & original.keys()} | own)
 
     def prepare(self, service: Service) -> PreparedPrompt:
         check_choices(self.n, service.options)
