@@ -1,6 +1,5 @@
 """Puts the HTTP server together, and takes each generating request from its first byte to its last."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 
 from fastapi import FastAPI, Request
@@ -18,7 +17,7 @@ from spectre_jax.server.api.sglang import Generate
 from spectre_jax.server.call import Call, Exchange, parse_off_loop
 from spectre_jax.server.http.access import check_access, with_access_log
 from spectre_jax.server.http.errors import HttpError, anthropic_error_body, error_body, status_of
-from spectre_jax.server.http.wire import EventStream, JsonResponse, disconnection, send_json, stall_timeout
+from spectre_jax.server.http.wire import EventStream, JsonResponse, on_disconnect, send_json, stall_timeout
 from spectre_jax.server.service import Service
 
 _APIS = {
@@ -34,7 +33,7 @@ def create_app(service: Service) -> ASGIApp:
     app = FastAPI(title="spectre-jax", openapi_url=None)
     app.state.service = service
     for path, api in _APIS.items():
-        app.router.add_route(path, Endpoint(service, api), methods=["POST", "PUT"])  # type: ignore[arg-type]
+        app.router.add_route(path, _Endpoint(service, api), methods=["POST", "PUT"])  # type: ignore[arg-type]
     for routes in (operations, tokenizing, responses):
         app.include_router(routes.router)
 
@@ -76,47 +75,42 @@ def create_app(service: Service) -> ASGIApp:
     return with_access_log(guarded) if service.options.access_log else guarded
 
 
-class Endpoint:
-    """Plain ASGI: a route function would return before its stream is sent, and so couldn't clean up after it."""
+class _Endpoint:
+    """Serves one generating route. It is plain ASGI, since a route function can't clean up after its own stream."""
 
     def __init__(self, service: Service, api: Callable[[bytes, Service], Exchange]) -> None:
         self._service = service
         self._api = api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._service
-        with service.admit() as call:
-            body = await service.receive_body(call, Request(scope, receive))
-            watcher = asyncio.create_task(_leave_on_disconnect(call, receive))
+        with self._service.admit() as call:
+            body = await self._service.receive_body(call, Request(scope, receive))
             try:
-                exchange = await parse_off_loop(body, lambda: self._read(call, body))
-                service.check_room(call, exchange.size)
-                generations = await call.submit(service.loaded(), exchange)
-                if exchange.stream:
-                    # A killed engine's socket stays open until the system has freed its memory. A router can retry
-                    # a 503 on another replica, but not a stream that has had its 200.
-                    await call.hear_from(service.loaded().client)
-                async with stall_timeout(send, service.options.client_timeout) as watched:
-                    await (_stream if exchange.stream else _answer)(call, exchange, generations, watched)
+                with on_disconnect(receive, call.abandon):
+                    await self._serve(call, body, send)
             except TimeoutError:
-                pass  # Leaving the call aborts the request, and uvicorn closes an unfinished answer's connection.
+                pass  # Closing the call aborts the request, and uvicorn closes an unfinished answer's connection.
             except SpectreError:
                 if call.client_left:
                     raise ClientDisconnect from None
                 raise
-            finally:
-                watcher.cancel()
+
+    async def _serve(self, call: Call, body: bytes, send: Send) -> None:
+        service = self._service
+        exchange = await parse_off_loop(body, lambda: self._read(call, body))
+        service.check_room(call, exchange.size)
+        generations = await call.submit(service.loaded(), exchange)
+        if exchange.stream:
+            # A killed engine's socket stays open until the system has freed its memory. A router can retry a 503 on
+            # another replica, but not a stream that has had its 200.
+            await call.hear_from(service.loaded().client)
+        async with stall_timeout(send, service.options.client_timeout) as watched:
+            await (_stream if exchange.stream else _answer)(call, exchange, generations, watched)
 
     def _read(self, call: Call, body: bytes) -> Exchange:
-        if call.client_left:  # It waited for a thread.
+        if call.client_left:  # while the body waited for a thread
             raise ClientDisconnect
         return self._api(body, self._service)
-
-
-async def _leave_on_disconnect(call: Call, receive: Receive) -> None:
-    await disconnection(receive)
-    call.client_left = True
-    call.abort()
 
 
 async def _answer(call: Call, exchange: Exchange, generations: Sequence[Generation], send: Send) -> None:

@@ -180,6 +180,11 @@ class Call:
                 self._submission.withdraw(index)
         return bool(named)
 
+    def abandon(self) -> None:
+        """Notes that the client has left, and ends its jobs."""
+        self.client_left = True
+        self.abort()
+
     def fail(self, error: SpectreError) -> None:
         """May be called from any thread."""
         self._on_loop(lambda: self._put(error))

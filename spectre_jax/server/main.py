@@ -1,5 +1,6 @@
 """The child that `HttpProcess` starts. It imports no JAX, and exits with 0 only if the engine's process ended it."""
 
+import functools
 import gc
 import logging
 import os
@@ -89,16 +90,13 @@ class _Child:
                     self._channel.send(Serving())
                     threading.Thread(target=log_statistics, args=(self._service,), daemon=True).start()
                 elif isinstance(message, Drain):
-                    self._drain(message.seconds)
+                    self._start(functools.partial(self._service.drain, message.seconds), status=0)
                 else:
                     self._client.handle(message)
                 if self._client.error:
                     return
         finally:
             self._client.handle(Failure(SpectreError("the engine's process has died")))
-
-    def _drain(self, seconds: float) -> None:
-        self._start(lambda: self._service.drain(seconds), status=0)
 
 
 def main(channel_fd: int, listener_fd: int, engine_pid: int) -> NoReturn:

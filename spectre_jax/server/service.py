@@ -6,11 +6,10 @@ import contextlib
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from fastapi import Request
+from fastapi import Depends, Request
 
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.engine.ipc.client import ServedModel
@@ -26,7 +25,6 @@ from spectre_jax.server.options import HttpOptions
 logger = logging.getLogger(__name__)
 
 MAX_STORED_BYTES = 128 * 2**20
-
 STATUS_SECONDS = 5  # that the engine's process has to give its status, which waits for no step
 MAX_UPLOADS = 256  # of the largest size. Unfinished bodies may hold that many bytes between them.
 _SMALL_BODY_BYTES = 32 * 2**10  # Such a body is let in all the same, or stalled uploads would keep everyone out.
@@ -56,7 +54,7 @@ class ResponseStore:
     def __init__(self) -> None:
         self._stored = collections.OrderedDict[Key, Stored]()
         self._size = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def get(self, key: Key) -> Stored:
         with self._lock:
@@ -67,21 +65,17 @@ class ResponseStore:
             return self._stored[key]
 
     def put(self, key: Key, stored: Stored) -> None:
+        """Stores a response, whose key must be a new one."""
         with self._lock:
-            self._remove(key)
             self._stored[key] = stored
             self._size += stored.size
             while self._size > MAX_STORED_BYTES:
-                self._remove(next(iter(self._stored)))
+                self._size -= self._stored.popitem(last=False)[1].size
 
     def delete(self, key: Key) -> None:
-        self.get(key)
         with self._lock:
-            self._remove(key)
-
-    def _remove(self, key: Key) -> None:
-        if stored := self._stored.pop(key, None):
-            self._size -= stored.size
+            self._size -= self.get(key).size
+            del self._stored[key]
 
 
 class Service:
@@ -194,13 +188,16 @@ class Service:
         self._load += change
 
 
-def service_of(http: Request) -> Service:
+async def _service_of(http: Request) -> Service:  # FastAPI would run a plain function on a thread.
     return http.app.state.service
+
+
+CurrentService = Annotated[Service, Depends(_service_of)]  # for a route's parameter
 
 
 def log_statistics(service: Service) -> None:
     """Runs for ever, on a thread of its own. An idle server says nothing."""
-    before = Totals(time.monotonic(), 0, 0, 0, 0, Counter())
+    before = Totals(time.monotonic(), 0, 0, 0, 0, collections.Counter())
     while True:
         time.sleep(service.options.log_interval)
         if status := service.status_now():

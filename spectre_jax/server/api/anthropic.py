@@ -9,7 +9,7 @@ import pydantic
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.frontend.generation import Generation
 from spectre_jax.server.api.blocks import Block, BlockExchange
-from spectre_jax.server.api.bodies import Many, OpenBody, check_messages, load_conversation
+from spectre_jax.server.api.bodies import Many, OpenBody, Parts, check_messages, load_conversation
 from spectre_jax.server.api.openai_bodies import ChatBody, function_tool, schema_format
 from spectre_jax.server.http.errors import anthropic_error_body
 from spectre_jax.server.http.wire import Json
@@ -27,10 +27,6 @@ _DELTAS = {
 _SIGNATURE = "unsigned"  # Some clients drop thinking that has none, and we never check one.
 
 
-def _as_blocks(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 class _Text(OpenBody):
     type: Literal["text"]
     text: str
@@ -44,16 +40,12 @@ class _Block(OpenBody):
     name: str = ""
     input: Json = pydantic.Field({})
     tool_use_id: str | None = None
-    content: Many[_Text] = pydantic.Field([])
-
-    _content_as_blocks = pydantic.field_validator("content", mode="before")(_as_blocks)
+    content: Parts[_Text] = pydantic.Field([])
 
 
 class _Message(OpenBody):
     role: Literal["user", "assistant", "system"]
-    content: Many[_Block] = pydantic.Field([])
-
-    _content_as_blocks = pydantic.field_validator("content", mode="before")(_as_blocks)
+    content: Parts[_Block] = pydantic.Field([])
 
     def as_chat(self) -> list[Json]:
         """Each tool result is a message of its own, before the user's text."""
@@ -108,7 +100,7 @@ class _MessagesBody(OpenBody):
     neutral: ClassVar[Mapping[str, object]] = dict.fromkeys(("mcp_servers", "container", "thread"))
 
     messages: Many[_Message]
-    system: Many[_Text] = pydantic.Field([])
+    system: Parts[_Text] = pydantic.Field([])
     max_tokens: Any = None
     stop_sequences: Any = None
     tools: Many[_Tool] = pydantic.Field([])
@@ -116,8 +108,6 @@ class _MessagesBody(OpenBody):
     thinking: _Thinking = _Thinking()
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
-
-    _system_as_blocks = pydantic.field_validator("system", mode="before")(_as_blocks)
 
 
 def read_messages_body(data: bytes, limits: HttpOptions) -> ChatBody:

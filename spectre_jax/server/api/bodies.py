@@ -14,19 +14,18 @@ from spectre_jax.server.options import MAX_LISTED_TOKENS, MAX_STOP_LENGTH, MAX_S
 
 _T = TypeVar("_T")
 Many = Annotated[list[_T], pydantic.Field(fail_fast=True)]  # One bad item is enough to report, of a million.
+# Where an API takes a list of parts, it takes a string too, which stands for one text part.
+Parts = Annotated[
+    Many[_T],
+    pydantic.BeforeValidator(lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given),
+]
 TopCount = Annotated[int, pydantic.Field(ge=0, le=MAX_TOP_LOGPROBS)]
 RequestId = Annotated[str, pydantic.Field(min_length=1, max_length=256)]
 _StopString = Annotated[str, pydantic.Field(max_length=MAX_STOP_LENGTH)]
 UNLIMITED = 2**31 - 1  # as `max_new_tokens`: the end of the context comes first
 # The APIs give these sampling options different names or places, so each passes them to `SamplingBody.params`.
-_SPELT_BY_EACH_API = {
-    "max_new_tokens",
-    "min_new_tokens",
-    "logprobs",
-    "logprob_start_len",
-    "token_ids_logprob",
-    "cache_salt",
-}
+_SPELT_BY_EACH_API = {"max_new_tokens", "min_new_tokens", "cache_salt"}
+_SPELT_BY_EACH_API |= {"logprobs", "logprob_start_len", "token_ids_logprob"}
 
 
 def load_json(data: bytes) -> Any:

@@ -28,8 +28,8 @@ from spectre_jax.server.api.bodies import Body
 from spectre_jax.server.call import Name
 from spectre_jax.server.http.access import check_admin, is_admin
 from spectre_jax.server.http.errors import HttpError, error_body, status_of
-from spectre_jax.server.http.wire import Json, JsonResponse, disconnection, read_body
-from spectre_jax.server.service import Service, service_of
+from spectre_jax.server.http.wire import Json, JsonResponse, on_disconnect, read_body
+from spectre_jax.server.service import CurrentService, Service
 
 PROBE_SECONDS = 20  # that /health_generate waits for a step to end
 _POLL_SECONDS = 0.1
@@ -39,17 +39,16 @@ _Path = Annotated[str, pydantic.Field(max_length=4096)]
 
 
 @router.get("/health")
-async def health(http: Request) -> Response:
-    service = service_of(http)
+async def health(service: CurrentService) -> Response:
     service.ready()
     await service.status()  # This process can be well while the engine's is frozen.
     return Response()
 
 
 @router.get("/health_generate")
-async def health_generate(http: Request) -> Response:
+async def health_generate(service: CurrentService) -> Response:
     """Any request's pass will do, a prefill's too, since on a busy server the probe may wait in the queue."""
-    service, answered = service_of(http), asyncio.Event()
+    answered = asyncio.Event()
     served = service.ready()
     before, deadline = (await service.status())["passes"], time.monotonic() + PROBE_SECONDS
     job = make_job(served, [0], SamplingParams(max_new_tokens=1))
@@ -62,23 +61,23 @@ async def health_generate(http: Request) -> Response:
                 await asyncio.wait_for(answered.wait(), _POLL_SECONDS)
     finally:
         probe.close()
-    return await health(http)  # The answer may have been the engine's failure.
+    return await health(service)  # The answer may have been the engine's failure.
 
 
 @router.get("/metrics")
-def metrics(http: Request) -> Response:
-    text = prometheus_client.generate_latest(service_of(http).metrics.registry)
+def metrics(service: CurrentService) -> Response:
+    text = prometheus_client.generate_latest(service.metrics.registry)
     return Response(text, media_type="text/plain; version=0.0.4")
 
 
 @router.get("/v1/models")
-async def models(http: Request) -> Response:
-    return JsonResponse({"object": "list", "data": [_model_card(service_of(http))]})
+async def models(service: CurrentService) -> Response:
+    return JsonResponse({"object": "list", "data": [_model_card(service)]})
 
 
 @router.get("/v1/models/{name:path}")
-async def model(http: Request, name: str) -> Response:
-    card = _model_card(service_of(http))
+async def model(service: CurrentService, name: str) -> Response:
+    card = _model_card(service)
     if name != card["id"]:
         raise HttpError(404, f"the model {name} is not served here")
     return JsonResponse(card)
@@ -98,8 +97,7 @@ def _model_card(service: Service) -> Json:
 
 @router.get("/model_info")
 @router.get("/get_model_info")
-async def model_info(http: Request) -> Response:
-    service = service_of(http)
+async def model_info(service: CurrentService) -> Response:
     checkpoint, state = service.loaded().checkpoint, await service.status()
     return JsonResponse(
         {
@@ -115,8 +113,7 @@ async def model_info(http: Request) -> Response:
 
 @router.get("/server_info")
 @router.get("/get_server_info")
-async def server_info(http: Request) -> Response:
-    service = service_of(http)
+async def server_info(service: CurrentService) -> Response:
     served = service.loaded()
     config = served.scheduler_config
     state = await service.status()
@@ -146,9 +143,9 @@ async def server_info(http: Request) -> Response:
 
 
 @router.get("/get_load")
-async def get_load(http: Request) -> Response:
+async def get_load(service: CurrentService) -> Response:
     """SGLang's router sends a request to the replica with the fewest tokens."""
-    state = await service_of(http).status()
+    state = await service.status()
     load = {
         "dp_rank": None,
         "num_reqs": state["running"] + state["waiting"],
@@ -159,12 +156,12 @@ async def get_load(http: Request) -> Response:
 
 
 @router.get("/round_history")
-async def round_history(http: Request) -> Response:
+async def round_history(service: CurrentService, http: Request) -> Response:
     try:
         since = float(http.query_params.get("since", 0))
     except ValueError as error:
         raise InputError("since must be a number: the `now` of an earlier answer") from error
-    history = await service_of(http).ask(GetHistory(since))
+    history = await service.ask(GetHistory(since))
     return await asyncio.to_thread(JsonResponse, history)
 
 
@@ -196,8 +193,7 @@ class _UpdateBody(Body):
 
 
 @router.api_route("/flush_cache", methods=["GET", "POST"])
-async def flush_cache(http: Request) -> Response:
-    service = service_of(http)
+async def flush_cache(service: CurrentService) -> Response:
     service.ready()
     if not await service.ask(FlushCache()):
         raise InputError("the cache can't be flushed while requests are running or waiting")
@@ -205,8 +201,7 @@ async def flush_cache(http: Request) -> Response:
 
 
 @router.post("/abort_request")
-async def abort_request(http: Request) -> Response:
-    service = service_of(http)
+async def abort_request(service: CurrentService, http: Request) -> Response:
     body = _AbortBody.parse(await read_body(http, service.options))
     if not body.rid and not body.abort_all:
         raise InputError("give rid, or set abort_all")
@@ -222,13 +217,14 @@ async def abort_request(http: Request) -> Response:
 
 
 @router.post("/update_weights_from_disk")
-async def update_weights_from_disk(http: Request) -> Response:
+async def update_weights_from_disk(service: CurrentService, http: Request) -> Response:
     """SGLang's clients read `success` and `message`, after a failure too."""
-    service = service_of(http)
     try:
         service.ready()
         body = _UpdateBody.parse(await read_body(http, service.options))
-        version = await _update(http, UpdateWeights(body.model_path, body.weight_version, body.abort_all_requests))
+        update = UpdateWeights(body.model_path, body.weight_version, body.abort_all_requests)
+        with on_disconnect(http.receive, lambda: _cancel(service, update)):  # New requests wait behind an update.
+            version = await service.ask(update)
     except SpectreError as error:
         service.metrics.refused(status_of(error))
         failure = error_body(error)
@@ -238,25 +234,13 @@ async def update_weights_from_disk(http: Request) -> Response:
     return JsonResponse({"success": True, "message": message, "weight_version": version, "num_paused_requests": 0})
 
 
-async def _update(http: Request, command: UpdateWeights) -> str:
-    """New requests wait behind an update, so one whose sender has left is cancelled."""
-    service = service_of(http)
-
-    async def cancel_on_disconnect() -> None:
-        await disconnection(http.receive)
-        with contextlib.suppress(SpectreError):  # The update gets the same error.
-            await service.ask(CancelUpdate(command.id))
-
-    watcher = asyncio.create_task(cancel_on_disconnect())
-    try:
-        return await service.ask(command)
-    finally:
-        watcher.cancel()
+def _cancel(service: Service, update: UpdateWeights) -> None:
+    with contextlib.suppress(SpectreError):  # The engine has stopped, and the update gets the same error.
+        service.loaded().client.ask(CancelUpdate(update.id))
 
 
 @router.api_route("/start_profile", methods=["GET", "POST"])
-async def start_profile(http: Request) -> Response:
-    service = service_of(http)
+async def start_profile(service: CurrentService, http: Request) -> Response:
     service.ready()
     body = _ProfileBody.parse(await read_body(http, service.options) or b"{}")
     folder = await service.ask(StartProfile(body.output_dir, body.with_stack))
@@ -264,8 +248,7 @@ async def start_profile(http: Request) -> Response:
 
 
 @router.api_route("/stop_profile", methods=["GET", "POST"])
-async def stop_profile(http: Request) -> Response:
-    service = service_of(http)
+async def stop_profile(service: CurrentService) -> Response:
     if not service.served:
         raise InputError("no profile is being taken: the model is still loading")
     return PlainTextResponse(f"The profile is in {await service.ask(StopProfile())}\n")

@@ -8,20 +8,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
 import pydantic
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 from fastapi.responses import Response
 
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.frontend.generation import Generation
 from spectre_jax.grammar.schema_limits import MAX_NESTING
 from spectre_jax.server.api.blocks import Block, BlockExchange
-from spectre_jax.server.api.bodies import Many, OpenBody, check_messages, load_conversation
+from spectre_jax.server.api.bodies import Many, OpenBody, Parts, check_messages, load_conversation
 from spectre_jax.server.api.openai_bodies import ChatBody, function_tool, schema_format
 from spectre_jax.server.http.errors import error_body
 from spectre_jax.server.http.wire import Json, JsonResponse
-from spectre_jax.server.service import Key, Service, Stored, service_of
+from spectre_jax.server.service import CurrentService, Key, Service, Stored
 
 router = APIRouter()
+_ECHOED = ("instructions", "previous_response_id", "store", "metadata", "max_output_tokens", "parallel_tool_calls")
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENT_STEMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
@@ -34,17 +35,12 @@ class _Part(OpenBody):
 class _Item(OpenBody):
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Many[_Part] = pydantic.Field([])
+    content: Parts[_Part] = pydantic.Field([])
     summary: Many[_Part] = pydantic.Field([])
     call_id: str | None = None
     name: str = ""
     arguments: str = "{}"
-    output: Many[_Part] = pydantic.Field([])
-
-    @pydantic.field_validator("content", "output", mode="before")
-    @classmethod
-    def _as_parts(cls, content: object) -> object:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    output: Parts[_Part] = pydantic.Field([])
 
 
 class _Tool(OpenBody):
@@ -86,7 +82,7 @@ class _Reasoning(OpenBody):
     effort: str | None = None
 
 
-class ResponsesBody(OpenBody):
+class _ResponsesBody(OpenBody):
     neutral: ClassVar[Mapping[str, object]] = {
         **dict.fromkeys(("conversation", "prompt")),
         **{"background": False, "top_logprobs": 0},
@@ -125,7 +121,7 @@ class ResponsesBody(OpenBody):
         )
 
 
-def as_messages(items: list[Any]) -> list[Json]:
+def _as_messages(items: list[Any]) -> list[Json]:
     """An assistant's thinking, text and calls are items of their own, and one message in a chat."""
     messages: list[Json] = []
     for item in map(_Item.model_validate, items):
@@ -148,24 +144,23 @@ def as_messages(items: list[Any]) -> list[Json]:
 
 
 @router.get("/v1/responses/{name}")
-async def retrieve(http: Request, name: str) -> Response:
-    stored = service_of(http).stored_responses.get(Key(name, http.query_params.get("cache_salt", "")))
-    return Response(stored.response, media_type="application/json")
+async def retrieve(service: CurrentService, name: str, cache_salt: str = "") -> Response:
+    return Response(service.stored_responses.get(Key(name, cache_salt)).response, media_type="application/json")
 
 
 @router.delete("/v1/responses/{name}")
-async def delete(http: Request, name: str) -> Response:
-    service_of(http).stored_responses.delete(Key(name, http.query_params.get("cache_salt", "")))
+async def delete(service: CurrentService, name: str, cache_salt: str = "") -> Response:
+    service.stored_responses.delete(Key(name, cache_salt))
     return JsonResponse({"id": name, "object": "response", "deleted": True})
 
 
 class Responses(BlockExchange):
     def __init__(self, data: bytes, service: Service) -> None:
         parsed = load_conversation(data, service.options, "input")
-        body, store = ResponsesBody.read(parsed), service.stored_responses
+        body, store = _ResponsesBody.read(parsed), service.stored_responses
         previous = body.previous_response_id
         earlier = json.loads(store.get(Key(previous, body.cache_salt)).messages) if previous else []
-        self._messages = earlier + as_messages(body.input)
+        self._messages = earlier + _as_messages(body.input)
         check_messages(len(self._messages), service.options)
         super().__init__(body.as_chat(parsed, self._messages), service, "resp")
         self.id = f"resp_{uuid.uuid4().hex}"  # Whoever knows it can read the answer, so it is never the client's `rid`.
@@ -173,14 +168,6 @@ class Responses(BlockExchange):
         self._store = store if body.store else None
         self._numbers = itertools.count()
         params = self.prompts[0].params
-        echoed = (
-            "instructions",
-            "previous_response_id",
-            "store",
-            "metadata",
-            "max_output_tokens",
-            "parallel_tool_calls",
-        )
         self._envelope = {
             "id": self.id,
             "object": "response",
@@ -190,7 +177,7 @@ class Responses(BlockExchange):
             "top_p": params.top_p,
             "tools": [tool.model_dump(exclude_none=True) for tool in body.tools],
             "error": None,
-            **body.model_dump(include={*echoed, "tool_choice"}),
+            **body.model_dump(include={*_ECHOED, "tool_choice"}),
         }
 
     def error_event(self, error: SpectreError) -> Json:
@@ -235,7 +222,7 @@ class Responses(BlockExchange):
     def _end(self, generation: Generation) -> Iterator[Json]:
         response = self._whole(generation)
         if self._store:
-            messages = self._messages + as_messages(response["output"])
+            messages = self._messages + _as_messages(response["output"])
             self._store.put(self._key, Stored(json.dumps(response), json.dumps(messages)))
         yield self._event(f"response.{response['status']}", response=response)
 
@@ -254,13 +241,8 @@ def _item_id(block: Block) -> str:
 def _item(block: Block) -> Json:
     item = {"id": _item_id(block), "status": "completed"}
     if block.kind == "call":
-        return {
-            "type": "function_call",
-            "call_id": f"call_{block.id}",
-            "name": block.name,
-            "arguments": block.text,
-            **item,
-        }
+        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
+        return {"type": "function_call", **call, **item}
     if block.kind == "reasoning":
         return {"type": "reasoning", "summary": [], "content": [_part(block)], **item}
     return {"type": "message", "role": "assistant", "content": [_part(block)], **item}

@@ -14,9 +14,10 @@ from spectre_jax.server.api.openai_bodies import ChatBody
 from spectre_jax.server.call import parse_off_loop
 from spectre_jax.server.http.wire import Json, JsonResponse
 from spectre_jax.server.options import MAX_TOKENIZED
-from spectre_jax.server.service import Service, service_of
+from spectre_jax.server.service import CurrentService, Service
 
 router = APIRouter()
+_Work = Callable[[bytes, Service], Json]
 
 
 class _TokenizeBody(Body):
@@ -33,30 +34,22 @@ class _DetokenizeBody(Body):
     skip_special_tokens: bool = True
 
 
-@router.post("/tokenize")
-@router.post("/v1/tokenize")
-async def tokenize(http: Request) -> Response:
-    return await _answer(http, _tokenize)
+def _route(*paths: str) -> Callable[[_Work], None]:
+    """Serves a function of the request's body at these paths. It runs on a thread."""
+
+    def add(work: _Work) -> None:
+        async def answer(service: CurrentService, http: Request) -> Response:
+            with service.admit() as call:  # Bodies that wait for a thread must not pile up without limit.
+                data = await service.receive_body(call, http)
+                return await parse_off_loop(data, lambda: JsonResponse(work(data, service)))
+
+        for path in paths:
+            router.post(path)(answer)
+
+    return add
 
 
-@router.post("/detokenize")
-@router.post("/v1/detokenize")
-async def detokenize(http: Request) -> Response:
-    return await _answer(http, _detokenize)
-
-
-@router.post("/v1/messages/count_tokens")
-async def count_tokens(http: Request) -> Response:
-    return await _answer(http, _count_tokens)
-
-
-async def _answer(http: Request, work: Callable[[bytes, Service], Json]) -> Response:
-    service = service_of(http)
-    with service.admit() as call:  # Bodies that wait for a thread must not pile up without limit.
-        data = await service.receive_body(call, http)
-        return await parse_off_loop(data, lambda: JsonResponse(work(data, service)))
-
-
+@_route("/tokenize", "/v1/tokenize")
 def _tokenize(data: bytes, service: Service) -> Json:
     served, parsed = service.loaded(), load_conversation(data, service.options)
     limit = {"max_model_len": served.scheduler_config.context_length}
@@ -71,6 +64,7 @@ def _tokenize(data: bytes, service: Service) -> Json:
     return {"tokens": each if batched else each[0], "count": counts if batched else counts[0], **limit}
 
 
+@_route("/detokenize", "/v1/detokenize")
 def _detokenize(data: bytes, service: Service) -> Json:
     served, body = service.loaded(), _DetokenizeBody.parse(data)
     batched = bool(body.tokens) and all(isinstance(tokens, list) for tokens in body.tokens)
@@ -83,6 +77,7 @@ def _detokenize(data: bytes, service: Service) -> Json:
     return {"text": texts if batched else texts[0]}
 
 
+@_route("/v1/messages/count_tokens")
 def _count_tokens(data: bytes, service: Service) -> Json:
     return {"input_tokens": len(_encode_chat(read_messages_body(data, service.options), service))}
 

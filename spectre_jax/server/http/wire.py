@@ -15,12 +15,12 @@ from spectre_jax.server.options import HttpOptions
 
 Json = dict[str, Any]
 
-FULL_BYTES = 32 * 2**10  # about a millisecond's work
+_FULL_BYTES = 32 * 2**10  # about a millisecond's work
 _LEVELS = 4  # above our deepest iterator. What a client sent may go much deeper.
 # Escapes to ASCII, since an answer may quote half a surrogate pair from the request. Iterators stand for lists.
-to_json = json.JSONEncoder(check_circular=False, default=list).encode
+_to_json = json.JSONEncoder(check_circular=False, default=list).encode
 
-_HEADERS = [
+_STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or a proxy may hold the events back.
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -54,34 +54,34 @@ async def read_body(http: Request, options: HttpOptions, on_growth: Callable[[in
     return bytes(body)
 
 
-def json_pieces(value: Any, levels: int = _LEVELS) -> Iterator[str]:
-    """They join to `to_json(value)`. An iterator's items are made one at a time, and never held together."""
+def _json_pieces(value: Any, levels: int = _LEVELS) -> Iterator[str]:
+    """They join to `_to_json(value)`. An iterator's items are made one at a time, and never held together."""
     if levels and isinstance(value, dict):
         yield "{"
         for index, (key, item) in enumerate(value.items()):
-            yield f"{', ' if index else ''}{to_json(key)}: "
-            yield from json_pieces(item, levels - 1)
+            yield f"{', ' if index else ''}{_to_json(key)}: "
+            yield from _json_pieces(item, levels - 1)
         yield "}"
     elif isinstance(value, Iterator):
         yield "["
         for index, item in enumerate(value):
-            yield f"{', ' if index else ''}{to_json(item)}"
+            yield f"{', ' if index else ''}{_to_json(item)}"
         yield "]"
     elif levels and isinstance(value, list) and value and isinstance(value[0], dict):
         for index, item in enumerate(value):
             yield ", " if index else "["
-            yield from json_pieces(item, levels - 1)
+            yield from _json_pieces(item, levels - 1)
         yield "]"
     else:
-        yield to_json(value)
+        yield _to_json(value)
 
 
 async def send_json(send: Send, value: Any) -> None:
     """A short answer goes whole, with its length. A long one goes in chunks, and other requests run between them."""
     headers, unsent, begun = [(b"content-type", b"application/json")], "", False
-    for piece in json_pieces(value):
+    for piece in _json_pieces(value):
         unsent += piece
-        if len(unsent) >= FULL_BYTES:
+        if len(unsent) >= _FULL_BYTES:
             if not begun:
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 begun = True
@@ -105,20 +105,20 @@ class EventStream:
 
     @property
     def full(self) -> bool:
-        return len(self._unsent) >= FULL_BYTES
+        return len(self._unsent) >= _FULL_BYTES
 
     async def open(self) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
     def add(self, event: Json) -> None:
         if self._named:
             self._unsent += f"event: {event['type']}\n"
-        self._unsent += f"data: {to_json(event)}\n\n"
+        self._unsent += f"data: {_to_json(event)}\n\n"
 
     async def add_large(self, event: Json) -> None:
         """For an unnamed event of any size."""
         self._unsent += "data: "
-        for piece in json_pieces(event):
+        for piece in _json_pieces(event):
             self._unsent += piece
             if self.full:
                 await self.flush()
@@ -139,10 +139,20 @@ class EventStream:
         await self.flush(more=False)
 
 
-async def disconnection(receive: Receive) -> None:
-    """Returns when the client has left. The request's body must have been read."""
-    while (await receive())["type"] != "http.disconnect":
-        pass
+@contextlib.contextmanager
+def on_disconnect(receive: Receive, callback: Callable[[], None]) -> Iterator[None]:
+    """Calls `callback` if the client leaves during the block. The request's body must have been read."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        callback()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
 
 
 @contextlib.asynccontextmanager
