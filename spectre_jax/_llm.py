@@ -1,4 +1,4 @@
-"""The Python API."""
+"""`LLM`, the Python API: an engine in the caller's own process."""
 
 import dataclasses
 import numbers
@@ -49,7 +49,7 @@ class LLM:
     def generate(self, prompts: Prompt | Sequence[Prompt] | ArrayLike, params: Params = None) -> list[Completion]:
         """Continues each prompt, given as text or token ids, with no chat template. Always returns a list.
 
-        `params` is one for all the prompts, or one for each. A prompt's `n` samples come one after another.
+        `params` applies to all prompts, or is a list with one for each. A prompt's `n` samples are adjacent.
         """
         given = _as_lists(prompts)
         single = not isinstance(given, list) or (given and isinstance(given[0], numbers.Integral))
@@ -95,7 +95,7 @@ class LLM:
         """Serves new weights of the same model, and returns their version: by default "1", then "2" and so on.
 
         `source` is a folder, a hub id, or a mapping from the checkpoint's tensor names to JAX or NumPy arrays.
-        Requests under way finish on the old weights. After an error those still serve.
+        Requests under way finish on the old weights. If the update fails, the old weights go on serving.
         """
         if not isinstance(source, str | os.PathLike | Mapping):
             raise InputError(f"new weights are a folder or a mapping from names to arrays, not {type(source).__name__}")
@@ -108,7 +108,7 @@ class LLM:
             raise
 
     def close(self) -> None:
-        """Stops the engine, and the drafter if it started one. Also happens on garbage collection and at exit."""
+        """Stops the engine, and the drafter if it started one. Garbage collection and exit do this too."""
         self._finalizer()
 
     def __enter__(self) -> Self:

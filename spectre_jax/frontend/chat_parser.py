@@ -17,14 +17,14 @@ from spectre_jax.frontend.tool_calls import CALL, END_CALL, OPENERS, Block, Endi
 
 @dataclasses.dataclass(frozen=True)
 class ChatFormat:
-    """What to look for in an answer."""
+    """Says what the parser should look for in an answer."""
 
     thinking: Thinking = "off"
     offer: Offer = dataclasses.field(default_factory=Offer)
-    forced: bool = False  # A schema makes the answer a bare JSON array of calls.
-    several: bool = True  # whether calls after the first count
+    forced: bool = False  # whether a schema makes the answer a bare JSON array of calls
+    several: bool = True  # whether calls after the first are kept
     continues: bool = False  # whether the prompt ends within the assistant's turn
-    constrained: bool = False  # A grammar allows either calls or an answer of its own, whose markers are text.
+    constrained: bool = False  # whether a grammar allows only calls or an answer, in which markers are plain text
 
 
 @dataclasses.dataclass
@@ -43,7 +43,7 @@ _State = Callable[[Parts, Ending], bool]
 
 
 class ChatParser:
-    """A state machine. Each state takes what it is sure of from `_held`, and returns whether to go on."""
+    """A state machine. Each state takes the text that it is sure of from `_held`, and returns whether to go on."""
 
     def __init__(self, expected: ChatFormat) -> None:
         self._format = expected
@@ -51,11 +51,11 @@ class ChatParser:
         self._held = ""
         self._after_marker = False  # The newlines around a marker belong to it.
         self._called = False
-        self._block: Block | None = None  # that `_held` starts with
-        self._searched = 0  # characters of `_held` in which it has not ended
+        self._block: Block | None = None  # the block at the start of `_held`, once it is found
+        self._searched = 0  # characters of `_held` that were searched for the block's end
 
     def feed(self, text: str, *, last: bool, cut: bool = False) -> Parts:
-        """What `text` adds to each part. The last text is `cut` if the model didn't end it itself."""
+        """Returns what `text` adds to each part. An answer is `cut` if something other than the model ended it."""
         parts, ending = Parts(), Ending(last, last and cut)
         self._held += text
         while True:
@@ -79,7 +79,7 @@ class ChatParser:
 
     def _reasoning(self, parts: Parts, ending: Ending) -> bool:
         expected = self._format
-        has_grammar = expected.constrained or expected.offer.strict  # It has the model close its thinking.
+        has_grammar = expected.constrained or expected.offer.strict  # A grammar makes the model close its thinking.
         if expected.offer.tools and not has_grammar and END_THINK not in self._held:
             return self._open_reasoning(parts, ending)
         parts.reasoning += self._take_until(END_THINK)
@@ -91,7 +91,7 @@ class ChatParser:
         return True
 
     def _open_reasoning(self, parts: Parts, ending: Ending) -> bool:
-        """A call here is a quotation if the thinking is closed later, and a call if the model ends without that."""
+        """Reads thinking that is still open. A call in it counts only if the model ends without closing it."""
         parts.reasoning += self._take_until(END_THINK, *OPENERS)
         block = self._find_block(ending)
         if block and not block.calls:
@@ -150,7 +150,7 @@ class ChatParser:
         return False
 
     def _find_block(self, ending: Ending) -> Block | None:
-        """The block that `_held` starts with, the newlines before it included."""
+        """Returns the block that `_held` starts with, counting the newlines before it, or None if it needs more."""
         text = self._held.lstrip("\n")
         if not self._block and text.startswith(OPENERS):
             block = find_block(text, self._format.offer, ending, self._searched)
@@ -159,7 +159,7 @@ class ChatParser:
         return self._block
 
     def _take_until(self, *markers: str) -> str:
-        """Leaves the first marker, or what may be the start of one, with the newlines before it."""
+        """Takes the text before the first marker, or the possible start of one. Newlines just before it stay held."""
         found = _marker_pattern(markers).search(self._held)
         return self._take(len(self._held[: found.start() if found else None].rstrip("\n")))
 

@@ -24,7 +24,7 @@ from spectre_jax.frontend.tool_calls import END_CALL
 
 
 class Logprobs:
-    """Kept as the engine sent them. As objects, a large answer's would take seconds to collect and to free."""
+    """Holds logprobs in the runs that the engine sent. As separate objects, a large answer's take seconds to free."""
 
     def __init__(self) -> None:
         self._runs: list[Sequence[Logprob]] = []
@@ -41,7 +41,7 @@ class Logprobs:
 
 @dataclasses.dataclass
 class Generation:
-    """One request, as its caller sees it."""
+    """The output of one job so far."""
 
     index: int  # among the jobs submitted together
     request: NewRequest
@@ -49,11 +49,11 @@ class Generation:
     output_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: Logprobs = dataclasses.field(default_factory=Logprobs)  # one for each id, if they were asked for
     prompt_logprobs: Logprobs = dataclasses.field(default_factory=Logprobs)
-    weight_version: str | None = None  # until the engine's first output
+    weight_version: str | None = None  # None until the engine's first output
     finish_reason: FinishReason | Literal["abort"] | None = None
     cached_tokens: int = 0  # prompt tokens whose KV was reused
     drafted: int = 0  # draft tokens verified
-    accepted: list[int] = dataclasses.field(default_factory=list)  # draft tokens, in each pass after prefill
+    accepted: list[int] = dataclasses.field(default_factory=list)  # accepted draft tokens, for each pass after prefill
 
     @property
     def params(self) -> SamplingParams:
@@ -69,19 +69,19 @@ class Generation:
 
     @property
     def matched(self) -> str | int | None:
-        """The stop string or token that ended it."""
+        """The stop string or stop token that ended the output, if one did."""
         return (self.stream.stopped_by or self.output_ids[-1]) if self.finish_reason == "stop" else None
 
     @property
     def is_cut(self) -> bool:
-        """Whether something other than the model ended it, perhaps in the middle of a tool call."""
+        """Tells whether something other than the model ended the output, perhaps in the middle of a tool call."""
         return self.finish_reason != "stop" or self.stream.stopped_by not in (None, END_CALL)
 
     def scored_output(self, start: int = 0) -> Iterator[tuple[int, Logprob]]:
         return zip(self.output_ids[start:], self.logprobs.since(start), strict=True)
 
     def scored_prompt(self) -> Iterator[tuple[int, Logprob | None]]:
-        """The tokens from `logprob_start_len` on. The first has no logprob. An abort may have cut them short."""
+        """Yields the prompt's tokens from `logprob_start_len` on, as far as they were scored. The first has None."""
         start = self.params.logprob_start_len
         tokens = [] if start is None else self.request.prompt[start:]
         return zip(tokens, itertools.chain([None], self.prompt_logprobs.since()), strict=False)
@@ -129,7 +129,7 @@ class Generation:
 
 
 class Submission:
-    """Jobs submitted together. The caller passes each delivered output to `absorb`, and closes at the end."""
+    """Follows jobs that were submitted together. Pass each delivered output to `absorb`, and `close` at the end."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class Submission:
         deliver: Callable[[int, EngineOutput], None],
         event_loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
-        """`deliver` is called on `event_loop`, or else on a thread that it must not block."""
+        """Submits the jobs. `deliver` is called on `event_loop` or, without one, on a thread that it must not block."""
         self._client = client
         self.generations = [Generation(index, *job) for index, job in enumerate(jobs)]
         self.unfinished = len(jobs)
@@ -150,9 +150,9 @@ class Submission:
         client.submit([job.request for job in jobs], receive, event_loop)
 
     def absorb(self, index: int, output: EngineOutput) -> Generation | None:
-        """The generation, if it has gained a token or finished. A stop string or an abort may have ended it already."""
+        """Adds an output to its generation, and returns that if it gained a token or finished."""
         generation = self.generations[index]
-        if generation.finish_reason:
+        if generation.finish_reason:  # A stop string or an abort ended it before the engine knew.
             return None
         if output.error:
             self._fail(generation, output.error)
@@ -166,7 +166,7 @@ class Submission:
         return generation if output.tokens or generation.finish_reason else None
 
     def abort(self, index: int) -> Generation | None:
-        """Ends a generation with what it has. None if it had ended already."""
+        """Ends a generation with the output that it has, and returns it. Returns None if it had already ended."""
         generation = self.generations[index]
         if generation.finish_reason:
             return None
@@ -177,7 +177,7 @@ class Submission:
         return generation
 
     def withdraw(self, index: int) -> None:
-        """Frees the engine of a generation now. Its delivered outputs can still be absorbed before `abort`."""
+        """Stops the engine's work on a generation now. Its delivered outputs can still be absorbed until `abort`."""
         if not self.generations[index].finish_reason:
             self._client.abort(self.generations[index].request.id)
 
@@ -186,7 +186,7 @@ class Submission:
             self.abort(index)
 
     def _fail(self, generation: Generation, error: SpectreError) -> NoReturn:
-        prompts = list(dict.fromkeys(id(each.request.prompt) for each in self.generations))  # Samples share theirs.
+        prompts = list(dict.fromkeys(id(each.request.prompt) for each in self.generations))  # Samples share a list.
         with naming_prompt(prompts.index(id(generation.request.prompt)), len(prompts)):
             raise error
 
@@ -204,6 +204,6 @@ def run_jobs(client: EngineClient, jobs: Sequence[Job]) -> Generator[Generation,
 
 
 def stream(served: ServedModel, prompts: Iterable[tuple[Prompt, SamplingParams]]) -> Generator[Generation, None, None]:
-    """`run_jobs`, for one sample of each plain prompt."""
+    """Runs one sample of each prompt, with no chat template, and yields a generation each time it advances."""
     jobs = [make_job(served, encode_prompt(served, prompt), params) for prompt, params in prompts]
     yield from run_jobs(served.client, jobs)

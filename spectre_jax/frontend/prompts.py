@@ -12,7 +12,7 @@ _CUT_SLACK = 64  # more tokens than cutting a text in mid-word can add
 
 
 def encode_prompt(served: ServedModel, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
-    """The checked token ids of a prompt that fits."""
+    """Returns a prompt's token ids. Raises `InputError` if one is invalid, or if they don't fit the context."""
     tokenizer, config = served.tokenizer, served.scheduler_config
     if not isinstance(prompt, str | Sequence):
         raise InputError(f"a prompt is a string or a list of token ids, not {type(prompt).__name__}")
@@ -43,7 +43,7 @@ def check_ids(tokens: Iterable[Any], vocab_size: int) -> None:
 
 @contextlib.contextmanager
 def naming_prompt(index: int, count: int) -> Iterator[None]:
-    """Has an error say which of a batch's prompts it is about."""
+    """Puts the prompt's index before any `InputError` from the block, if the batch has several prompts."""
     try:
         yield
     except InputError as error:
@@ -53,7 +53,7 @@ def naming_prompt(index: int, count: int) -> Iterator[None]:
 
 
 def _too_long(tokens: str, context_length: int) -> InputError:
-    """Clients shorten their history on seeing Anthropic's phrase, SGLang's or OpenAI's, so it has all three."""
+    """Words the error with Anthropic's phrase, SGLang's and OpenAI's. Clients look for one, and shorten the chat."""
     return InputError(
         f"prompt is too long: the input ({tokens} tokens) is longer than the model's context length, or leaves no room "
         f"for an answer. This model's maximum context length is {context_length} tokens."

@@ -6,24 +6,24 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Literal
 
 THINK, END_THINK = "<think>", "</think>"
-Thinking = Literal["off", "optional", "begun"]  # "begun" by the prompt
+Thinking = Literal["off", "optional", "begun"]  # "begun" means that the prompt has opened it.
 
 _INCOMPLETE = "\ufffd"  # what a tokenizer gives for part of a character
-_SPAN = 8  # tokens: more than a character takes
+_SPAN = 8  # more tokens than any one character takes
 
 
-class ThinkingSplitter:
-    """Splits text as it arrives. The markers, and the line breaks after them, count as thinking."""
+class _ThinkingSplitter:
+    """Splits arriving text into thinking and answer. The markers and the line breaks after them count as thinking."""
 
     def __init__(self, thinking: Thinking) -> None:
-        self.inside = thinking == "begun"  # the markers
+        self.inside = thinking == "begun"  # whether the text so far ends between the markers
         self.over = thinking == "off"
         self.held = ""  # a start that may yet turn out to be THINK
         self._undecided = thinking == "optional"
-        self._tail = ""  # of the thinking so far, which may hold the start of END_THINK
+        self._tail = ""  # the end of the thinking so far, which may hold the start of END_THINK
 
     def split(self, text: str) -> tuple[str, str]:
-        """The thinking and the answer that `text` adds."""
+        """Returns what `text` adds to the thinking, and what it adds to the answer."""
         if self._undecided:
             text, self.held = self.held + text, ""
             self.inside = text.lstrip().startswith(THINK)
@@ -45,9 +45,10 @@ class ThinkingSplitter:
 
 
 class TextStream:
-    """`text` only ever grows: half a character, or what may be the start of a stop string, is held back.
+    """Decodes an output token by token into `text`, which only ever grows.
 
-    Stop strings see special tokens, even those that `text` leaves out, and don't see the thinking.
+    Half a character is held back, and so is what may be the start of a stop string. Stop strings match special tokens,
+    even those that `text` leaves out, and never match the thinking.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class TextStream:
         thinking: Thinking = "off",
         keeps_stop: bool = False,
     ) -> None:
-        """`decode` skips the `special` tokens. Those that are `shown` go into the text all the same."""
+        """`decode` skips the `special` tokens. Any of them that are in `shown` go into the text all the same."""
         self.text = ""
         self.stopped_by: str | None = None
         self.reasoning_tokens = 0
@@ -70,17 +71,17 @@ class TextStream:
         self._initials = {stop[0] for stop in stops}
         self._special = special
         self._shown = shown
-        self._thinking = ThinkingSplitter(thinking)
+        self._thinking = _ThinkingSplitter(thinking)
         self._keeps_stop = keeps_stop
         self._pushed = 0
         self._held = ""  # what may begin a stop string
-        self._held_shown: list[bool] = []  # for each of its characters
+        self._held_shown: list[bool] = []  # for each held character, whether it belongs in `text`
         self._context = _last_characters(decode, prompt)  # the last tokens decoded: a token's spacing depends on them
         self._undecoded: list[int] = []  # tokens that end in part of a character
-        self._taken = 0  # whole characters of theirs that have been passed on
+        self._taken = 0  # whole characters that have been passed on from `_undecoded`
 
     def push(self, token: int) -> bool:
-        """Returns whether a stop string has appeared. `text` then ends with it, or just before it."""
+        """Adds a token, and tells whether a stop string has appeared. `text` then ends with it, or just before it."""
         self._pushed += 1
         was_thinking = self._thinking.inside
         if token not in self._special:
@@ -94,7 +95,7 @@ class TextStream:
         return self.stopped_by is not None
 
     def finish(self) -> None:
-        """Lets go of what was held back."""
+        """Adds whatever was held back to `text`."""
         if self.stopped_by is None:
             self._release(len(self._held))
             self.text += self._thinking.held + self._rest()
@@ -117,7 +118,7 @@ class TextStream:
         return new
 
     def _shorten(self, fresh: str) -> str:
-        """Stray bytes can go on for ever too. Only the last three of them can still become part of a character."""
+        """Passes on all but the end of a long run of stray bytes, since only the last three can join a character."""
         settled = fresh[self._taken : -3]
         unsettled = len(fresh) - self._taken - len(settled)
         self._context = []
@@ -126,7 +127,7 @@ class TextStream:
         return settled
 
     def _rest(self) -> str:
-        """Gives up on a character that is incomplete."""
+        """Returns the text that has not been passed on, giving up on any incomplete character."""
         rest = self._fresh()[self._taken :]
         self._undecoded = []
         self._taken = 0
@@ -162,6 +163,6 @@ class TextStream:
 
 
 def _last_characters(decode: Callable[[list[int]], str], tokens: Sequence[int]) -> list[int]:
-    """The fewest last tokens that make whole characters, if a few do."""
+    """Returns the shortest ending of `tokens` that decodes to whole characters, or [] if no short one does."""
     endings = (list(tokens[-count:]) for count in range(1, min(_SPAN, len(tokens)) + 1))
     return next((ending for ending in endings if (text := decode(ending)) and _INCOMPLETE not in text), [])

@@ -22,13 +22,6 @@ from spectre_jax.core.params import Constraint
 from spectre_jax.grammar.source import call_constraint
 from spectre_jax.grammar.tool_calls import FUNCTION, NULLS, Tools, bare_string, calls_schema
 
-PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
-_TAG = re.compile(rf"{PARAMETER}([^<>]+)>")
-_STRICT_TAG = re.compile(rf"\n{_TAG.pattern}")
-_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Its template shows the model these.
-_MOST_SUBSCHEMAS = 64  # looked at to find a parameter's types
-
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 _END_FUNCTION = "</function>"
 _JSON_START = '{"name"'
@@ -49,9 +42,162 @@ _XML_END = re.compile(
 )
 _STRICT_XML_END = re.compile(rf"\n{_END_FUNCTION}")
 
+_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_TAG = re.compile(rf"{_PARAMETER}([^<>]+)>")
+_STRICT_TAG = re.compile(rf"\n{_TAG.pattern}")
+_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen3-Coder's template writes these.
+_MOST_SUBSCHEMAS = 64  # that are searched for a parameter's types
 
-def read_arguments(inside: str, schema: Mapping[str, Any]) -> dict[str, Any]:
-    """A value ends at the next parameter, with or without its closing tag.
+
+@dataclasses.dataclass(frozen=True)
+class Offer:
+    """The tools that may be called."""
+
+    tools: Tools = dataclasses.field(default_factory=dict)
+    strict: frozenset[str] = frozenset()  # the names of the tools whose arguments a grammar holds to their schema
+    xml: bool = False  # whether that grammar has the model write its calls in XML
+
+    @functools.cached_property
+    def constraint(self) -> Constraint:
+        return call_constraint(self.tools, self.strict, xml=self.xml)
+
+
+class Block(NamedTuple):
+    """The first `length` characters of a text, and the calls in them. With no calls, they are ordinary text."""
+
+    length: int
+    calls: tuple[ToolCall, ...] = ()
+    closed: bool = True  # If not, `END_CALL` may follow.
+
+
+class Ending(NamedTuple):
+    """Says whether an answer has ended, and how."""
+
+    last: bool = False
+    cut: bool = False  # The model didn't end the text itself, so what it left open is unfinished.
+
+
+_TEXT = Block(1)  # The opener begins no call.
+
+
+def check_function(function: Any) -> Any:
+    """Returns a tool's `function` unchanged, or raises `InputError` if it is malformed."""
+    match function:
+        case {"name": str()} if isinstance(function.get("parameters") or {}, Mapping):
+            return function
+    raise InputError('a tool is {"type": "function", "function": {"name": ..., "parameters": a JSON schema}}')
+
+
+def schemas_by_name(functions: Iterable[Mapping[str, Any]]) -> Tools:
+    return {function["name"]: function.get("parameters") or {} for function in functions}
+
+
+def find_block(text: str, offer: Offer, ending: Ending, searched: int = 0) -> Block | None:
+    """Returns the block at the start of `text`, which begins with one of `OPENERS`, or None if it needs more text.
+
+    An earlier call found no end in the first `searched` characters.
+    """
+    if text.startswith(_JSON_START):
+        return _unopened_json(text, offer, ending)
+    inside = text.removeprefix(CALL).lstrip()
+    start = len(text) - len(inside)
+    if inside.startswith(FUNCTION):
+        return _xml(text, start, offer, ending, searched)
+    if inside.startswith(("{", "[")):
+        return _json(text, start, offer.tools, ending)
+    return None if FUNCTION.startswith(inside) and not ending.last else _TEXT
+
+
+def read_json_calls(text: str, tools: Tools) -> tuple[ToolCall, ...]:
+    """Reads one call or several. Returns none of them unless each is a well-formed call of a tool on offer."""
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        items = json.loads(text if text.lstrip().startswith("[") else f"[{text}]")
+        calls = [(call["name"], _json_arguments(call)) for call in items]
+        if all(name in tools and isinstance(arguments, dict) for name, arguments in calls):
+            return tuple(_call(*call) for call in calls)
+    return ()
+
+
+def forced_schema(tools: Tools, *, several: bool) -> dict[str, Any]:
+    """Returns the schema of a JSON array with at least one call."""
+    return {"type": "array", "items": calls_schema(tools, tools), "minItems": 1} | ({} if several else {"maxItems": 1})
+
+
+def _json(text: str, start: int, tools: Tools, ending: Ending) -> Block | None:
+    has_marker = text.find(CALL[1:], start) >= 0  # Either one. Looking is much quicker than matching.
+    if has_marker and (block := _JSON_BLOCK.match(text, start)) and block["closer"]:
+        return Block(block.end(), read_json_calls(text[start : block.start("closer")], tools))
+    if not (ending.last or (has_marker and block)):
+        return None
+    with contextlib.suppress(ValueError, RecursionError):
+        _, end = json.JSONDecoder().raw_decode(text, start)
+        if not ending.cut or (has_marker and block):
+            return Block(end, read_json_calls(text[start:end], tools))
+    return Block(start + len(_JSON_START) if text.startswith(_JSON_START, start) else start)
+
+
+def _unopened_json(text: str, offer: Offer, ending: Ending) -> Block | None:
+    """Reads a JSON call with no opening marker. It is one only if the closing marker is on its line or the next."""
+    line, _, rest = text.partition("\n")
+    name = _JSON_NAME.match(line)
+    if name and (name[1] not in offer.tools or name[1] in offer.strict):  # No grammar has checked it.
+        return _TEXT
+    if END_CALL in line or rest.lstrip().startswith(END_CALL):
+        inside = text[: text.index(END_CALL)]
+        calls = read_json_calls(inside, offer.tools) if name and not inside.count(CALL) else ()
+        is_checked = not any(call.name in offer.strict for call in calls)
+        return Block(len(inside) + len(END_CALL), calls) if calls and is_checked else _TEXT
+    return None if END_CALL.startswith(rest.lstrip()) and not ending.last else _TEXT
+
+
+def _xml(text: str, start: int, offer: Offer, ending: Ending, searched: int) -> Block | None:
+    header = _HEADER.match(text, start)
+    assert header
+    name, inside = header[1].strip(), text[header.end() :].lstrip()
+    tags = (_PARAMETER, _END_FUNCTION, END_CALL)
+    if not inside.startswith(tags):
+        may_follow = any(tag.startswith(inside) for tag in tags) if header[2] else header.end() == len(text)
+        return None if may_follow and not ending.last else _TEXT
+    is_strict = name in offer.strict
+    is_known = name in offer.tools and (offer.xml or not is_strict)
+    if not header[2] or not (start or is_known):
+        return _TEXT
+
+    if not inside.startswith(_PARAMETER):
+        end = len(text) - len(inside.removeprefix(_END_FUNCTION))
+    elif found := (_STRICT_XML_END if is_strict else _XML_END).search(text, max(header.end(), searched - _LONGEST_END)):
+        end = found.end()
+    elif not ending.last:
+        return None
+    elif ending.cut:
+        return Block(len(text))
+    elif _END_FUNCTION in inside:
+        end = text.rindex(_END_FUNCTION) + len(_END_FUNCTION)
+    else:
+        end = text.rindex(END_CALL) if END_CALL in inside else len(text)
+    if is_known:
+        read = _read_strict_arguments if is_strict else _read_arguments
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = read(text[header.end() : end].removesuffix(_END_FUNCTION), offer.tools[name])
+            return Block(end, (_call(name, arguments),), closed=False)
+    return Block(end)
+
+
+def _json_arguments(call: dict[str, Any]) -> Any:
+    """Returns a call's arguments, which some models write as JSON text, or under Llama's name for them."""
+    arguments = call.get("arguments", call.get("parameters"))
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments or "{}")
+    return {} if arguments is None else arguments
+
+
+def _call(name: str, arguments: dict[str, Any]) -> ToolCall:
+    return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+
+
+def _read_arguments(inside: str, schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads the parameters of an XML call. A value ends at the next parameter, with or without its closing tag.
 
     A tag within a line of a value is text, unless it names a parameter of the tool that has not been given yet.
     """
@@ -76,8 +222,8 @@ def read_arguments(inside: str, schema: Mapping[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def read_strict_arguments(inside: str, schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Reads exactly what `call_rules` let the model write."""
+def _read_strict_arguments(inside: str, schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads the parameters of a strict tool's XML call, in exactly the form that `call_rules` allows."""
     _, *pieces = _STRICT_TAG.split(inside.removesuffix("\n"))
     arguments: dict[str, Any] = {}
     for key, written in zip(pieces[::2], pieces[1::2], strict=True):
@@ -90,7 +236,7 @@ def read_strict_arguments(inside: str, schema: Mapping[str, Any]) -> dict[str, A
 
 
 def _typed(text: str, types: set[str]) -> Any:
-    """What the text says, if the schema allows a value of that type. Otherwise nothing that was written is lost."""
+    """Parses a parameter's text as a value of one of `types`. Failing that, it picks a reading that loses nothing."""
     with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         value = _parsed(text.strip(), types)
         written = json.dumps(value, allow_nan=False)
@@ -103,7 +249,7 @@ def _typed(text: str, types: set[str]) -> Any:
 
 
 def _parsed(text: str, types: set[str]) -> Any:
-    """JSON, or else Python's spelling of a value that can't be meant as a string."""
+    """Parses JSON. For a parameter that can't be a string, it accepts Python's spelling too."""
     try:
         return json.loads(_PYTHON_WORDS.get(text, text))
     except ValueError:
@@ -117,7 +263,7 @@ def _parsed(text: str, types: set[str]) -> Any:
 
 
 def _types_of(key: str, schema: Mapping[str, Any]) -> set[str]:
-    """The types that a parameter may have, through unions and references. One that the tool lacks is a string."""
+    """Returns the types that a parameter may have, through unions and references. An unknown parameter is a string."""
     pending, types = [_follow(schema, ["properties", key])], set[str]()
     if pending == [None]:
         return {"string"}
@@ -141,146 +287,3 @@ def _follow(schema: Any, path: list[str]) -> Any:
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
-
-
-@dataclasses.dataclass(frozen=True)
-class Offer:
-    """The tools that may be called."""
-
-    tools: Tools = dataclasses.field(default_factory=dict)
-    strict: frozenset[str] = frozenset()  # the names of those whose arguments a grammar holds to their schema
-    xml: bool = False  # whether that grammar has the calls in XML
-
-    @functools.cached_property
-    def constraint(self) -> Constraint:
-        return call_constraint(self.tools, self.strict, xml=self.xml)
-
-
-class Block(NamedTuple):
-    """The start of a text. Without calls, it is ordinary text."""
-
-    length: int
-    calls: tuple[ToolCall, ...] = ()
-    closed: bool = True  # If not, `END_CALL` may follow.
-
-
-class Ending(NamedTuple):
-    """Whether more text will come."""
-
-    last: bool = False
-    cut: bool = False  # The model didn't end the text itself, so what it left open is unfinished.
-
-
-_TEXT = Block(1)  # The opener begins no call.
-
-
-def check_function(function: Any) -> Any:
-    """Returns a tool's `function` unchanged, or raises `InputError` if it is malformed."""
-    match function:
-        case {"name": str()} if isinstance(function.get("parameters") or {}, Mapping):
-            return function
-    raise InputError('a tool is {"type": "function", "function": {"name": ..., "parameters": a JSON schema}}')
-
-
-def schemas_by_name(functions: Iterable[Mapping[str, Any]]) -> Tools:
-    return {function["name"]: function.get("parameters") or {} for function in functions}
-
-
-def find_block(text: str, offer: Offer, ending: Ending, searched: int = 0) -> Block | None:
-    """`text` starts with an opener. None if more is needed, as it was for the first `searched` characters."""
-    if text.startswith(_JSON_START):
-        return _unopened_json(text, offer, ending)
-    inside = text.removeprefix(CALL).lstrip()
-    start = len(text) - len(inside)
-    if inside.startswith(FUNCTION):
-        return _xml(text, start, offer, ending, searched)
-    if inside.startswith(("{", "[")):
-        return _json(text, start, offer.tools, ending)
-    return None if FUNCTION.startswith(inside) and not ending.last else _TEXT
-
-
-def read_json_calls(text: str, tools: Tools) -> tuple[ToolCall, ...]:
-    """One call or several. Empty unless each is a well-formed call of a tool on offer."""
-    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-        items = json.loads(text if text.lstrip().startswith("[") else f"[{text}]")
-        calls = [(call["name"], _json_arguments(call)) for call in items]
-        if all(name in tools and isinstance(arguments, dict) for name, arguments in calls):
-            return tuple(_call(*call) for call in calls)
-    return ()
-
-
-def forced_schema(tools: Tools, *, several: bool) -> dict[str, Any]:
-    """The schema of a JSON array of calls, with at least one."""
-    return {"type": "array", "items": calls_schema(tools, tools), "minItems": 1} | ({} if several else {"maxItems": 1})
-
-
-def _json(text: str, start: int, tools: Tools, ending: Ending) -> Block | None:
-    has_marker = text.find(CALL[1:], start) >= 0  # Either one. Looking is much quicker than matching.
-    if has_marker and (block := _JSON_BLOCK.match(text, start)) and block["closer"]:
-        return Block(block.end(), read_json_calls(text[start : block.start("closer")], tools))
-    if not (ending.last or (has_marker and block)):
-        return None
-    with contextlib.suppress(ValueError, RecursionError):
-        _, end = json.JSONDecoder().raw_decode(text, start)
-        if not ending.cut or (has_marker and block):
-            return Block(end, read_json_calls(text[start:end], tools))
-    return Block(start + len(_JSON_START) if text.startswith(_JSON_START, start) else start)
-
-
-def _unopened_json(text: str, offer: Offer, ending: Ending) -> Block | None:
-    """Only the closing marker tells such a call from JSON in an answer. It must be on the same line or the next."""
-    line, _, rest = text.partition("\n")
-    name = _JSON_NAME.match(line)
-    if name and (name[1] not in offer.tools or name[1] in offer.strict):  # No grammar has checked it.
-        return _TEXT
-    if END_CALL in line or rest.lstrip().startswith(END_CALL):
-        inside = text[: text.index(END_CALL)]
-        calls = read_json_calls(inside, offer.tools) if name and not inside.count(CALL) else ()
-        is_checked = not any(call.name in offer.strict for call in calls)
-        return Block(len(inside) + len(END_CALL), calls) if calls and is_checked else _TEXT
-    return None if END_CALL.startswith(rest.lstrip()) and not ending.last else _TEXT
-
-
-def _xml(text: str, start: int, offer: Offer, ending: Ending, searched: int) -> Block | None:
-    header = _HEADER.match(text, start)
-    assert header
-    name, inside = header[1].strip(), text[header.end() :].lstrip()
-    tags = (PARAMETER, _END_FUNCTION, END_CALL)
-    if not inside.startswith(tags):
-        may_follow = any(tag.startswith(inside) for tag in tags) if header[2] else header.end() == len(text)
-        return None if may_follow and not ending.last else _TEXT
-    is_strict = name in offer.strict
-    is_known = name in offer.tools and (offer.xml or not is_strict)
-    if not header[2] or not (start or is_known):
-        return _TEXT
-
-    if not inside.startswith(PARAMETER):
-        end = len(text) - len(inside.removeprefix(_END_FUNCTION))
-    elif found := (_STRICT_XML_END if is_strict else _XML_END).search(text, max(header.end(), searched - _LONGEST_END)):
-        end = found.end()
-    elif not ending.last:
-        return None
-    elif ending.cut:
-        return Block(len(text))
-    elif _END_FUNCTION in inside:
-        end = text.rindex(_END_FUNCTION) + len(_END_FUNCTION)
-    else:
-        end = text.rindex(END_CALL) if END_CALL in inside else len(text)
-    if is_known:
-        read = read_strict_arguments if is_strict else read_arguments
-        with contextlib.suppress(ValueError, RecursionError):
-            arguments = read(text[header.end() : end].removesuffix(_END_FUNCTION), offer.tools[name])
-            return Block(end, (_call(name, arguments),), closed=False)
-    return Block(end)
-
-
-def _json_arguments(call: dict[str, Any]) -> Any:
-    """Some models write them as JSON text, or under Llama's name for them."""
-    arguments = call.get("arguments", call.get("parameters"))
-    if isinstance(arguments, str):
-        arguments = json.loads(arguments or "{}")
-    return {} if arguments is None else arguments
-
-
-def _call(name: str, arguments: dict[str, Any]) -> ToolCall:
-    return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))

@@ -22,12 +22,12 @@ from spectre_jax.weights.tokenizer import Tokenizer
 
 _T = TypeVar("_T")
 
-MASK_SECONDS = 0.025  # of CPU time, that a grammar's masks may take on average. Most take less than a millisecond.
+MASK_SECONDS = 0.025  # the CPU time that a grammar's masks may take on average. Most take under a millisecond.
 _MOST_CREDIT_SECONDS = 1.0
 
 
-class Memo(Generic[_T]):
-    """Keeps the results that were used last. Threads with one key wait for each other, and not for other keys."""
+class _Memo(Generic[_T]):
+    """An LRU cache that makes each result once. A thread waits only for those that ask for the same key."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -54,19 +54,19 @@ class Memo(Generic[_T]):
             return result
 
 
-_dry_runs = Memo[Trial](256)
+_dry_runs = _Memo[Trial](256)
 
 
 @dataclasses.dataclass
 class _Compiled:
-    """Shared by all of a tenant's requests with one grammar."""
+    """A compiled grammar and its budget of CPU time, which all of a tenant's requests with that grammar share."""
 
     start: llguidance.LLMatcher  # only ever copied
     # Every request waits for each mask, and llguidance's own limits let an ambiguous grammar's take seconds.
     credit: float = _MOST_CREDIT_SECONDS
 
     def charge(self, seconds: float) -> bool:
-        """Whether a mask of that cost is within the budget."""
+        """Charges the time of one mask, and tells whether the grammar is still within its budget."""
         self.credit = min(max(0.0, self.credit) + MASK_SECONDS - seconds, _MOST_CREDIT_SECONDS)
         return self.credit >= 0
 
@@ -79,23 +79,23 @@ def check_grammar(
     tenant: bytes = b"",
     abandoned: Callable[[], bool] = lambda: False,
 ) -> str:
-    """Raises `InputError` unless the constraint and the calls can be followed. Returns the source for `Grammars.load`.
+    """Gives each new part of a grammar a dry run, and returns the source for `Grammars.load` or raises `InputError`.
 
     Tenants share no results, or the time that this takes would tell one of another's schemas.
     """
 
-    def tried(part: Constraint) -> str:
+    def checked(part: Constraint) -> str:
         result = _dry_runs.get((tenant, part), lambda: try_grammar(part, abandoned))
         if result.error:
             raise InputError(result.error)
         return result.source
 
-    answer = tried(constraint) if constraint else None
-    return framed(answer, after_thinking=after_thinking, calls=calls, call=tried(calls.inside) if calls else "")
+    answer = checked(constraint) if constraint else None
+    return framed(answer, after_thinking=after_thinking, calls=calls, call=checked(calls.inside) if calls else "")
 
 
 def is_new_grammar(constraint: Constraint, tenant: bytes) -> bool:
-    """Whether `check_grammar` would take a while."""
+    """Tells whether `check_grammar` would have to wait for a dry run."""
     return (tenant, constraint) not in _dry_runs
 
 
@@ -103,8 +103,8 @@ class Grammars:
     """Compiles grammars for one vocabulary, each of them once for each tenant."""
 
     def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
-        """Holds the GIL for up to half a second, so it must come before serving."""
-        self._compiled = Memo[_Compiled | str](64)  # or why this vocabulary can't follow the grammar
+        """This holds the GIL for up to half a second, so call it before serving starts."""
+        self._compiled = _Memo[_Compiled | str](64)  # or why this vocabulary can't follow the grammar
         self._tokenizer: llguidance.LLTokenizer | str  # or why there is none
         size = max(tokenizer.vocab_size, checkpoint.config.vocab_size)  # Either may have tokens that the other lacks.
         try:
@@ -118,7 +118,7 @@ class Grammars:
     def load(
         self, source: str, *, stop_ids: frozenset[int], after: int | None = None, tenant: bytes = b""
     ) -> "MatcherGrammar":
-        """For one request. Its output is free up to the token `after`, and ends with one of `stop_ids`."""
+        """Returns one request's grammar. It applies from the token `after` on, and ends with one of `stop_ids`."""
         tokenizer = self._tokenizer
         if isinstance(tokenizer, str):
             raise InputError(f"constrained output doesn't work with this model's tokenizer: {tokenizer}")
@@ -143,7 +143,7 @@ def _mask_without(tokens: frozenset[int], vocab_size: int) -> np.ndarray:
 
 
 class MatcherGrammar:
-    """A `core.request.Grammar`."""
+    """Follows one request's output through its grammar. It implements `core.request.Grammar`."""
 
     def __init__(
         self, compiled: _Compiled, tokenizer: llguidance.LLTokenizer, stop_ids: frozenset[int], after: int | None
@@ -153,9 +153,9 @@ class MatcherGrammar:
         self._eos_ids, self._stop_ids = tokenizer.eos_tokens, stop_ids
         # An output that ended before the document began would have no answer.
         self._mask_before = _mask_without(stop_ids - {after}, tokenizer.vocab_size)
-        self._after = after  # None once it has come
-        self._seen = 0  # tokens of the output
-        self._document: list[int] = []  # those of them that the matcher has taken
+        self._after = after  # None once that token has come
+        self._seen = 0  # how many of the output's tokens have been read
+        self._document: list[int] = []  # the output's tokens that the matcher has taken
         self._failures: dict[tuple[int, ...], str] = {}
 
     def masks(self, output: list[int], tree: TokenTree) -> dict[int, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Recognises the JSON schemas that can't overwhelm llguidance, and so need not be compiled on trial.
+"""Recognises the JSON schemas that can't overwhelm llguidance, and so need not be compiled in a dry run.
 
 References, unions, patterns and bounds can each make a short schema costly. Without them, its size bounds its cost.
 """

@@ -3,8 +3,6 @@
 llguidance follows references by recursion with no limit, and a stack overflow there ends the process. So they are
 resolved here, and each is rewritten as one plain pointer from the root: llguidance then follows exactly the references
 that were measured, however they were spelt.
-
-An upper bound, in about linear time, on the heaviest path that visits no vertex of a graph twice.
 """
 
 import dataclasses
@@ -63,7 +61,7 @@ class _Node:
 
 
 def json_rule(schema: dict[str, Any]) -> str:
-    """The Lark expression for a schema. Raises `InputError` if the schema is over a limit."""
+    """Returns the Lark expression for a schema. Raises `InputError` if the schema is over a limit."""
     own = json.loads(json.dumps(schema)) | {"x-guidance": dict(_JSON_OPTIONS)}
     resolve_references(own)
     return f"%json {json.dumps(own)}"
@@ -103,7 +101,7 @@ def _check_patterns(schema: _Node) -> None:
 
 
 def _all_nodes(schema: dict[str, Any]) -> list[_Node]:
-    """Parents come before their children."""
+    """Returns a node for every value in the schema, parents before their children."""
     nodes = [_Node(schema)]
     for node in nodes:  # The list grows as it is read.
         if node.nesting > MAX_NESTING:
@@ -123,7 +121,7 @@ class _Resolver:
         self._register(root, "/")
 
     def link(self) -> set[_Node]:
-        """Sets the target of each reference that the root leads to. Returns the schemas that it leads to."""
+        """Returns the schemas that can be reached from the root, and sets the target of each one's reference."""
         used: set[_Node] = set()
         pending = [self._root]
         while pending:
@@ -173,7 +171,7 @@ class _Resolver:
 
 
 def _split(base: str, reference: str) -> tuple[str, str]:
-    """The absolute URI and the decoded fragment."""
+    """Returns a reference's absolute URI and its decoded fragment."""
     path, _, fragment = reference.partition("#")
     return _limited(urljoin(base, path) if path else base), unquote(fragment)
 
@@ -194,7 +192,7 @@ def _limited(uri: str) -> str:
 
 
 def _depth(schemas: list[_Node]) -> int:
-    """A bound on llguidance's recursion, which enters each target once. `schemas` has parents before children."""
+    """Bounds llguidance's recursion, which enters each target once. `schemas` has parents before children."""
     heights: dict[_Node, int] = {}
     targets: dict[_Node, set[_Node]] = {}  # of the references in and below a schema
     for node in reversed(schemas):
@@ -208,8 +206,9 @@ def _depth(schemas: list[_Node]) -> int:
 
 
 def longest_path_bound(graph: Mapping[_V, set[_V]], weights: Mapping[_V, int], hubs: int = 3) -> int:
-    """Exact without cycles. With them the exact answer is NP-hard, so a path may count all of a cycle's vertices.
+    """Returns an upper bound, in about linear time, on the heaviest path that visits no vertex twice.
 
+    It is exact without cycles. With them the exact answer is NP-hard, so a path may count all of a cycle's vertices.
     That is far too much where many vertices meet only at a hub, as the node types of a syntax tree do. A path crosses
     the hub once, so it is also at most the hub and two paths without it. `hubs` limits how often that is tried.
     """
@@ -229,7 +228,7 @@ def longest_path_bound(graph: Mapping[_V, set[_V]], weights: Mapping[_V, int], h
 
 
 def _components(graph: Mapping[_V, set[_V]]) -> Iterator[list[_V]]:
-    """The strongly connected components, each after those that it leads to (Kosaraju's algorithm)."""
+    """Yields the strongly connected components, each after those that it leads to (Kosaraju's algorithm)."""
     reverse: dict[_V, list[_V]] = {vertex: [] for vertex in graph}
     for vertex, others in graph.items():
         for other in others:

@@ -33,7 +33,7 @@ class CallSyntax:
 
 
 def call_constraint(tools: Tools, strict: Collection[str], *, xml: bool) -> Constraint:
-    """What goes between a call's markers."""
+    """Returns the constraint on what goes between a tool call's markers."""
     schemas = {name: schema if name in strict else {} for name, schema in tools.items()}
     try:
         return Constraint(_TOOLS, json.dumps([schemas, sorted(strict), xml], allow_nan=False))
@@ -60,7 +60,7 @@ def to_lark(constraint: Constraint) -> str:
 
 @functools.lru_cache(maxsize=64)  # The samples of a prompt then share one string, which is sent to the engine once.
 def framed(answer: str | None, *, after_thinking: bool, calls: CallSyntax | None = None, call: str = "") -> str:
-    """The grammar of a whole output, given those of its `answer` and of the inside of a `call`.
+    """Builds the grammar of a whole output from the grammars of its `answer` and of the inside of a `call`.
 
     Without an answer's grammar, any text may come around the calls.
     """
@@ -80,7 +80,7 @@ def framed(answer: str | None, *, after_thinking: bool, calls: CallSyntax | None
 
 
 def _calls_within_text(calls: CallSyntax, *, has_xml: bool) -> list[str]:
-    """Whatever the parser would take for a call's start must lead into its rules, however it is spelt."""
+    """Returns rules for free text with calls. Every opener that the parser knows leads into a call's rules."""
     openings = "spelt" if calls.opening.token is None else f"spelt | TEXT? {_rule(calls.opening)}"
     rules = [
         "start: call* TEXT?",

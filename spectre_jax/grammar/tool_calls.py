@@ -38,7 +38,7 @@ class BareString(NamedTuple):
 
 
 def calls_schema(tools: Tools, checked: Collection[str]) -> dict[str, Any]:
-    """The schema of one call in JSON. Tools that aren't `checked` take any object."""
+    """Returns the schema of one call in JSON. Tools that aren't `checked` take any object."""
     calls = []
     for index, (name, parameters) in enumerate(tools.items()):
         if name in checked:
@@ -49,7 +49,7 @@ def calls_schema(tools: Tools, checked: Collection[str]) -> dict[str, Any]:
 
 
 def call_rules(tools: Tools, strict: Collection[str], *, xml: bool) -> str:
-    """Defines `body`, which goes between the markers. With `xml` it also defines `function`, from after `FUNCTION`."""
+    """Returns rules that define `body`, the text between the markers, and with `xml` `function`, after `FUNCTION`."""
     tagged = {
         name: schema
         for name, schema in tools.items()
@@ -70,7 +70,7 @@ def call_rules(tools: Tools, strict: Collection[str], *, xml: bool) -> str:
 
 
 def bare_string(tool: Mapping[str, Any], schema: Any, steps: int = _MOST_STEPS) -> BareString | None:
-    """How a parameter of `tool` with that schema is written, or None if it is written as JSON."""
+    """Describes a parameter of `tool` that is written without quotes. Returns None for one that is written as JSON."""
     if not isinstance(schema, Mapping) or not steps:
         return None
     keywords = schema.keys() - _ANNOTATIONS
@@ -110,7 +110,7 @@ def _arguments_schema(parameters: Mapping[str, Any], index: int) -> dict[str, An
 
 
 def _is_flat(schema: Mapping[str, Any]) -> bool:
-    """Whether any valid value of each listed property makes valid arguments."""
+    """Tells whether the arguments are valid as soon as each listed property is, so each can have its own rule."""
     properties, required = schema.get("properties", {}), schema.get("required", [])
     return (
         schema.keys() <= _FLAT_KEYWORDS
@@ -124,9 +124,9 @@ def _is_flat(schema: Mapping[str, Any]) -> bool:
 
 
 def _parameter_rules(stem: str, tool: Mapping[str, Any]) -> Iterator[str]:
-    """Rule `STEM_i` is the rest of a call once the parameters before the ith are settled.
+    """Yields a strict tool's rules. `STEM_i` matches the rest of a call from its ith parameter on.
 
-    `STEM_i_named` is the same from after `<parameter=`. Bare text may lack its `</parameter>`, as in any other call.
+    `STEM_i_named` matches the same after `<parameter=`. Bare text may lack its `</parameter>`, as in any other call.
     """
     properties, required = tool.get("properties", {}), set(tool.get("required", ()))
     last_required = max((index for index, key in enumerate(properties) if key in required), default=-1)

@@ -1,1 +1,1 @@
-"""HTTP only: routes, request bodies, event streams and metrics, and the process that they run in."""
+"""The HTTP server and the process that it runs in. `api` has the routes, and `http` the plumbing under them."""

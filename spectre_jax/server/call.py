@@ -23,12 +23,13 @@ from spectre_jax.server.http.wire import Json
 
 _T = TypeVar("_T")
 _LARGE_BODY_BYTES = 256 * 2**10
+# Each slow kind of work has threads of its own, so that it delays only requests of the same kind.
 _large_bodies = ThreadPoolExecutor(2, "spectre-large-body")
 _grammars = ThreadPoolExecutor(64, "spectre-grammar-check")  # They only wait for a child process.
 
 _Event = tuple[int, EngineOutput | None] | SpectreError  # a job's output, or None to abort it; or the call's failure
-_BEHIND = 32  # outputs in the queue, for each unfinished job
-_CHEAP_TOKENS = 32  # in a cumulative event. A longer one is skipped as soon as the next is there.
+_BEHIND = 32  # A stream is behind once this many outputs wait for each unfinished job.
+_CHEAP_TOKENS = 32  # A cumulative event with more tokens than this is skipped as soon as the next one is ready.
 _TURN = 128  # outputs that a call takes before the others have their turn
 PING_AFTER_SECONDS = 0.5  # Most first tokens come sooner, and spare the engine the message.
 
@@ -42,19 +43,20 @@ async def parse_off_loop(body: bytes, work: Callable[[], _T]) -> _T:
 
 
 class Name(NamedTuple):
-    """What `/abort_request` was given."""
+    """Names the requests that `/abort_request` is to end."""
 
     id: str
-    salt: str | None  # under which a client chose it. None matches only the ids that the server made.
+    salt: str | None  # the `cache_salt` of a request whose client chose its id. None matches only the server's ids.
 
 
 class Exchange(abc.ABC):
-    """A subclass is built from a request's body, off the event loop, and raises `InputError` to refuse it.
+    """One API's reading of a request: the prompts to run, and how to word the answer.
 
-    Each prompt has `n` generations, one after another. In what it words, an iterator may stand for a long list.
+    A subclass is built from the body, off the event loop, and raises `InputError` to refuse it. A prompt's `n`
+    generations are adjacent. In an answer or an event, an iterator may stand for a long list.
     """
 
-    names_events: ClassVar[bool] = False
+    names_events: ClassVar[bool] = False  # whether each event has an `event:` line
     is_cumulative: ClassVar[bool] = False  # whether each event repeats the whole answer
     id: str
     rid: str | None = None  # the client's own name for it, which may also be its `id`
@@ -66,29 +68,30 @@ class Exchange(abc.ABC):
         return sum(prompt.params.n for prompt in self.prompts)
 
     def is_named(self, index: int, name: Name, params: SamplingParams) -> bool:
-        """Whether `/abort_request` means this generation, which has those `params`."""
+        """Tells whether `name` means the generation with this index and these `params`."""
         made, chosen = self._names(index)
         return name.id in made or (name.id in chosen and name.salt == (params.cache_salt or ""))
 
     def _names(self, index: int) -> tuple[Sequence[str], Sequence[str]]:
-        """A generation's ids that the server made, which nobody can guess, and those that the client chose."""
+        """Returns a generation's ids: those that the server made, which nobody can guess, and the client's own."""
         return [self.id] * (self.id != self.rid), [self.rid] if self.rid else []
 
     @abc.abstractmethod
     def answer(self, generations: Sequence[Generation]) -> Json | list[Json]:
-        """The unstreamed answer."""
+        """Returns the unstreamed answer."""
 
     @abc.abstractmethod
     def events(self, advanced: Generation, generations: Sequence[Generation]) -> Iterator[Json]:
-        """What to stream now that one of the generations has advanced."""
+        """Yields the events to stream now that one of the generations has advanced."""
 
     def error_event(self, error: SpectreError) -> Json:
         return error_body(error)
 
 
 class Call:
+    """Follows one HTTP request's jobs on the event loop, and passes each change in its `load` to `on_load`."""
+
     def __init__(self, metrics: Metrics, on_load: Callable[[int], None]) -> None:
-        """`on_load` hears of each change in `load`, on the event loop."""
         self._metrics = metrics
         self._on_load = on_load
         self._arrival = time.monotonic()
@@ -103,7 +106,7 @@ class Call:
         self.client_left = False
 
     def take_places(self, count: int) -> None:
-        """It has none during the upload, one until it is parsed, and then one for each unfinished job."""
+        """Sets `load`: none during the upload, one until the body is parsed, then one for each unfinished job."""
         self._on_load(count - self.load)
         self.load = count
 
@@ -130,7 +133,7 @@ class Call:
             await self._waiter
 
     async def hear_from(self, client: EngineClient) -> None:
-        """Like `wait`, but an answer to a ping ends it too. Raises if the engine has stopped, or refused a job."""
+        """Waits for a first output or the answer to a ping. Raises if the engine has stopped, or refused a job."""
 
         def ping() -> None:
             with contextlib.suppress(SpectreError):  # The failure is on its way to the queue.
@@ -148,9 +151,9 @@ class Call:
             timer.cancel()
 
     def advance(self) -> Iterator[Generation]:
-        """Yields a generation each time it advances, or less often while the caller is behind, and when it finishes.
+        """Absorbs the queued outputs, and yields each generation that advances or finishes.
 
-        A cumulative event repeats the whole answer, so a caller that is behind would never catch up otherwise.
+        While the caller is behind it yields less often, or a stream that repeats the whole answer would never catch up.
         """
         submission = self._submission
         assert submission
@@ -166,7 +169,7 @@ class Call:
                 yield generation
 
     def abort(self, name: Name | None = None) -> bool:
-        """Ends the jobs that have that name, or all, with what they have. Returns whether there are any."""
+        """Ends the jobs with that name, or all of them, keeping their output. Tells whether there were any."""
         exchange = self._exchange
         if not exchange:
             return False
@@ -176,7 +179,7 @@ class Call:
         ]
         for index in named:
             self._put((index, None))
-            if self._submission:  # The queue waits for as long as the client doesn't read.
+            if self._submission:  # Tell the engine now, since the queue is stuck while the client doesn't read.
                 self._submission.withdraw(index)
         return bool(named)
 
@@ -186,11 +189,11 @@ class Call:
         self.abort()
 
     def fail(self, error: SpectreError) -> None:
-        """May be called from any thread."""
+        """Ends the call with an error. Any thread may call this."""
         self._on_loop(lambda: self._put(error))
 
     def close(self) -> None:
-        """Frees whatever is unfinished."""
+        """Aborts the unfinished jobs, and gives up the call's places."""
         if self._submission:
             for _ in range(self._submission.unfinished):
                 self._metrics.finished("error" if self._failed else "abort", time.monotonic() - self._arrival)

@@ -13,7 +13,7 @@ CUT_SHORT = "the server shut down before the request had finished"
 
 @dataclasses.dataclass(frozen=True)
 class Loaded:
-    """The engine is warm."""
+    """Says that the engine is warm, and describes its model."""
 
     options: EngineOptions
     checkpoint: Checkpoint
@@ -23,11 +23,11 @@ class Loaded:
 
 @dataclasses.dataclass(frozen=True)
 class Serving:
-    """The answer to `Loaded`: requests are let in from now on."""
+    """Answers `Loaded`, once the HTTP process lets requests in."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Drain:
-    """Refuse new requests, give the others this long, and exit."""
+    """Tells the HTTP process to refuse new requests, give the others this long, and exit."""
 
     seconds: float

@@ -1,4 +1,4 @@
-"""The child that `HttpProcess` starts. It imports no JAX, and exits with 0 only if the engine's process ended it."""
+"""The HTTP process, which `HttpProcess` starts. It imports no JAX, and exits with 0 only if its parent ended it."""
 
 import functools
 import gc
@@ -45,7 +45,7 @@ class _RemoteModel:
 
 
 class _Child:
-    """Each of its threads has the process end when it is done."""
+    """Runs uvicorn, the channel to the engine and any drain on a thread each. The first to finish ends the process."""
 
     def __init__(self, channel: Channel, listener: socket.socket, engine_pid: int) -> None:
         self._channel = channel

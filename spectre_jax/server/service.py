@@ -25,20 +25,20 @@ from spectre_jax.server.options import HttpOptions
 logger = logging.getLogger(__name__)
 
 MAX_STORED_BYTES = 128 * 2**20
-STATUS_SECONDS = 5  # that the engine's process has to give its status, which waits for no step
-MAX_UPLOADS = 256  # of the largest size. Unfinished bodies may hold that many bytes between them.
+STATUS_SECONDS = 5  # how long to wait for the engine's status, which it gives even in the middle of a step
+MAX_UPLOADS = 256  # Unfinished uploads may together hold this many times the largest body's bytes.
 _SMALL_BODY_BYTES = 32 * 2**10  # Such a body is let in all the same, or stalled uploads would keep everyone out.
 
 
 class Key(NamedTuple):
-    """Under another salt, a response is as absent as one that never was."""
+    """Identifies a stored response. Under any other salt, it is not found."""
 
     id: str
     salt: str
 
 
 class Stored(NamedTuple):
-    """Both are JSON text, which is smaller than objects and costs the garbage collector nothing."""
+    """A stored response. Both fields are JSON text, which is smaller than objects and costs the collector nothing."""
 
     response: str
     messages: str  # the conversation, up to and with this answer
@@ -49,7 +49,7 @@ class Stored(NamedTuple):
 
 
 class ResponseStore:
-    """In memory. Those that have gone unused the longest make room. Any thread may use it."""
+    """Keeps recent answers for `previous_response_id`, and drops the least recently used. Any thread may use it."""
 
     def __init__(self) -> None:
         self._stored = collections.OrderedDict[Key, Stored]()
@@ -82,7 +82,7 @@ class Service:
     def __init__(
         self, options: HttpOptions, served: ServedModel | None = None, *, engine_pid: int | None = None
     ) -> None:
-        """`engine_pid` is for an engine in another process."""
+        """`engine_pid` is the engine's process, for its metrics, if that is not this one."""
         self.options = options
         self.served = served  # None until the engine is warm
         self.chat_template = read_template(options.chat_template) if options.chat_template else None
@@ -105,7 +105,7 @@ class Service:
         return self.served
 
     def ready(self) -> ServedModel:
-        """The deployment, if it takes new requests."""
+        """Returns the model, or raises if the server takes no new requests."""
         served = self.loaded()
         served.client.check()
         if self._draining:
@@ -137,7 +137,7 @@ class Service:
             call.close()
 
     async def receive_body(self, call: Call, http: Request) -> bytes:
-        """The call takes a place once all of it is in."""
+        """Reads a request's body. Its call takes a place in the queue only once the whole body is in."""
         held = 0
 
         def count(size: int) -> None:
@@ -178,7 +178,7 @@ class Service:
             call.fail(SpectreError(CUT_SHORT))
 
     def status_now(self) -> dict[str, Any] | None:
-        """For threads, since it blocks. None if the engine gives none."""
+        """Returns the engine's status, or None if it gives none. This blocks, so keep it off the event loop."""
         try:
             return self.loaded().client.ask(GetStatus()).result(STATUS_SECONDS)
         except (SpectreError, TimeoutError):
@@ -196,7 +196,7 @@ CurrentService = Annotated[Service, Depends(_service_of)]  # for a route's param
 
 
 def log_statistics(service: Service) -> None:
-    """Runs for ever, on a thread of its own. An idle server says nothing."""
+    """Logs a line of statistics at each interval, unless the server is idle. It never returns."""
     before = Totals(time.monotonic(), 0, 0, 0, 0, collections.Counter())
     while True:
         time.sleep(service.options.log_interval)

@@ -48,7 +48,7 @@ class _Message(OpenBody):
     content: Parts[_Block] = pydantic.Field([])
 
     def as_chat(self) -> list[Json]:
-        """Each tool result is a message of its own, before the user's text."""
+        """Translates this into chat messages. Each tool result is one of its own, before the user's text."""
         results = [
             {"role": "tool", "tool_call_id": block.tool_use_id, "content": _joined(block.content)}
             for block in self._blocks("tool_result")
@@ -126,12 +126,12 @@ def read_messages_body(data: bytes, limits: HttpOptions) -> ChatBody:
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         response_format=output and schema_format(output.definition),
         reasoning_effort="none" if body.thinking.type == "disabled" else None,
-        continue_final_message=True,  # as this API always does, where that is the assistant's
+        continue_final_message=True,  # This API always continues a final message of the assistant's.
     )
 
 
 def _count_as_chat(parsed: Any) -> int:
-    """Before the body is validated, which takes far longer. Each tool result will be a message."""
+    """Counts the chat messages that a body will make, one for each tool result. Validating it takes far longer."""
     count = 0
     for message in _list_at(parsed, "messages"):
         blocks = _list_at(message, "content")
@@ -213,7 +213,7 @@ def _content(block: Block) -> Json:
 
 
 def _usage(generation: Generation) -> Json:
-    """Here the three counts of input add up to the prompt."""
+    """Returns the usage in Anthropic's form, whose three counts of input add up to the prompt."""
     return {
         "input_tokens": generation.prompt_tokens - generation.cached_tokens,
         "cache_read_input_tokens": generation.cached_tokens,

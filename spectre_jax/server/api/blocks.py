@@ -26,7 +26,7 @@ class Block:
 
 
 class BlockExchange(Exchange):
-    """An unstreamed answer is what the events would have built."""
+    """Builds the blocks, and has a subclass word each event. An unstreamed answer is what the events build."""
 
     names_events: ClassVar[bool] = True
 
@@ -79,7 +79,8 @@ class BlockExchange(Exchange):
             yield from self._close(self._blocks[-1])
 
     @abc.abstractmethod
-    def _whole(self, generation: Generation) -> Json: ...
+    def _whole(self, generation: Generation) -> Json:
+        """Returns the answer so far. The methods below word the events of the answer, and of each block."""
 
     @abc.abstractmethod
     def _start(self, generation: Generation) -> Iterator[Json]: ...

@@ -13,7 +13,7 @@ from spectre_jax.frontend.prompts import Prompt
 from spectre_jax.server.options import MAX_LISTED_TOKENS, MAX_STOP_LENGTH, MAX_STOP_STRINGS, HttpOptions
 
 _T = TypeVar("_T")
-Many = Annotated[list[_T], pydantic.Field(fail_fast=True)]  # One bad item is enough to report, of a million.
+Many = Annotated[list[_T], pydantic.Field(fail_fast=True)]  # It stops at the first bad item of a long list.
 # Where an API takes a list of parts, it takes a string too, which stands for one text part.
 Parts = Annotated[
     Many[_T],
@@ -30,14 +30,14 @@ _SPELT_BY_EACH_API |= {"logprobs", "logprob_start_len", "token_ids_logprob"}
 
 def load_json(data: bytes) -> Any:
     try:
-        # The parser holds the GIL, but for its calls of a hook. One lets other threads run during a large body.
+        # The parser gives up the GIL only while it calls a hook, so this one lets other threads run.
         return json.loads(data, object_hook=lambda parsed: parsed)
     except (ValueError, RecursionError) as error:
         raise InputError(f"the body is not valid JSON: {error}") from error
 
 
 def load_conversation(data: bytes, limits: HttpOptions, field: str = "messages") -> Any:
-    """Refuses too many messages before any of them is looked at."""
+    """Parses a body, and refuses it for too many messages before any of them is validated."""
     parsed = load_json(data)
     if isinstance(parsed, dict) and isinstance(parsed.get(field), list):
         check_messages(len(parsed[field]), limits)
@@ -50,11 +50,11 @@ def check_messages(count: int, limits: HttpOptions) -> None:
 
 
 class Body(pydantic.BaseModel):
-    """`null` and `[]` mean the default. An option that we lack is refused, unless its value asks for nothing."""
+    """A request body. `null` and `[]` mean the default, and an option that we lack is refused unless it is neutral."""
 
     model_config = pydantic.ConfigDict(strict=True)
-    neutral: ClassVar[Mapping[str, object]] = {}  # options that we lack, at the value that asks for nothing
-    # Options that change no output. None is any unknown one that isn't `neutral`, for APIs that gain some every month.
+    neutral: ClassVar[Mapping[str, object]] = {}  # options that we lack, each with the value that asks for nothing
+    # Options that change no output, and so are dropped. None drops every unknown option that `neutral` doesn't list.
     ignored: ClassVar[frozenset[str] | None] = frozenset()
 
     @classmethod
@@ -90,7 +90,7 @@ class Body(pydantic.BaseModel):
 
 
 class OpenBody(Body):
-    """Clients send earlier answers back with fields of their own, which mean nothing to the model."""
+    """A body that ignores unknown fields. Agents add some with each release, and to the answers that they send back."""
 
     ignored = None
 
@@ -157,7 +157,7 @@ def check_choices(count: int, limits: HttpOptions) -> None:
 
 
 def split_batch(name: str, given: object, kinds: tuple[type, ...], described: str) -> tuple[list[Prompt], bool]:
-    """The prompts in a field that holds one or a list of them, and whether it was a list."""
+    """Returns the prompts in a field that holds one or a list of them, and whether it was a list."""
     if isinstance(given, list) and all(isinstance(prompt, kinds) for prompt in given):
         return given, True
     if not isinstance(given, str | list) or not isinstance(given, kinds):

@@ -30,7 +30,7 @@ from spectre_jax.weights.tokenizer import Tokenizer
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
-class Choice(abc.ABC):
+class _Choice(abc.ABC):
     """Words one generation, a piece at a time. An unstreamed answer is a single piece."""
 
     def __init__(self, body: OpenAIBody) -> None:
@@ -38,7 +38,7 @@ class Choice(abc.ABC):
         self._characters = self._tokens = 0  # given out so far
 
     def take(self, generation: Generation) -> Json | None:
-        """What is new since the last time, if anything is."""
+        """Returns a choice with what the generation has gained since the last call, or None if that is nothing."""
         text, start = generation.stream.text[self._characters :], self._tokens
         self._characters, self._tokens = len(generation.stream.text), len(generation.output_ids)
         piece, has_text = self._piece(text, generation, start)
@@ -51,11 +51,11 @@ class Choice(abc.ABC):
 
     @abc.abstractmethod
     def _piece(self, text: str, generation: Generation, start: int) -> tuple[Json, bool]:
-        """For the output's tokens from `start` on, and whether it says anything."""
+        """Returns the fields for new text and for the tokens from `start` on, and whether they hold any text."""
 
 
-class OpenAIExchange(Exchange):
-    choices: Sequence[Choice]  # one for each job
+class _OpenAIExchange(Exchange):
+    choices: Sequence[_Choice]  # one for each job
 
     def __init__(self, body: OpenAIBody, service: Service, id_prefix: str, kind: str) -> None:
         self.id, self.stream = body.rid or f"{id_prefix}-{uuid.uuid4().hex}", body.stream
@@ -94,8 +94,8 @@ class OpenAIExchange(Exchange):
         }
 
 
-def token_text(data: bytes) -> str:
-    """Part of a character is spelt out, so that two such tokens never share a name."""
+def _token_text(data: bytes) -> str:
+    """Names a token. One that holds part of a character has its bytes spelt out, so that its name is unique."""
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -109,7 +109,7 @@ class _CompletionBody(OpenAIBody):
     best_of: int = 1
 
 
-class Completions(OpenAIExchange):
+class Completions(_OpenAIExchange):
     def __init__(self, data: bytes, service: Service) -> None:
         served, body = service.loaded(), _CompletionBody.parse(data)
         super().__init__(body, service, "cmpl", "text_completion")
@@ -137,14 +137,14 @@ class Completions(OpenAIExchange):
         self.choices = choices
 
 
-class _TextChoice(Choice):
+class _TextChoice(_Choice):
     def __init__(self, body: _CompletionBody, tokenizer: Tokenizer, echo: str) -> None:
         super().__init__(body)
         self._tokenizer = tokenizer
         self._scores = body.logprobs is not None
         self._echo = echo
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._offset = len(echo)  # of the next output token, in characters, which a token may split
+        self._offset = len(echo)  # where the next output token starts in the text, in characters
 
     def _piece(self, text: str, generation: Generation, start: int) -> tuple[Json, bool]:
         text = text if start else self._echo + text
@@ -152,7 +152,7 @@ class _TextChoice(Choice):
         return {"text": text, "logprobs": logprobs, "finish_reason": generation.finish_reason}, bool(text)
 
     def _logprobs(self, generation: Generation, start: int) -> Json:
-        """The first piece has the prompt's too, if it is echoed."""
+        """Returns the logprobs from token `start` on. The first piece has those of an echoed prompt too."""
 
         def scored() -> Iterator[tuple[int, Logprob | None]]:
             return itertools.chain(() if start else generation.scored_prompt(), generation.scored_output(start))
@@ -166,7 +166,7 @@ class _TextChoice(Choice):
         }
 
     def _name(self, token: int) -> str:
-        return token_text(self._tokenizer.token_bytes(token))
+        return _token_text(self._tokenizer.token_bytes(token))
 
     def _by_name(self, top: tuple[tuple[int, float], ...]) -> dict[str, float]:
         named: dict[str, float] = {}
@@ -175,7 +175,7 @@ class _TextChoice(Choice):
         return named
 
     def _prompt_offsets(self, generation: Generation) -> Iterator[int]:
-        """The echo may lack a special token, or the space that SentencePiece puts before a first word."""
+        """Yields each prompt token's offset in the echo, which may lack special tokens and a leading space."""
         decoder, offset = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
         for token, _ in generation.scored_prompt():
             yield min(offset, len(self._echo))
@@ -192,7 +192,7 @@ class _TextChoice(Choice):
                 self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
 
 
-class ChatCompletions(OpenAIExchange):
+class ChatCompletions(_OpenAIExchange):
     def __init__(self, data: bytes, service: Service) -> None:
         body = ChatBody.read(load_conversation(data, service.options))
         super().__init__(body, service, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
@@ -214,7 +214,7 @@ class ChatCompletions(OpenAIExchange):
         yield from super().events(advanced, generations)
 
 
-class _ChatChoice(Choice):
+class _ChatChoice(_Choice):
     def __init__(self, body: ChatBody, tokenizer: Tokenizer, expected: ChatFormat) -> None:
         super().__init__(body)
         self._bytes = tokenizer.token_bytes
@@ -249,4 +249,4 @@ class _ChatChoice(Choice):
 
     def _entry(self, token: int, value: float) -> Json:
         data = self._bytes(token)
-        return {"token": token_text(data), "bytes": list(data), "logprob": value}
+        return {"token": _token_text(data), "bytes": list(data), "logprob": value}

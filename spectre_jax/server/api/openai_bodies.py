@@ -126,13 +126,13 @@ class Tool(Body):
 def function_tool(
     name: str | None, description: str | None = None, parameters: Json | None = None, *, strict: bool = False
 ) -> Json:
-    """A `Tool`, from another API's."""
+    """Translates another API's tool into a chat's."""
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
 def schema_format(schema: Json | None) -> Json:
-    """A `response_format`, from another API's schema."""
+    """Translates another API's schema into a chat's `response_format`."""
     return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
@@ -156,7 +156,7 @@ class ChatBody(OpenAIBody):
 
     @classmethod
     def translated(cls, original: Json, **own: Any) -> "ChatBody":
-        """`own` are the options that another API's body spells in its own way."""
+        """Makes a chat request from another API's body, and from the options that it spells in its `own` way."""
         return cls.read({name: original[name] for name in _SHARED_OPTIONS & original.keys()} | own)
 
     def prepare(self, service: Service) -> PreparedPrompt:

@@ -31,7 +31,7 @@ from spectre_jax.server.http.errors import HttpError, error_body, status_of
 from spectre_jax.server.http.wire import Json, JsonResponse, on_disconnect, read_body
 from spectre_jax.server.service import CurrentService, Service
 
-PROBE_SECONDS = 20  # that /health_generate waits for a step to end
+PROBE_SECONDS = 20  # how long /health_generate waits for a step to end
 _POLL_SECONDS = 0.1
 
 router = APIRouter()
@@ -47,7 +47,7 @@ async def health(service: CurrentService) -> Response:
 
 @router.get("/health_generate")
 async def health_generate(service: CurrentService) -> Response:
-    """Any request's pass will do, a prefill's too, since on a busy server the probe may wait in the queue."""
+    """Checks that the engine finishes a step. Any step counts, since on a busy server the probe waits its turn."""
     answered = asyncio.Event()
     served = service.ready()
     before, deadline = (await service.status())["passes"], time.monotonic() + PROBE_SECONDS
@@ -98,17 +98,14 @@ def _model_card(service: Service) -> Json:
 @router.get("/model_info")
 @router.get("/get_model_info")
 async def model_info(service: CurrentService) -> Response:
-    checkpoint, state = service.loaded().checkpoint, await service.status()
-    return JsonResponse(
-        {
-            "model_path": service.model_path or checkpoint.name,
-            "weight_version": state["weight_version"],
-            "tokenizer_path": checkpoint.name,
-            "is_generation": True,
-            "model_type": checkpoint.raw_config.get("model_type"),
-            "architectures": checkpoint.raw_config.get("architectures"),
-        }
-    )
+    config = service.loaded().checkpoint.raw_config
+    kind = {"is_generation": True, "model_type": config.get("model_type"), "architectures": config.get("architectures")}
+    return JsonResponse(_weights(service, await service.status()) | kind)
+
+
+def _weights(service: Service, state: Json) -> Json:
+    name = service.loaded().checkpoint.name
+    return {"model_path": service.model_path or name, "weight_version": state["weight_version"], "tokenizer_path": name}
 
 
 @router.get("/server_info")
@@ -124,9 +121,7 @@ async def server_info(service: CurrentService) -> Response:
             **served.options.public(),
             **service.options.public(),
             **served.hardware._asdict(),
-            "model_path": service.model_path or served.checkpoint.name,
-            "weight_version": state["weight_version"],
-            "tokenizer_path": served.checkpoint.name,
+            **_weights(service, state),
             "served_model_name": service.model_name,
             # As chosen at start-up, where the options leave them open.
             "context_length": config.context_length,
@@ -144,7 +139,7 @@ async def server_info(service: CurrentService) -> Response:
 
 @router.get("/get_load")
 async def get_load(service: CurrentService) -> Response:
-    """SGLang's router sends a request to the replica with the fewest tokens."""
+    """Reports the load to SGLang's router, which picks the replica with the fewest tokens."""
     state = await service.status()
     load = {
         "dp_rank": None,
@@ -209,7 +204,7 @@ async def abort_request(service: CurrentService, http: Request) -> Response:
         check_admin(http.scope, service.options, "abort_all")
         service.abort(None)
         return Response()
-    # Anyone could guess or reuse a rid that a client chose, so its salt must come with it, or else an administrator.
+    # Anyone could guess a rid that a client chose, so aborting by one takes its salt or an administrator.
     is_trusted = bool(body.cache_salt) or is_admin(http.scope, service.options)
     if not service.abort(Name(body.rid, body.cache_salt if is_trusted else None)) and not is_trusted:
         raise HttpError(403, "no running request was given that id by the server, and a rid needs its cache_salt here")
@@ -218,7 +213,7 @@ async def abort_request(service: CurrentService, http: Request) -> Response:
 
 @router.post("/update_weights_from_disk")
 async def update_weights_from_disk(service: CurrentService, http: Request) -> Response:
-    """SGLang's clients read `success` and `message`, after a failure too."""
+    """Updates the weights. Even a failure has `success` and `message`, which SGLang's clients read."""
     try:
         service.ready()
         body = _UpdateBody.parse(await read_body(http, service.options))

@@ -122,7 +122,7 @@ class _ResponsesBody(OpenBody):
 
 
 def _as_messages(items: list[Any]) -> list[Json]:
-    """An assistant's thinking, text and calls are items of their own, and one message in a chat."""
+    """Translates items into chat messages. An assistant's thinking, text and calls become one message."""
     messages: list[Json] = []
     for item in map(_Item.model_validate, items):
         text = "\n".join(part.text for part in item.content or item.summary or item.output)
@@ -181,7 +181,7 @@ class Responses(BlockExchange):
         }
 
     def error_event(self, error: SpectreError) -> Json:
-        """OpenAI's reference has the fields at the top, and its client looks for them under `error`."""
+        """Gives the error twice: OpenAI's reference has its fields at the top, and its client looks under `error`."""
         body = error_body(error)
         return self._event("error", code=body["error"]["type"], message=body["error"]["message"], param=None, **body)
 

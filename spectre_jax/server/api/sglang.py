@@ -27,7 +27,7 @@ from spectre_jax.server.call import Exchange
 from spectre_jax.server.http.wire import Json
 from spectre_jax.server.service import Service
 
-_LOGPROB_DEFAULTS = {"logprobs_mode": "scaled"}  # SGLang's values, which its trainers take as the sampling policy's
+_LOGPROB_DEFAULTS = {"logprobs_mode": "scaled"}  # as in SGLang, whose trainers want the sampling policy's logprobs
 
 
 class _Sampling(SamplingBody):
@@ -39,7 +39,7 @@ class _Sampling(SamplingBody):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _null_is_unlimited(cls, value: Any) -> Any:
-        """SGLang's one `null` that doesn't mean the default."""
+        """Reads `max_new_tokens: null` as no limit. It is SGLang's one `null` that doesn't mean the default."""
         unlimited = isinstance(value, dict) and value.get("max_new_tokens", 0) is None
         return value | {"max_new_tokens": UNLIMITED} if unlimited else value
 
@@ -137,7 +137,7 @@ class Generate(Exchange):
         return ((), names) if self._is_named_by_client else (names, ())
 
     def _render(self, generation: Generation) -> Json:
-        """The answer so far. All of it is cumulative, in a stream too."""
+        """Returns the whole answer so far, which is also what each event of a stream holds."""
         meta: Json = {
             "id": self._ids[generation.index][1],
             "finish_reason": _finish_reason(generation),

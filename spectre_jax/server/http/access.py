@@ -16,13 +16,13 @@ from spectre_jax.server.options import HttpOptions
 
 logger = logging.getLogger(__name__)
 
-PROBES = {"/health", "/health_generate", "/metrics"}  # Probes and scrapers have no key.
+_PROBES = {"/health", "/health_generate", "/metrics"}  # Probes and scrapers have no key.
 _ADMIN_ROUTES = {"/update_weights_from_disk", "/start_profile", "/stop_profile"}  # They change weights or write files.
 _CONTROL_ROUTES = _ADMIN_ROUTES | {"/flush_cache", "/abort_request"}
 _PROXY_HEADERS = ("forwarded", "via", "x-real-ip", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto")
 _MACHINE_NAME = socket.gethostname().lower()
 
-_POLLED = PROBES | {"/get_load"}
+_POLLED = _PROBES | {"/get_load"}
 
 
 def check_access(scope: Scope, options: HttpOptions) -> None:
@@ -33,11 +33,12 @@ def check_access(scope: Scope, options: HttpOptions) -> None:
     has_key = _bears_key(headers, options.api_key)
     if options.admin_api_key and path in _CONTROL_ROUTES:
         raise HttpError(403, f"{path} needs the admin API key") if has_key else _wrong_key("admin API key")
-    if options.api_key and not has_key and path not in PROBES:
+    if options.api_key and not has_key and path not in _PROBES:
         raise _wrong_key("API key")
     if not has_key:  # A web page can't know a key.
         _check_site(scope, headers, options)
-        if path in _CONTROL_ROUTES and _is_browser(headers) and headers.get("sec-fetch-site") != "none":  # or typed
+        is_typed = headers.get("sec-fetch-site") == "none"  # into the address bar
+        if path in _CONTROL_ROUTES and _is_browser(headers) and not is_typed:
             raise HttpError(403, f"a web page may not use {path}, unless the server has an API key")
     if path in _ADMIN_ROUTES:
         check_admin(scope, options, path)
@@ -61,7 +62,7 @@ def _wrong_key(name: str) -> HttpError:
 
 
 def _bears_key(headers: Headers, key: str | None) -> bool:
-    """As OpenAI's clients send it, or Anthropic's."""
+    """Tells whether the request has this key, in OpenAI's header or Anthropic's."""
     if not key:
         return False
     scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -89,9 +90,9 @@ def _check_site(scope: Scope, headers: Headers, options: HttpOptions) -> None:
 
 
 def _is_browser(headers: Headers) -> bool:
-    """A page can change its User-Agent and its Accept-Language, but it can't remove them or add a Sec- header.
+    """Tells a browser by headers that a page can neither remove nor forge.
 
-    To a plain HTTP address a browser may send none of the first three. Node's fetch sends the last two.
+    Over plain HTTP a browser may send only Accept-Language. Node's fetch sends that too, but with Sec-Fetch-Mode.
     """
     if any(name in headers for name in ("origin", "referer", "sec-fetch-site")):
         return True
@@ -131,7 +132,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def with_access_log(app: ASGIApp) -> ASGIApp:
-    """A line for each request when it ends. It has no query and no body, where users' text and keys could be."""
+    """Logs a line as each request ends, without the query or the body, which could hold users' text and keys."""
 
     async def logged(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _POLLED:

@@ -1,4 +1,4 @@
-"""Every route's errors, in OpenAI's shape or Anthropic's."""
+"""Gives each error its HTTP status, and a body in OpenAI's shape or Anthropic's."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -15,12 +15,12 @@ from spectre_jax.frontend.generation import Generation
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.remote.breaker import State
 
-Status = dict[str, Any]  # the fields of `engine.status.Status`
+Status = dict[str, Any]  # the fields of the engine's `Status`
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 4, 7)]
 
 
 class Metrics:
-    """What requests see is counted as it happens, on the event loop. The engine's state is read at each scrape."""
+    """Counts requests' events as they happen, on the event loop, and reads the engine's status at each scrape."""
 
     def __init__(self, status: Callable[[], Status | None], engine_pid: int | None = None) -> None:
         registry = self.registry = CollectorRegistry()
@@ -53,16 +53,16 @@ class Metrics:
 
     @property
     def accept_length(self) -> float | None:
-        """The mean since the start."""
+        """The mean number of tokens that a request has gained in a pass after prefill."""
         return self.decoded_tokens / self.passes if self.passes else None
 
     def prompt(self, generation: Generation) -> None:
-        """The engine has read a generation's prompt."""
+        """Counts a prompt that the engine has read."""
         self._prompt.inc(generation.prompt_tokens)
         self._cached.inc(generation.cached_tokens)
 
     def tokens(self, generation: Generation, count: int, seconds: float) -> None:
-        """A generation has gained `count` tokens, `seconds` after its last ones or after its arrival."""
+        """Counts new tokens, which came `seconds` after the generation's last ones or after its arrival."""
         self.generated_tokens += count
         self._generated.inc(count)
         if not generation.passes:
@@ -145,9 +145,9 @@ def _drafters(status: Status) -> Iterator[Metric]:
     connected = GaugeMetricFamily("spectre_drafter_connected", "1 while the link is up.", labels=label)
     requests = GaugeMetricFamily("spectre_drafter_requests", "Requests assigned to a drafter.", labels=label)
     breaker = GaugeMetricFamily("spectre_breaker_state", "1 for the circuit breaker's state.", labels=[*label, "state"])
-    latency = SummaryMetricFamily("spectre_draft_latency_seconds", "From an order to its draft.", labels=label)
+    latency = SummaryMetricFamily("spectre_draft_latency_seconds", "From a draft request to its reply.", labels=label)
     late = CounterMetricFamily("spectre_drafts_late", "Drafts that missed their deadline.", labels=label)
-    refused = CounterMetricFamily("spectre_drafts_refused", "Orders that a drafter refused.", labels=label)
+    refused = CounterMetricFamily("spectre_drafts_refused", "Draft requests that a drafter refused.", labels=label)
     for drafter in status["drafters"]:
         address = [drafter["address"]]
         connected.add_metric(address, drafter["connected"])
@@ -161,7 +161,7 @@ def _drafters(status: Status) -> Iterator[Metric]:
 
 
 class Totals(NamedTuple):
-    """Since the start. A line reports the change in each."""
+    """Counts since the server started. A line of statistics reports the change in each."""
 
     time: float
     tokens: int
@@ -193,7 +193,7 @@ def describe(status: Status, before: Totals, now: Totals) -> str:
 
 
 def _modes(rounds: collections.Counter[str]) -> str:
-    """The modes of the rounds that the line is about. The latest round's may be unlike all the others."""
+    """Names each mode's share of the interval's rounds, since the latest round may be unlike the others."""
     if len(rounds) < 2:
         return next(iter(rounds), "-")
     return " + ".join(f"{mode} {count / rounds.total():.0%}" for mode, count in rounds.most_common())

@@ -15,8 +15,8 @@ from spectre_jax.server.options import HttpOptions
 
 Json = dict[str, Any]
 
-_FULL_BYTES = 32 * 2**10  # about a millisecond's work
-_LEVELS = 4  # above our deepest iterator. What a client sent may go much deeper.
+_FULL_BYTES = 32 * 2**10  # Output is sent in pieces of this size, each about a millisecond's work.
+_LEVELS = 4  # of JSON that are split into pieces. Our iterators lie within them, and a client's JSON may go deeper.
 # Escapes to ASCII, since an answer may quote half a surrogate pair from the request. Iterators stand for lists.
 _to_json = json.JSONEncoder(check_circular=False, default=list).encode
 
@@ -34,7 +34,7 @@ class JsonResponse(JSONResponse):
 
 
 async def read_body(http: Request, options: HttpOptions, on_growth: Callable[[int], None] = lambda _: None) -> bytes:
-    """`on_growth` hears the size so far, and may raise."""
+    """Reads a body within the limits of size and time. `on_growth` is given the size so far, and may raise."""
     limit = options.max_body_bytes
     too_large = f"the body is larger than the limit of {limit} bytes"
     if int(http.headers.get("content-length", 0)) > limit:
@@ -55,7 +55,7 @@ async def read_body(http: Request, options: HttpOptions, on_growth: Callable[[in
 
 
 def _json_pieces(value: Any, levels: int = _LEVELS) -> Iterator[str]:
-    """They join to `_to_json(value)`. An iterator's items are made one at a time, and never held together."""
+    """Yields JSON in pieces, an iterator's items one at a time: logprobs can come to hundreds of megabytes."""
     if levels and isinstance(value, dict):
         yield "{"
         for index, (key, item) in enumerate(value.items()):
@@ -77,7 +77,7 @@ def _json_pieces(value: Any, levels: int = _LEVELS) -> Iterator[str]:
 
 
 async def send_json(send: Send, value: Any) -> None:
-    """A short answer goes whole, with its length. A long one goes in chunks, and other requests run between them."""
+    """Sends a short answer whole, with its length, and a long one in chunks, between which other requests run."""
     headers, unsent, begun = [(b"content-type", b"application/json")], "", False
     for piece in _json_pieces(value):
         unsent += piece
@@ -95,7 +95,7 @@ async def send_json(send: Send, value: Any) -> None:
 
 
 class EventStream:
-    """Events that are ready together go in one write, which costs more than making them does."""
+    """Writes server-sent events. Those that are ready together share a write, which costs more than making them."""
 
     def __init__(self, send: Send, *, named: bool) -> None:
         """`named` events say their `type` on a line of its own, and no `[DONE]` follows them."""
@@ -116,7 +116,7 @@ class EventStream:
         self._unsent += f"data: {_to_json(event)}\n\n"
 
     async def add_large(self, event: Json) -> None:
-        """For an unnamed event of any size."""
+        """Adds an unnamed event of any size, sending it in pieces."""
         self._unsent += "data: "
         for piece in _json_pieces(event):
             self._unsent += piece
@@ -157,7 +157,7 @@ def on_disconnect(receive: Receive, callback: Callable[[], None]) -> Iterator[No
 
 @contextlib.asynccontextmanager
 async def stall_timeout(send: Send, seconds: float) -> AsyncIterator[Send]:
-    """Raises `TimeoutError` if one call of the `send` that it gives takes `seconds`.
+    """Yields a wrapper of `send`, and raises `TimeoutError` if one call of it takes `seconds`.
 
     `send` waits only while the connection's buffers are full, so a slow engine never counts as a stall.
     """
@@ -167,7 +167,7 @@ async def stall_timeout(send: Send, seconds: float) -> AsyncIterator[Send]:
 
 
 class _Watchdog:
-    """One timer for the whole answer: setting and cancelling one for each token costs as much as encoding it."""
+    """Keeps one timer for the whole answer, since setting one for each token would cost as much as encoding it."""
 
     def __init__(self, send: Send, seconds: float, timeout: asyncio.Timeout) -> None:
         self._send = send
