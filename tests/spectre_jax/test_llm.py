@@ -3,6 +3,7 @@ import dataclasses
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,11 +14,13 @@ from spectre_jax import LLM, SamplingParams, SpectreError
 from tests.support.chat_model import END_THINK, write_chat_model
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import SMALL, eventually, prompt
-from tests.support.http import script, serving
+from tests.support.http import serving
+from tests.support.scripted import ScriptedModel
 
 GREEDY = SamplingParams(temperature=0, max_new_tokens=20)
 
 
+@pytest.mark.slow
 def test_llm_starts_uses_and_stops_its_drafter(target_model, draft_model):
     prompts = [prompt(length) for length in range(1, 9)]
     expected = [reference_greedy(target_model, ids, 20) for ids in prompts]
@@ -50,9 +53,22 @@ def test_llm_starts_uses_and_stops_its_drafter(target_model, draft_model):
 
 
 @pytest.fixture(scope="module")
-def llm(target_model, tmp_path_factory):
-    with LLM(write_chat_model(target_model, tmp_path_factory.mktemp("chat")), **SMALL) as llm:
+def chat_model(target_model, tmp_path_factory):
+    return write_chat_model(target_model, tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="module")
+def llm(chat_model):
+    with LLM(chat_model, **SMALL) as llm:
         yield llm
+
+
+@pytest.fixture
+def scripted(chat_model):
+    """An `LLM`, and its scripted engine."""
+    engine = ScriptedModel(chat_model)
+    with mock.patch("spectre_jax._llm.build_engine", return_value=engine), LLM(chat_model) as llm:
+        yield llm, engine
 
 
 def test_n_samples_of_each_prompt_take_consecutive_seeds(llm):
@@ -75,16 +91,34 @@ def test_ids_may_be_arrays(llm, target_model):
         llm.generate(np.ones((2, 3)))
 
 
-def test_chat_offers_tools_and_returns_their_calls(llm, monkeypatch):
+def test_chat_offers_tools_and_returns_their_calls(scripted):
+    llm, engine = scripted
     said = '<think>\nHm.\n</think>\n\nWait.\n<tool_call>{"name": "now"}</tool_call>'
-    script(llm._deployment, monkeypatch, said)
+    engine.say(said)
     hello, tools = [{"role": "user", "content": "Hi"}], [{"type": "function", "function": {"name": "now"}}]
     (answer,) = llm.chat(hello, tools=tools)
-    assert llm._deployment.tokenizer.decode(answer.prompt_ids).startswith("system\nnow;")
+    assert engine.tokenizer.decode(answer.prompt_ids).startswith("system\nnow;")
     assert (answer.text, answer.reasoning_content, answer.content) == (said, "Hm.", "Wait.")
     assert [(call.name, call.arguments) for call in answer.tool_calls] == [("now", "{}")]
     with pytest.raises(SpectreError, match="prompt 1: a conversation is"):
         llm.chat([hello, ["Hi"]])
+
+
+def test_chat_reads_openais_messages_as_the_server_does(scripted):
+    llm, engine = scripted
+    requests = engine.say()
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief."}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 1}'}}]},
+    ]
+    llm.chat(messages)
+    with serving(engine) as client:
+        client.chat(messages)
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+    expected = f"user\nBe brief.assistant\n{call}assistant\n"
+    assert [engine.tokenizer.decode(request.prompt) for request in requests] == [expected] * 2
+    with pytest.raises(SpectreError, match="a tool is"):
+        llm.chat(messages, tools=[{"function": {"name": "f", "parameters": ["a"]}}])
 
 
 def test_chat_with_a_schema_thinks_first_as_over_http(llm):

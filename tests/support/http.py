@@ -1,9 +1,10 @@
-"""The HTTP server on a thread of this process, and engines whose pace or words a test controls."""
+"""The HTTP server on a thread of this process, and a gate for a real engine's steps."""
 
 import contextlib
-import dataclasses
 import json
+import socket
 import threading
+from unittest import mock
 
 import anthropic
 import httpx
@@ -11,19 +12,43 @@ import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from spectre_jax.core.request import EngineOutput
 from spectre_jax.server.app import create_app
 from spectre_jax.server.options import HttpOptions
 from spectre_jax.server.service import Service
 from spectre_jax.transport.ports import listen
 
 
-@dataclasses.dataclass
 class Client:
-    service: Service
-    http: httpx.Client
-    openai: openai.OpenAI
-    anthropic: anthropic.Anthropic
+    """Clients of one server, and its `service`."""
+
+    def __init__(self, url):
+        local = dict(trust_env=False, verify=False)  # There is no TLS, and loading certificates is slow.
+        options = dict(api_key="none", max_retries=0, timeout=60)
+        self.http = httpx.Client(base_url=url, timeout=60, **local)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", http_client=openai.DefaultHttpxClient(**local), **options)
+        self.anthropic = anthropic.Anthropic(base_url=url, http_client=anthropic.DefaultHttpxClient(**local), **options)
+
+    def restart(self, served, peer=None, **options):
+        """Puts a new service behind the port. It takes each request to be from the address `peer`, if there is one."""
+        self.service = Service(HttpOptions(**options), served)
+        self.openai.api_key = self.anthropic.api_key = options.get("api_key", "none")
+        self._app = create_app(self.service)
+        self._peer = {"client": (peer, 1)} if peer else {}
+
+    async def app(self, scope, receive, send):
+        await self._app(scope | self._peer, receive, send)
+
+    @contextlib.contextmanager
+    def upload(self, body, sent=None, path="/generate"):
+        """Yields a connection that has sent the first `sent` bytes of its body, and reads nothing by itself."""
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        head = f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n"
+        with socket.create_connection(("127.0.0.1", self.http.base_url.port), timeout=60) as connection:
+            connection.sendall(head.encode() + data[:sent])
+            yield connection
+
+    def load(self):
+        return sum(call.load for call in self.service.calls.copy())
 
     def generate(self, **body):
         response = self.http.post("/generate", json=body)
@@ -47,30 +72,23 @@ class Client:
 
 
 @contextlib.contextmanager
-def serving(deployment, peer=None, **options):
-    """The server takes each request to be from the address `peer`, if there is one."""
-    service, listener = Service(HttpOptions(**options), deployment), listen("127.0.0.1", 0)
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    app = create_app(service)
-
-    async def from_peer(scope, receive, send):
-        await app(scope | {"client": (peer, 1)} if peer else scope, receive, send)
-
+def serving(served, peer=None, **options):
+    listener = listen("127.0.0.1", 0)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each answer's body waits 40 ms for an ACK.
+    client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}")
+    client.restart(served, peer, **options)
     # Configuring the logs anew would close absl's handler, and with it the stream that pytest is capturing.
-    config = uvicorn.Config(from_peer, log_config=None, log_level="warning", timeout_graceful_shutdown=5)
+    quiet = dict(log_config=None, log_level="warning")
+    # An idle connection stays open, since a client could reuse one just as the server closed it.
+    config = uvicorn.Config(
+        client.app, interface="asgi3", timeout_keep_alive=3600, timeout_graceful_shutdown=5, **quiet
+    )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
-    transport = openai.DefaultHttpxClient(trust_env=False)
-    other = anthropic.DefaultHttpxClient(trust_env=False)
-    key = options.get("api_key", "none")
     try:
-        with (
-            httpx.Client(base_url=url, timeout=60, trust_env=False) as http,
-            openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=60, http_client=transport) as api,
-            anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, timeout=60, http_client=other) as messages,
-        ):
-            yield Client(service, http, api, messages)
+        with client.http, client.openai, client.anthropic:
+            yield client
     finally:
         server.should_exit = True
         thread.join()
@@ -85,38 +103,30 @@ def events(text):
 
 
 class Gate:
-    """Holds each step of a real engine until it is let through."""
-
-    def __init__(self, deployment, monkeypatch):
+    def __init__(self, dispatch):
         self.steps = 0  # that have reached the gate
+        self._dispatch = dispatch
         self._tickets = threading.Semaphore(0)
-        engine = deployment.loop.engine
-        dispatch = engine.runner.dispatch
 
-        def held(batch):
-            self.steps += 1
-            assert self._tickets.acquire(timeout=60)
-            return dispatch(batch)
-
-        monkeypatch.setattr(engine.runner, "dispatch", held)
-        monkeypatch.setattr(engine, "_can_run_ahead", lambda _: False)  # Or a step's tokens would wait for the next.
+    def dispatch(self, batch):
+        self.steps += 1
+        assert self._tickets.acquire(timeout=60)
+        return self._dispatch(batch)
 
     def allow(self, steps=10_000):
         self._tickets.release(steps)
 
 
-def script(deployment, monkeypatch, *pieces, finish="stop"):
-    """Has the engine say these pieces of text or tokens, an output each. Returns the requests that it will get."""
-    taken = []
-
-    def submit(requests):
-        taken.extend(requests)
-        send = deployment.loop.send_outputs
-        for request in requests:
-            for piece in pieces:
-                tokens = deployment.tokenizer.encode(piece) if isinstance(piece, str) else piece
-                send([EngineOutput(request.id, tokens)])
-            send([EngineOutput(request.id, [*deployment.checkpoint.eos_ids] if finish == "stop" else [], finish)])
-
-    monkeypatch.setattr(deployment.loop, "submit", submit)
-    return taken
+@contextlib.contextmanager
+def gated(served):
+    """Holds each step of a real engine until the gate allows it."""
+    engine = served.loop.engine
+    gate = Gate(engine.runner.dispatch)
+    with (
+        mock.patch.object(engine.runner, "dispatch", gate.dispatch),
+        mock.patch.object(engine, "_can_run_ahead", return_value=False),  # Or a step's tokens wait for the next.
+    ):
+        try:
+            yield gate
+        finally:
+            gate.allow()

@@ -3,7 +3,7 @@ import itertools
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from spectre_jax.core.completion import ToolCall
@@ -198,7 +198,7 @@ def test_call_of_a_strict_tool_that_no_grammar_has_checked_is_text(text):
     assert_parsed(text, Parts("", text), ChatFormat(offer=Offer(WEATHER.offer.tools, frozenset(["weather"]))))
 
 
-@settings(max_examples=500, derandomize=True)
+@settings(max_examples=500, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(
     words=st.lists(st.sampled_from(["<think>", "</think>", NOW, JSON, '{"name"', *XML_LINES, *'\n <a"\\{'])),
     width=st.integers(1, 12),

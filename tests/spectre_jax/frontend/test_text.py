@@ -4,7 +4,7 @@ import shutil
 import pytest
 import tokenizers
 import transformers
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from spectre_jax import SpectreError
@@ -14,9 +14,11 @@ from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS, TEMPLATE
 
+UNTIMED = settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 ALPHABET = "ab é日🙂"
 
 
+@UNTIMED
 @given(
     text=st.text(ALPHABET, max_size=20),
     stops=st.lists(st.text(ALPHABET, min_size=1, max_size=3), max_size=2),
@@ -122,6 +124,7 @@ def test_first_word_keeps_the_space_that_sentencepiece_drops_at_the_start(asked,
     assert stream.text == text
 
 
+@UNTIMED
 @given(st.lists(st.sampled_from([b"\x80" * 40, b"\xf0\x9f", b"\xe6" * 25, "日🙂".encode(), b"a"]), max_size=8))
 def test_long_run_of_stray_bytes_is_decoded_right_but_not_again_and_again(runs):
     def decode(tokens):

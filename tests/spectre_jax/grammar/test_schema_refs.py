@@ -34,11 +34,11 @@ LINKS = {
 }
 
 
-def accepts(plain, schema, value):
-    grammar = plain.grammars.load(
+def accepts(vocabulary, schema, value):
+    grammar = vocabulary.grammars.load(
         check_grammar(Constraint("json_schema", json.dumps(schema))), stop_ids=frozenset([EOS])
     )
-    masks = grammar.masks(plain.tokenizer.encode(json.dumps(value)), TokenTree())
+    masks = grammar.masks(vocabulary.tokenizer.encode(json.dumps(value)), TokenTree())
     return any(mask[EOS // 32] >> EOS % 32 & 1 for mask in masks.values())
 
 
@@ -48,9 +48,9 @@ def assert_too_deep(schema):
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS.values(), ids=SPELLINGS)
-def test_each_spelling_of_a_reference_is_followed_and_limited(plain, spelling):
-    assert accepts(plain, chain(2, **spelling), [[None]])
-    assert not accepts(plain, chain(2, **spelling), [[1]])
+def test_each_spelling_of_a_reference_is_followed_and_limited(vocabulary, spelling):
+    assert accepts(vocabulary, chain(2, **spelling), [[None]])
+    assert not accepts(vocabulary, chain(2, **spelling), [[1]])
     assert_too_deep(chain(1400, **spelling))
 
 
@@ -81,34 +81,34 @@ def test_levels_that_are_entered_again_by_reference_count_again():
     assert_too_deep(schema)
 
 
-def test_schema_at_the_limit_compiles(plain):
+def test_schema_at_the_limit_compiles(vocabulary):
     links = (MAX_DEPTH - 2) // 2
-    assert accepts(plain, chain(links), [[]])
+    assert accepts(vocabulary, chain(links), [[]])
     assert_too_deep(chain(links + 1))
 
 
-def test_recursive_schemas_work(plain):
+def test_recursive_schemas_work(vocabulary):
     tree = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
-    assert accepts(plain, tree, {"kids": [{"kids": [{}]}]})
-    assert not accepts(plain, tree, {"kids": [{"kids": [1]}]})
+    assert accepts(vocabulary, tree, {"kids": [{"kids": [{}]}]})
+    assert not accepts(vocabulary, tree, {"kids": [{"kids": [1]}]})
     kinds = {f"k{i}": {"type": "array", "prefixItems": [{"const": i}], "items": {"$ref": "#"}} for i in range(300)}
     syntax = {"$defs": kinds, "anyOf": [{"$ref": f"#/$defs/{name}"} for name in kinds]}
-    assert accepts(plain, syntax, [7, [299, [0]]])
+    assert accepts(vocabulary, syntax, [7, [299, [0]]])
 
 
-def test_each_resource_has_its_own_definitions(plain):
+def test_each_resource_has_its_own_definitions(vocabulary):
     def resource(kind):
         return {"$id": f"https://a.invalid/{kind}", "$defs": {"x": {"type": kind}}, "$ref": "#/$defs/x"}
 
     schema = {"type": "array", "prefixItems": [resource("null"), resource("integer")]}
-    assert accepts(plain, schema, [None, 1])
-    assert not accepts(plain, schema, [None, None])
+    assert accepts(vocabulary, schema, [None, 1])
+    assert not accepts(vocabulary, schema, [None, None])
 
 
-def test_data_and_unused_definitions_are_not_followed(plain):
+def test_data_and_unused_definitions_are_not_followed(vocabulary):
     data = {"$ref": "#/nowhere", "$id": "a", "id": "b"}
-    assert accepts(plain, {"const": data, "$defs": {"unused": {"$ref": "#/nowhere"}}}, data)
-    assert not accepts(plain, {"properties": {"id": {"type": "null"}}}, {"id": 1})
+    assert accepts(vocabulary, {"const": data, "$defs": {"unused": {"$ref": "#/nowhere"}}}, data)
+    assert not accepts(vocabulary, {"properties": {"id": {"type": "null"}}}, {"id": 1})
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_bound_is_never_below_the_longest_path_and_is_exact_without_cycles():
         lambda pattern: {"$ref": "#/parts/a", "parts": {"a": {"items": {"pattern": pattern}}}},
     ],
 )
-def test_pattern_may_have_2048_characters_and_no_more(plain, place):
+def test_pattern_may_have_2048_characters_and_no_more(place):
     check_grammar(Constraint("json_schema", json.dumps(place("ab" * 1024))))
     with pytest.raises(InputError, match="pattern of 2049 characters"):
         check_grammar(Constraint("json_schema", json.dumps(place("ab" * 1024 + "c"))))

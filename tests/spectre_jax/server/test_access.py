@@ -14,7 +14,6 @@ from spectre_jax.server.http.errors import HttpError
 from spectre_jax.server.http.metrics import Totals, describe
 from spectre_jax.server.options import HttpOptions
 from tests.support.engines import eventually, prompt
-from tests.support.http import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
@@ -32,19 +31,19 @@ CHROME = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 Chrome/140.0.0.0 Sa
         {"User-Agent": CHROME, "Accept-Language": "en"},  # an image, with no referrer, at a plain HTTP address
     ],
 )
-def test_web_page_cannot_drive_the_control_routes(client, tmp_path, headers):
-    body = f'{{"output_dir": "{tmp_path}/made"}}'
+def test_web_page_cannot_drive_the_control_routes(client, engine, headers):
+    body = '{"output_dir": "made"}'
     assert {client.http.post(path, content=body, headers=headers).status_code for path in CONTROL_ROUTES} == {403}
     assert client.http.get("/flush_cache", headers=headers).status_code == 403
-    assert not (tmp_path / "made").exists()
+    assert not engine.commands
     assert client.http.get("/v1/models", headers=headers).status_code == (403 if "Origin" in headers else 200)
 
 
-def test_control_routes_need_the_key_which_a_page_may_then_bear(plain):
-    with serving(plain, api_key="sesame") as client:
-        assert {client.http.post(path, json={}).status_code for path in CONTROL_ROUTES} == {401}
-        headers = {"Origin": "http://dashboard.invalid", "Authorization": "Bearer sesame"}
-        assert client.http.post("/abort_request", json={"rid": "a"}, headers=headers).status_code == 200
+def test_control_routes_need_the_key_which_a_page_may_then_bear(client, engine):
+    client.restart(engine, api_key="sesame")
+    assert {client.http.post(path, json={}).status_code for path in CONTROL_ROUTES} == {401}
+    headers = {"Origin": "http://dashboard.invalid", "Authorization": "Bearer sesame"}
+    assert client.http.post("/abort_request", json={"rid": "a"}, headers=headers).status_code == 200
 
 
 def statuses(client, headers=None):
@@ -59,20 +58,20 @@ USER = dict.fromkeys(ADMIN, 403) | {"/flush_cache": 200, "/abort_request": 400}
 
 
 @pytest.mark.parametrize("peer", [None, "192.0.2.7"])
-def test_admin_key_is_the_only_key_for_the_control_routes(plain, peer):
+def test_admin_key_is_the_only_key_for_the_control_routes(client, engine, peer):
     user, admin = {"Authorization": "Bearer user"}, {"Authorization": "Bearer sesame"}
-    with serving(plain, peer, api_key="user", admin_api_key="sesame") as client:
-        assert (set(statuses(client).values()), set(statuses(client, user).values())) == ({401}, {403})
-        assert statuses(client, admin) == ADMIN
-        for headers in (user, admin):
-            shown = client.http.get("/server_info", headers=headers)
-            assert (shown.status_code, "sesame" in shown.text) == (200, False)
+    client.restart(engine, peer, api_key="user", admin_api_key="sesame")
+    assert (set(statuses(client).values()), set(statuses(client, user).values())) == ({401}, {403})
+    assert statuses(client, admin) == ADMIN
+    for headers in (user, admin):
+        shown = client.http.get("/server_info", headers=headers)
+        assert (shown.status_code, "sesame" in shown.text) == (200, False)
 
 
-def test_admin_key_alone_leaves_the_other_routes_open(plain):
-    with serving(plain, admin_api_key="sesame") as client:
-        assert set(statuses(client).values()) == {401}
-        assert client.http.get("/v1/models").status_code == 200
+def test_admin_key_alone_leaves_the_other_routes_open(client, engine):
+    client.restart(engine, admin_api_key="sesame")
+    assert set(statuses(client).values()) == {401}
+    assert client.http.get("/v1/models").status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -87,9 +86,9 @@ def test_admin_key_alone_leaves_the_other_routes_open(plain):
         (None, {"X-Real-IP": "192.0.2.7"}, USER),
     ],
 )
-def test_without_an_admin_key_only_loopback_administers(plain, peer, headers, expected):
-    with serving(plain, peer, api_key="user") as client:
-        assert statuses(client, headers | {"x-api-key": "user"}) == expected
+def test_without_an_admin_key_only_loopback_administers(client, engine, peer, headers, expected):
+    client.restart(engine, peer, api_key="user")
+    assert statuses(client, headers | {"x-api-key": "user"}) == expected
 
 
 def test_admin_key_comes_from_its_flag_or_the_environment(monkeypatch):
@@ -147,36 +146,40 @@ def test_routers_proxies_and_probes_get_through_where_a_rebound_page_does_not(ad
         check({"host": "page.invalid", **BROWSER})
 
 
-def test_polls_during_start_up_are_not_errors():
-    with serving(None) as loading:
-        assert {loading.http.get(path).status_code for path in ("/health", "/v1/models", "/get_load")} == {503}
-        assert loading.metric("http_errors_total") == 0
-        loading.http.post("/generate", json={"text": "a"})
-        assert loading.metric("http_errors_total") == 1
+def test_only_metrics_answer_during_start_up_and_polls_are_not_errors(client):
+    client.restart(None)
+    assert {client.http.get(path).status_code for path in ("/health", "/v1/models", "/get_load", "/server_info")} == {
+        503
+    }
+    assert client.metric("http_errors_total") == 0
+    assert client.http.post("/generate", json={"text": "a"}).status_code == 503
+    assert client.metric("http_errors_total") == 1
+    assert "still loading" in client.http.post("/stop_profile").text
 
 
-def test_access_log_has_a_line_for_each_request_but_the_polls(plain, client, caplog):
+def test_access_log_has_a_line_for_each_request_but_the_polls(client, engine, caplog):
     caplog.set_level(logging.INFO, "spectre_jax.server")
-    client.generate(text="unlogged", sampling_params={"max_new_tokens": 1})
-    with serving(plain, access_log=True) as logged:
-        logged.http.get("/health")
-        logged.generate(text="private", sampling_params={"max_new_tokens": 1})
-        logged.http.get("/a%0Ab?key=private")
+    client.generate(text="unlogged")
+    client.restart(engine, access_log=True)
+    client.http.get("/health")
+    client.generate(text="private")
+    client.http.get("/a%0Ab?key=private")
+    eventually(lambda: len(caplog.messages) >= 2)  # A line comes just after its answer.
     lines = [line.rsplit(maxsplit=2)[0] for line in caplog.messages]
     assert lines == ["127.0.0.1 POST /generate 200", "127.0.0.1 GET /a%0Ab 404"]
 
 
-def test_load_and_the_line_of_statistics_show_what_runs_and_waits(client, gate):
-    before = Totals.of(client.service.metrics, client.service.status_now())
+def test_load_and_the_line_of_statistics_show_what_runs_and_waits(real, gate):
+    before = Totals.of(real.service.metrics, real.service.status_now())
     prompts = [prompt(4, seed) for seed in range(6)]
-    stream = client.complete(prompts, max_tokens=8, stream=True, extra_body={"ignore_eos": True})
     gate.allow(2)
-    eventually(lambda: gate.steps == 3 and client.service.metrics.generated_tokens == before.tokens + 8)
-    (load,) = client.http.get("/get_load").json()
+    stream = real.complete(prompts, max_tokens=8, stream=True, extra_body={"ignore_eos": True})
+    eventually(lambda: gate.steps == 3 and real.service.metrics.generated_tokens == before.tokens + 8)
+    (load,) = real.http.get("/get_load").json()
     assert load.items() >= {"num_reqs": 6, "num_waiting_reqs": 2, "num_tokens": 4 * 16 + 2 * 4}.items()
 
-    status = client.service.status_now()
-    now = Totals.of(client.service.metrics, status)._replace(time=before.time + 2)
+    status = real.service.status_now()
+    now = Totals.of(real.service.metrics, status)._replace(time=before.time + 2)
     status |= {"kv_tokens": 640, "drafters": [{"address": "a:1", "connected": True, "breaker": "open"}]}
     expected = (
         "running 4, queued 2, KV 10%, 4.0 tokens/s, accepted length 1.00, mode plain, drafter a:1 up, breaker open"

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import json
 import re
-import socket
 import subprocess
 import sys
 import threading
@@ -22,9 +21,8 @@ import transformers
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import Constraint
 from spectre_jax.core.tree import ROOT, TokenTree
-from spectre_jax.grammar import dry_run as grammar_trial
+from spectre_jax.grammar import dry_run, plain_schema
 from spectre_jax.grammar import matcher as grammar
-from spectre_jax.grammar import plain_schema
 from spectre_jax.sampling.masks import apply_masks, pack_masks
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
@@ -42,22 +40,22 @@ SUMS = 'root ::= term ("+" term){1,2}\nterm ::= [0-9] | "(" [x-z] ")"  # a comme
     ("option", "pattern"),
     [({"regex": PATTERN}, PATTERN), ({"ebnf": SUMS}, r"([0-9]|\([x-z]\))(\+([0-9]|\([x-z]\))){1,2}")],
 )
-def test_output_follows_a_regex_or_a_grammar(chat_client, option, pattern):
-    texts = [answer["text"] for answer in chat_client.generate(text="a", sampling_params={"n": 4, "seed": 0, **option})]
+def test_output_follows_a_regex_or_a_grammar(real, option, pattern):
+    texts = [answer["text"] for answer in real.generate(text="a", sampling_params={"n": 4, "seed": 0, **option})]
     assert len(set(texts)) > 1
-    thinks_first = chat_client.chat(seed=2, logit_bias={END_THINK: 5, EOS: -20}, extra_body=option | {"top_k": -1})
+    thinks_first = real.chat(seed=2, logit_bias={END_THINK: 5, EOS: -20}, extra_body=option | {"top_k": -1})
     assert thinks_first.choices[0].message.reasoning_content
     for text in (*texts, thinks_first.choices[0].message.content):
         assert re.fullmatch(pattern, text)
 
 
-def test_model_that_would_end_while_thinking_still_gives_its_answer(chat_client):
+def test_model_that_would_end_while_thinking_still_gives_its_answer(real):
     options = dict(temperature=0, logit_bias={EOS: 100, END_THINK: 50}, extra_body={"regex": "yes"})
-    choice = chat_client.chat(**options).choices[0]
+    choice = real.chat(**options).choices[0]
     assert (choice.message.content, choice.finish_reason) == ("yes", "stop")
 
 
-def test_tools_with_a_schema_give_a_call_or_an_answer_that_follows_it(chat_client, chatty):
+def test_tools_with_a_schema_give_a_call_or_an_answer_that_follows_it(real, real_engine):
     options = dict(
         tools=[{"type": "function", "function": {"name": name}} for name in ("now", "later")],
         response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["yes", "no"]}}},
@@ -65,11 +63,11 @@ def test_tools_with_a_schema_give_a_call_or_an_answer_that_follows_it(chat_clien
         reasoning_effort="none",
         seed=0,
     )
-    opening, brace = chatty.tokenizer.token_id("<tool_call>"), chatty.tokenizer.token_id("}")
-    called = chat_client.chat(logit_bias={opening: 50, brace: 50}, **options).choices[0]
+    opening, brace = real_engine.tokenizer.token_id("<tool_call>"), real_engine.tokenizer.token_id("}")
+    called = real.chat(logit_bias={opening: 50, brace: 50}, **options).choices[0]
     assert (called.finish_reason, called.message.content) == ("tool_calls", None)
     assert [call.function.name in ("now", "later") for call in called.message.tool_calls] == [True]
-    answered = chat_client.chat(logit_bias={opening: -50}, **options).choices[0]
+    answered = real.chat(logit_bias={opening: -50}, **options).choices[0]
     assert json.loads(answered.message.content) in ("yes", "no")
 
 
@@ -84,23 +82,23 @@ def test_tokenizer_may_have_more_tokens_than_the_embedding(target_model, tmp_pat
     assert larger.decode(np.flatnonzero(np.isfinite(logits[0]))) == "{"
 
 
-def test_grammar_is_tried_once_and_compiled_once(client, monkeypatch):
+def test_grammar_is_tried_once_and_compiled_once(real, monkeypatch):
     tried, compiled = Mock(wraps=grammar.try_grammar), Mock(wraps=llguidance.LLMatcher)
     monkeypatch.setattr(grammar, "try_grammar", tried)
     monkeypatch.setattr(llguidance, "LLMatcher", compiled)
     body = dict(text="a", sampling_params={"regex": "once", "n": 4})
     with concurrent.futures.ThreadPoolExecutor(6) as threads:
-        answers = list(threads.map(lambda _: client.generate(**body), range(6)))
+        answers = list(threads.map(lambda _: real.generate(**body), range(6)))
     assert {choice["text"] for answer in answers for choice in answer} == {"once"}
     assert (tried.call_count, compiled.call_count) == (1, 1)
 
 
-def test_tenants_share_no_grammars(client, monkeypatch):
+def test_tenants_share_no_grammars(real, monkeypatch):
     tried, compiled = Mock(wraps=grammar.try_grammar), Mock(wraps=llguidance.LLMatcher)
     monkeypatch.setattr(grammar, "try_grammar", tried)
     monkeypatch.setattr(llguidance, "LLMatcher", compiled)
     for salt in "aba":
-        client.generate(text="a", sampling_params={"regex": "mine"}, cache_salt=salt)
+        real.generate(text="a", sampling_params={"regex": "mine"}, cache_salt=salt)
     assert (tried.call_count, compiled.call_count) == (2, 2)
 
 
@@ -117,29 +115,29 @@ WIDE = {"type": "object", "properties": {f"p{index}": {"const": index} for index
         ({"type": "array", "maxItems": 3}, 1),
     ],
 )
-def test_only_a_schema_that_could_be_costly_is_compiled_on_trial(monkeypatch, capsys, schema, compilations):
+def test_only_a_schema_that_could_be_costly_is_compiled_in_its_dry_run(monkeypatch, capsys, schema, compilations):
     request = json.dumps([0, "json_schema", json.dumps(schema)]).encode()
     monkeypatch.setattr(sys, "stdin", Mock(buffer=[request]))
-    monkeypatch.setattr(grammar_trial, "checked_matcher", compiled := Mock())
-    grammar_trial._answer_requests()
+    monkeypatch.setattr(dry_run, "checked_matcher", compiled := Mock())
+    dry_run._answer_requests()
     assert ([*json.loads(capsys.readouterr().out)], compiled.call_count) == (["source"], compilations)
 
 
-def test_plain_schema_that_the_engine_refuses_gets_a_400_before_its_stream(client, monkeypatch):
+def test_plain_schema_that_the_engine_refuses_gets_a_400_before_its_stream(real, monkeypatch):
     monkeypatch.setattr("spectre_jax.server.call.PING_AFTER_SECONDS", 600)
     options = {"json_schema": {"type": "integer", "const": "a"}}
-    assert client.http.post("/generate", json=dict(text="a", sampling_params=options, stream=True)).status_code == 400
+    assert real.http.post("/generate", json=dict(text="a", sampling_params=options, stream=True)).status_code == 400
 
 
-def test_known_grammar_waits_for_no_new_one_to_compile(client, monkeypatch):
+def test_known_grammar_waits_for_no_new_one_to_compile(real, monkeypatch):
     known, compile_, release = dict(text="a", sampling_params={"regex": "old"}), grammar._compile, threading.Event()
-    client.generate(**known)
+    real.generate(**known)
     slow = Mock(side_effect=lambda *given: release.wait(60) and compile_(*given))
     monkeypatch.setattr(grammar, "_compile", slow)
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
-        new = [threads.submit(client.generate, text="a", sampling_params={"regex": f"new{i}"}) for i in range(4)]
-        eventually(lambda: slow.call_count == grammar_trial.MAX_CHILDREN)
-        assert client.generate(**known)["text"] == "old"
+        new = [threads.submit(real.generate, text="a", sampling_params={"regex": f"new{i}"}) for i in range(4)]
+        eventually(lambda: slow.call_count == dry_run.MAX_CHILDREN)
+        assert real.generate(**known)["text"] == "old"
         assert not any(answer.done() for answer in new)
         release.set()
 
@@ -160,7 +158,7 @@ def test_grammar_that_the_vocabulary_cannot_spell_is_compiled_once(target_model,
 
 @pytest.fixture
 def stuck_children(monkeypatch):
-    """Each trial gets a child that never answers, after that of one regex."""
+    """Each dry run gets a child that never answers, after that of one regex."""
     grammar.check_grammar(Constraint("regex", "known"))
     children = []
 
@@ -168,7 +166,7 @@ def stuck_children(monkeypatch):
         children.append(subprocess.Popen(["sleep", "600"], stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         return children[-1]
 
-    monkeypatch.setattr(grammar_trial, "_take_child", take_child)
+    monkeypatch.setattr(dry_run, "_take_child", take_child)
     yield children
     for child in children:
         child.kill()
@@ -177,38 +175,35 @@ def stuck_children(monkeypatch):
 def test_slow_grammars_hold_nobody_up_and_are_dropped_with_their_clients(client, stuck_children):
     with contextlib.ExitStack() as stack:
         for index in range(70):  # more than there are threads to wait for them
-            data = json.dumps({"text": "a", "sampling_params": {"regex": f"slow{index}", "n": 4}}).encode()
-            connection = stack.enter_context(socket.create_connection(("127.0.0.1", client.http.base_url.port)))
-            connection.sendall(
-                b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
-            )
-        eventually(lambda: sum(call.load for call in client.service.calls.copy()) == 280)
-        eventually(lambda: len(stuck_children) == grammar_trial.MAX_CHILDREN)
-        assert len(client.generate(text="a", sampling_params={"max_new_tokens": 1})["output_ids"]) == 1
-        assert client.generate(text="a", sampling_params={"regex": "known"})["text"] == "known"
+            stack.enter_context(client.upload({"text": "a", "sampling_params": {"regex": f"slow{index}", "n": 4}}))
+        eventually(lambda: client.load() == 280)
+        eventually(lambda: len(stuck_children) == dry_run.MAX_CHILDREN)
+        for options in ({}, {"regex": "known"}):
+            assert client.generate(text="a", sampling_params=options)["text"] == "Yes."
     eventually(lambda: not client.service.calls)
     assert all(child.poll() is not None for child in stuck_children)
 
 
 def test_grammar_that_compiles_for_too_long_is_refused(client, monkeypatch):
-    monkeypatch.setattr(grammar_trial, "MAX_SECONDS", 0.001)
+    monkeypatch.setattr(dry_run, "MAX_SECONDS", 0.001)
     with pytest.raises(openai.BadRequestError, match=r"json_schema takes more than 0\.001 seconds"):
         client.chat(extra_body={"json_schema": {"properties": {f"p{index}": {} for index in range(4000)}}})
 
 
-def test_grammar_whose_masks_keep_everyone_waiting_is_stopped(client, monkeypatch):
+def test_grammar_whose_masks_keep_everyone_waiting_is_stopped(real, monkeypatch):
     monkeypatch.setattr(grammar.time, "thread_time", itertools.count(0, 0.2).__next__)
     options = dict(max_tokens=30, logit_bias={EOS: -100}, extra_body={"ebnf": "root ::= root root | [a-z]"})
     with pytest.raises(openai.BadRequestError, match="more than 25 ms for each token"):
-        client.chat(**options)
+        real.chat(**options, reasoning_effort="none")
     with pytest.raises(openai.BadRequestError, match="prompt 0: the schema or grammar is too complex"):
-        client.complete(["a", "b"], n=2, **options)
+        real.complete(["a", "b"], n=2, **options)
     monkeypatch.undo()
-    assert re.fullmatch("[a-z]{3}", client.chat(**options | {"max_tokens": 3}).choices[0].message.content)
+    assert re.fullmatch("[a-z]{3}", real.complete(**options | {"max_tokens": 3}).choices[0].text)
 
 
+@pytest.mark.slow
 def test_grammar_that_crashes_llguidance_gets_a_400(client):
     rules = "".join(f"r{index} ::= r{index + 1}\n" for index in reversed(range(3500)))
     with pytest.raises(openai.BadRequestError, match="too deep or too large"):
         client.chat(extra_body={"ebnf": f'r3500 ::= "a"\n{rules}root ::= r0'})
-    assert client.generate(text="a", sampling_params={"regex": "alive"})["text"] == "alive"
+    assert client.generate(text="a", sampling_params={"regex": "alive"})["text"] == "Yes."

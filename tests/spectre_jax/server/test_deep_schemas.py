@@ -19,11 +19,11 @@ TOOLS = {"tools": [{"type": "function", "function": {"name": "a", "parameters": 
         ("/v1/chat/completions", CHAT | TOOLS),
     ],
 )
-def test_schema_deep_through_references_gets_a_400(chat_client, chatty, monkeypatch, path, body):
-    encode = chatty.tokenizer.encode
+def test_schema_deep_through_references_gets_a_400(client, engine, path, body):
+    encode = engine.tokenizer.encode
     # The template shows the tools, which would not fit in the test model's context.
-    monkeypatch.setattr(chatty.tokenizer, "encode", lambda text, **options: encode(text[:50], **options))
-    response = chat_client.http.post(path, json=body)
+    engine.tokenizer.encode = lambda text, **options: encode(text[:50], **options)
+    response = client.http.post(path, json=body)
     assert response.status_code == 400
     assert "levels deep through $ref" in response.json()["error"]["message"]
-    assert chat_client.http.get("/health_generate").status_code == 200
+    assert client.http.get("/health_generate").status_code == 200

@@ -30,11 +30,11 @@ def expected_logprobs(model, ids):
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
-def test_echo_scores_lists_of_ids_across_chunks_and_cached_prefixes(client, target_model, max_tokens):
+def test_echo_scores_lists_of_ids_across_chunks_and_cached_prefixes(real, target_model, max_tokens):
     prompts = [prompt(50), prompt(50)[:40] + prompt(3), prompt(1)]
-    client.complete(prompts, max_tokens=1)  # Their pages are cached now.
+    real.complete(prompts, max_tokens=1)  # Their pages are cached now.
     options = dict(echo=True, logprobs=2, max_tokens=max_tokens, temperature=0)
-    for ids, choice in zip(prompts, client.complete(prompts, **options).choices, strict=True):
+    for ids, choice in zip(prompts, real.complete(prompts, **options).choices, strict=True):
         expected, scored = expected_logprobs(target_model, ids), choice.logprobs
         own = [*expected[range(len(ids) - 1), ids[1:]], *[expected[-1].max()] * max_tokens]
         assert (scored.token_logprobs[0], scored.top_logprobs[0], len(scored.tokens)) == (None, None, len(own) + 1)
@@ -43,19 +43,19 @@ def test_echo_scores_lists_of_ids_across_chunks_and_cached_prefixes(client, targ
         np.testing.assert_allclose(tops, expected.max(axis=-1)[: len(own)], atol=1e-3)
 
 
-def test_echoed_offsets_point_into_the_text_whole_or_streamed(client):
+def test_echoed_offsets_point_into_the_text_whole_or_streamed(real):
     options = dict(prompt="aé<eos>b", echo=True, logprobs=0, max_tokens=2, logit_bias={"70": 100})
-    (choice,) = client.complete(**options).choices
+    (choice,) = real.complete(**options).choices
     assert (choice.text, choice.logprobs.text_offset) == ("aé<eos>bgg", [0, 1, 1, 2, 7, 8, 9])
-    pieces = [chunk.choices[0] for chunk in client.complete(**options, stream=True)]
+    pieces = [chunk.choices[0] for chunk in real.complete(**options, stream=True)]
     assert "".join(piece.text for piece in pieces) == choice.text
     assert [offset for piece in pieces for offset in piece.logprobs.text_offset] == choice.logprobs.text_offset
 
 
-def test_generate_scores_from_logprob_start_len_with_the_listed_tokens(client, target_model):
+def test_generate_scores_from_logprob_start_len_with_the_listed_tokens(real, target_model):
     ids, starts, listed = prompt(45, "sglang"), [0, 35, 45], [[7, 3], [263], [1]]
     options = dict(return_logprob=True, logprob_start_len=starts, token_ids_logprob=listed, top_logprobs_num=1)
-    answers = client.generate(input_ids=[ids] * 3, sampling_params={"max_new_tokens": 1}, **options)
+    answers = real.generate(input_ids=[ids] * 3, sampling_params={"max_new_tokens": 1}, **options)
     expected = expected_logprobs(target_model, ids)
     for answer, start, tokens in zip(answers, starts, listed, strict=True):
         meta, positions = answer["meta_info"], range(start + 1, len(ids))
@@ -70,11 +70,11 @@ def test_generate_scores_from_logprob_start_len_with_the_listed_tokens(client, t
         np.testing.assert_allclose(values, expected[min(start, len(ids) - 1) :, tokens], atol=1e-3)
 
 
-def test_answer_too_large_for_one_write_is_the_same_json(client):
+def test_answer_too_large_for_one_write_is_the_same_json(real):
     options = dict(prompt=prompt(100), echo=True, logprobs=20, max_tokens=2, n=2, seed=0)
-    response = client.http.post("/v1/completions", json=options)
+    response = real.http.post("/v1/completions", json=options)
     assert response.headers["transfer-encoding"] == "chunked"
-    pieces = [chunk.choices[0] for chunk in client.complete(**options, stream=True)]
+    pieces = [chunk.choices[0] for chunk in real.complete(**options, stream=True)]
     for choice in response.json()["choices"]:
         streamed = [top for piece in pieces if piece.index == choice["index"] for top in piece.logprobs.top_logprobs]
         assert len(streamed) == 102
@@ -83,7 +83,8 @@ def test_answer_too_large_for_one_write_is_the_same_json(client):
         ]
 
 
-def test_lm_eval_scores_a_multiple_choice_task_as_with_transformers(client, target_model, tmp_path):
+@pytest.mark.slow
+def test_lm_eval_scores_a_multiple_choice_task_as_with_transformers(real, target_model, tmp_path):
     (tmp_path / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in QUESTIONS))
     task = {
         "task": "local_choice",
@@ -97,7 +98,7 @@ def test_lm_eval_scores_a_multiple_choice_task_as_with_transformers(client, targ
         "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
     }
     backends = {
-        "local-completions": f"model={target_model},base_url={client.http.base_url.join('/v1/completions')}",
+        "local-completions": f"model={target_model},base_url={real.http.base_url.join('/v1/completions')}",
         "hf": f"pretrained={target_model},dtype=float32",
     }
     offline = dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"), "1")

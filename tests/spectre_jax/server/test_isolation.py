@@ -7,10 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from spectre_jax.core.request import EngineOutput
 from tests.support.checkpoints import EOS
-from tests.support.engines import eventually
-from tests.support.http import serving
 
 SECRET = "the owner's secret"
 ROUTES = ("/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
@@ -25,33 +22,27 @@ def body(route, text, **fields):
 
 
 @pytest.fixture
-def held(chatty, monkeypatch):
-    """The engine repeats each prompt. It leaves unfinished those that say "wait", and lists them."""
-    unfinished = []
+def held(engine):
+    """The engine repeats each prompt. It leaves running those that say "wait", which this holds."""
 
-    def submit(requests):
-        for request in requests:
-            tokens = request.sequence.tokens
-            chatty.loop.send_outputs([EngineOutput(request.id, [token for token in tokens if token != EOS][:40])])
-            if "wait" in chatty.tokenizer.decode(tokens):
-                unfinished.append(request)
-            else:
-                chatty.loop.send_outputs([EngineOutput(request.id, [EOS], "stop")])
+    def respond(request):
+        engine.send(request, [token for token in request.prompt if token != EOS][:40])
+        if "wait" not in engine.tokenizer.decode(request.prompt):
+            engine.send(request, [EOS], finish_reason="stop")
 
-    monkeypatch.setattr(chatty.loop, "submit", submit)
-    monkeypatch.setattr(chatty.loop, "abort", unfinished.remove)
-    return unfinished
+    engine.respond = respond
+    return engine.running
 
 
-@pytest.fixture(scope="module")
-def remote(chatty):
-    with serving(chatty, peer="192.0.2.7") as client:
-        yield client.http
+@pytest.fixture
+def remote(client, engine):
+    client.restart(engine, peer="192.0.2.7")
+    return client.http
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(salts=SALTS, rid=RIDS, route=st.sampled_from(ROUTES), data=st.data())
-def test_other_client_cannot_read_overwrite_or_abort(chatty, remote, held, salts, rid, route, data):
+def test_other_client_cannot_read_overwrite_or_abort(engine, remote, held, salts, rid, route, data):
     own, other = ({"cache_salt": salt} for salt in salts)
     stored = remote.post("/v1/responses", json=body("/v1/responses", SECRET, rid=rid, **own)).json()
     # An id that has leaked is still of no use without its salt.
@@ -68,7 +59,7 @@ def test_other_client_cannot_read_overwrite_or_abort(chatty, remote, held, salts
     )
     with concurrent.futures.ThreadPoolExecutor(1) as threads:
         running = threads.submit(remote.post, route, json=body(route, f"{SECRET}: wait", rid=rid, **own))
-        eventually(lambda: held)
+        engine.wait_until(lambda: held)
         try:
             for verb, path, fields in data.draw(st.lists(attempts, min_size=6, max_size=10)):
                 answer = remote.request(verb, path, json=fields | other, params=other)
@@ -76,8 +67,7 @@ def test_other_client_cannot_read_overwrite_or_abort(chatty, remote, held, salts
                 assert "secret" not in answer.text
                 assert len(held) == 1
         finally:
-            chatty.loop.send_outputs([EngineOutput(request.id, [EOS], "stop") for request in held])
-            held.clear()
+            engine.finish()
         assert SECRET in running.result().text
     assert SECRET in json.dumps(stored["output"])
     assert remote.get(f"/v1/responses/{stored['id']}", params=own).json() == stored

@@ -15,6 +15,8 @@ from spectre_jax.server.api import operations, responses, tokenizing
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import assert_every_page_free, prompt
 
+pytestmark = pytest.mark.slow
+
 SCALE = int(os.environ.get("SPECTRE_FUZZ_SCALE", 1))  # for a longer search
 # No string is an absolute path or leads upwards, since /start_profile makes the folder that it is given.
 WORDS = ["", " ", "a", "é🙂", "\ud800", "\0", "a" * 300, "<think>", "</think>", "<eos>", "a/b", "-1", "{", "#", "none"]
@@ -155,17 +157,17 @@ def examples(count):
 
 
 @pytest.fixture
-def confined(chat_client, chatty, chat_model, tmp_path, monkeypatch):
+def confined(real, real_engine, chat_model, tmp_path, monkeypatch):
     """A client of a server that can reach neither the hub nor our folders, and must still be right at the end."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     for name in ("start_trace", "stop_trace"):
         monkeypatch.setattr(jax.profiler, name, lambda *_, **__: None)
-    yield chat_client
-    chat_client.http.post("/stop_profile")
-    answer = chat_client.generate(input_ids=prompt(7), sampling_params={"temperature": 0, "max_new_tokens": 4})
+    yield real
+    real.http.post("/stop_profile")
+    answer = real.generate(input_ids=prompt(7), sampling_params={"temperature": 0, "max_new_tokens": 4})
     assert answer["output_ids"] == reference_greedy(chat_model, prompt(7), 4)
-    assert_every_page_free(chatty)
+    assert_every_page_free(real_engine)
 
 
 @pytest.mark.parametrize(("method", "path"), sorted(ROUTES))

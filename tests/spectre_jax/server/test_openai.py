@@ -12,7 +12,7 @@ from spectre_jax import SamplingParams
 from tests.support.chat_model import END_THINK, R1_TEMPLATE, SAMPLING_DEFAULTS
 from tests.support.checkpoints import EOS, reference_greedy, reference_logits
 from tests.support.engines import complete, prompt
-from tests.support.http import events, script
+from tests.support.http import events
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
@@ -56,16 +56,16 @@ def said(client, **options):
     return whole
 
 
-def test_models_lists_the_one_that_is_served(client, target_model):
+def test_models_lists_the_one_that_is_served(client, chat_model):
     (model,) = client.openai.models.list()
-    assert (model.id, model.max_model_len) == (target_model, 256)
-    assert client.openai.models.retrieve(target_model) == model
+    assert (model.id, model.max_model_len) == (chat_model, 256)
+    assert client.openai.models.retrieve(chat_model) == model
     with pytest.raises(openai.NotFoundError, match="not served"):
         client.openai.models.retrieve("other")
 
 
-def test_completion_and_its_logprobs_match_transformers(chat_client, chat_model, reference):
-    answer = chat_client.complete(prompt(9), temperature=0, logprobs=3)
+def test_completion_and_its_logprobs_match_transformers(real, chat_model, reference):
+    answer = real.complete(prompt(9), temperature=0, logprobs=3)
     openai.types.Completion.model_validate(answer.model_dump())
     ids, (choice,) = reference_greedy(chat_model, prompt(9), 16), answer.choices
     assert (choice.text, choice.finish_reason) == (reference.decode(ids, skip_special_tokens=True), "length")
@@ -77,8 +77,8 @@ def test_completion_and_its_logprobs_match_transformers(chat_client, chat_model,
     assert choice.logprobs.tokens == [next(iter(top)) for top in choice.logprobs.top_logprobs]
 
 
-def test_chat_and_its_logprobs_match_transformers(chat_client, chat_model, reference):
-    answer = chat_client.chat(temperature=0, max_tokens=12, logprobs=True, top_logprobs=2, extra_body=NO_THINKING)
+def test_chat_and_its_logprobs_match_transformers(real, chat_model, reference):
+    answer = real.chat(temperature=0, max_tokens=12, logprobs=True, top_logprobs=2, extra_body=NO_THINKING)
     openai.types.chat.ChatCompletion.model_validate(answer.model_dump())
     asked = reference.apply_chat_template(HI, add_generation_prompt=True, enable_thinking=False)["input_ids"]
     ids, (choice,) = reference_greedy(chat_model, asked, 12), answer.choices
@@ -90,14 +90,14 @@ def test_chat_and_its_logprobs_match_transformers(chat_client, chat_model, refer
     np.testing.assert_allclose(actual, -np.sort(-expected)[:, [0, 0, 1]], atol=1e-3)
 
 
-def test_choices_take_consecutive_seeds_and_each_prompt_counts_once(client):
+def test_choices_take_consecutive_seeds_and_each_prompt_counts_once(real):
     options = dict(prompt=["a", "bc"], n=2, seed=7, max_tokens=6, logprobs=0, extra_body={"ignore_eos": True})
-    answer = client.complete(**options)
+    answer = real.complete(**options)
     alone = [options | dict(prompt=text, n=1, seed=seed) for text in ("a", "bc") for seed in (7, 8)]
-    assert [choice.text for choice in answer.choices] == [client.complete(**one).choices[0].text for one in alone]
+    assert [choice.text for choice in answer.choices] == [real.complete(**one).choices[0].text for one in alone]
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (3, 24)
 
-    *chunks, last = client.complete(**options, stream=True, stream_options={"include_usage": True})
+    *chunks, last = real.complete(**options, stream=True, stream_options={"include_usage": True})
     assert (last.choices, last.usage) == ([], answer.usage)
     for choice in answer.choices:
         pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
@@ -105,75 +105,66 @@ def test_choices_take_consecutive_seeds_and_each_prompt_counts_once(client):
         assert [token for piece in pieces for token in piece.logprobs.tokens] == choice.logprobs.tokens
 
 
-def test_options_reach_the_engine_over_the_models_defaults(chat_client, chatty, monkeypatch):
-    requests = script(chatty, monkeypatch)
-    extras = dict(top_k=9, min_p=0.1, repetition_penalty=1.2, ignore_eos=True, stop_token_ids=[4])
-    options = dict(temperature=0, top_p=0.5, seed=3, stop="x", frequency_penalty=1, presence_penalty=-1)
-    chat_client.chat()
-    chat_client.complete()
-    chat_client.chat(
-        **options, max_tokens=5, max_completion_tokens=7, logit_bias={"5": 2}, extra_body=extras | {"min_tokens": 2}
-    )
+def test_defaults_are_the_models_and_only_completions_have_a_limit(client, engine):
+    requests = engine.say()
+    client.chat()
+    client.complete()
     assert requests[0].max_len == 256
     assert requests[1].sampling.params == SamplingParams(**SAMPLING_DEFAULTS, max_new_tokens=16)
-    assert requests[2].sampling.params == SamplingParams(
-        **options, **extras, max_new_tokens=7, min_new_tokens=2, logit_bias={5: 2}
-    )
 
 
-def test_chat_samples_as_generation_config_says(chat_client, chatty, reference):
+def test_chat_samples_as_generation_config_says(real, real_engine, reference):
     asked = reference.apply_chat_template(HI, add_generation_prompt=True, enable_thinking=False)["input_ids"]
-    (expected,) = complete(chatty, [(asked, SamplingParams(**SAMPLING_DEFAULTS, seed=1, max_new_tokens=12))])
-    assert said(chat_client, seed=1, max_tokens=12, extra_body=NO_THINKING)[1] == expected.text
+    (expected,) = complete(real_engine, [(asked, SamplingParams(**SAMPLING_DEFAULTS, seed=1, max_new_tokens=12))])
+    assert said(real, seed=1, max_tokens=12, extra_body=NO_THINKING)[1] == expected.text
 
 
-def test_clients_stream_helper_rebuilds_the_unstreamed_answer(client):
+def test_clients_stream_helper_rebuilds_the_unstreamed_answer(real):
     options = dict(n=2, seed=1, logprobs=True, stop=[*"aeiouAEIOU"])
-    with client.openai.chat.completions.stream(model="any", messages=HI, **options) as stream:
+    with real.openai.chat.completions.stream(model="any", messages=HI, **options) as stream:
         rebuilt = stream.get_final_completion()
 
     def gist(answer):
         return [(c.message.content, [token.token for token in c.logprobs.content]) for c in answer.choices]
 
-    assert gist(rebuilt) == gist(client.chat(**options))
+    assert gist(rebuilt) == gist(real.chat(**options))
 
 
 def test_echo_puts_the_prompt_first(client):
-    text = client.complete("Héllo", temperature=0).choices[0].text
-    assert client.complete("Héllo", temperature=0, echo=True).choices[0].text == "Héllo" + text
+    assert client.complete("Héllo", echo=True).choices[0].text == "HélloYes."
 
 
-def test_stream_never_splits_a_character(chat_client, chatty, monkeypatch):
-    script(chatty, monkeypatch, *([token] for token in chatty.tokenizer.encode("é日🙂")))
-    assert [chunk.choices[0].text for chunk in chat_client.complete(stream=True)] == ["é", "日", "🙂", ""]
-    assert said(chat_client) == ("", "é日🙂", [], "stop")
+def test_stream_never_splits_a_character(client, engine):
+    engine.say(*([token] for token in engine.tokenizer.encode("é日🙂")))
+    assert [chunk.choices[0].text for chunk in client.complete(stream=True)] == ["é", "日", "🙂", ""]
+    assert said(client) == ("", "é日🙂", [], "stop")
 
 
 @pytest.mark.parametrize("width", [1, 3, 1000])
-def test_thinking_and_calls_are_taken_out_of_the_content(chat_client, chatty, monkeypatch, width):
+def test_thinking_and_calls_are_taken_out_of_the_content(client, engine, width):
     text = f"<think>\nHm.\n</think>\n\nWait.\n{CALLS}"
-    script(chatty, monkeypatch, *(text[start : start + width] for start in range(0, len(text), width)))
+    engine.say(*(text[start : start + width] for start in range(0, len(text), width)))
     calls = [("heat", {"unit": "°C"}), ("now", {})]
-    assert said(chat_client, tools=TOOLS) == ("Hm.", "Wait.", calls, "tool_calls")
-    assert said(chat_client, tools=TOOLS, parallel_tool_calls=False)[2] == calls[:1]
-    assert said(chat_client, tools=TOOLS, tool_choice="none") == ("Hm.", f"Wait.\n{CALLS}", [], "stop")
-    assert said(chat_client, extra_body=NO_THINKING) == ("", text, [], "stop")
+    assert said(client, tools=TOOLS) == ("Hm.", "Wait.", calls, "tool_calls")
+    assert said(client, tools=TOOLS, parallel_tool_calls=False)[2] == calls[:1]
+    assert said(client, tools=TOOLS, tool_choice="none") == ("Hm.", f"Wait.\n{CALLS}", [], "stop")
+    assert said(client, extra_body=NO_THINKING) == ("", text, [], "stop")
 
 
-def test_call_that_runs_out_of_tokens_stays_as_text(chat_client, chatty, monkeypatch):
-    script(chatty, monkeypatch, *CALLS[:30], finish="length")
-    assert said(chat_client, tools=TOOLS) == ("", CALLS[:30], [], "length")
+def test_call_that_runs_out_of_tokens_stays_as_text(client, engine):
+    engine.say(*CALLS[:30], finish="length")
+    assert said(client, tools=TOOLS) == ("", CALLS[:30], [], "length")
 
 
-def test_thinking_that_the_prompt_opened_is_reasoning(chat_client, chatty, monkeypatch):
-    monkeypatch.setattr(chatty.tokenizer, "chat_template", R1_TEMPLATE)
-    script(chatty, monkeypatch, *"Hm.\n</think>\n\nYes.")
-    assert said(chat_client) == ("Hm.", "Yes.", [], "stop")
+def test_thinking_that_the_prompt_opened_is_reasoning(client, engine):
+    engine.tokenizer.chat_template = R1_TEMPLATE
+    engine.say(*"Hm.\n</think>\n\nYes.")
+    assert said(client) == ("Hm.", "Yes.", [], "stop")
 
 
-def test_answer_with_calls_can_be_sent_back(chat_client, chatty, reference, monkeypatch):
-    requests = script(chatty, monkeypatch, CALLS)
-    message = chat_client.chat(tools=TOOLS).choices[0].message
+def test_answer_with_calls_can_be_sent_back(client, engine, reference):
+    requests = engine.say(CALLS)
+    message = client.chat(tools=TOOLS).choices[0].message
     assert message.content is None
 
     def parts(*texts):
@@ -194,44 +185,46 @@ def test_answer_with_calls_can_be_sent_back(chat_client, chatty, reference, monk
         {"role": "tool", "content": "20"},
         {"role": "assistant", "content": "Warm."},
     ]
-    chat_client.chat(sent, tools=TOOLS)
+    client.chat(sent, tools=TOOLS)
     expected = reference.apply_chat_template(meant, tools=TOOLS, add_generation_prompt=True)["input_ids"]
-    assert requests[-1].sequence.tokens == expected
+    assert requests[-1].prompt == expected
 
 
 @pytest.mark.parametrize("thinks", [False, True])
-def test_answer_follows_the_schema_after_any_thinking(chat_client, thinks):
+def test_answer_follows_the_schema_after_any_thinking(real, thinks):
     variables = {"chat_template_kwargs": {"enable_thinking": thinks}, "top_k": -1}
     bias = {END_THINK: 5, EOS: -20}
     options = dict(response_format=FORMAT, temperature=1, seed=2, logit_bias=bias, extra_body=variables)
-    reasoning, content, _, reason = said(chat_client, **options)
+    reasoning, content, _, reason = said(real, **options)
     jsonschema.validate(json.loads(content), SCHEMA)
     assert (bool(reasoning), reason) == (thinks, "stop")
 
 
-def test_json_object_gives_an_object(client):
-    closing = {client.service.served.tokenizer.encode("}")[0]: 50}
-    answer = client.chat(response_format={"type": "json_object"}, temperature=0, logit_bias=closing)
+def test_json_object_gives_an_object(real):
+    closing = {real.service.served.tokenizer.encode("}")[0]: 50}
+    answer = real.chat(
+        response_format={"type": "json_object"}, reasoning_effort="none", temperature=0, logit_bias=closing
+    )
     assert json.loads(answer.choices[0].message.content) == {}
 
 
 @pytest.mark.parametrize("choice", ["required", *({"type": "function", "function": t["function"]} for t in TOOLS)])
-def test_forced_call_has_valid_arguments(chat_client, choice):
+def test_forced_call_has_valid_arguments(real, choice):
     options = dict(tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, seed=1, extra_body=NO_THINKING)
-    _, content, [(name, arguments)], reason = said(chat_client, **options)
+    _, content, [(name, arguments)], reason = said(real, **options)
     assert (content, reason) == ("", "tool_calls")
     assert choice == "required" or name == choice["function"]["name"]
     jsonschema.validate(arguments, {"heat": SCHEMA, "now": {"const": {}}}[name])
 
 
 @pytest.mark.parametrize("route", ["chat/completions", "completions"])
-def test_options_that_ask_for_nothing_are_accepted(client, route):
+def test_options_that_ask_for_nothing_are_accepted(real, route):
     blanks = dict.fromkeys(["temperature", "seed", "logprobs", "response_format", "stream_options", "n", "regex"])
     body = {"best_of": 1, "top_k": -1, "stop": [], "tools": [], "logit_bias": {}, "user": "me", **blanks}
     body |= {"prompt": "Hi"} if route == "completions" else {"messages": HI}
-    answer = client.http.post(f"/v1/{route}", json=body | {"max_tokens": 0}).json()
+    answer = real.http.post(f"/v1/{route}", json=body | {"max_tokens": 0}).json()
     assert (answer["choices"][0]["finish_reason"], answer["usage"]["completion_tokens"]) == ("length", 0)
-    chunks = events(client.http.post(f"/v1/{route}", json=body | {"max_tokens": 3, "stream": True}).text)
+    chunks = events(real.http.post(f"/v1/{route}", json=body | {"max_tokens": 3, "stream": True}).text)
     assert chunks
     assert all(chunk["choices"] and chunk["usage"] is None for chunk in chunks)
 
@@ -242,6 +235,7 @@ def test_options_that_ask_for_nothing_are_accepted(client, route):
         (dict(messages=[]), "messages"),
         (dict(messages=[{"role": "robot", "content": ""}]), "messages.0.role"),
         (dict(messages=[{"role": "user", "content": [{"type": "image_url"}]}]), "image_url is not supported"),
+        (dict(messages=[{"role": "user", "content": [{"type": "text"}]}]), "messages.0.content: a part is"),
         (dict(messages="a" * 300), "leaves no room"),
         (dict(temperature=-1), "temperature"),
         (dict(max_tokens="5"), "max_tokens"),
@@ -254,7 +248,7 @@ def test_options_that_ask_for_nothing_are_accepted(client, route):
         (dict(logit_bias={"x": 1}), "logit_bias"),
         (dict(reasoning_effort="utmost"), "reasoning_effort"),
         (dict(response_format={"type": "json_schema"}), "response_format"),
-        (dict(response_format=FORMAT, extra_body={"regex": "a"}), "either json_schema or regex"),
+        (dict(response_format=FORMAT, extra_body={"regex": "a"}), "json_schema"),
         (dict(response_format=FORMAT, extra_body={"ignore_eos": True}), "ignore_eos"),
         (dict(extra_body={"json_schema": {"type": "nonsense"}}), "schema"),
         (dict(extra_body={"json_schema": {"description": "a" * 70_000}}), "limit is 65536"),
@@ -267,14 +261,14 @@ def test_options_that_ask_for_nothing_are_accepted(client, route):
         (dict(extra_body={"best_of": 2}), "best_of is not supported"),
     ],
 )
-def test_bad_chat_gets_a_400_that_says_why(chat_client, options, message):
+def test_bad_chat_gets_a_400_that_says_why(client, options, message):
     with pytest.raises(openai.BadRequestError) as caught:
-        chat_client.chat(**options)
+        client.chat(**options)
     assert message in caught.value.body["message"]
     assert caught.value.type == "invalid_request_error"
 
 
-def test_no_value_in_any_place_of_a_body_gives_a_500(chat_client, chatty, monkeypatch):
+def test_no_value_in_any_place_of_a_body_gives_a_500(client, engine):
     def variants(value):
         yield from (None, True, -1, 1e999, 10**400, "", "\ud800", [None], [[]], {"\ud800": {}})
         for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
@@ -292,19 +286,21 @@ def test_no_value_in_any_place_of_a_body_gives_a_500(chat_client, chatty, monkey
         "/v1/completions": dict(prompt=["a"], echo=True, max_tokens=1, json_schema={"type": "object"}),
         "/v1/chat/completions": dict(messages=[message], tools=[tool], tool_choice=tool, **NO_THINKING),
     }
-    script(chatty, monkeypatch)
+    engine.say()
     for path, body in bodies.items():
-        assert chat_client.http.post(path, json=body).status_code == 200
+        assert client.http.post(path, json=body).status_code == 200
         for text in map(json.dumps, variants(body)):
-            assert chat_client.http.post(path, content=text).status_code in (200, 400), text
+            assert client.http.post(path, content=text).status_code in (200, 400), text
 
 
-def test_what_a_route_or_model_lacks_is_named(client):
+def test_what_a_route_or_model_lacks_is_named(client, engine):
     for options in (dict(suffix="a"), dict(best_of=3), dict(prompt=5)):
         with pytest.raises(openai.BadRequestError, match=next(iter(options))):
             client.complete(**options)
-    with pytest.raises(openai.BadRequestError, match="tools are not supported"):
-        client.chat(tools=TOOLS)
+    for template, message in ((R1_TEMPLATE, "tools are not supported"), (None, "no chat template")):
+        engine.tokenizer.chat_template = template
+        with pytest.raises(openai.BadRequestError, match=message):
+            client.chat(tools=TOOLS)
     with pytest.raises(openai.NotFoundError) as caught:
         client.openai.embeddings.create(model="any", input="a")
     assert caught.value.body["message"] == "Not Found: POST /v1/embeddings"

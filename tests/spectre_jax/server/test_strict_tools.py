@@ -13,6 +13,7 @@ from spectre_jax.core.tree import ROOT, TokenTree
 from spectre_jax.frontend.chat import Conversation
 from spectre_jax.frontend.chat_parser import ChatParser
 from spectre_jax.frontend.jobs import make_job
+from spectre_jax.grammar.matcher import Grammars
 from tests.support.chat_model import TEMPLATE
 from tests.support.checkpoints import EOS
 
@@ -65,15 +66,21 @@ VALID = {
 }
 
 
-def follow(chatty, form, wishes, draw=None):
+@pytest.fixture
+def engine(engine):
+    engine.grammars = Grammars(engine.tokenizer, engine.checkpoint)
+    return engine
+
+
+def follow(engine, form, wishes, draw=None):
     """The parts of what a model writes that takes each wished token that the masks allow, and else a random one."""
     conversation = Conversation(
         messages=HI, tools=TOOLS, variables={"enable_thinking": False}, template=TEMPLATES[form]
     )
-    _, expected = conversation.render(chatty.tokenizer)
-    request, stream = make_job(chatty, [1], SamplingParams(), expected)
-    grammar = chatty.grammars.load(request.grammar_source, stop_ids=frozenset([EOS]))
-    endings = [chatty.tokenizer.encode(each) for each in ('"', "}", "\n</function>", "\n</parameter>")]
+    _, expected = conversation.render(engine.tokenizer)
+    request, stream = make_job(engine, [1], SamplingParams(), expected)
+    grammar = engine.grammars.load(request.grammar_source, stop_ids=frozenset([EOS]))
+    endings = [engine.tokenizer.encode(each) for each in ('"', "}", "\n</function>", "\n</parameter>")]
     output, wishes = [], wishes[::-1]
     while EOS not in output:
         mask = grammar.masks(output, TokenTree())[ROOT]
@@ -88,21 +95,21 @@ def follow(chatty, form, wishes, draw=None):
 
 
 @pytest.mark.parametrize("form", TEMPLATES)
-def test_valid_calls_and_the_text_around_them_are_written_freely(chatty, form):
-    parts = follow(chatty, form, chatty.tokenizer.encode(VALID[form]))
+def test_valid_calls_and_the_text_around_them_are_written_freely(engine, form):
+    parts = follow(engine, form, engine.tokenizer.encode(VALID[form]))
     assert parts.content == "So: <a>\nDone."
     assert [json.loads(call.arguments) for call in parts.calls] == [ARGUMENTS, {"a": 1 if form == "json" else "1"}]
 
 
-def test_bare_value_ends_at_the_next_parameter_of_an_unopened_call(chatty):
+def test_bare_value_ends_at_the_next_parameter_of_an_unopened_call(engine):
     text = xml_call("heat", city="Oslo", days=3).replace("Oslo\n</parameter>", "Oslo").removeprefix("<tool_call>\n")
-    (call,) = follow(chatty, "xml", chatty.tokenizer.encode(text)).calls
+    (call,) = follow(engine, "xml", engine.tokenizer.encode(text)).calls
     assert json.loads(call.arguments) == {"city": "Oslo", "days": 3}
 
 
 @pytest.mark.parametrize("form", TEMPLATES)
-def test_no_spelling_of_a_call_escapes_its_schema(chatty, form):
-    encode, draw, called = chatty.tokenizer.encode, random.Random(0), set()
+def test_no_spelling_of_a_call_escapes_its_schema(engine, form):
+    encode, draw, called = engine.tokenizer.encode, random.Random(0), set()
     wrong = [
         write(name, **arguments)
         for write in (json_call, xml_call)
@@ -113,26 +120,26 @@ def test_no_spelling_of_a_call_escapes_its_schema(chatty, form):
         spelt = [token for character in text for token in encode(character)]  # with no marker's own token
         damaged = [token for token in encode(text) if draw.random() > 0.02]
         for wishes in (encode(text), spelt, encode(text)[2:], damaged):
-            for call in follow(chatty, form, wishes, draw).calls:
+            for call in follow(engine, form, wishes, draw).calls:
                 jsonschema.validate(json.loads(call.arguments), SCHEMAS.get(call.name, {}))
                 called.add(call.name)
     assert called >= SCHEMAS.keys()
 
 
 @pytest.mark.parametrize("form", TEMPLATES)
-def test_strict_is_enforced_in_all_three_apis(chat_client, chatty, monkeypatch, form):
-    monkeypatch.setattr(chatty.tokenizer, "chat_template", TEMPLATES[form])
-    schema, opening = closed({"unit": UNIT}), chatty.tokenizer.token_id("<tool_call>")
+def test_strict_is_enforced_in_all_three_apis(real, real_engine, monkeypatch, form):
+    monkeypatch.setattr(real_engine.tokenizer, "chat_template", TEMPLATES[form])
+    schema, opening = closed({"unit": UNIT}), real_engine.tokenizer.token_id("<tool_call>")
     tool = {"name": "heat", "strict": True}
     extra = {"temperature": 0, "logit_bias": {opening: 100}, "chat_template_kwargs": {"enable_thinking": False}}
     options = dict(model="any", extra_body=extra)
 
     tools = [{"type": "function", "function": tool | {"parameters": schema}}]
-    chat = chat_client.chat(tools=tools, max_tokens=180, extra_body=extra).choices[0].message
+    chat = real.chat(tools=tools, max_tokens=180, extra_body=extra).choices[0].message
     tools = [{"type": "function", "parameters": schema, **tool}]
-    response = chat_client.openai.responses.create(input="Hi", tools=tools, max_output_tokens=180, **options)
+    response = real.openai.responses.create(input="Hi", tools=tools, max_output_tokens=180, **options)
     tools = [{"input_schema": schema, **tool}]
-    message = chat_client.anthropic.messages.create(messages=HI, tools=tools, max_tokens=180, **options)
+    message = real.anthropic.messages.create(messages=HI, tools=tools, max_tokens=180, **options)
     written = (chat.tool_calls[0].function.arguments, response.output[0].arguments)
     for arguments in (*map(json.loads, written), message.content[0].input):
         jsonschema.validate(arguments, schema)
@@ -143,7 +150,7 @@ def test_strict_is_enforced_in_all_three_apis(chat_client, chatty, monkeypatch, 
     [({"type": "array", "uniqueItems": True}, "uniqueItems"), ({"description": "a" * 70_000}, "the limit is 65536")],
     ids=["unique", "large"],
 )
-def test_strict_tool_that_cannot_be_enforced_is_refused(chat_client, schema, message):
+def test_strict_tool_that_cannot_be_enforced_is_refused(client, schema, message):
     function = {"name": "f", "parameters": closed({"a": schema}), "strict": True}
     with pytest.raises(openai.BadRequestError, match=message):
-        chat_client.chat(tools=[{"type": "function", "function": function}])
+        client.chat(tools=[{"type": "function", "function": function}])

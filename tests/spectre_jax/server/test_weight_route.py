@@ -6,15 +6,17 @@ import http.client
 import json
 import shutil
 import threading
+from unittest import mock
 
 import pytest
 
 from spectre_jax.engine import weight_updates
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import deploy, eventually, prompt
-from tests.support.http import Gate, serving
+from tests.support.http import gated, serving
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
+# The client calls /v1/completions deprecated. Each test needs an engine of its own, since it changes the weights.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 HI = [{"role": "user", "content": "Hi"}]
 PROMPTS = [prompt(20 + seed, seed) for seed in range(3)]
@@ -22,8 +24,14 @@ PROMPTS = [prompt(20 + seed, seed) for seed in range(3)]
 
 @pytest.fixture
 def client(target_model):
-    with contextlib.closing(deploy(target_model)) as deployment, serving(deployment) as client:
+    with contextlib.closing(deploy(target_model)) as served, serving(served) as client:
         yield client
+
+
+@pytest.fixture
+def gate(client):
+    with gated(client.service.served) as gate:
+        yield gate
 
 
 def update(client, model_path, **options):
@@ -90,10 +98,10 @@ BRIEF = dict(input_ids=PROMPTS[1], sampling_params=dict(temperature=0, max_new_t
 
 
 def test_abort_all_requests_waits_for_good_weights_and_lets_nothing_slip_in(
-    client, target_model, draft_model, monkeypatch, tmp_path
+    client, gate, target_model, draft_model, tmp_path
 ):
-    deployment, staging, staged = client.service.served, threading.Event(), threading.Event()
-    gate, engine, stage_weights = Gate(deployment, monkeypatch), deployment.loop.engine, weight_updates.stage_weights
+    served, staging, staged = client.service.served, threading.Event(), threading.Event()
+    engine, stage_weights = served.loop.engine, weight_updates.stage_weights
 
     def stage_slowly(*args):
         staging.set()
@@ -108,15 +116,15 @@ def test_abort_all_requests_waits_for_good_weights_and_lets_nothing_slip_in(
         gate.allow(2)
         eventually(lambda: gate.steps == 7)  # It runs on.
 
-        monkeypatch.setattr(weight_updates, "stage_weights", stage_slowly)
-        updating = threads.submit(update, client, draft_model, abort_all_requests=True)
-        assert staging.wait(60)
-        during = [threads.submit(client.generate, **ENDLESS) for _ in range(5)]  # more than there are slots
-        eventually(lambda: deployment.loop._inbox.qsize() == 5)
+        with mock.patch.object(weight_updates, "stage_weights", stage_slowly):
+            updating = threads.submit(update, client, draft_model, abort_all_requests=True)
+            assert staging.wait(60)
+        during = [threads.submit(client.generate, **ENDLESS) for _ in range(5)]  # more than the batch holds
+        eventually(lambda: served.loop._inbox.qsize() == 5)
         staged.set()
-        eventually(lambda: deployment.loop._inbox.qsize() == 6)
+        eventually(lambda: served.loop._inbox.qsize() == 6)
         after = threads.submit(client.generate, **BRIEF)
-        eventually(lambda: deployment.loop._inbox.qsize() == 7)
+        eventually(lambda: served.loop._inbox.qsize() == 7)
         gate.allow()
 
     assert updating.result().json()["weight_version"] == engine.weight_version == "1"
@@ -127,9 +135,9 @@ def test_abort_all_requests_waits_for_good_weights_and_lets_nothing_slip_in(
     assert after.result()["output_ids"] == reference_greedy(draft_model, PROMPTS[1], 8)
 
 
-def test_update_whose_sender_leaves_is_cancelled_and_holds_nobody(client, target_model, draft_model, monkeypatch):
-    deployment = client.service.served
-    gate, engine = Gate(deployment, monkeypatch), deployment.loop.engine
+def test_update_whose_sender_leaves_is_cancelled_and_holds_nobody(client, gate, target_model, draft_model):
+    served = client.service.served
+    engine = served.loop.engine
 
     def step_until(condition):
         def step():
@@ -145,7 +153,7 @@ def test_update_whose_sender_leaves_is_cancelled_and_holds_nobody(client, target
         eventually(lambda: gate.steps)
         sender = http.client.HTTPConnection("127.0.0.1", client.http.base_url.port)
         sender.request("POST", "/update_weights_from_disk", json.dumps({"model_path": draft_model}))
-        eventually(lambda: not deployment.loop._inbox.empty())
+        eventually(lambda: not served.loop._inbox.empty())
         held = threads.submit(client.generate, **BRIEF)
         step_until(lambda: engine.scheduler.waiting and engine.scheduler.waiting.holds_new)
         sender.close()

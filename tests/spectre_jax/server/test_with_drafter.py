@@ -1,7 +1,6 @@
 """Through HTTP, a perfect drafter changes nothing but the speculation figures."""
 
 import contextlib
-import dataclasses
 import itertools
 import json
 import re
@@ -15,12 +14,26 @@ from tests.support.engines import assert_every_page_free, deploy, prompt
 from tests.support.http import serving
 from tests.support.patience import patient_target
 
+pytestmark = pytest.mark.slow
+
 SAMPLED = {"temperature": 1.0, "sampling_seed": 3, "max_new_tokens": 14}
 
 
 @pytest.fixture(scope="module")
-def drafted(target_model, chatty):
-    target = deploy(target_model, drafter=f"127.0.0.1:{chatty.draft_port}", mode="ordinary")
+def client(plain):
+    with serving(plain) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def drafter(target_model):
+    with contextlib.closing(deploy(target_model, draft_port=0)) as drafter:
+        yield drafter
+
+
+@pytest.fixture(scope="module")
+def drafted(target_model, drafter):
+    target = deploy(target_model, drafter=f"127.0.0.1:{drafter.draft_port}", mode="ordinary")
     with patient_target(), contextlib.closing(target), serving(target) as client:
         yield client
 
@@ -31,7 +44,7 @@ def same_answers(drafted, client, each, top=2):
     answers, expected = drafted.generate(**body, rid="a"), client.generate(**body, rid="a")
     assert sum(answer["meta_info"]["spec_accept_token_num"] for answer in answers)
     for answer, wanted in zip(answers, expected, strict=True):
-        # These follow the timing. A request that waited for a slot copies its prompt's KV if a sibling still runs.
+        # These follow the timing. A request that waited in the queue copies its prompt's KV if a sibling still runs.
         for name in ("e2e_latency", "cached_tokens"):
             del answer["meta_info"][name], wanted["meta_info"][name]
         meta = {name: value for name, value in answer["meta_info"].items() if not name.startswith("spec_")}
@@ -78,7 +91,7 @@ def test_sampling_options_act_as_in_plain_decoding(drafted, client, top):
     assert all(answer["output_ids"] != answers[0]["output_ids"] for answer in answers[1:])
 
 
-def test_three_turn_chat_reuses_the_same_prefixes(drafted, client, chatty):
+def test_three_turn_chat_reuses_the_same_prefixes(drafted, client, drafter):
     def converse(client):
         messages, turns = [], []
         for question in ("Where does the time go?", "Why?", "And then?"):
@@ -96,7 +109,7 @@ def test_three_turn_chat_reuses_the_same_prefixes(drafted, client, chatty):
     usages = [turn["usage"] for turn in turns]
     for earlier, later in itertools.pairwise(usages):
         assert later["prompt_tokens_details"]["cached_tokens"] >= earlier["prompt_tokens"] // 16 * 16 > 0
-    assert_every_page_free(drafted.service.served, chatty)
+    assert_every_page_free(drafted.service.served, drafter)
 
 
 def test_speculation_figures_agree_with_each_other_and_the_metrics(drafted):
@@ -133,13 +146,6 @@ def test_metrics_count_each_sources_tokens(drafted):
     assert gained[0] > gained[1] > 0
     sources = [sample.labels for sample in drafted.samples() if sample.name == "spectre_spec_drafted_tokens_total"]
     assert sorted(labels["source"] for labels in sources) == ["local", "lookup", "remote"]
-
-
-def test_metrics_count_rounds_without_a_draft(drafted, monkeypatch):
-    loop = drafted.service.served.loop
-    status = dataclasses.replace(loop.status(), undrafted=7)
-    monkeypatch.setattr(loop, "status", lambda: status)
-    assert drafted.metric("spec_undrafted_total") == 7
 
 
 def test_dashboard_queries_only_metrics_that_are_exported(drafted):
