@@ -248,7 +248,7 @@ def test_options_that_ask_for_nothing_are_accepted(real, route):
         (dict(logit_bias={"x": 1}), "logit_bias"),
         (dict(reasoning_effort="utmost"), "reasoning_effort"),
         (dict(response_format={"type": "json_schema"}), "response_format"),
-        (dict(response_format=FORMAT, extra_body={"regex": "a"}), "json_schema"),
+        (dict(response_format=FORMAT, extra_body={"regex": "a"}), "either json_schema or regex"),
         (dict(response_format=FORMAT, extra_body={"ignore_eos": True}), "ignore_eos"),
         (dict(extra_body={"json_schema": {"type": "nonsense"}}), "schema"),
         (dict(extra_body={"json_schema": {"description": "a" * 70_000}}), "limit is 65536"),
