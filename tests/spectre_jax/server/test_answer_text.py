@@ -55,6 +55,11 @@ def test_stops_see_special_tokens_and_the_text_may_keep_both(client, engine, opt
     assert "".join(chunk.choices[0].text for chunk in client.complete(stream=True, extra_body=options)) == text
 
 
+def test_outputs_that_follow_a_stop_string_are_dropped_while_other_choices_run(client, engine):
+    engine.say(*"abc")
+    assert [choice.text for choice in client.complete(n=2, stop="b").choices] == ["a", "a"]
+
+
 def test_markers_that_the_tokenizer_counts_as_special_are_still_parsed(client, engine):
     markers = {engine.tokenizer.token_id(text): text for text in ("<think>", "</think>")}
     engine.tokenizer.special_texts = engine.tokenizer.special_texts | markers

@@ -5,7 +5,9 @@ import concurrent.futures
 import contextlib
 import json
 import selectors
+import threading
 import time
+from unittest import mock
 
 import pytest
 
@@ -44,6 +46,19 @@ def test_stalled_uploads_hold_limited_memory_and_keep_no_small_request_out(clien
         assert [client.http.post("/generate", content=data).status_code for data in (DATA, large)] == [200, 429]
     eventually(lambda: not client.service.calls)
     assert client.http.post("/generate", content=large).status_code == 200
+
+
+def test_client_that_leaves_before_its_body_is_parsed_leaves_nothing_running(client, engine):
+    requests, release = engine.say(finish=None), threading.Event()
+    engine.tokenizer.encode = mock.Mock(side_effect=lambda *_, **__: release.wait(60) and [1])
+    large = b'{"text": "a"}'.ljust(300_000)  # Two threads parse such bodies, so the third has to wait.
+    with client.upload(large), client.upload(large), client.upload(large):
+        eventually(lambda: client.load() == 3 and engine.tokenizer.encode.call_count == 2)
+    eventually(lambda: all(call.client_left for call in client.service.calls.copy()))
+    release.set()
+    eventually(lambda: not client.service.calls)
+    engine.wait_until(lambda: not engine.running)
+    assert len(requests) == 2
 
 
 @pytest.mark.parametrize("path", ["/generate", "/abort_request", "/start_profile"])
