@@ -1,4 +1,4 @@
-"""The Python API."""
+"""`LLM`, the Python API: an engine in the caller's own process."""
 
 import dataclasses
 import numbers
@@ -15,12 +15,11 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.engine.build import build_engine
 from spectre_jax.engine.ipc.messages import CancelUpdate, UpdateWeights
+from spectre_jax.frontend.chat import Conversation, Messages
 from spectre_jax.frontend.chat_parser import ChatFormat, ChatParser
-from spectre_jax.frontend.conversation import Conversation
 from spectre_jax.frontend.generation import Generation, run_jobs
-from spectre_jax.frontend.jobs import Job, make_job
+from spectre_jax.frontend.jobs import PreparedPrompt, make_jobs, prepare_chat
 from spectre_jax.frontend.prompts import Prompt, encode_prompt, naming_prompt
-from spectre_jax.frontend.system_messages import Messages
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -44,23 +43,22 @@ class LLM:
         if unknown := options.keys() - known:
             raise InputError(f"unknown option {min(unknown)}; the options are {', '.join(known)}")
         engine_options = EngineOptions(draft_model=None if draft_model is None else os.fspath(draft_model), **options)
-        self._deployment = build_engine(os.fspath(model), engine_options, progress=progress)
-        self._finalizer = weakref.finalize(self, self._deployment.close)
+        self._engine = build_engine(os.fspath(model), engine_options, progress=progress)
+        self._finalizer = weakref.finalize(self, self._engine.close)
 
     def generate(self, prompts: Prompt | Sequence[Prompt] | ArrayLike, params: Params = None) -> list[Completion]:
         """Continues each prompt, given as text or token ids, with no chat template. Always returns a list.
 
-        `params` is one for all the prompts, or one for each. A prompt's `n` samples come one after another.
+        `params` applies to all prompts, or is a list with one for each. A prompt's `n` samples are adjacent.
         """
         given = _as_lists(prompts)
         single = not isinstance(given, list) or (given and isinstance(given[0], numbers.Integral))
         batch = [given] if single else given
-        jobs: list[Job] = []
+        prepared = []
         for index, own in enumerate(_for_each(params, len(batch))):
             with naming_prompt(index, len(batch)):
-                tokens = encode_prompt(self._deployment, _as_lists(batch[index]))
-                jobs += [make_job(self._deployment, tokens, sample) for sample in own.samples()]
-        return [generation.completion() for generation in self._finish(jobs)]
+                prepared.append(PreparedPrompt(encode_prompt(self._engine, _as_lists(batch[index])), own))
+        return [generation.completion() for generation in self._finish(prepared)]
 
     def chat(
         self,
@@ -74,13 +72,12 @@ class LLM:
     ) -> list[Completion]:
         """Answers each conversation, a list of `{"role": ..., "content": ...}`, through the chat template.
 
-        `chat_template_kwargs` are the template's own variables, such as Qwen3's `enable_thinking`. `tools` are in
-        OpenAI's chat format. `chat_template` is Jinja text that takes the place of the model's.
+        `chat_template_kwargs` are the template's own variables, such as Qwen3's `enable_thinking`. Messages and
+        `tools` are in OpenAI's chat format. `chat_template` is Jinja text that takes the place of the model's.
         """
         single = len(conversations) and isinstance(conversations[0], Mapping)
         batch: list[Any] = [conversations] if single else list(conversations)
-        jobs: list[Job] = []
-        formats: list[ChatFormat] = []
+        prepared = []
         for index, own in enumerate(_for_each(params, len(batch))):
             conversation = Conversation(
                 messages=batch[index],
@@ -90,30 +87,28 @@ class LLM:
                 template=chat_template,
             )
             with naming_prompt(index, len(batch)):
-                text, expected = conversation.render(self._deployment.tokenizer, constrained=bool(own.constraint))
-                tokens = encode_prompt(self._deployment, text, add_special_tokens=False)
-                jobs += [make_job(self._deployment, tokens, sample, expected) for sample in own.samples()]
-            formats += [expected] * own.n
-        return list(map(_with_parts, self._finish(jobs), formats))
+                prepared.append(prepare_chat(self._engine, conversation, own))
+        formats = [prompt.chat for prompt in prepared for _ in range(prompt.params.n)]
+        return list(map(_with_parts, self._finish(prepared), formats))
 
     def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any], version: str | None = None) -> str:
         """Serves new weights of the same model, and returns their version: by default "1", then "2" and so on.
 
         `source` is a folder, a hub id, or a mapping from the checkpoint's tensor names to JAX or NumPy arrays.
-        Requests under way finish on the old weights. After an error those still serve.
+        Requests under way finish on the old weights. If the update fails, the old weights go on serving.
         """
         if not isinstance(source, str | os.PathLike | Mapping):
             raise InputError(f"new weights are a folder or a mapping from names to arrays, not {type(source).__name__}")
         name = None if version is None else str(version)
         command = UpdateWeights(source if isinstance(source, Mapping) else os.fspath(source), name)
         try:
-            return self._deployment.client.ask(command).result()
+            return self._engine.client.ask(command).result()
         except KeyboardInterrupt:
-            self._deployment.client.ask(CancelUpdate(command.id))
+            self._engine.client.ask(CancelUpdate(command.id))
             raise
 
     def close(self) -> None:
-        """Stops the engine, and the drafter if it started one. Also happens on garbage collection and at exit."""
+        """Stops the engine, and the drafter if it started one. Garbage collection and exit do this too."""
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -122,13 +117,14 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _finish(self, jobs: list[Job]) -> list[Generation]:
-        finished = {each.index: each for each in run_jobs(self._deployment.client, jobs) if each.finish_reason}
+    def _finish(self, prompts: list[PreparedPrompt]) -> list[Generation]:
+        jobs = make_jobs(self._engine, prompts)
+        finished = {each.index: each for each in run_jobs(self._engine.client, jobs) if each.finish_reason}
         return [finished[index] for index in range(len(jobs))]
 
 
 def _as_lists(given: Any) -> Any:
-    """Arrays of NumPy, JAX and torch all have `tolist`."""
+    """Turns a collection, or an array of NumPy, JAX or torch, into a list. Anything else is returned as it is."""
     if hasattr(given, "tolist"):
         return given.tolist()
     return list(given) if isinstance(given, Collection) and not isinstance(given, str) else given

@@ -7,18 +7,20 @@ Any one tag may be missing. A marker inside a JSON string is text, and so is one
 around it show that the value has ended. What is found in a text is also found in any longer one, so that streams agree.
 """
 
+import ast
 import contextlib
 import dataclasses
 import functools
 import json
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from spectre_jax.core.completion import ToolCall
+from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import Constraint
-from spectre_jax.frontend.xml_arguments import PARAMETER, read_arguments, read_strict_arguments
 from spectre_jax.grammar.source import call_constraint
-from spectre_jax.grammar.tool_calls import FUNCTION, Tools, calls_schema
+from spectre_jax.grammar.tool_calls import FUNCTION, NULLS, Tools, bare_string, calls_schema
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 _END_FUNCTION = "</function>"
@@ -40,14 +42,21 @@ _XML_END = re.compile(
 )
 _STRICT_XML_END = re.compile(rf"\n{_END_FUNCTION}")
 
+_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_TAG = re.compile(rf"{_PARAMETER}([^<>]+)>")
+_STRICT_TAG = re.compile(rf"\n{_TAG.pattern}")
+_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen3-Coder's template writes these.
+_MOST_SUBSCHEMAS = 64  # that are searched for a parameter's types
+
 
 @dataclasses.dataclass(frozen=True)
 class Offer:
     """The tools that may be called."""
 
     tools: Tools = dataclasses.field(default_factory=dict)
-    strict: frozenset[str] = frozenset()  # the names of those whose arguments a grammar holds to their schema
-    xml: bool = False  # whether that grammar has the calls in XML
+    strict: frozenset[str] = frozenset()  # the names of the tools whose arguments a grammar holds to their schema
+    xml: bool = False  # whether that grammar has the model write its calls in XML
 
     @functools.cached_property
     def constraint(self) -> Constraint:
@@ -55,7 +64,7 @@ class Offer:
 
 
 class Block(NamedTuple):
-    """The start of a text. Without calls, it is ordinary text."""
+    """The first `length` characters of a text, and the calls in them. With no calls, they are ordinary text."""
 
     length: int
     calls: tuple[ToolCall, ...] = ()
@@ -63,7 +72,7 @@ class Block(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """Whether more text will come."""
+    """Says whether an answer has ended, and how."""
 
     last: bool = False
     cut: bool = False  # The model didn't end the text itself, so what it left open is unfinished.
@@ -72,8 +81,23 @@ class Ending(NamedTuple):
 _TEXT = Block(1)  # The opener begins no call.
 
 
+def check_function(function: Any) -> Any:
+    """Returns a tool's `function` unchanged, or raises `InputError` if it is malformed."""
+    match function:
+        case {"name": str()} if isinstance(function.get("parameters") or {}, Mapping):
+            return function
+    raise InputError('a tool is {"type": "function", "function": {"name": ..., "parameters": a JSON schema}}')
+
+
+def schemas_by_name(functions: Iterable[Mapping[str, Any]]) -> Tools:
+    return {function["name"]: function.get("parameters") or {} for function in functions}
+
+
 def find_block(text: str, offer: Offer, ending: Ending, searched: int = 0) -> Block | None:
-    """`text` starts with an opener. None if more is needed, as it was for the first `searched` characters."""
+    """Returns the block at the start of `text`, which begins with one of `OPENERS`, or None if it needs more text.
+
+    An earlier call found no end in the first `searched` characters.
+    """
     if text.startswith(_JSON_START):
         return _unopened_json(text, offer, ending)
     inside = text.removeprefix(CALL).lstrip()
@@ -86,7 +110,7 @@ def find_block(text: str, offer: Offer, ending: Ending, searched: int = 0) -> Bl
 
 
 def read_json_calls(text: str, tools: Tools) -> tuple[ToolCall, ...]:
-    """One call or several. Empty unless each is a well-formed call of a tool on offer."""
+    """Reads one call or several. Returns none of them unless each is a well-formed call of a tool on offer."""
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         items = json.loads(text if text.lstrip().startswith("[") else f"[{text}]")
         calls = [(call["name"], _json_arguments(call)) for call in items]
@@ -96,7 +120,7 @@ def read_json_calls(text: str, tools: Tools) -> tuple[ToolCall, ...]:
 
 
 def forced_schema(tools: Tools, *, several: bool) -> dict[str, Any]:
-    """The schema of a JSON array of calls, with at least one."""
+    """Returns the schema of a JSON array with at least one call."""
     return {"type": "array", "items": calls_schema(tools, tools), "minItems": 1} | ({} if several else {"maxItems": 1})
 
 
@@ -114,7 +138,7 @@ def _json(text: str, start: int, tools: Tools, ending: Ending) -> Block | None:
 
 
 def _unopened_json(text: str, offer: Offer, ending: Ending) -> Block | None:
-    """Only the closing marker tells such a call from JSON in an answer. It must be on the same line or the next."""
+    """Reads a JSON call with no opening marker. It is one only if the closing marker is on its line or the next."""
     line, _, rest = text.partition("\n")
     name = _JSON_NAME.match(line)
     if name and (name[1] not in offer.tools or name[1] in offer.strict):  # No grammar has checked it.
@@ -131,7 +155,7 @@ def _xml(text: str, start: int, offer: Offer, ending: Ending, searched: int) -> 
     header = _HEADER.match(text, start)
     assert header
     name, inside = header[1].strip(), text[header.end() :].lstrip()
-    tags = (PARAMETER, _END_FUNCTION, END_CALL)
+    tags = (_PARAMETER, _END_FUNCTION, END_CALL)
     if not inside.startswith(tags):
         may_follow = any(tag.startswith(inside) for tag in tags) if header[2] else header.end() == len(text)
         return None if may_follow and not ending.last else _TEXT
@@ -140,7 +164,7 @@ def _xml(text: str, start: int, offer: Offer, ending: Ending, searched: int) -> 
     if not header[2] or not (start or is_known):
         return _TEXT
 
-    if not inside.startswith(PARAMETER):
+    if not inside.startswith(_PARAMETER):
         end = len(text) - len(inside.removeprefix(_END_FUNCTION))
     elif found := (_STRICT_XML_END if is_strict else _XML_END).search(text, max(header.end(), searched - _LONGEST_END)):
         end = found.end()
@@ -153,7 +177,7 @@ def _xml(text: str, start: int, offer: Offer, ending: Ending, searched: int) -> 
     else:
         end = text.rindex(END_CALL) if END_CALL in inside else len(text)
     if is_known:
-        read = read_strict_arguments if is_strict else read_arguments
+        read = _read_strict_arguments if is_strict else _read_arguments
         with contextlib.suppress(ValueError, RecursionError):
             arguments = read(text[header.end() : end].removesuffix(_END_FUNCTION), offer.tools[name])
             return Block(end, (_call(name, arguments),), closed=False)
@@ -161,7 +185,7 @@ def _xml(text: str, start: int, offer: Offer, ending: Ending, searched: int) -> 
 
 
 def _json_arguments(call: dict[str, Any]) -> Any:
-    """Some models write them as JSON text, or under Llama's name for them."""
+    """Returns a call's arguments, which some models write as JSON text, or under Llama's name for them."""
     arguments = call.get("arguments", call.get("parameters"))
     if isinstance(arguments, str):
         arguments = json.loads(arguments or "{}")
@@ -170,3 +194,96 @@ def _json_arguments(call: dict[str, Any]) -> Any:
 
 def _call(name: str, arguments: dict[str, Any]) -> ToolCall:
     return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+
+
+def _read_arguments(inside: str, schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads the parameters of an XML call. A value ends at the next parameter, with or without its closing tag.
+
+    A tag within a line of a value is text, unless it names a parameter of the tool that has not been given yet.
+    """
+    tags: list[re.Match[str]] = []
+    given: set[str] = set()
+    previous_end = 0
+    for tag in _TAG.finditer(inside):
+        key, before = tag[1].strip(), inside[previous_end : tag.start()].rstrip(" \t")
+        is_awaited = key not in given and _follow(schema, ["properties", key]) is not None
+        if not tags or is_awaited or before.endswith(("\n", _END_PARAMETER)):
+            tags.append(tag)
+            given.add(key)
+        previous_end = tag.end()
+    if not tags and inside.strip():
+        raise ValueError("a parameter's tag is unfinished")
+    arguments = {}
+    for tag, end in zip(tags, [*(tag.start() for tag in tags[1:]), len(inside)], strict=False):
+        key, text = tag[1].strip(), inside[tag.end() : end]
+        if text.rstrip().endswith(_END_PARAMETER):
+            text = text.rstrip().removesuffix(_END_PARAMETER)
+        arguments[key] = _typed(text.removeprefix("\n").removesuffix("\n"), _types_of(key, schema))
+    return arguments
+
+
+def _read_strict_arguments(inside: str, schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads the parameters of a strict tool's XML call, in exactly the form that `call_rules` allows."""
+    _, *pieces = _STRICT_TAG.split(inside.removesuffix("\n"))
+    arguments: dict[str, Any] = {}
+    for key, written in zip(pieces[::2], pieces[1::2], strict=True):
+        text = written.removesuffix(f"\n{_END_PARAMETER}").removeprefix("\n")
+        if bare := bare_string(schema, _follow(schema, ["properties", key])):
+            arguments[key] = None if bare.nullable and text in NULLS and text not in (bare.choices or ()) else text
+        else:
+            arguments[key] = json.loads(text)
+    return arguments
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """Parses a parameter's text as a value of one of `types`. Failing that, it picks a reading that loses nothing."""
+    with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        value = _parsed(text.strip(), types)
+        written = json.dumps(value, allow_nan=False)
+        if _TYPE_NAMES.get(type(value)) in types:
+            return value
+        is_changed = isinstance(value, str) or (type(value) in (int, float) and written != text.strip())  # as 1.10 is
+        if "string" not in types and not is_changed:
+            return value
+    return text
+
+
+def _parsed(text: str, types: set[str]) -> Any:
+    """Parses JSON. For a parameter that can't be a string, it accepts Python's spelling too."""
+    try:
+        return json.loads(_PYTHON_WORDS.get(text, text))
+    except ValueError:
+        if not types or "string" in types:
+            raise
+    if text.lower() in ("true", "false", "null"):
+        return json.loads(text.lower())
+    if text.startswith(("[", "(", "{")):
+        return json.loads(json.dumps(ast.literal_eval(text)))
+    return int(text) if text.lstrip("+-").isdecimal() else float(text)
+
+
+def _types_of(key: str, schema: Mapping[str, Any]) -> set[str]:
+    """Returns the types that a parameter may have, through unions and references. An unknown parameter is a string."""
+    pending, types = [_follow(schema, ["properties", key])], set[str]()
+    if pending == [None]:
+        return {"string"}
+    for _, each in zip(range(_MOST_SUBSCHEMAS), pending, strict=False):  # The list grows as it is read.
+        if not isinstance(each, dict):
+            continue
+        types.update(name for name in _listed(each.get("type")) if isinstance(name, str))
+        types.update(_TYPE_NAMES.get(type(value), "string") for value in _listed(each.get("enum", each.get("const"))))
+        for union in ("anyOf", "oneOf", "allOf"):
+            pending += _listed(each.get(union))
+        if isinstance(reference := each.get("$ref"), str):
+            pending.append(_follow(schema, reference.split("/")[1:]))
+    return types | {"integer"} if "number" in types else types
+
+
+def _follow(schema: Any, path: list[str]) -> Any:
+    for step in path:
+        schema = schema.get(step) if isinstance(schema, Mapping) else None
+    return schema
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

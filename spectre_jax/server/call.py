@@ -1,32 +1,97 @@
-"""One HTTP request's work in the engine, as the event loop sees it."""
+"""Runs one HTTP request's work in the engine. An `Exchange` says what to generate, and a `Call` follows it."""
 
+import abc
 import asyncio
 import collections
 import contextlib
+import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar, NamedTuple, TypeVar
 
 from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import EngineOutput
 from spectre_jax.engine.ipc.client import EngineClient, ServedModel
 from spectre_jax.engine.ipc.messages import Ping
 from spectre_jax.frontend.generation import Generation, Submission
-from spectre_jax.frontend.jobs import make_job, tries_grammar
-from spectre_jax.frontend.prompts import naming_prompt
-from spectre_jax.server.exchange import Exchange, Name
-from spectre_jax.server.metrics import Metrics
-from spectre_jax.server.threads import submit_off_loop
+from spectre_jax.frontend.jobs import PreparedPrompt, make_jobs
+from spectre_jax.server.http.errors import error_body
+from spectre_jax.server.http.metrics import Metrics
+from spectre_jax.server.http.wire import Json
+
+_T = TypeVar("_T")
+_LARGE_BODY_BYTES = 256 * 2**10
+# Each slow kind of work has threads of its own, so that it delays only requests of the same kind.
+_large_bodies = ThreadPoolExecutor(2, "spectre-large-body")
+_grammars = ThreadPoolExecutor(64, "spectre-grammar-check")  # They only wait for a child process.
 
 _Event = tuple[int, EngineOutput | None] | SpectreError  # a job's output, or None to abort it; or the call's failure
-_BEHIND = 32  # outputs in the queue, for each unfinished job
-_CHEAP_TOKENS = 32  # in a cumulative event. A longer one is skipped as soon as the next is there.
+_BEHIND = 32  # A stream is behind once this many outputs wait for each unfinished job.
+_CHEAP_TOKENS = 32  # A cumulative event with more tokens than this is skipped as soon as the next one is ready.
 _TURN = 128  # outputs that a call takes before the others have their turn
 PING_AFTER_SECONDS = 0.5  # Most first tokens come sooner, and spare the engine the message.
 
 
+async def parse_off_loop(body: bytes, work: Callable[[], _T]) -> _T:
+    threads = _large_bodies if len(body) > _LARGE_BODY_BYTES else None
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+    except RecursionError:
+        raise InputError("the body is nested too deeply") from None
+
+
+class Name(NamedTuple):
+    """Names the requests that `/abort_request` is to end."""
+
+    id: str
+    salt: str | None  # the `cache_salt` of a request whose client chose its id. None matches only the server's ids.
+
+
+class Exchange(abc.ABC):
+    """One API's reading of a request: the prompts to run, and how to word the answer.
+
+    A subclass is built from the body, off the event loop, and raises `InputError` to refuse it. A prompt's `n`
+    generations are adjacent. In an answer or an event, an iterator may stand for a long list.
+    """
+
+    names_events: ClassVar[bool] = False  # whether each event has an `event:` line
+    is_cumulative: ClassVar[bool] = False  # whether each event repeats the whole answer
+    id: str
+    rid: str | None = None  # the client's own name for it, which may also be its `id`
+    stream: bool
+    prompts: list[PreparedPrompt]
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(prompt.params.n for prompt in self.prompts)
+
+    def is_named(self, index: int, name: Name, params: SamplingParams) -> bool:
+        """Tells whether `name` means the generation with this index and these `params`."""
+        made, chosen = self._names(index)
+        return name.id in made or (name.id in chosen and name.salt == (params.cache_salt or ""))
+
+    def _names(self, index: int) -> tuple[Sequence[str], Sequence[str]]:
+        """Returns a generation's ids: those that the server made, which nobody can guess, and the client's own."""
+        return [self.id] * (self.id != self.rid), [self.rid] if self.rid else []
+
+    @abc.abstractmethod
+    def answer(self, generations: Sequence[Generation]) -> Json | list[Json]:
+        """Returns the unstreamed answer."""
+
+    @abc.abstractmethod
+    def events(self, advanced: Generation, generations: Sequence[Generation]) -> Iterator[Json]:
+        """Yields the events to stream now that one of the generations has advanced."""
+
+    def error_event(self, error: SpectreError) -> Json:
+        return error_body(error)
+
+
 class Call:
+    """Follows one HTTP request's jobs on the event loop, and passes each change in its `load` to `on_load`."""
+
     def __init__(self, metrics: Metrics, on_load: Callable[[int], None]) -> None:
-        """`on_load` hears of each change in `load`, on the event loop."""
         self._metrics = metrics
         self._on_load = on_load
         self._arrival = time.monotonic()
@@ -41,15 +106,20 @@ class Call:
         self.client_left = False
 
     def take_places(self, count: int) -> None:
-        """It has none during the upload, one until it is parsed, and then one for each unfinished job."""
+        """Sets `load`: none during the upload, one until the body is parsed, then one for each unfinished job."""
         self._on_load(count - self.load)
         self.load = count
 
-    async def submit(self, deployment: ServedModel, exchange: Exchange) -> list[Generation]:
+    async def submit(self, served: ServedModel, exchange: Exchange) -> list[Generation]:
         self._exchange = exchange
         self.take_places(exchange.size)
-        is_slow = any(tries_grammar(params, exchange.chat) for _, params in exchange.prompts)
-        self._submission = await submit_off_loop(lambda: self._submit(deployment, exchange), tries_grammar=is_slow)
+
+        def submit() -> Submission:
+            jobs = make_jobs(served, exchange.prompts, lambda: self.client_left)
+            return Submission(served.client, jobs, self._deliver, self._loop)
+
+        threads = _grammars if any(prompt.needs_dry_run for prompt in exchange.prompts) else None
+        self._submission = await self._loop.run_in_executor(threads, submit)
         if self.client_left:
             self.abort()
         return self._submission.generations
@@ -63,7 +133,7 @@ class Call:
             await self._waiter
 
     async def hear_from(self, client: EngineClient) -> None:
-        """Like `wait`, but an answer to a ping ends it too. Raises if the engine has stopped, or refused a job."""
+        """Waits for a first output or the answer to a ping. Raises if the engine has stopped, or refused a job."""
 
         def ping() -> None:
             with contextlib.suppress(SpectreError):  # The failure is on its way to the queue.
@@ -81,9 +151,9 @@ class Call:
             timer.cancel()
 
     def advance(self) -> Iterator[Generation]:
-        """Yields a generation each time it advances, or less often while the caller is behind, and when it finishes.
+        """Absorbs the queued outputs, and yields each generation that advances or finishes.
 
-        A cumulative event repeats the whole answer, so a caller that is behind would never catch up otherwise.
+        While the caller is behind it yields less often, or a stream that repeats the whole answer would never catch up.
         """
         submission = self._submission
         assert submission
@@ -99,26 +169,31 @@ class Call:
                 yield generation
 
     def abort(self, name: Name | None = None) -> bool:
-        """Ends the jobs that have that name, or all, with what they have. Returns whether there are any."""
+        """Ends the jobs with that name, or all of them, keeping their output. Tells whether there were any."""
         exchange = self._exchange
         if not exchange:
             return False
-        each_params = (params for _, params in exchange.prompts for _ in range(params.n))
+        each_params = (prompt.params for prompt in exchange.prompts for _ in range(prompt.params.n))
         named = [
             index for index, params in enumerate(each_params) if not name or exchange.is_named(index, name, params)
         ]
         for index in named:
             self._put((index, None))
-            if self._submission:  # The queue waits for as long as the client doesn't read.
+            if self._submission:  # Tell the engine now, since the queue is stuck while the client doesn't read.
                 self._submission.withdraw(index)
         return bool(named)
 
+    def abandon(self) -> None:
+        """Notes that the client has left, and ends its jobs."""
+        self.client_left = True
+        self.abort()
+
     def fail(self, error: SpectreError) -> None:
-        """May be called from any thread."""
+        """Ends the call with an error. Any thread may call this."""
         self._on_loop(lambda: self._put(error))
 
     def close(self) -> None:
-        """Frees whatever is unfinished."""
+        """Aborts the unfinished jobs, and gives up the call's places."""
         if self._submission:
             for _ in range(self._submission.unfinished):
                 self._metrics.finished("error" if self._failed else "abort", time.monotonic() - self._arrival)
@@ -135,15 +210,6 @@ class Call:
         assert self._exchange
         is_costly = self._exchange.is_cumulative and len(generation.output_ids) > _CHEAP_TOKENS
         return len(self._queue) >= unfinished * (1 if is_costly else _BEHIND)
-
-    def _submit(self, deployment: ServedModel, exchange: Exchange) -> Submission:
-        """All the generations or, if one is refused, none."""
-        jobs = []
-        for index, (tokens, params) in enumerate(exchange.prompts):
-            with naming_prompt(index, len(exchange.prompts)):
-                for sample in params.samples():
-                    jobs.append(make_job(deployment, tokens, sample, exchange.chat, lambda: self.client_left))
-        return Submission(deployment.client, jobs, self._deliver, self._loop)
 
     def _absorb(self, submission: Submission, event: _Event) -> Generation | None:
         if isinstance(event, SpectreError):

@@ -1,5 +1,6 @@
-"""The child that `HttpProcess` starts. It imports no JAX, and exits with 0 only if the engine's process ended it."""
+"""The HTTP process, which `HttpProcess` starts. It imports no JAX, and exits with 0 only if its parent ended it."""
 
+import functools
 import gc
 import logging
 import os
@@ -20,8 +21,7 @@ from spectre_jax.engine.ipc.client import EngineClient
 from spectre_jax.engine.ipc.messages import Failure
 from spectre_jax.server.app import create_app
 from spectre_jax.server.lifecycle import FLUSH_SECONDS, Drain, Loaded, Serving
-from spectre_jax.server.service import Service
-from spectre_jax.server.statistics import log_statistics
+from spectre_jax.server.service import Service, log_statistics
 from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger("spectre_jax.server")
@@ -45,7 +45,7 @@ class _RemoteModel:
 
 
 class _Child:
-    """Each of its threads has the process end when it is done."""
+    """Runs uvicorn, the channel to the engine and any drain on a thread each. The first to finish ends the process."""
 
     def __init__(self, channel: Channel, listener: socket.socket, engine_pid: int) -> None:
         self._channel = channel
@@ -85,21 +85,18 @@ class _Child:
         try:
             for message in self._messages:
                 if isinstance(message, Loaded):
-                    self._service.deployment = _RemoteModel(message, self._client)
+                    self._service.served = _RemoteModel(message, self._client)
                     gc.freeze()  # A full collection would otherwise walk every import, while all streams wait.
                     self._channel.send(Serving())
                     threading.Thread(target=log_statistics, args=(self._service,), daemon=True).start()
                 elif isinstance(message, Drain):
-                    self._drain(message.seconds)
+                    self._start(functools.partial(self._service.drain, message.seconds), status=0)
                 else:
                     self._client.handle(message)
                 if self._client.error:
                     return
         finally:
             self._client.handle(Failure(SpectreError("the engine's process has died")))
-
-    def _drain(self, seconds: float) -> None:
-        self._start(lambda: self._service.drain(seconds), status=0)
 
 
 def main(channel_fd: int, listener_fd: int, engine_pid: int) -> NoReturn:

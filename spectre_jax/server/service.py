@@ -1,38 +1,90 @@
-"""The server's state, from loading to draining, and which requests it lets in."""
+"""The server's state, from loading to draining: which requests it lets in, and the responses that it stores."""
 
 import asyncio
+import collections
 import contextlib
+import logging
+import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-from fastapi import Request
+from fastapi import Depends, Request
 
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.engine.ipc.client import ServedModel
 from spectre_jax.engine.ipc.messages import Command, GetStatus, StopDrafting
 from spectre_jax.frontend.chat import read_template
-from spectre_jax.server.bodies import read_body
-from spectre_jax.server.call import Call
-from spectre_jax.server.errors import HttpError
-from spectre_jax.server.exchange import Name
+from spectre_jax.server.call import Call, Name
+from spectre_jax.server.http.errors import HttpError
+from spectre_jax.server.http.metrics import Metrics, Totals, describe
+from spectre_jax.server.http.wire import read_body
 from spectre_jax.server.lifecycle import CUT_SHORT
-from spectre_jax.server.metrics import Metrics
 from spectre_jax.server.options import HttpOptions
-from spectre_jax.server.response_store import ResponseStore
 
-STATUS_SECONDS = 5  # that the engine's process has to give its status, which waits for no step
-MAX_UPLOADS = 256  # of the largest size. Unfinished bodies may hold that many bytes between them.
+logger = logging.getLogger(__name__)
+
+MAX_STORED_BYTES = 128 * 2**20
+STATUS_SECONDS = 5  # how long to wait for the engine's status, which it gives even in the middle of a step
+MAX_UPLOADS = 256  # Unfinished uploads may together hold this many times the largest body's bytes.
 _SMALL_BODY_BYTES = 32 * 2**10  # Such a body is let in all the same, or stalled uploads would keep everyone out.
+
+
+class Key(NamedTuple):
+    """Identifies a stored response. Under any other salt, it is not found."""
+
+    id: str
+    salt: str
+
+
+class Stored(NamedTuple):
+    """A stored response. Both fields are JSON text, which is smaller than objects and costs the collector nothing."""
+
+    response: str
+    messages: str  # the conversation, up to and with this answer
+
+    @property
+    def size(self) -> int:
+        return len(self.response) + len(self.messages)
+
+
+class ResponseStore:
+    """Keeps recent answers for `previous_response_id`, and drops the least recently used. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._stored = collections.OrderedDict[Key, Stored]()
+        self._size = 0
+        self._lock = threading.RLock()
+
+    def get(self, key: Key) -> Stored:
+        with self._lock:
+            if key not in self._stored:
+                absent = f"the response {key.id} is not stored here, or has another cache_salt"
+                raise HttpError(404, f"{absent}: send the whole conversation as input")
+            self._stored.move_to_end(key)
+            return self._stored[key]
+
+    def put(self, key: Key, stored: Stored) -> None:
+        """Stores a response, whose key must be a new one."""
+        with self._lock:
+            self._stored[key] = stored
+            self._size += stored.size
+            while self._size > MAX_STORED_BYTES:
+                self._size -= self._stored.popitem(last=False)[1].size
+
+    def delete(self, key: Key) -> None:
+        with self._lock:
+            self._size -= self.get(key).size
+            del self._stored[key]
 
 
 class Service:
     def __init__(
-        self, options: HttpOptions, deployment: ServedModel | None = None, *, engine_pid: int | None = None
+        self, options: HttpOptions, served: ServedModel | None = None, *, engine_pid: int | None = None
     ) -> None:
-        """`engine_pid` is for an engine in another process."""
+        """`engine_pid` is the engine's process, for its metrics, if that is not this one."""
         self.options = options
-        self.deployment = deployment  # None until the engine is warm
+        self.served = served  # None until the engine is warm
         self.chat_template = read_template(options.chat_template) if options.chat_template else None
         self.model_path: str | None = None  # of the latest weight update
         self.stored_responses = ResponseStore()
@@ -48,17 +100,17 @@ class Service:
         return self.options.served_model_name or self.loaded().checkpoint.name
 
     def loaded(self) -> ServedModel:
-        if self.deployment is None:
+        if self.served is None:
             raise SpectreError("the model is still loading")
-        return self.deployment
+        return self.served
 
     def ready(self) -> ServedModel:
-        """The deployment, if it takes new requests."""
-        deployment = self.loaded()
-        deployment.client.check()
+        """Returns the model, or raises if the server takes no new requests."""
+        served = self.loaded()
+        served.client.check()
         if self._draining:
             raise SpectreError("the server is shutting down")
-        return deployment
+        return served
 
     async def ask(self, command: Command) -> Any:
         return await asyncio.wrap_future(self.loaded().client.ask(command))
@@ -85,7 +137,7 @@ class Service:
             call.close()
 
     async def receive_body(self, call: Call, http: Request) -> bytes:
-        """The call takes a place once all of it is in."""
+        """Reads a request's body. Its call takes a place in the queue only once the whole body is in."""
         held = 0
 
         def count(size: int) -> None:
@@ -126,7 +178,7 @@ class Service:
             call.fail(SpectreError(CUT_SHORT))
 
     def status_now(self) -> dict[str, Any] | None:
-        """For threads, since it blocks. None if the engine gives none."""
+        """Returns the engine's status, or None if it gives none. This blocks, so keep it off the event loop."""
         try:
             return self.loaded().client.ask(GetStatus()).result(STATUS_SECONDS)
         except (SpectreError, TimeoutError):
@@ -136,5 +188,22 @@ class Service:
         self._load += change
 
 
-def service_of(http: Request) -> Service:
+async def _service_of(http: Request) -> Service:  # FastAPI would run a plain function on a thread.
     return http.app.state.service
+
+
+CurrentService = Annotated[Service, Depends(_service_of)]  # for a route's parameter
+
+
+def log_statistics(service: Service) -> None:
+    """Logs a line of statistics at each interval, unless the server is idle. It never returns."""
+    before = Totals(time.monotonic(), 0, 0, 0, 0, collections.Counter())
+    while True:
+        time.sleep(service.options.log_interval)
+        if status := service.status_now():
+            now = Totals.of(service.metrics, status)
+            if now[1:] != before[1:] or status["running"] or status["waiting"]:
+                logger.info("%s", describe(status, before, now))
+            before = now
+        elif not service.loaded().client.error:
+            logger.warning("the engine's process does not answer")

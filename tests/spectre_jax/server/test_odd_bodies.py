@@ -10,9 +10,12 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from spectre_jax.server import app, control, info, openai_responses, tokenizing
+from spectre_jax.server import app
+from spectre_jax.server.api import operations, responses, tokenizing
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import assert_every_page_free, prompt
+
+pytestmark = pytest.mark.slow
 
 SCALE = int(os.environ.get("SPECTRE_FUZZ_SCALE", 1))  # for a longer search
 # No string is an absolute path or leads upwards, since /start_profile makes the folder that it is given.
@@ -110,9 +113,7 @@ BODIES = {
 }
 UPDATE = dict(model_path="a", weight_version="a", load_format="auto", abort_all_requests=False)
 ROUTES = {
-    (min(route.methods), route.path)
-    for module in (info, control, tokenizing, openai_responses)
-    for route in module.router.routes
+    (min(route.methods), route.path) for module in (operations, tokenizing, responses) for route in module.router.routes
 } | {("POST", path) for path in app._APIS}
 
 
@@ -156,17 +157,17 @@ def examples(count):
 
 
 @pytest.fixture
-def confined(chat_client, chatty, chat_model, tmp_path, monkeypatch):
+def confined(real, real_engine, chat_model, tmp_path, monkeypatch):
     """A client of a server that can reach neither the hub nor our folders, and must still be right at the end."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     for name in ("start_trace", "stop_trace"):
         monkeypatch.setattr(jax.profiler, name, lambda *_, **__: None)
-    yield chat_client
-    chat_client.http.post("/stop_profile")
-    answer = chat_client.generate(input_ids=prompt(7), sampling_params={"temperature": 0, "max_new_tokens": 4})
+    yield real
+    real.http.post("/stop_profile")
+    answer = real.generate(input_ids=prompt(7), sampling_params={"temperature": 0, "max_new_tokens": 4})
     assert answer["output_ids"] == reference_greedy(chat_model, prompt(7), 4)
-    assert_every_page_free(chatty)
+    assert_every_page_free(real_engine)
 
 
 @pytest.mark.parametrize(("method", "path"), sorted(ROUTES))

@@ -1,64 +1,43 @@
-"""JSON bodies, in and out, and what the request bodies of all the routes have in common."""
+"""What the request bodies of all the routes share: parsing, the sampling options, and limits."""
 
-import asyncio
+import dataclasses
 import json
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar, get_type_hints
 
 import pydantic
-from fastapi import Request
-from fastapi.responses import JSONResponse
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import MAX_TOP_LOGPROBS, SamplingParams
 from spectre_jax.frontend.prompts import Prompt
-from spectre_jax.server.errors import HttpError
 from spectre_jax.server.options import MAX_LISTED_TOKENS, MAX_STOP_LENGTH, MAX_STOP_STRINGS, HttpOptions
 
 _T = TypeVar("_T")
-Many = Annotated[list[_T], pydantic.Field(fail_fast=True)]  # One bad item is enough to report, of a million.
+Many = Annotated[list[_T], pydantic.Field(fail_fast=True)]  # It stops at the first bad item of a long list.
+# Where an API takes a list of parts, it takes a string too, which stands for one text part.
+Parts = Annotated[
+    Many[_T],
+    pydantic.BeforeValidator(lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given),
+]
 TopCount = Annotated[int, pydantic.Field(ge=0, le=MAX_TOP_LOGPROBS)]
 RequestId = Annotated[str, pydantic.Field(min_length=1, max_length=256)]
-UNLIMITED = 2**31 - 1  # new tokens: the context's end comes first
-
-
-class JsonResponse(JSONResponse):
-    def render(self, content: Any) -> bytes:
-        # Escaped to ASCII: an answer may quote the request, which JSON allows to hold half a surrogate pair.
-        return json.dumps(content).encode()
-
-
-async def read_body(http: Request, options: HttpOptions, on_growth: Callable[[int], None] = lambda _: None) -> bytes:
-    """`on_growth` hears the size so far, and may raise."""
-    limit = options.max_body_bytes
-    too_large = f"the body is larger than the limit of {limit} bytes"
-    if int(http.headers.get("content-length", 0)) > limit:
-        raise HttpError(413, too_large)
-    body = bytearray()
-    try:
-        async with asyncio.timeout(options.client_timeout) as stall:
-            async for chunk in http.stream():  # A chunked body doesn't say how long it is.
-                body += chunk
-                if len(body) > limit:
-                    raise HttpError(413, too_large)
-                on_growth(len(body))
-                stall.reschedule(asyncio.get_running_loop().time() + options.client_timeout)
-    except TimeoutError:
-        stalled = f"no more of the body came for {options.client_timeout:g} seconds"
-        raise HttpError(408, stalled, {"Connection": "close"}) from None
-    return bytes(body)
+_StopString = Annotated[str, pydantic.Field(max_length=MAX_STOP_LENGTH)]
+UNLIMITED = 2**31 - 1  # as `max_new_tokens`: the end of the context comes first
+# The APIs give these sampling options different names or places, so each passes them to `SamplingBody.params`.
+_SPELT_BY_EACH_API = {"max_new_tokens", "min_new_tokens", "cache_salt"}
+_SPELT_BY_EACH_API |= {"logprobs", "logprob_start_len", "token_ids_logprob"}
 
 
 def load_json(data: bytes) -> Any:
     try:
-        # The parser holds the GIL, but for its calls of a hook. One lets other threads run during a large body.
+        # The parser gives up the GIL only while it calls a hook, so this one lets other threads run.
         return json.loads(data, object_hook=lambda parsed: parsed)
     except (ValueError, RecursionError) as error:
         raise InputError(f"the body is not valid JSON: {error}") from error
 
 
 def load_conversation(data: bytes, limits: HttpOptions, field: str = "messages") -> Any:
-    """Refuses too many messages before any of them is looked at."""
+    """Parses a body, and refuses it for too many messages before any of them is validated."""
     parsed = load_json(data)
     if isinstance(parsed, dict) and isinstance(parsed.get(field), list):
         check_messages(len(parsed[field]), limits)
@@ -71,11 +50,11 @@ def check_messages(count: int, limits: HttpOptions) -> None:
 
 
 class Body(pydantic.BaseModel):
-    """`null` and `[]` mean the default. An option that we lack is refused, unless its value asks for nothing."""
+    """A request body. `null` and `[]` mean the default, and an option that we lack is refused unless it is neutral."""
 
     model_config = pydantic.ConfigDict(strict=True)
-    neutral: ClassVar[Mapping[str, object]] = {}  # options that we lack, at the value that asks for nothing
-    # Options that change no output. None is any unknown one that isn't `neutral`, for APIs that gain some every month.
+    neutral: ClassVar[Mapping[str, object]] = {}  # options that we lack, each with the value that asks for nothing
+    # Options that change no output, and so are dropped. None drops every unknown option that `neutral` doesn't list.
     ignored: ClassVar[frozenset[str] | None] = frozenset()
 
     @classmethod
@@ -111,35 +90,37 @@ class Body(pydantic.BaseModel):
 
 
 class OpenBody(Body):
-    """Clients send earlier answers back with fields of their own, which mean nothing to the model."""
+    """A body that ignores unknown fields. Agents add some with each release, and to the answers that they send back."""
 
     ignored = None
 
 
-class SamplingBody(Body):
-    """The options that both APIs spell alike. `SamplingParams` checks their ranges."""
+def _declared_options() -> dict[str, Any]:
+    """Returns a pydantic field for each field of `SamplingParams` that all the APIs name alike."""
+    types = get_type_hints(SamplingParams)
+    names = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in _SPELT_BY_EACH_API]
+    return {name: (types[name] | None, None) for name in names}
+
+
+if TYPE_CHECKING:  # mypy can't follow a base class that is made at run time.
+    _DeclaredOptions = Body
+else:
+    _DeclaredOptions = pydantic.create_model("_DeclaredOptions", __base__=Body, **_declared_options())
+
+
+class SamplingBody(_DeclaredOptions):
+    """Has a field for each sampling option, taken from `SamplingParams`, which also checks their ranges.
+
+    The fields below are those with a limit or a form of their own over HTTP, and those that a route reads.
+    """
 
     neutral: ClassVar[Mapping[str, object]] = {"best_of": 1}
 
     n: int = pydantic.Field(1, ge=1)
-    seed: int | None = None
-    sampling_seed: int | None = None  # SGLang's name for it
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    repetition_penalty: float | None = None
+    sampling_seed: int | None = None  # SGLang's name for `seed`
     logit_bias: dict[str, Any] = pydantic.Field({}, max_length=MAX_LISTED_TOKENS)
-    stop: Many[Annotated[str, pydantic.Field(max_length=MAX_STOP_LENGTH)]] = pydantic.Field(
-        [], max_length=MAX_STOP_STRINGS
-    )
+    stop: Many[_StopString] = pydantic.Field([], max_length=MAX_STOP_STRINGS)
     stop_token_ids: Many[int] = pydantic.Field([], max_length=MAX_LISTED_TOKENS)
-    ignore_eos: bool = False
-    no_stop_trim: bool = False
-    skip_special_tokens: bool = True
-    logprobs_mode: str | None = None
     json_schema: str | dict[str, Any] | None = None
     regex: str | None = None
     ebnf: str | None = None
@@ -150,7 +131,7 @@ class SamplingBody(Body):
         return [] if stop == "" else [stop] if isinstance(stop, str) else stop
 
     def params(self, limits: HttpOptions, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
-        """`own` are the options that an API spells in its own way."""
+        """Merges `defaults`, this body's options and those that the API spells in its `own` way. Later ones win."""
         given = {name: getattr(self, name) for name in SamplingBody.model_fields}
         if (seed := given.pop("sampling_seed")) is not None:
             given["seed"] = seed
@@ -176,7 +157,7 @@ def check_choices(count: int, limits: HttpOptions) -> None:
 
 
 def split_batch(name: str, given: object, kinds: tuple[type, ...], described: str) -> tuple[list[Prompt], bool]:
-    """The prompts in a field that holds one or a list of them, and whether it was a list."""
+    """Returns the prompts in a field that holds one or a list of them, and whether it was a list."""
     if isinstance(given, list) and all(isinstance(prompt, kinds) for prompt in given):
         return given, True
     if not isinstance(given, str | list) or not isinstance(given, kinds):

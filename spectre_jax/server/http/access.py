@@ -1,22 +1,28 @@
-"""Who may use a route. docs/http.md gives the rules."""
+"""Decides who may use a route, and logs who did. docs/http.md gives the rules."""
 
 import hmac
 import ipaddress
+import logging
 import socket
+import time
 from collections.abc import Collection
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from starlette.datastructures import Headers
-from starlette.types import Scope
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from spectre_jax.server.errors import HttpError
+from spectre_jax.server.http.errors import HttpError
 from spectre_jax.server.options import HttpOptions
 
-PROBES = {"/health", "/health_generate", "/metrics"}  # Probes and scrapers have no key.
+logger = logging.getLogger(__name__)
+
+_PROBES = {"/health", "/health_generate", "/metrics"}  # Probes and scrapers have no key.
 _ADMIN_ROUTES = {"/update_weights_from_disk", "/start_profile", "/stop_profile"}  # They change weights or write files.
 _CONTROL_ROUTES = _ADMIN_ROUTES | {"/flush_cache", "/abort_request"}
 _PROXY_HEADERS = ("forwarded", "via", "x-real-ip", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto")
 _MACHINE_NAME = socket.gethostname().lower()
+
+_POLLED = _PROBES | {"/get_load"}
 
 
 def check_access(scope: Scope, options: HttpOptions) -> None:
@@ -27,11 +33,12 @@ def check_access(scope: Scope, options: HttpOptions) -> None:
     has_key = _bears_key(headers, options.api_key)
     if options.admin_api_key and path in _CONTROL_ROUTES:
         raise HttpError(403, f"{path} needs the admin API key") if has_key else _wrong_key("admin API key")
-    if options.api_key and not has_key and path not in PROBES:
+    if options.api_key and not has_key and path not in _PROBES:
         raise _wrong_key("API key")
     if not has_key:  # A web page can't know a key.
         _check_site(scope, headers, options)
-        if path in _CONTROL_ROUTES and _is_browser(headers) and headers.get("sec-fetch-site") != "none":  # or typed
+        is_typed = headers.get("sec-fetch-site") == "none"  # into the address bar
+        if path in _CONTROL_ROUTES and _is_browser(headers) and not is_typed:
             raise HttpError(403, f"a web page may not use {path}, unless the server has an API key")
     if path in _ADMIN_ROUTES:
         check_admin(scope, options, path)
@@ -55,7 +62,7 @@ def _wrong_key(name: str) -> HttpError:
 
 
 def _bears_key(headers: Headers, key: str | None) -> bool:
-    """As OpenAI's clients send it, or Anthropic's."""
+    """Tells whether the request has this key, in OpenAI's header or Anthropic's."""
     if not key:
         return False
     scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -83,9 +90,9 @@ def _check_site(scope: Scope, headers: Headers, options: HttpOptions) -> None:
 
 
 def _is_browser(headers: Headers) -> bool:
-    """A page can change its User-Agent and its Accept-Language, but it can't remove them or add a Sec- header.
+    """Tells a browser by headers that a page can neither remove nor forge.
 
-    To a plain HTTP address a browser may send none of the first three. Node's fetch sends the last two.
+    Over plain HTTP a browser may send only Accept-Language. Node's fetch sends that too, but with Sec-Fetch-Mode.
     """
     if any(name in headers for name in ("origin", "referer", "sec-fetch-site")):
         return True
@@ -122,3 +129,26 @@ def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
 def _is_loopback(host: str) -> bool:
     address = _ip_address(host)
     return address is not None and address.is_loopback
+
+
+def with_access_log(app: ASGIApp) -> ASGIApp:
+    """Logs a line as each request ends, without the query or the body, which could hold users' text and keys."""
+
+    async def logged(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in _POLLED:
+            return await app(scope, receive, send)
+        start, status = time.monotonic(), "-"
+
+        async def watched(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await app(scope, receive, watched)
+        finally:
+            host, _ = scope["client"] or ("-", 0)
+            path = quote(scope["path"][:200])
+            logger.info("%s %s %s %s %.3f s", host, scope["method"], path, status, time.monotonic() - start)
+
+    return logged

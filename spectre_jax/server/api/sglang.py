@@ -11,8 +11,9 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import Logprob
 from spectre_jax.frontend.generation import Generation
+from spectre_jax.frontend.jobs import PreparedPrompt
 from spectre_jax.frontend.prompts import encode_prompt, naming_prompt
-from spectre_jax.server.bodies import (
+from spectre_jax.server.api.bodies import (
     UNLIMITED,
     Body,
     Many,
@@ -22,10 +23,11 @@ from spectre_jax.server.bodies import (
     check_choices,
     split_batch,
 )
-from spectre_jax.server.exchange import Exchange, Json
+from spectre_jax.server.call import Exchange
+from spectre_jax.server.http.wire import Json
 from spectre_jax.server.service import Service
 
-_LOGPROB_DEFAULTS = {"logprobs_mode": "scaled"}  # SGLang's values, which its trainers take as the sampling policy's
+_LOGPROB_DEFAULTS = {"logprobs_mode": "scaled"}  # as in SGLang, whose trainers want the sampling policy's logprobs
 
 
 class _Sampling(SamplingBody):
@@ -37,7 +39,7 @@ class _Sampling(SamplingBody):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _null_is_unlimited(cls, value: Any) -> Any:
-        """SGLang's one `null` that doesn't mean the default."""
+        """Reads `max_new_tokens: null` as no limit. It is SGLang's one `null` that doesn't mean the default."""
         unlimited = isinstance(value, dict) and value.get("max_new_tokens", 0) is None
         return value | {"max_new_tokens": UNLIMITED} if unlimited else value
 
@@ -70,7 +72,7 @@ class Generate(Exchange):
 
     def __init__(self, data: bytes, service: Service) -> None:
         self._arrival = time.monotonic()
-        deployment, body = service.loaded(), _GenerateBody.parse(data)
+        served, body = service.loaded(), _GenerateBody.parse(data)
         if (body.text is None) == (body.input_ids is None):
             raise InputError("give either text or input_ids")
         if body.text is not None:
@@ -114,14 +116,14 @@ class Generate(Exchange):
                         "token_ids_logprob": ids,
                     }
                 params = sampling.params(service.options, _LOGPROB_DEFAULTS if wanted else {}, cache_salt=salt, **own)
-                self.prompts.append((encode_prompt(deployment, prompts[index]), params))
+                self.prompts.append(PreparedPrompt(encode_prompt(served, prompts[index]), params))
             rid = rids[index]
             self._ids += [(rid, f"{rid}_{i}" if params.n > 1 else rid) for i in range(params.n)]
 
         self.stream = body.stream
         self._listed = batched or self.size > 1
-        self._speculates = deployment.options.speculation.enabled
-        self._tokenizer = deployment.tokenizer if body.return_text_in_logprobs else None
+        self._speculates = served.options.speculation.enabled
+        self._tokenizer = served.tokenizer if body.return_text_in_logprobs else None
 
     def answer(self, generations: Sequence[Generation]) -> Json | list[Json]:
         answers = [self._render(generation) for generation in generations]
@@ -135,7 +137,7 @@ class Generate(Exchange):
         return ((), names) if self._is_named_by_client else (names, ())
 
     def _render(self, generation: Generation) -> Json:
-        """The answer so far. All of it is cumulative, in a stream too."""
+        """Returns the whole answer so far, which is also what each event of a stream holds."""
         meta: Json = {
             "id": self._ids[generation.index][1],
             "finish_reason": _finish_reason(generation),

@@ -8,8 +8,9 @@ from typing import ClassVar, Literal
 
 from spectre_jax.frontend.chat_parser import ChatParser
 from spectre_jax.frontend.generation import Generation
-from spectre_jax.server.chat_body import ChatBody
-from spectre_jax.server.exchange import Exchange, Json
+from spectre_jax.server.api.openai_bodies import ChatBody
+from spectre_jax.server.call import Exchange
+from spectre_jax.server.http.wire import Json
 from spectre_jax.server.service import Service
 
 Kind = Literal["reasoning", "text", "call"]
@@ -25,7 +26,7 @@ class Block:
 
 
 class BlockExchange(Exchange):
-    """An unstreamed answer is what the events would have built."""
+    """Builds the blocks, and has a subclass word each event. An unstreamed answer is what the events build."""
 
     names_events: ClassVar[bool] = True
 
@@ -33,11 +34,10 @@ class BlockExchange(Exchange):
         self.id = body.rid or f"{id_prefix}_{uuid.uuid4().hex}"
         self.rid = body.rid
         self.stream = body.stream
-        tokens, params, self.chat = body.prepare(service)
-        self.prompts = [(tokens, params)]
+        self.prompts = [body.prepare(service)]
         self._model_name = service.model_name
         self._blocks: list[Block] = []
-        self._parser = ChatParser(self.chat)
+        self._parser = ChatParser(self.prompts[0].chat)
         self._characters = 0  # given out so far
         self._begun = False
 
@@ -79,7 +79,8 @@ class BlockExchange(Exchange):
             yield from self._close(self._blocks[-1])
 
     @abc.abstractmethod
-    def _whole(self, generation: Generation) -> Json: ...
+    def _whole(self, generation: Generation) -> Json:
+        """Returns the answer so far. The methods below word the events of the answer, and of each block."""
 
     @abc.abstractmethod
     def _start(self, generation: Generation) -> Iterator[Json]: ...
