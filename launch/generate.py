@@ -17,8 +17,8 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.engine.build import build_engine
 from spectre_jax.frontend.generation import Generation, stream
+from spectre_jax.frontend.jobs import check_length
 from spectre_jax.frontend.meter import Meter
-from spectre_jax.frontend.prompts import check_length
 from spectre_jax.tools.bench.datasets import Example, fit, read_dataset
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.fingerprint import full_fingerprint

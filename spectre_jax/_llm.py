@@ -18,8 +18,7 @@ from spectre_jax.engine.ipc.messages import CancelUpdate, UpdateWeights
 from spectre_jax.frontend.chat import Conversation, Messages
 from spectre_jax.frontend.chat_parser import ChatFormat, ChatParser
 from spectre_jax.frontend.generation import Generation, run_jobs
-from spectre_jax.frontend.jobs import PreparedPrompt, make_jobs, prepare_chat
-from spectre_jax.frontend.prompts import Prompt, encode_prompt, naming_prompt
+from spectre_jax.frontend.jobs import PreparedPrompt, Prompt, encode_prompt, make_jobs, naming_prompt, prepare_chat
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

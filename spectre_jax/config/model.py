@@ -178,7 +178,7 @@ class ModelConfig:
 
     @property
     def scale_block(self) -> int:
-        """The columns that share a scale in memory: the largest part of a stored block that divides every width."""
+        """Returns how many columns share a scale in memory: as many of a stored block's as divide every width."""
         if not self.quantization:
             return 1
         widths = [self.mixture.width] if self.mixture else []

@@ -11,9 +11,10 @@ from typing import Any, Self
 
 from pydantic import SkipValidation
 
+from spectre_jax.core.addresses import split_address
 from spectre_jax.core.declarations import declarations, option, public_fields, validate
 from spectre_jax.core.draft_messages import MAX_WIDTH
-from spectre_jax.core.errors import InputError, check_int, check_token, split_address
+from spectre_jax.core.errors import InputError, check_int, check_token
 from spectre_jax.core.tree import MAX_NODES
 
 MODES = ("hybrid", "ordinary", "parallel", "plain")

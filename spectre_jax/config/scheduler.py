@@ -41,7 +41,7 @@ class LocalDrafterConfig:
 
     @property
     def catch_up_passes(self) -> int:
-        """Of those passes, this many read the committed tokens, and run even if nothing is drafted."""
+        """Counts the passes that read the committed tokens, and so run even if nothing is drafted."""
         return int(not self.reads_hidden_states)
 
 

@@ -158,8 +158,8 @@ class DraftNode(NamedTuple):
 
     token: int
     depth: int  # below the root
-    slot: int  # for its KV, counted from the root's
-    mask: int  # a bit for its own slot, and for each of its ancestors'
+    kv_offset: int  # where its KV goes, counted from the root's position
+    mask: int  # a bit for its own KV offset, and for each of its ancestors'
 
 
 class Expansion(NamedTuple):

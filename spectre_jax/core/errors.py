@@ -42,13 +42,5 @@ def check_token(name: str, value: object) -> str | None:
     raise InputError(f"{name} must be 1 to 1024 printable ASCII characters, without spaces")
 
 
-def split_address(name: str, value: object, last_port: int = 65535) -> tuple[str, int]:
-    """Returns the host, without an IPv6 address's brackets, and the port."""
-    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", value) if isinstance(value, str) else None
-    if not match or not 0 < int(match[3]) <= last_port:
-        raise InputError(f"{name} is HOST:PORT, not {value!r}")
-    return match[1] or match[2], int(match[3])
-
-
 def describe_bounds(low: float | None, high: float | None) -> str:
     return f"at least {low}" if high in (None, math.inf) else f"between {low} and {high}"

@@ -17,7 +17,8 @@ import jax
 
 from spectre_jax.compile.program_cache import source_digest, without_jax_cache
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.core.errors import InputError, SpectreError, first_line, split_address
+from spectre_jax.core.addresses import split_address
+from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.models.drafters.loading import DraftCheckpoint, fit_to_target, open_draft
 from spectre_jax.platform.devices import start_jax
 from spectre_jax.runner.sizing import explaining_out_of_memory

@@ -17,8 +17,7 @@ from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import EngineOutput, FinishReason, Logprob
 from spectre_jax.engine.ipc.client import EngineClient, ServedModel
 from spectre_jax.engine.ipc.messages import NewRequest
-from spectre_jax.frontend.jobs import Job, make_job
-from spectre_jax.frontend.prompts import Prompt, encode_prompt, naming_prompt
+from spectre_jax.frontend.jobs import Job, Prompt, encode_prompt, make_job, naming_prompt
 from spectre_jax.frontend.text_stream import TextStream
 from spectre_jax.frontend.tool_calls import END_CALL
 

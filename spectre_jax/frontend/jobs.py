@@ -1,26 +1,78 @@
-"""Turns prompts into jobs. A job is a request for the engine, and the text stream that its output goes through."""
+"""Tokenises and checks a prompt, and makes the engine's request and the text stream for its output."""
 
+import contextlib
 import itertools
 import secrets
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from spectre_jax.core.errors import InputError
+from spectre_jax.core.errors import InputError, check_int
 from spectre_jax.core.params import Constraint, SamplingParams, tenant_of
 from spectre_jax.core.request import SamplingMetadata
 from spectre_jax.engine.ipc.client import ServedModel
 from spectre_jax.engine.ipc.messages import NewRequest
 from spectre_jax.frontend.chat import Conversation
 from spectre_jax.frontend.chat_parser import ChatFormat
-from spectre_jax.frontend.prompts import check_ids, encode_prompt, naming_prompt
 from spectre_jax.frontend.text_stream import END_THINK, THINK, TextStream
 from spectre_jax.frontend.tool_calls import CALL, END_CALL
 from spectre_jax.grammar.matcher import check_grammar, is_new_grammar
 from spectre_jax.grammar.source import CallSyntax, Marker
 from spectre_jax.weights.tokenizer import Tokenizer
 
+Prompt = str | Sequence[int]
+_CUT_SLACK = 64  # more tokens than cutting a text in mid-word can add
+
 _PLAIN_TEXT = ChatFormat(continues=True)
 _request_ids = itertools.count(1)
+
+
+def encode_prompt(served: ServedModel, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+    """Returns a prompt's token ids. Raises `InputError` if one is invalid, or if they don't fit the context."""
+    tokenizer, config = served.tokenizer, served.scheduler_config
+    if not isinstance(prompt, str | Sequence):
+        raise InputError(f"a prompt is a string or a list of token ids, not {type(prompt).__name__}")
+    # Megabytes take seconds to tokenise, and the start of such a text is enough to refuse it.
+    cut = 6 * config.context_length
+    while isinstance(prompt, str) and cut < len(prompt):
+        if len(tokenizer.encode(prompt[:cut])) > config.context_length + _CUT_SLACK:
+            raise _too_long(f"over {config.context_length}", config.context_length)
+        cut *= 2
+    tokens = tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if isinstance(prompt, str) else prompt
+    check_length(tokens, config.context_length)
+    check_ids(tokens, config.vocab_size)
+    return [int(token) for token in tokens]
+
+
+def check_length(prompt: Sequence[int], context_length: int) -> None:
+    if not prompt:
+        raise InputError("the prompt is empty")
+    if len(prompt) >= context_length:
+        raise _too_long(str(len(prompt)), context_length)
+
+
+def check_ids(tokens: Iterable[Any], vocab_size: int) -> None:
+    for token in tokens:
+        if type(token) is not int or not 0 <= token < vocab_size:  # The full check is slow for a long prompt.
+            check_int("a token id", token, 0, vocab_size - 1)
+
+
+@contextlib.contextmanager
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Puts the prompt's index before any `InputError` from the block, if the batch has several prompts."""
+    try:
+        yield
+    except InputError as error:
+        if count == 1:
+            raise
+        raise InputError(f"prompt {index}: {error}") from error
+
+
+def _too_long(tokens: str, context_length: int) -> InputError:
+    """Words the error with Anthropic's phrase, SGLang's and OpenAI's. Clients look for one, and shorten the chat."""
+    return InputError(
+        f"prompt is too long: the input ({tokens} tokens) is longer than the model's context length, or leaves no room "
+        f"for an answer. This model's maximum context length is {context_length} tokens."
+    )
 
 
 class PreparedPrompt(NamedTuple):

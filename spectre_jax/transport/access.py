@@ -4,8 +4,8 @@ import dataclasses
 import os
 
 from spectre_jax.config.options import UNIX_SCHEME, EngineOptions
-from spectre_jax.core.errors import InputError, check_token, split_address
-from spectre_jax.transport.ports import is_loopback
+from spectre_jax.core.addresses import is_loopback, split_address
+from spectre_jax.core.errors import InputError, check_token
 from spectre_jax.transport.security import derived_token
 
 _DRAFT_VARIABLE, _DIST_VARIABLE, _KEY_VARIABLE = "SPECTRE_DRAFT_TOKEN", "SPECTRE_DIST_TOKEN", "SPECTRE_API_KEY"

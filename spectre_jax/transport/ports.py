@@ -1,6 +1,5 @@
 """Addresses and listening sockets."""
 
-import ipaddress
 import os
 import socket
 import tempfile
@@ -14,13 +13,6 @@ _LONGEST_SOCKET_PATH = 103  # bytes, on macOS; Linux allows four more
 
 def host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def private_socket() -> Path:

@@ -172,11 +172,11 @@ class AuditedRunner(SimulatedRunner):
         """The slots in its mask must hold a path that this model could have drafted."""
         size, root = self.scheduler_config.page_size, sequence.computed
         self._write(sequence.pages, sequence.tokens[:root], root)
-        slots = [root + slot for slot in range(node.slot + 1) if node.mask >> slot & 1]
+        slots = [root + slot for slot in range(node.kv_offset + 1) if node.mask >> slot & 1]
         cells = [(sequence.pages[slot // size], slot % size) for slot in slots]
         self.memory[cells[-1]] = node.token
         path = [self.memory[cell] for cell in cells]
-        assert (len(path), path[0], slots[-1]) == (node.depth + 1, sequence.tokens[-1], root + node.slot)
+        assert (len(path), path[0], slots[-1]) == (node.depth + 1, sequence.tokens[-1], root + node.kv_offset)
         for position, (parent, child) in enumerate(itertools.pairwise(path), root + 1 + sampling.skipped):
             assert (child - next_token(sampling.seed, position, parent) + 4) % VOCAB < 8
 

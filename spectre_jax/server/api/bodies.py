@@ -9,7 +9,7 @@ import pydantic
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import MAX_TOP_LOGPROBS, SamplingParams
-from spectre_jax.frontend.prompts import Prompt
+from spectre_jax.frontend.jobs import Prompt
 from spectre_jax.server.options import MAX_LISTED_TOKENS, MAX_STOP_LENGTH, MAX_STOP_STRINGS, HttpOptions
 
 _T = TypeVar("_T")

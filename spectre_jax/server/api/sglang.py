@@ -11,8 +11,7 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import Logprob
 from spectre_jax.frontend.generation import Generation
-from spectre_jax.frontend.jobs import PreparedPrompt
-from spectre_jax.frontend.prompts import encode_prompt, naming_prompt
+from spectre_jax.frontend.jobs import PreparedPrompt, encode_prompt, naming_prompt
 from spectre_jax.server.api.bodies import (
     UNLIMITED,
     Body,

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
 from spectre_jax.core.errors import InputError
-from spectre_jax.frontend.prompts import check_ids, naming_prompt
+from spectre_jax.frontend.jobs import check_ids, naming_prompt
 from spectre_jax.server.api.anthropic import read_messages_body
 from spectre_jax.server.api.bodies import Body, check_choices, load_conversation, split_batch
 from spectre_jax.server.api.openai_bodies import ChatBody

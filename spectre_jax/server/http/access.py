@@ -1,7 +1,6 @@
 """Decides who may use a route, and logs who did. docs/http.md gives the rules."""
 
 import hmac
-import ipaddress
 import logging
 import socket
 import time
@@ -11,6 +10,7 @@ from urllib.parse import quote, urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from spectre_jax.core.addresses import ip_address, is_loopback
 from spectre_jax.server.http.errors import HttpError
 from spectre_jax.server.options import HttpOptions
 
@@ -49,7 +49,7 @@ def is_admin(scope: Scope, options: HttpOptions) -> bool:
     if options.admin_api_key:
         return _bears_key(headers, options.admin_api_key)
     # uvicorn may take `client` from X-Forwarded-For, but it leaves the header, so nobody can pose as loopback by it.
-    return _is_loopback(_address(scope, "client")) and not _is_forwarded(headers)
+    return is_loopback(_address(scope, "client")) and not _is_forwarded(headers)
 
 
 def check_admin(scope: Scope, options: HttpOptions, action: str) -> None:
@@ -75,17 +75,17 @@ def _check_site(scope: Scope, headers: Headers, options: HttpOptions) -> None:
     """Refuses another site's page, and one whose own name has been pointed at this server by DNS rebinding."""
     authority = headers.get("host", "localhost")
     host = _host_of(f"//{authority}")
-    if not (_ip_address(host) or _is_ours(host, options.allowed_hosts)):
+    if not (ip_address(host) or _is_ours(host, options.allowed_hosts)):
         # Routers and proxies know us by names of their own. Nothing but rebinding sends a public name to loopback.
         is_public = "." in host and not host.endswith(".internal")
-        is_direct = _is_loopback(_address(scope, "server")) and not _is_forwarded(headers)
+        is_direct = is_loopback(_address(scope, "server")) and not _is_forwarded(headers)
         if _is_browser(headers) or (is_public and is_direct and not options.api_key):
             raise HttpError(403, f"this server is not known as {host}: add that to --allowed-hosts, or use an API key")
     origin = headers.get("origin", "")
     scheme, _, site = origin.lower().partition("://")
     if scheme in ("http", "https", "null") and site != authority.lower():  # Other schemes are installed programs'.
         page = _host_of(origin)
-        if not (_is_loopback(page) or _is_ours(page, options.allowed_hosts)):
+        if not (is_loopback(page) or _is_ours(page, options.allowed_hosts)):
             raise HttpError(403, f"a page from {origin} needs an API key, or its host in --allowed-hosts")
 
 
@@ -116,19 +116,6 @@ def _host_of(url: str) -> str:
 
 def _address(scope: Scope, side: str) -> str:
     return (scope.get(side) or ("",))[0]
-
-
-def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
-
-
-def _is_loopback(host: str) -> bool:
-    address = _ip_address(host)
-    return address is not None and address.is_loopback
 
 
 def with_access_log(app: ASGIApp) -> ASGIApp:

@@ -24,7 +24,7 @@ class _Node:
     prob: float = 1.0  # of the whole path from the root
     depth: int = 0
     ancestors: int = 0  # a bit for the KV slot of each
-    slot: int | None = None  # of its KV, once the model has run it
+    kv_offset: int | None = None  # from the root's position, once the model has run it
     children: list["_Node"] = dataclasses.field(default_factory=list)  # likeliest first
 
 
@@ -32,7 +32,7 @@ class _Node:
 class Advance:
     """What became of a tree when tokens were committed."""
 
-    slots: list[int]  # the KV slots that are still of use, in the order in which they must now lie
+    kv_offsets: list[int]  # the KV slots that are still of use, in the order in which they must now lie
     computed: int  # how many of them now belong to the context
     calibration_error: float  # the top-1 tokens that were accepted, less their summed probabilities
 
@@ -59,14 +59,14 @@ class GrowingTree:
         if all(node.prob < floor for node in self._chosen):
             self._chosen = []
         return [
-            DraftNode(node.token, node.depth, slot, node.ancestors | 1 << slot)
-            for slot, node in enumerate(self._chosen, self.grown)
+            DraftNode(node.token, node.depth, kv_offset, node.ancestors | 1 << kv_offset)
+            for kv_offset, node in enumerate(self._chosen, self.grown)
         ]
 
     def attach(self, top_tokens: list[TopTokens]) -> None:
         """Gives each of the leaves last chosen its children: the model's top tokens after it."""
         for node, options in zip(self._chosen, top_tokens, strict=True):
-            node.slot, self.grown = self.grown, self.grown + 1
+            node.kv_offset, self.grown = self.grown, self.grown + 1
             for token, prob in options:
                 ceiling = node.children[-1].token_prob if node.children else 1.0
                 token_prob = min(prob, ceiling) if prob >= 0 else 0.0  # NaN becomes 0 too.
@@ -78,15 +78,15 @@ class GrowingTree:
 
     def advance(self, tokens: list[int]) -> Advance:
         """Makes the last of `tokens` the root, and keeps what hangs below it."""
-        node, slots, calibration_error = self._root, [], 0.0
+        node, kv_offsets, calibration_error = self._root, [], 0.0
         for token in tokens:
-            if node.slot is None:
+            if node.kv_offset is None:
                 node = _Node(tokens[-1])
                 break
-            slots.append(node.slot)
+            kv_offsets.append(node.kv_offset)
             calibration_error += (token == node.children[0].token) - node.children[0].token_prob
             node = next((child for child in node.children if child.token == token), None) or _Node(token)
-        return Advance(slots + self._reroot(node), len(slots), calibration_error)
+        return Advance(kv_offsets + self._reroot(node), len(kv_offsets), calibration_error)
 
     def draft(self) -> TokenTree:
         """Returns the nodes by falling probability, which puts parents first. The likeliest path is always kept."""
@@ -113,24 +113,24 @@ class GrowingTree:
         return nodes
 
     def _reroot(self, root: _Node) -> list[int]:
-        """Renumbers the slots under a new root, and returns the old ones."""
+        """Renumbers the KV offsets under a new root, and returns the old ones."""
         nodes = [root]
         for node in nodes:
             nodes += node.children
-        run = sorted((node for node in nodes if node.slot is not None), key=lambda node: node.slot or 0)
-        old_slots = [node.slot or 0 for node in run]
+        run = sorted((node for node in nodes if node.kv_offset is not None), key=lambda node: node.kv_offset or 0)
+        old_offsets = [node.kv_offset or 0 for node in run]
         root.prob, root.depth, root.ancestors = 1.0, 0, 0
-        for slot, node in enumerate(run):
-            node.slot = slot
+        for kv_offset, node in enumerate(run):
+            node.kv_offset = kv_offset
             _measure_children(node)
         self._root, self.grown = root, len(run)
-        self._leaves = [node for node in nodes if node.slot is None]
+        self._leaves = [node for node in nodes if node.kv_offset is None]
         self._chosen = []
-        return old_slots
+        return old_offsets
 
 
 def _measure_children(parent: _Node) -> list[_Node]:
-    ancestors = parent.ancestors | 1 << (parent.slot or 0)
+    ancestors = parent.ancestors | 1 << (parent.kv_offset or 0)
     for child in parent.children:
         child.prob, child.depth, child.ancestors = parent.prob * child.token_prob, parent.depth + 1, ancestors
     return parent.children

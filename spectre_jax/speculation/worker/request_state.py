@@ -199,7 +199,7 @@ class DraftStates:
         advance, target = tree.advance(tokens), request.target
         scale, error = self.logit_scale(target), advance.calibration_error
         self._logit_scale[target] = calibrated(scale, error, len(self._held[target]), _CALIBRATION_RATE)
-        moves = _compaction_moves(request.sequence, advance.slots, self._config.page_size)
+        moves = _compaction_moves(request.sequence, advance.kv_offsets, self._config.page_size)
         request.sequence.computed += advance.computed
         return moves
 
@@ -207,8 +207,8 @@ class DraftStates:
 def _compaction_moves(sequence: PagedSequence, kept: list[int], page_size: int) -> list[Move]:
     """Returns the moves that put a tree's `kept` KV slots side by side. They count from the root's slot."""
 
-    def kv_slot(slot: int) -> int:
-        column, offset = divmod(sequence.computed + slot, page_size)
+    def kv_slot(kv_offset: int) -> int:
+        column, offset = divmod(sequence.computed + kv_offset, page_size)
         return sequence.pages[column] * page_size + offset
 
     return [(kv_slot(old), kv_slot(new)) for new, old in enumerate(kept) if old != new]

@@ -28,7 +28,7 @@ class Instruction(NamedTuple):
 
 
 def computations(text: str) -> dict[str, list[Instruction]]:
-    """Those that can run, by name. XLA leaves some behind that nothing calls."""
+    """Returns the computations that can run, by name. XLA leaves some behind that nothing calls."""
     found = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in found}
     result: dict[str, list[Instruction]] = {}
@@ -41,7 +41,7 @@ def computations(text: str) -> dict[str, list[Instruction]]:
 
 
 def device_operations(text: str) -> list[Instruction]:
-    """What a GPU launches: kernels, library calls, copies and collectives. A loop's body counts once."""
+    """Returns what a GPU launches: kernels, library calls, copies and collectives. A loop's body counts once."""
     bodies, entry = computations(text), next(name for is_entry, name, _ in _COMPUTATION.findall(text) if is_entry)
 
     def launched(name: str) -> Iterator[Instruction]:
@@ -56,5 +56,5 @@ def device_operations(text: str) -> list[Instruction]:
 
 
 def instructions(text: str) -> list[Instruction]:
-    """Those that can run, with those inside fusions."""
+    """Returns the instructions that can run, including those inside fusions."""
     return [each for body in computations(text).values() for each in body]

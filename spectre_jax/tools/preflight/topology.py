@@ -52,7 +52,7 @@ def _installed_cuda() -> str | None:
 
 
 def _gpu_config(hardware: Hardware, cuda: str | None) -> str:
-    """What XLA would read from the card."""
+    """Returns what XLA would read from the card."""
     chip = hardware.chip
     assert chip
     features = "ACCELERATED_FEATURES" if chip.capability >= 9 else "NONE"

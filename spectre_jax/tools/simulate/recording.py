@@ -15,7 +15,7 @@ from spectre_jax.engine.build import build_engine
 from spectre_jax.engine.draft_placement import open_whole_drafter
 from spectre_jax.engine.engine import Engine
 from spectre_jax.frontend.generation import stream
-from spectre_jax.frontend.prompts import check_length
+from spectre_jax.frontend.jobs import check_length
 from spectre_jax.tools.bench.datasets import Example, fit
 from spectre_jax.tools.simulate.trace import Answer, Trace
 from spectre_jax.weights.checkpoint import open_checkpoint

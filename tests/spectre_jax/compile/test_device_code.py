@@ -19,6 +19,7 @@ HOST_ONLY = {
     "spectre_jax.config.options": "Options reach a program only through those same configs.",
     "spectre_jax.core.request": "Requests are packed into arrays on the host.",
     "spectre_jax.core.errors": "It holds exceptions and checks of input.",
+    "spectre_jax.core.addresses": "It reads network addresses.",
     "spectre_jax.core.declarations": "It checks options, and gives them their flags.",
     "spectre_jax.child_process": "It starts processes.",
     "spectre_jax.logs": "It reports progress.",

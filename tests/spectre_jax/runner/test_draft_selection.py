@@ -27,16 +27,16 @@ SELECT = jax.jit(functools.partial(select_drafts, 8, CONFIG))
 TREE = TokenTree((10, 11, 12, 13, 12, 14), (-1, -1, 0, 0, 1, 2))
 
 
-def offer(slot, tree, committed=(), *, max_nodes=31, room=99, source=Source.REMOTE, hit_rate=0.5):
+def offer(index, tree, committed=(), *, max_nodes=31, room=99, source=Source.REMOTE, hit_rate=0.5):
     tokens = [0] * BASE + list(committed)
     request = Request(
-        slot, PagedSequence(tokens), SamplingMetadata(SamplingParams(), 0), len(tokens) + room, index=slot
+        index, PagedSequence(tokens), SamplingMetadata(SamplingParams(), 0), len(tokens) + room, index=index
     )
     return Candidates(request, source, BASE, tree, max_nodes, hit_rate)
 
 
 def on_device(*candidates, budget=99, **bounds):
-    """The source and the draft of each slot whose candidates hold."""
+    """The source and the draft of each request whose candidates hold."""
     length, max_length, recent = np.zeros(4, np.int32), np.zeros(4, np.int32), np.zeros((4, MAX_DEPTH), np.int32)
     for request, *_ in candidates:
         length[request.index], max_length[request.index] = len(request.sequence.tokens), request.max_len
@@ -47,12 +47,12 @@ def on_device(*candidates, budget=99, **bounds):
         np.asarray, SELECT(state, pack_proposal(Proposal(candidates, budget, **bounds), 8, CONFIG))
     )
     drafts = {}
-    for slot in np.flatnonzero(sources != NO_SOURCE):
-        draft = DraftNodes(*(tuple(field) for field in nodes[:, slot, : counts[slot]].tolist()))
+    for index in np.flatnonzero(sources != NO_SOURCE):
+        draft = DraftNodes(*(tuple(field) for field in nodes[:, index, : counts[index]].tolist()))
         tree = TokenTree(draft.tokens, draft.parents)
         assert draft.depths == tuple(map(len, tree.paths()))
         assert draft.masks == tuple(sum(1 << node for node in path) for path in tree.paths())
-        drafts[slot] = (sources[slot], tree)
+        drafts[index] = (sources[index], tree)
     return drafts
 
 
@@ -100,7 +100,7 @@ def test_chances_count_from_the_last_committed_token():
 
 
 def test_trees_without_chances_share_the_budget_evenly():
-    assert sizes(*(offer(slot, TokenTree.chain(range(9))) for slot in range(3)), budget=9) == [3, 3, 3]
+    assert sizes(*(offer(index, TokenTree.chain(range(9))) for index in range(3)), budget=9) == [3, 3, 3]
 
 
 @pytest.mark.parametrize("probs", [(math.nan, 0.5, 0.2), (0.1, 0.9, math.inf), (-1.0, 0.0, 7.0)])
@@ -114,7 +114,7 @@ def test_second_source_stands_in_only_where_the_first_has_rolled_back():
         assert on_device(offer(0, TREE, committed), lookup)[0][0] == source
 
 
-def random_offer(rng, slot):
+def random_offer(rng, index):
     """Its chances are powers of two, so that float32 and float64 rank them alike."""
     tokens, parents, probs = [], [], []
     for node in range(rng.choice([1, 5, 40, 256])):
@@ -126,14 +126,14 @@ def random_offer(rng, slot):
     tree = TokenTree(tuple(tokens), tuple(parents), tuple(probs) * rng.randint(0, 1))
     path = rng.choice([(), tree.paths()[0], rng.choice(tree.paths()[:40])])
     committed = [min(tokens[node], 49) for node in path] + [9] * (rng.random() < 0.1)
-    return offer(slot, tree, committed, max_nodes=rng.choice([1, 3, 31]), room=rng.choice([1, 3, 99, 99]))
+    return offer(index, tree, committed, max_nodes=rng.choice([1, 3, 31]), room=rng.choice([1, 3, 99, 99]))
 
 
 def test_device_and_simulator_choose_the_same_nodes():
     chosen = 0
     for seed in range(200):
         rng = random.Random(seed)
-        candidates = [random_offer(rng, slot) for slot in range(rng.randint(1, 4))]
+        candidates = [random_offer(rng, index) for index in range(rng.randint(1, 4))]
         bounds = dict(budget=rng.randint(0, 40), max_depth=rng.choice([2, 31, 31]), max_fan=rng.choice([1, 2, 31]))
         committed = {each.request: each.request.sequence.tokens for each in candidates}
         expected = selection.select_drafts(Proposal(candidates, **bounds), committed, CONFIG)

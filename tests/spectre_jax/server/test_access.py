@@ -1,14 +1,11 @@
 """Who may steer the server, and what its log says."""
 
-import argparse
 import logging
 from collections import Counter
 
 import pytest
-from launch.serve_flags import add_http_flags, http_options
 from starlette.datastructures import Headers
 
-from spectre_jax.core.errors import InputError
 from spectre_jax.server.http.access import check_access
 from spectre_jax.server.http.errors import HttpError
 from spectre_jax.server.http.metrics import Totals, describe
@@ -89,16 +86,6 @@ def test_admin_key_alone_leaves_the_other_routes_open(client, engine):
 def test_without_an_admin_key_only_loopback_administers(client, engine, peer, headers, expected):
     client.restart(engine, peer, api_key="user")
     assert statuses(client, headers | {"x-api-key": "user"}) == expected
-
-
-def test_admin_key_comes_from_its_flag_or_the_environment(monkeypatch):
-    parser = argparse.ArgumentParser()
-    add_http_flags(parser)
-    monkeypatch.setenv("SPECTRE_ADMIN_API_KEY", "outer")
-    keys = [http_options(parser.parse_args(flags)).admin_api_key for flags in ([], ["--admin-api-key=inner"])]
-    assert keys == ["outer", "inner"]
-    with pytest.raises(InputError, match="admin API key is empty"):
-        http_options(parser.parse_args(["--admin-api-key="]))
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ class Model:
     def grow(self, steps, width, depth=30, floor=0.0):
         for _ in range(steps):
             nodes = self.tree.choose(width, depth, floor)
-            assert [node.slot for node in nodes] == list(range(len(self.slots), len(self.slots) + len(nodes)))
+            assert [node.kv_offset for node in nodes] == list(range(len(self.slots), len(self.slots) + len(nodes)))
             self.slots += [node.token for node in nodes]
             seen = [tuple(token for slot, token in enumerate(self.slots) if node.mask >> slot & 1) for node in nodes]
             assert [len(path) - 1 for path in seen] == [node.depth for node in nodes]
@@ -44,7 +44,7 @@ class Model:
 
     def commit(self, tokens):
         advance = self.tree.advance(list(tokens))
-        kept = [self.slots[slot] for slot in advance.slots]
+        kept = [self.slots[slot] for slot in advance.kv_offsets]
         assert tuple(kept[: advance.computed]) == (self.context[-1], *tokens)[: advance.computed]
         self.context, self.slots = self.context + tokens, kept[advance.computed :]
 
