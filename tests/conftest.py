@@ -23,21 +23,23 @@ from tests.support.gpu import use_gpu
 # These start first, slowest first, so that the workers end together.
 SLOWEST_FILES = [
     "test_real_models.py",
+    "test_commands.py",
     "test_hosts.py",
     "test_heads.py",
-    "test_shared_drafter.py",
-    "test_speculation.py",
-    "test_modes.py",
-    "test_families.py",
-    "test_trees.py",
-    "test_drafter_faults.py",
     "test_benchmarks.py",
-    "test_tensor_parallelism.py",
-    "test_bench.py",
     "test_tree_attention.py",
+    "test_overflow.py",
     "test_serve_processes.py",
+    "test_fused_kernels.py",
+    "test_speculation.py",
+    "test_shared_drafter.py",
+    "test_drafter_faults.py",
+    "test_bench.py",
+    "test_modes.py",
+    "test_trees.py",
+    "test_tensor_parallelism.py",
+    "test_record.py",
     "test_protocol.py",
-    "test_quantized.py",
 ]
 
 

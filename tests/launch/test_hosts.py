@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 
 LONG = {"input_ids": prompt(5), "sampling_params": {"max_new_tokens": 250, "ignore_eos": True}}
 # Every host compiles every program, so these keep to two buckets, or three with drafts.
-FEW_BUCKETS = ["--max-running-requests=2", "--chunked-prefill-size=4"]
+FEW_BUCKETS = ["--max-running-requests=2", "--chunked-prefill-size=4", "--max-total-tokens=2048"]
 # A leader with this prelude gives up on a silent follower after five seconds, not thirty.
 QUICK_PINGS = """
 from spectre_jax.transport import wire
@@ -128,8 +128,8 @@ def test_neither_host_compiles_at_a_second_start(target_model):
         with two_hosts(target_model, JAX_LOG_COMPILES="1") as hosts:
             assert greedy(hosts[0], prompt(37))["output_ids"] == reference_greedy(target_model, prompt(37), 12)
             compiled = [set(re.findall(r"Compiling jit\((.*?)\) with", host.log)) for host in hosts]
-        fills_state = {"broadcast_in_dim", "convert_element_type"}
-        return [names - fills_state for names in compiled] == [{"no_drafts"}] * 2  # That one is made at every start.
+        assert all("broadcast_in_dim" in names for names in compiled)  # It fills the KV pool at every start.
+        return all(names <= {"broadcast_in_dim", "convert_element_type"} for names in compiled)
 
     assert compiles_nothing() or compiles_nothing()  # An earlier test has usually made the first start.
 

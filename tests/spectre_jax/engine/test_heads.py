@@ -136,6 +136,7 @@ def test_head_that_borrows_from_the_target_drafts_on_after_a_weight_update(targe
     assert stats.accepted_by[Source.LOCAL] > 10
 
 
+@pytest.mark.parametrize("head", ["DSPARK", "EAGLE3"], indirect=True)  # DSpark is DFlash with more.
 def test_head_and_remote_drafter_together_give_plain_tokens_on_8_devices(deep_model, head, remote, expected):
     with deploy_head(deep_model, head, remote, tp_size=8, speculative_num_draft_tokens=4) as target:
         with drafting(target, draft_tokens=4) as stats:
