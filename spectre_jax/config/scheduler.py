@@ -86,7 +86,7 @@ class SchedulerConfig:
         return self.scored_rows if self.has_trees else _COPIED_PAGES * self.page_size
 
     def kept_nodes(self, nodes: int) -> int:
-        """Returns the size to which a pass pads its hidden states for prompt logprobs. Two sizes need two programs."""
+        """Returns the size to which a pass pads its hidden states for prompt logprobs. There are only two sizes."""
         return self.scored_rows if nodes <= self.scored_rows else self.step_nodes
 
     @property

@@ -35,7 +35,7 @@ from spectre_jax.weights.staging import stage_weights
 logger = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 5
-_MESSAGES_IN_A_STEP = 2  # with a grammar, whose masks come in the second. Any other step is one.
+_UNFINISHED_MESSAGES = 2  # Most steps are one message, and a step with a grammar is two.
 
 
 def open_to_followers(checkpoint: Checkpoint, options: EngineOptions, token: str | None) -> FollowerLinks:
@@ -93,8 +93,8 @@ def follow(
             unfinished = collections.deque[list[Any]]()
             for calls in leader.calls(functools.partial(_stage_weights, leader, worker, checkpoint, options)):
                 unfinished.append(worker.run(calls))
-                # A device's error shows only to one who waits. Waiting a whole step behind keeps the device fed.
-                if len(unfinished) > _MESSAGES_IN_A_STEP:
+                # A device's error shows only to one who waits. Waiting two messages behind keeps the device fed.
+                if len(unfinished) > _UNFINISHED_MESSAGES:
                     jax.block_until_ready(unfinished.popleft())
     except Exception as error:
         if not isinstance(error, SpectreError):

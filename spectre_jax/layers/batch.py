@@ -35,7 +35,7 @@ def forward_batch(
 ) -> ForwardBatch:
     """Lays out `tokens [T]`, of which sequence i has the next `counts[i]`. The rest are padding.
 
-    A token's KV goes to `kv_positions [T]` in its sequence's pages, if it `stores` any. By default that is its
+    Where `stores` is true, a token's KV goes to `kv_positions [T]` in its sequence's pages. By default that is its
     position too, and it sees all that comes before. Tree nodes give their own `positions`, `prefix` and `ancestors`.
     """
     xp = _module_of(counts)

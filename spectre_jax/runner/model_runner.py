@@ -21,7 +21,7 @@ from spectre_jax.core.batch import (
     TopTokens,
 )
 from spectre_jax.core.params import MAX_LISTED_LOGPROBS
-from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
+from spectre_jax.core.request import PagedSequence, SamplingMetadata
 from spectre_jax.runner.programs import inputs, local, passes, remote, requests, sampling, selection
 from spectre_jax.runner.results import PendingStep, grammar_masks, read_output
 from spectre_jax.runner.worker import SWAP_WEIGHTS, ModelWorker
@@ -45,7 +45,10 @@ class ModelRunner:
         self._listed = np.zeros((config.max_running, MAX_LISTED_LOGPROBS), np.int32)  # by request index
 
     def dispatch(self, batch: Batch) -> PendingStep:
-        """Queues a step without waiting. If it `awaits_masks`, `sample` must be the next to queue anything."""
+        """Queues a step, and waits only if its local draft is to be timed.
+
+        If the step `awaits_masks`, `sample` must be the next to queue anything.
+        """
         config, proposal = self.scheduler_config, batch.proposal
         calls = [*self._start_requests(batch), *self._copy(batch.copies.before)]
         if proposal.candidates:
@@ -61,8 +64,11 @@ class ModelRunner:
         size = config.bucket(batch.num_nodes)
         calls += [inputs.prepare.call(size, inputs.pack_step(batch, size, config)), *self._forward(size)]
         if batch.sampled:
-            calls.append(passes.logits.call(config.coarse_bucket(batch.num_rows)))
-            step.awaits_masks = any(batch.sampled[index].sampling.grammar for index in step.special)
+            rows, special = config.coarse_bucket(batch.num_rows), [batch.sampled[i].sampling for i in step.special]
+            calls.append(passes.logits.call(rows))
+            if any(each.penalized for each in special):
+                calls.append(sampling.penalize.call(rows))
+            step.awaits_masks = any(each.grammar for each in special)
         if not step.awaits_masks:
             calls += self._finish(step)
         results = self._run(calls)
@@ -112,7 +118,7 @@ class ModelRunner:
         return [program.call(size) for program in self._programs.commits]
 
     def _finish(self, step: PendingStep) -> Iterator[Call]:
-        """Yields all that follows a step's logits."""
+        """Yields all that follows a step's logits and penalties."""
         config, batch, proposal = self.scheduler_config, step.batch, step.batch.proposal
         size = config.coarse_bucket(batch.num_rows)
         if batch.sampled:
@@ -131,10 +137,8 @@ class ModelRunner:
         yield from self._copy(batch.copies.after)
 
     def _sample(self, step: PendingStep, size: int) -> Iterator[Call]:
-        special: dict[int, Request] = {index: step.batch.sampled[index] for index in step.special}
-        if any(request.sampling.penalized for request in special.values()):
-            yield sampling.penalize.call(size)
         if step.awaits_masks:
+            special = {index: step.batch.sampled[index] for index in step.special}
             vocab_size = self.scheduler_config.vocab_size
             masks, step.errors = grammar_masks(special, step.rows, vocab_size)
             yield from (sampling.mask.call(size, buffer) for buffer in mask_chunks(masks, size, vocab_size))

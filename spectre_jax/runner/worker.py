@@ -67,7 +67,7 @@ class ModelWorker:
         jax.block_until_ready(list(self.registers.values()))
 
     def _upload(self, program: Program, call: Call) -> None:
-        """A buffer that is read once goes to the devices with the call that reads it, which is quicker."""
+        """A buffer that isn't persistent stays on the host, and goes with each call that reads it."""
         (register,) = registers_of(program.writes)
         like = register.spec(self.programs.context, call.bucket)
         table = call.buffer.reshape(like.shape)

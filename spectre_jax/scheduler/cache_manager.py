@@ -17,7 +17,7 @@ class CacheManager:
     def __init__(self, config: SchedulerConfig) -> None:
         lookahead = config.local.hash_lookahead if config.local else 0
         self.pool = PagePool(config.num_pages, config.page_size, lookahead)
-        # It frees so many of the pages that something less urgent holds, or else none, and says which it did.
+        # It frees that many of the pages that are held for remote targets, or none, and returns whether it did.
         self.reclaim: Callable[[int], bool] = lambda _: False
         self._page_size = config.page_size
         self._free_indices = list(reversed(range(config.max_running)))

@@ -34,8 +34,9 @@ _CAUSES = {
 _CLOSED = "it closed the connection, as it does if only one side has TLS"
 
 
-# gRPC logs a traceback for each message that it can't parse, with which a broken drafter could fill our log.
-logging.getLogger("grpc._common").addFilter(lambda record: "deserializing" not in record.getMessage())
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    """Filters out gRPC's traceback for a drafter's message that it can't parse, since those could fill the log."""
+    return "DrafterMessage" not in str(record.exc_info and record.exc_info[1])
 
 
 class GrpcLink:
@@ -45,6 +46,7 @@ class GrpcLink:
         self, address: str, fingerprint: str, *, token: str | None = None, tls: grpc.ChannelCredentials | None = None
     ) -> None:
         """Raises InputError if the drafter refuses this target. An unreachable one is retried in the background."""
+        logging.getLogger("grpc._common").addFilter(_is_not_ours)
         self.connection: int | None = None
         self.context_length = 0
         self.address = address

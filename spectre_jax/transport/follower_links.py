@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 JOIN_SECONDS = 600
 HANDSHAKE_SECONDS = 20.0  # A stream that stays silent must not keep a thread from a real host.
 _SPARE_THREADS = 32  # for turning strangers away
+_MESSAGE_BYTES = 16 << 20  # Thousands of grammar masks in one step could pass a channel's limit.
 
 
 class FollowerLinks(hosts_pb2_grpc.LeaderServicer):
@@ -82,8 +83,15 @@ class FollowerLinks(hosts_pb2_grpc.LeaderServicer):
         self._broadcast(pb.LeaderMessage(drop_weights=True))
 
     def announce(self, calls: Sequence[Call]) -> None:
-        """Sends a step's device calls to every follower, in one message."""
-        encoded = [pb.Call(program=call.program, bucket=call.bucket, buffer=call.buffer.tobytes()) for call in calls]
+        """Sends a step's device calls to every follower, in one message unless their buffers are very large."""
+        encoded: list[pb.Call] = []
+        size = 0
+        for call in calls:
+            if encoded and size + call.buffer.nbytes > _MESSAGE_BYTES:
+                self._broadcast(pb.LeaderMessage(calls=pb.Calls(calls=encoded)))
+                encoded, size = [], 0
+            encoded.append(pb.Call(program=call.program, bucket=call.bucket, buffer=call.buffer.tobytes()))
+            size += call.buffer.nbytes
         self._broadcast(pb.LeaderMessage(calls=pb.Calls(calls=encoded)))
 
     def on_failure(self, callback: Callable[[SpectreError], None]) -> None:

@@ -64,8 +64,8 @@ def test_no_weight_kv_or_logit_crosses_between_devices(compiled):
         gathered = [max(each.sizes) for each in instructions if each.op in ("all-gather", "all-gather-start")]
         # For each row, a logit and an id of each of the 8 shards' candidates.
         # Logprobs gather the 20 likeliest of each shard in the same way.
-        expected = {"sample": {512 * 2 * 8 * CANDIDATES}, "logprobs": {512 * 8 * MAX_TOP_LOGPROBS}}
-        assert gathered == [*expected.get(name, ())] * (2 if name == "logprobs" else 1), name
+        expected = {"sample": [512 * 2 * 8 * CANDIDATES], "logprobs": [512 * 8 * MAX_TOP_LOGPROBS]}
+        assert gathered == expected.get(name, []), name
     assert compiled.config["vocab_size"] > 64 * (2 * 8 * CANDIDATES)
     reduced = [each.sizes for each in compiled.programs["sample"] if each.op.startswith("all-reduce")]
     assert max(max(each) for each in reduced) == 512  # a number for each row

@@ -127,7 +127,9 @@ def test_neither_host_compiles_at_a_second_start(target_model):
     def compiles_nothing():
         with two_hosts(target_model, JAX_LOG_COMPILES="1") as hosts:
             assert greedy(hosts[0], prompt(37))["output_ids"] == reference_greedy(target_model, prompt(37), 12)
-            compiled = [set(re.findall(r"Compiling jit\((.*?)\) with", host.log)) for host in hosts]
+            logs = [host.log for host in hosts]
+        compiled = [set(re.findall(r"Compiling jit\((.*?)\) with", log)) for log in logs]
+        assert not any("Persistent compilation cache" in log for log in logs)  # JAX's own isn't private.
         assert all("broadcast_in_dim" in names for names in compiled)  # It fills the KV pool at every start.
         return all(names <= {"broadcast_in_dim", "convert_element_type"} for names in compiled)
 

@@ -156,7 +156,7 @@ def pass_programs(context: Context, states: list[Register | None]) -> Iterator[P
 
 
 def _runs(context: Context) -> list[range]:
-    """A length that leaves no shorter run at the end is worth up to half as much again."""
+    """Prefers a length that divides the layers evenly, if it is at most 1.5 times the shortest allowed."""
     layers = context.model.config.num_layers
     shortest = -(-layers // (_MOST_RUNS_ON_CPU if context.runtime.platform == "cpu" else _MOST_RUNS))
     length = next((length for length in range(shortest, shortest * 3 // 2 + 1) if not layers % length), shortest)

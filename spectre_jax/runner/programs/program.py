@@ -77,7 +77,7 @@ class Program:
     sizes_pool: bool = False  # whether its temporaries may be a step's largest, so that the KV pool must leave room
     cpu_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for the compiler
     executable: str | None = None  # the earlier program whose compiled code it runs, on other registers
-    repeats: bool = False  # whether warm-up may skip it, as one that only runs such code again
+    repeats: bool = False  # whether it only reruns that code, so that warm-up may skip it
 
     def call(self, bucket: int, buffer: np.ndarray = _NO_BUFFER) -> Call:
         return Call(self.name, bucket, buffer)

@@ -66,10 +66,11 @@ class ProgramSet:
         return {each: each.spec(self.context, 0) for each in self.registers if each.persistent}
 
     def warm_up_calls(self) -> Iterator[Call]:
-        """Yields an idle call for each bucket of each program, and then once more for the largest.
+        """Yields idle calls that run all the compiled code, in two rounds.
 
-        A program runs while the last step's logits and features are still held. So sizes ascend, and the second round
-        meets the largest of those. A pass that has features is whole then, since each of its runs holds memory.
+        A program runs while the last step's logits and features are still held. So sizes ascend in the first round,
+        and the second repeats the largest step, up to its logits, beside the largest of those. For a drafter that
+        reads features it runs every layer, since their outputs add up.
         """
         config, programs = self.config, list(self.by_name.values())
         calls = [(size, each) for each in programs if not each.repeats for size in each.buckets(config)]

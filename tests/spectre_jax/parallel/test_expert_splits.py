@@ -34,7 +34,8 @@ def fp8(tmp_path_factory):
     [(8, 2, "xla"), slow(8, 1, "xla"), slow(8, 8, "xla"), slow(8, 2, "pallas"), slow(8, 2, "triton")],
 )
 def test_every_split_gives_the_logits_of_transformers(model, tp_size, ep_size, backend):
-    actual = forward.logits(model, prompt(40), tp_size=tp_size, ep_size=ep_size, moe_runner_backend=backend)
+    backends = dict(moe_runner_backend=backend, attention_backend=backend)
+    actual = forward.logits(model, prompt(40), tp_size=tp_size, ep_size=ep_size, **backends)
     np.testing.assert_allclose(actual, reference_logits(model, prompt(40)), atol=5e-4)
 
 

@@ -36,15 +36,15 @@ def test_each_prompt_of_a_list_may_have_its_own_salt(real):
 
 
 @pytest.mark.parametrize("route", BODIES)
-@pytest.mark.parametrize("salt", [5, "x" * 1025], ids=["5", "long"])
-def test_bad_salt_is_refused(client, route, salt):
+@pytest.mark.parametrize(("salt", "message"), [(5, "cache_salt"), ("x" * 1025, "limit is 1024")], ids=["5", "long"])
+def test_bad_salt_is_refused(client, route, salt, message):
     response = client.http.post(route, json=BODIES[route] | {"cache_salt": salt})
     assert response.status_code == 400
-    assert "cache_salt" in response.json()["error"]["message"]
+    assert message in response.json()["error"]["message"]
 
 
 def test_python_takes_any_string_and_nothing_else(real_engine):
     jobs = [(prompt(40), SamplingParams(max_new_tokens=1, cache_salt=salt)) for salt in ("\ud800", "\ud801", "\ud800")]
     assert [complete(real_engine, [job])[0].cached_tokens for job in jobs] == [0, 0, 32]
-    with pytest.raises(InputError, match="cache_salt"):
+    with pytest.raises(InputError, match="cache_salt must be a string, not bytes"):
         SamplingParams(cache_salt=b"a")

@@ -165,4 +165,4 @@ def test_only_sglangs_route_defaults_to_scaled_logprobs(client, engine):
     modes = [request.sampling.params.logprobs_mode for request in requests]
     assert modes == ["scaled", "raw", "raw", "raw", "scaled", "scaled"]
     wrong = client.http.post("/generate", json={"text": "a", "sampling_params": {"logprobs_mode": "cooked"}})
-    assert "logprobs_mode" in wrong.json()["error"]["message"]
+    assert "logprobs_mode must be one of" in wrong.json()["error"]["message"]

@@ -14,7 +14,7 @@ import pytest
 from spectre_jax.core.errors import InputError
 from spectre_jax.server.api.sglang import Generate
 from spectre_jax.server.options import HttpOptions
-from tests.support.engines import eventually, prompt
+from tests.support.engines import assert_every_page_free, eventually, prompt
 from tests.support.http import events
 
 BODY = {"input_ids": prompt(7), "sampling_params": {"max_new_tokens": 12, "ignore_eos": True}}
@@ -119,6 +119,17 @@ def test_stream_that_nobody_reads_is_aborted(client, engine, huge_events):
         assert b"[DONE]" not in answer.read()
     assert client.metric("num_requests_total", finish_reason="abort") == 1
     assert not client.service.calls
+
+
+def test_stream_that_nobody_reads_leaves_no_page_in_a_real_engine(client, real_engine, gate):
+    client.restart(real_engine, client_timeout=0.05)
+    body = BODY | {"stream": True, "sampling_params": {"max_new_tokens": 200, "ignore_eos": True}}
+    huge = mock.patch.object(Generate, "events", lambda *_: ({"text": "a" * 2**20} for _ in range(64)))
+    with huge, client.upload(body):
+        gate.allow(3)
+        eventually(lambda: client.metric("num_requests_total", finish_reason="abort") == 1)
+    gate.allow()
+    assert_every_page_free(real_engine)
 
 
 def test_abort_of_an_unread_stream_reaches_the_engine_at_once(client, engine, huge_events):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import ctypes
+import itertools
 import queue
 import socket
 import threading
@@ -50,6 +51,17 @@ def test_every_follower_gets_the_calls_of_each_step_together_and_a_stray_host_is
     for leader in joining:
         received = leader.result().calls()
         assert [[(call.program, call.bucket, call.buffer.tolist()) for call in step] for step in received] == steps
+    assert failures.empty()
+
+
+def test_step_that_is_larger_than_grpc_allows_a_message_arrives_whole_and_in_order(job):
+    followers, join, failures = job
+    joining = [join(1), join(2)]
+    followers.wait_until_joined()
+    followers.announce([Call("mask", bucket, np.full(1 << 20, bucket, np.int32)) for bucket in range(17)])  # 68 MiB
+    for leader in joining:
+        calls = itertools.islice(itertools.chain.from_iterable(leader.result().calls()), 17)
+        assert [(call.bucket, call.buffer[-1]) for call in calls] == [(bucket, bucket) for bucket in range(17)]
     assert failures.empty()
 
 
