@@ -36,7 +36,10 @@ class PagedSequence:
 def common_prefix(left: list[int], right: list[int], known: int = 0) -> int:
     """Returns how many leading tokens two lists share, given that they share the first `known`."""
     end = min(len(left), len(right))
-    return next((index for index in range(known, end) if left[index] != right[index]), end)
+    for index in range(known, end):
+        if left[index] != right[index]:
+            return index
+    return end
 
 
 @dataclasses.dataclass(frozen=True)

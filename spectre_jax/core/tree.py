@@ -99,8 +99,8 @@ class TokenTree:
 
     def behind(self, tokens: Sequence[int]) -> "TokenTree":
         """Returns a chain of `tokens` followed by this tree. It has no probabilities, since the chain has none."""
-        parents = (*_CHAIN[: len(tokens)], *(parent + len(tokens) for parent in self.parents))
-        return TokenTree((*tokens, *self.tokens), parents)
+        shift = len(tokens)
+        return TokenTree((*tokens, *self.tokens), (*_CHAIN[:shift], *[parent + shift for parent in self.parents]))
 
 
 NO_DRAFT = TokenTree()

@@ -22,14 +22,15 @@ class Layout:
     shapes: dict[str, tuple[int, ...]]
 
     @functools.cached_property
-    def _spans(self) -> list[slice]:
+    def _parts(self) -> list[tuple[str, slice, tuple[int, ...]]]:
         sizes = [math.prod(shape) for shape in self.shapes.values()]
         starts = itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
-        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+        spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+        return list(zip(self.shapes, spans, self.shapes.values(), strict=True))
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
-        return self._spans[-1].stop
+        return max(span.stop for _, span, _ in self._parts)
 
     def allocate(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Returns a buffer of zeros, and views of its parts."""
@@ -37,8 +38,7 @@ class Layout:
         return buffer, self.split(buffer)
 
     def split(self, buffer: Any) -> dict[str, Any]:
-        spans = zip(self.shapes.items(), self._spans, strict=True)
-        return {name: buffer[span].reshape(shape) for (name, shape), span in spans}
+        return {name: buffer[span].reshape(shape) for name, span, shape in self._parts}
 
     def join(self, parts: Sequence[Any]) -> Any:
         """Undoes `split`, on the host or on the device. A part that is too small is padded with zeros."""

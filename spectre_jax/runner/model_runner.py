@@ -50,11 +50,14 @@ class ModelRunner:
         If the step `awaits_masks`, `sample` must be the next to queue anything.
         """
         config, proposal = self.scheduler_config, batch.proposal
-        calls = [*self._start_requests(batch), *self._copy(batch.copies.before)]
+        calls = list(self._start_requests(batch)) if batch.admitted or batch.new_pages else []
+        if batch.copies.before:
+            calls += self._copy(batch.copies.before)
         if proposal.candidates:
             trees = config.candidate_bucket(len(proposal.candidates))
             calls.append(selection.select.call(trees, selection.pack_proposal(proposal, trees, config)))
-        step = PendingStep(batch, [index for index, request in enumerate(batch.sampled) if request.sampling.special])
+        step = PendingStep(batch, config.coarse_bucket(batch.num_rows))
+        step.special = [index for index, request in enumerate(batch.sampled) if request.sampling.special]
         if proposal.local and proposal.local.timed:
             self._run(calls)
             step.local_seconds, calls = self._time_local_draft(batch), []
@@ -64,10 +67,11 @@ class ModelRunner:
         size = config.bucket(batch.num_nodes)
         calls += [inputs.prepare.call(size, inputs.pack_step(batch, size, config)), *self._forward(size)]
         if batch.sampled:
-            rows, special = config.coarse_bucket(batch.num_rows), [batch.sampled[i].sampling for i in step.special]
-            calls.append(passes.logits.call(rows))
+            calls.append(passes.logits.call(step.row_bucket))
+        if step.special:
+            special = [batch.sampled[index].sampling for index in step.special]
             if any(each.penalized for each in special):
-                calls.append(sampling.penalize.call(rows))
+                calls.append(sampling.penalize.call(step.row_bucket))
             step.awaits_masks = any(each.grammar for each in special)
         if not step.awaits_masks:
             calls += self._finish(step)
@@ -120,21 +124,21 @@ class ModelRunner:
     def _finish(self, step: PendingStep) -> Iterator[Call]:
         """Yields all that follows a step's logits and penalties."""
         config, batch, proposal = self.scheduler_config, step.batch, step.batch.proposal
-        size = config.coarse_bucket(batch.num_rows)
         if batch.sampled:
-            yield from self._sample(step, size)
+            yield from self._sample(step, step.row_bucket)
         if batch.scored:  # It replaces the step's logits, so it comes after all that reads those.
             yield from self._score_prompts(batch)
         # An accepted chain lies where plain decoding would have put it already.
         if proposal.max_fan > 1 and (proposal.local or not all(each.tree.is_chain for each in proposal.candidates)):
-            yield from self._commit(size) if batch.sampled else ()
+            yield from self._commit(step.row_bucket) if batch.sampled else ()
         # The drafter comes last, so that the step's tokens don't wait for it.
         if config.extends_every_step:
             yield local.local_extend.call(config.bucket(batch.num_nodes), local.pack_next_token(batch.prefills))
         elif config.catches_up and (chunks := [chunk for chunk in batch.prefills if chunk.end > chunk.start]):
             size = config.coarse_bucket(sum(chunk.end - chunk.start for chunk in chunks))
             yield local.local_catch_up.call(size, local.pack_chunks(chunks, size, config))
-        yield from self._copy(batch.copies.after)
+        if batch.copies.after:
+            yield from self._copy(batch.copies.after)
 
     def _sample(self, step: PendingStep, size: int) -> Iterator[Call]:
         if step.awaits_masks:
@@ -143,7 +147,7 @@ class ModelRunner:
             masks, step.errors = grammar_masks(special, step.rows, vocab_size)
             yield from (sampling.mask.call(size, buffer) for buffer in mask_chunks(masks, size, vocab_size))
         yield sampling.sample.call(size)
-        for needs_raw_logits in step.logprob_kinds:
+        for needs_raw_logits in step.logprob_kinds if step.special else ():
             if needs_raw_logits:
                 yield passes.logits.call(size)
             yield sampling.logprobs.call(size)

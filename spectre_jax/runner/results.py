@@ -24,7 +24,8 @@ class PendingStep:
     """A step that the device has been given. Its arrays are the device's, and may not be ready."""
 
     batch: Batch
-    special: list[int]  # the sampled requests with penalties, a grammar or logprobs
+    row_bucket: int  # the count that its logit rows are padded to
+    special: list[int] = dataclasses.field(default_factory=list)  # sampled, with penalties, a grammar or logprobs
     rows: Any = None
     result: Any = None  # of `sample`; before that, and for a step that samples nothing, of the pass
     awaits_masks: bool = False
@@ -53,8 +54,8 @@ def read_output(step: PendingStep) -> RunnerOutput:
     chosen, *fields = result[:, : np.count_nonzero(result[1] != PADDING)]
     rows, accepted = LogitRows(*fields), chosen >= 0
     tokens = chosen[accepted].tolist()
-    ends = np.bincount(rows.sequence[accepted], minlength=len(sampled)).cumsum().tolist()
-    spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
+    ends = list(itertools.accumulate(np.bincount(rows.sequence[accepted], minlength=len(sampled)).tolist()))
+    spans = list(map(slice, [0, *ends], ends))
     in_draft = rows.rank != ROOT
     sources = np.full(len(sampled), NO_SOURCE)
     sources[rows.sequence] = rows.source

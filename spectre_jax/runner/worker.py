@@ -32,13 +32,15 @@ class ModelWorker:
             register: self._allocate(spec, register.fill) for register, spec in programs.state_specs().items()
         }
         jax.block_until_ready(list(self.registers.values()))
-        cleared = (each for program in programs.by_name.values() for each in registers_of(program.clears))
-        self._initial = {register: self.registers.get(register) for register in cleared}
+        self._initial: dict[Program, dict[Register | None, Any]] = {
+            program: {each: self.registers.get(each) for each in registers_of(program.clears)}
+            for program in programs.by_name.values()
+        }
         self._load_weights()
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         """Queues programs without waiting. Returns, for each, the array that the host may read or wait for, or None."""
-        return [self.call(call) for call in calls]
+        return list(map(self.call, calls))
 
     def call(self, call: Call) -> Any:
         if call.program == SWAP_WEIGHTS.program:
@@ -46,13 +48,13 @@ class ModelWorker:
         program, registers = self.programs.by_name[call.program], self.registers
         if program.function is None:
             return self._upload(program, call)
-        args = [
-            [registers[one] for one in each] if isinstance(each, list) else registers[each] for each in program.reads
-        ]
+        args = []
+        for operand in program.reads:
+            args.append([*map(registers.__getitem__, operand)] if isinstance(operand, list) else registers[operand])
         if program.idle:
             args.append(call.buffer)
-        for register in registers_of(program.clears) if program.clears else ():
-            registers[register] = self._initial[register]
+        if program.clears:
+            registers.update(self._initial[program])
         results = self.executables[program.executable or program.name, call.bucket](*args)
         for operand, value in zip(program.writes, results, strict=True):
             if isinstance(operand, list):

@@ -126,11 +126,13 @@ class Scheduler:
             else:
                 output = request.commit(tokens)
                 output.drafted = result.drafted[index]
-                accepted = tokens if index in result.not_finite else tokens[:-1]  # A failed row gives no bonus token.
-                output.accepted = min(len(accepted), len(output.tokens))
+                if output.drafted:  # A failed row gives no bonus token.
+                    accepted = tokens if index in result.not_finite else tokens[:-1]
+                    output.accepted = min(len(accepted), len(output.tokens))
                 if index in result.logprobs:
                     output.logprobs = result.logprobs[index][: len(output.tokens)]
-                output.prompt_logprobs = result.prompt_logprobs.get(request, ())
+                if request in result.prompt_logprobs:
+                    output.prompt_logprobs = result.prompt_logprobs[request]
                 sequence = request.sequence
                 sequence.computed = len(sequence.tokens) - 1
                 if sequence.computed // page_size > len(sequence.digests):

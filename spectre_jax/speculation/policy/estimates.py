@@ -22,7 +22,7 @@ class Timings:
 
     def __init__(self, bucket: Callable[[int], int] = lambda _: 0) -> None:
         self._bucket = bucket
-        self._samples: dict[int, collections.deque[float]] = {}
+        self._samples = collections.defaultdict[int, collections.deque[float]](lambda: collections.deque(maxlen=_KEPT))
         self._medians: dict[int, float] = {}
         self._unaged: dict[int, float] = {}  # each bucket's seed, or its median when it was last measured
         self._seeds: dict[int, float] = {}
@@ -40,7 +40,7 @@ class Timings:
 
     def record(self, seconds: float, size: int = 1) -> None:
         bucket = self._bucket(size)
-        samples = self._samples.setdefault(bucket, collections.deque(maxlen=_KEPT))
+        samples = self._samples[bucket]
         samples.append(seconds)
         self._medians[bucket] = self._unaged[bucket] = statistics.median_low(samples)
         if len(samples) == _KEPT:
