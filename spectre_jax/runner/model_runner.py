@@ -223,18 +223,21 @@ class ModelRunner:
 
     def draft(self, jobs: list[tuple[PagedSequence, SamplingMetadata, int]]) -> list[list[int]]:
         """Continues each sequence, which has one uncomputed token, by a chain of its number of steps, at least one."""
-        config, rows = self.scheduler_config, self.scheduler_config.coarse_bucket(len(jobs))
+        config, programs = self.scheduler_config, self._programs
+        rows = config.coarse_bucket(len(jobs))
         longest_first = sorted(jobs, key=lambda job: -job[2])  # A ragged batch has its padding at the end.
         roots = [Expansion(each, own, 1.0, [DraftNode(each.tokens[-1], 0, 0, 1)]) for each, own, _ in longest_first]
         calls = [remote.set_inputs.call(rows, remote.pack_expansions(roots, rows, config))]
-        from_roots = remote.pack_sampling(roots, rows)
-        for depth in range(longest_first[0][2]):
-            buffer = remote.pack_chain_step(from_roots, depth, sum(steps > depth + 1 for *_, steps in jobs), rows)
-            calls += [*self._forward(rows), passes.logits.call(rows), remote.extend_chains.call(rows, buffer)]
-        by_depth = self._run(calls)[remote.extend_chains.name]
-        for tokens in by_depth:
-            tokens.copy_to_host_async()
-        chains = dict(zip((root.sequence for root in roots), np.transpose(by_depth).tolist(), strict=False))
+        lengths, whole, extend = [job[2] for job in longest_first], programs.draft_chains, programs.extend_chains
+        if rows in whole.buckets(config):
+            calls.append(whole.call(rows, remote.pack_sampling(roots, rows, lengths)))
+            by_depth = self._run(calls)[whole.name][0]
+        else:
+            for depth in range(lengths[0]):
+                calls += [*self._forward(rows), passes.logits.call(rows)]
+                calls.append(extend.call(rows, remote.pack_sampling(roots, rows, lengths, depth)))
+            by_depth = self._run(calls)[extend.name]
+        chains = dict(zip((root.sequence for root in roots), np.asarray(by_depth).T.tolist(), strict=False))
         return [chains[sequence][:steps] for sequence, _, steps in jobs]
 
     def move(self, moves: list[Move]) -> None:

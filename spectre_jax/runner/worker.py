@@ -1,5 +1,6 @@
 """The device's end of a step. Every host has a worker, and all make the same calls in the same order."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ class ModelWorker:
             program: {each: self.registers.get(each) for each in registers_of(program.clears)}
             for program in programs.by_name.values()
         }
+        self._spec = functools.cache(lambda register, bucket: register.spec(programs.context, bucket))
         self._load_weights()
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
@@ -71,7 +73,7 @@ class ModelWorker:
     def _upload(self, program: Program, call: Call) -> None:
         """A buffer that isn't persistent stays on the host, and goes with each call that reads it."""
         (register,) = registers_of(program.writes)
-        like = register.spec(self.programs.context, call.bucket)
+        like = self._spec(register, call.bucket)
         table = call.buffer.reshape(like.shape)
         if register.persistent:
             self.registers[register] = jax.make_array_from_callback(like.shape, like.sharding, lambda _: table)

@@ -60,14 +60,17 @@ _TYPE_CODES = "II" + "".join("f" if isinstance(getattr(_GREEDY_PARAMS, name), fl
 _options_of = operator.attrgetter(*_OPTIONS)
 
 
-def pack_settings(params: SamplingParams, seed: int) -> np.ndarray:
-    """Returns one row of `Settings`, with each field as the int32 that has its bits."""
-    if not params.temperature:  # Leaving out a greedy row's filters spares the whole batch their cost.
-        params, seed = _GREEDY_PARAMS, 0
+def _settings_row(params: SamplingParams, seed: int) -> np.ndarray:
     return np.frombuffer(struct.pack(_TYPE_CODES, seed >> 32, seed & 0xFFFFFFFF, *_options_of(params)), np.int32)
 
 
-GREEDY = pack_settings(_GREEDY_PARAMS, 0)
+GREEDY = _settings_row(_GREEDY_PARAMS, 0)
+
+
+def pack_settings(params: SamplingParams, seed: int) -> np.ndarray:
+    """Returns one row of `Settings`, with each field as the int32 that has its bits."""
+    # Leaving out a greedy row's filters spares the whole batch their cost.
+    return _settings_row(params, seed) if params.temperature else GREEDY
 
 
 def unpack_settings(packed: Array) -> Settings:

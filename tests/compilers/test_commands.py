@@ -90,7 +90,7 @@ def test_programs_that_draft_for_other_targets_compile_too(kind):
     kernels = {field: job.candidates[0] for field, job in autotune_jobs(config, options, runtime).items()}
     model = Decoder(config, dataclasses.replace(runtime, **kernels))
     lowerings = ProgramSet(model, choose_scheduler_config(model, options, 16e9, drafts=True)).lowerings
-    for name in ("extend_chains", "top_tokens"):
+    for name in ("draft_chains", "top_tokens"):
         lower = lowerings[min(key for key in lowerings if key[0] == name)]
         gathered = [each for each in hlo.instructions(lower().compile().as_text()) if "all-gather" in each.op]
         assert all(max(each.sizes) < config.vocab_size for each in gathered), name

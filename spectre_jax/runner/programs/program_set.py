@@ -25,6 +25,7 @@ class ProgramSet:
         of_pass = list(passes.pass_programs(context, self.layer_states))
         self.commits = list(passes.commit_programs(context, self.layer_states))
         self.passes = {size: [each for each in of_pass if size in each.buckets(config)] for size in config.buckets}
+        self.draft_chains, self.extend_chains = remote.chain_programs(config, self.layer_states, self.passes)
         # Each program comes after those that write what it reads.
         ordered = [
             *_declared_in(requests, selection),
@@ -34,6 +35,8 @@ class ProgramSet:
             *_declared_in(passes, sampling),
             *self.commits,
             *_declared_in(local, remote),
+            self.draft_chains,
+            self.extend_chains,
         ]
         self.by_name = {each.name: each for each in ordered if each.buckets(config)}
         self.lowerings = {
@@ -77,9 +80,9 @@ class ProgramSet:
         for size, each in sorted(calls, key=lambda call: call[0]):
             yield each.idle_call(config, size)
         largest_pass = self.passes[config.step_nodes]
-        of_other_passes = {each for group in self.passes.values() for each in group}.difference(largest_pass)
+        other_sizes = {self.draft_chains}.union(*self.passes.values()).difference(largest_pass)
         for each in programs:
-            is_skipped = each in of_other_passes or (each.repeats and not self.context.feature_layers)
+            is_skipped = each in other_sizes or (each.repeats and not self.context.feature_layers)
             if not (is_skipped or passes.LOGITS in each.reads):
                 yield each.idle_call(config, max(each.buckets(config)))
 

@@ -10,17 +10,19 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from spectre_jax.compile.options import SMALL_KERNELS
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Expansion
+from spectre_jax.core.draft_messages import MAX_DRAFT_STEPS
 from spectre_jax.core.request import PagedSequence
 from spectre_jax.core.tree import MAX_FAN
 from spectre_jax.layers.batch import forward_batch
+from spectre_jax.models.decoder import Decoder
 from spectre_jax.runner.buffers import Layout, as_bits, as_float
 from spectre_jax.runner.programs.inputs import INPUTS, pack_inputs, unpack_inputs
-from spectre_jax.runner.programs.passes import LOGITS
+from spectre_jax.runner.programs.passes import LOGITS, TARGET
 from spectre_jax.runner.programs.program import Context, Program, Register, program
 from spectre_jax.sampling import sampler
 from spectre_jax.sampling.sampler import by_vocab, unpack_settings
@@ -34,14 +36,14 @@ def _pack(
     """Returns a value for `INPUTS`. `per_token` has the arguments of `forward_batch`, without padding."""
 
     def padded(values: Any, rows: int) -> np.ndarray:
-        table = np.zeros((rows, *np.shape(values)[1:]), np.int32)
+        table = np.zeros((rows, *getattr(values, "shape", ())[1:]), np.int32)
         table[: len(values)] = values
         return table
 
     page_table = np.zeros((min(size, config.max_running), config.pages_per_sequence), np.int32)
     for row, sequence in zip(page_table, counts, strict=False):
         row[: len(sequence.pages)] = sequence.pages
-    columns = {name: padded(np.asarray(values, np.int32), size) for name, values in per_token.items()}
+    columns = {name: padded(values, size) for name, values in per_token.items()}
     batch = forward_batch(config, page_table, padded(list(counts.values()), len(page_table)), **columns)
     return pack_inputs(batch, np.arange(sampled), config)
 
@@ -86,30 +88,25 @@ set_inputs = Program(
 
 @functools.cache
 def _sampling_layout(rows: int) -> Layout:
-    per_row = dict.fromkeys(("positions", "logit_scale", "continues"), (rows,))
+    per_row = dict.fromkeys(("positions", "logit_scale", "steps"), (rows,))
     return Layout({**per_row, "settings": (rows, sampler.SETTINGS_WIDTH)})
 
 
-def pack_sampling(expansions: Sequence[Expansion], rows: int) -> np.ndarray:
-    """Gives each node what it needs to draw the target's noise."""
+def pack_sampling(expansions: Sequence[Expansion], rows: int, steps: Sequence[int] = (), depth: int = 0) -> np.ndarray:
+    """Gives each node what it needs to draw the target's noise.
+
+    For chains, the nodes are their roots, `steps` are their lengths, and `depth` of those steps are queued already.
+    """
     buffer, parts = _sampling_layout(rows).allocate()
+    parts["steps"][: len(steps)] = [count - depth for count in steps]
     parts["settings"][:] = sampler.GREEDY
     first = 0
     for sequence, sampling, logit_scale, nodes in expansions:
         own = slice(first, first + len(nodes))
-        parts["positions"][own] = [sequence.computed + node.depth + 1 + sampling.skipped for node in nodes]
+        parts["positions"][own] = [sequence.computed + depth + node.depth + 1 + sampling.skipped for node in nodes]
         parts["logit_scale"].view(np.float32)[own] = logit_scale
         parts["settings"][own] = sampler.pack_settings(sampling.params, sampling.seed)
         first = own.stop
-    return buffer
-
-
-def pack_chain_step(from_roots: np.ndarray, depth: int, continuing: int, rows: int) -> np.ndarray:
-    """Adapts the roots' `pack_sampling` to a depth, after which only the first `continuing` chains go on."""
-    buffer = from_roots.copy()
-    parts = _sampling_layout(rows).split(buffer)
-    parts["positions"] += depth
-    parts["continues"][:continuing] = 1
     return buffer
 
 
@@ -131,20 +128,57 @@ def top_tokens(context: Context, rows: int, logits: Array, buffer: Array) -> Arr
     return jnp.stack([tokens, as_bits(probs)])
 
 
-@program(
-    buckets=lambda config: config.coarse_buckets_for(config.max_running) if config.drafts else (),
-    reads=(LOGITS, INPUTS),
-    writes=(_DRAFTED, INPUTS),
-    idle=lambda _, rows: pack_sampling((), rows),
-    result=_DRAFTED,
-    cpu_options=SMALL_KERNELS,
-)
-def extend_chains(context: Context, rows: int, logits: Array, inputs: Array, buffer: Array) -> tuple[Array, Array]:
-    """Samples each chain's next token, and lays out the next pass, so that the host can queue all depths at once."""
+def _next_depth(context: Context, rows: int, logits: Array, inputs: Array, buffer: Array, depth: Any) -> Any:
+    """Returns each chain's next token, and the next pass's inputs."""
     config, parts = context.config, _sampling_layout(rows).split(buffer)
     settings = unpack_settings(parts["settings"])
-    tokens = by_vocab(context.runtime.mesh, sampler.sample, logits, parts["positions"], settings)
+    tokens = by_vocab(context.runtime.mesh, sampler.sample, logits, parts["positions"] + depth, settings)
     last, sampled = unpack_inputs(inputs, rows, config)
     page_table = last.ragged.page_table
-    batch = forward_batch(config, page_table, parts["continues"][: len(page_table)], tokens, last.positions + 1)
+    continues = (parts["steps"][: len(page_table)] > depth + 1).astype(jnp.int32)
+    batch = forward_batch(config, page_table, continues, tokens, last.positions + 1)
     return tokens, pack_inputs(batch, sampled, config)
+
+
+def _draft_chains(
+    context: Context, rows: int, model: Decoder, states: list[Any], inputs: Array, buffer: Array
+) -> tuple[Array, list[Any]]:
+    """Drafts every depth in one loop, and returns the tokens `[MAX_DRAFT_STEPS, R]`."""
+
+    def step(depth: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        drafted, states, inputs = carry
+        hidden, _, states = model(unpack_inputs(inputs, rows, context.config)[0], states, decode_only=True)
+        tokens, inputs = _next_depth(context, rows, model.logits(hidden), inputs, buffer, depth)
+        return drafted.at[depth].set(tokens), states, inputs
+
+    longest = _sampling_layout(rows).split(buffer)["steps"][0]
+    return lax.fori_loop(0, longest, step, (jnp.zeros((MAX_DRAFT_STEPS, rows), jnp.int32), states, inputs))[:2]
+
+
+def chain_programs(
+    config: SchedulerConfig, states: list[Register | None], passes: dict[int, list[Program]]
+) -> tuple[Program, Program]:
+    """Returns `draft_chains`, and `extend_chains` for the buckets whose pass is several programs.
+
+    Those can't be in a loop on the device, so the host queues each depth's pass, with `extend_chains` after it.
+    """
+    buckets = config.coarse_buckets_for(config.max_running) if config.drafts else []
+    whole = [rows for rows in buckets if len(passes[rows]) == 1]
+    chains = functools.partial(Program, idle=lambda _, rows: pack_sampling((), rows), result=_DRAFTED)
+    draft_chains = chains(
+        "draft_chains",
+        _draft_chains,
+        lambda _: whole,
+        reads=(TARGET, states, INPUTS),
+        writes=(_DRAFTED, states),
+        donates=(states,),
+    )
+    extend_chains = chains(
+        "extend_chains",
+        functools.partial(_next_depth, depth=0),
+        lambda _: [rows for rows in buckets if rows not in whole],
+        reads=(LOGITS, INPUTS),
+        writes=(_DRAFTED, INPUTS),
+        cpu_options=SMALL_KERNELS,
+    )
+    return draft_chains, extend_chains

@@ -58,7 +58,7 @@ def test_programs_lower_with_the_tpu_kernels(config, drafts):
     programs = ProgramSet(model, choose_scheduler_config(model, OPTIONS, 32e9, drafts=drafts))
 
     for (name, _), lowering in programs.largest().items():
-        text, runs_layers = lowered(lowering), name in ("forward", "layers_0")
+        text, runs_layers = lowered(lowering), name in ("forward", "layers_0", "draft_chains")
         assert attends(text) == runs_layers, name
         assert ("grouped_matmul_tpu" in text) == (runs_layers and bool(config.mixture)), name
 
