@@ -1,4 +1,8 @@
-"""Records a server's greedy answers, compares two servers' answers, and tells rounding from a bug."""
+"""Records a server's greedy answers, compares two servers' answers, and tells rounding from a bug.
+
+It relies on two facts about `/generate`, both checked in the source of sglang 0.5.10. At temperature 0 its logprobs are
+those of the unscaled logits, and `output_ids` holds only the output, with its stop token.
+"""
 
 import asyncio
 import decimal
