@@ -1,9 +1,10 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?=
-# The newest JAX needs a newer Python than 3.11.
+# GPUs and the newest JAX need a newer Python than 3.11.
 NEWEST_PYTHON ?= python3.12
-# jax[cuda13-local] is smaller, where CUDA 13 is installed.
-CUDA_COMPILER ?= jax[cuda13]
+# cuda13-local is smaller, where CUDA 13 is installed.
+CUDA_EXTRA ?= cuda13
+OLDEST_GPU_JAX = 0.11.2
 # The tests' references for draft heads. Their models need nothing beyond the dev extra, and their own requirements
 # would bring in training stacks and other versions of torch.
 HEAD_PACKAGES = dflash==0.1.0 specforge==0.2.0 speculators==0.9.0
@@ -11,10 +12,10 @@ HEAD_PACKAGES = dflash==0.1.0 specforge==0.2.0 speculators==0.9.0
 # Without root, use "unshare -rn".
 ISOLATE ?= unshare -n
 OFFLINE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(ISOLATE)
-WITH_COMPILERS = $(OFFLINE) .venv-newest/bin/pytest --numprocesses=2 --dist=loadgroup $(PYTEST_FLAGS)
+ON_NEWEST = $(OFFLINE) .venv-newest/bin/pytest --numprocesses=2 --dist=loadgroup $(PYTEST_FLAGS)
 ON_CPU = .venv/bin/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS)
 
-.PHONY: demo test test-all test-real-weights test-gpu test-gpu-compiler test-tpu-compiler lint proto
+.PHONY: demo test test-all test-newest test-real-weights test-gpu test-gpu-compiler test-oldest-gpu-jax test-tpu-compiler lint proto
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m benchmarks.speedup --show --num-prompts 3
@@ -31,12 +32,21 @@ test-real-weights: .venv/installed
 test-gpu: .venv-gpu/installed
 	.venv-gpu/bin/pytest --gpu --numprocesses=4 tests/gpu tests/kernels_pallas $(PYTEST_FLAGS)
 
-# The kernels' own tests run here too, since this environment has the newest JAX.
+# The quick tests, and all that run a GPU's kernels, which only this JAX can interpret.
+test-newest: .venv-newest/installed
+	.venv-newest/bin/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS) -m 'not slow and not real_weights'
+	$(ON_NEWEST) -m 'slow and gpu_kernel'
+
 test-gpu-compiler: .venv-newest/installed
-	$(WITH_COMPILERS) tests/compilers tests/kernels_pallas -m 'not libtpu'
+	$(ON_NEWEST) tests/compilers -m 'not libtpu'
+
+# With that JAX, a process can compile for only one generation of cards.
+test-oldest-gpu-jax: test-oldest-a100 test-oldest-h100 test-oldest-b200
+test-oldest-%: .venv-oldest/installed
+	$(OFFLINE) .venv-oldest/bin/pytest $(PYTEST_FLAGS) tests/compilers/test_cards.py tests/compilers/test_kernel_cases.py -k $*
 
 test-tpu-compiler: .venv-newest/libtpu
-	$(WITH_COMPILERS) tests/compilers -m libtpu
+	$(ON_NEWEST) tests/compilers -m libtpu
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -50,9 +60,10 @@ proto: .venv/installed
 .venv-demo/installed: PACKAGES = .
 .venv/installed: PACKAGES = '.[dev]'
 .venv-gpu/installed: PACKAGES = '.[dev,cuda]'
-.venv/installed .venv-gpu/installed: WITHOUT_DEPENDENCIES = $(HEAD_PACKAGES)
-.venv-newest/installed: PACKAGES = '.[test]' '$(CUDA_COMPILER)'
-.venv-newest/installed: override PYTHON = $(NEWEST_PYTHON)
+.venv-newest/installed: PACKAGES = '.[dev]' 'jax[$(CUDA_EXTRA)]'
+.venv-oldest/installed: PACKAGES = '.[test]' 'jax[$(CUDA_EXTRA)]==$(OLDEST_GPU_JAX)'
+.venv/installed .venv-gpu/installed .venv-newest/installed: WITHOUT_DEPENDENCIES = $(HEAD_PACKAGES)
+.venv-gpu/installed .venv-newest/installed .venv-oldest/installed: override PYTHON = $(NEWEST_PYTHON)
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet --no-compile --editable $(PACKAGES)

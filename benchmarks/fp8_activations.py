@@ -1,7 +1,7 @@
 """What FP8 products cost in accuracy: a model's logits with FP8 weights, and then with FP8 activations too.
 
-The weights are rounded in blocks of 128 x 128, as Qwen's releases are. The GPU's kernel runs in its interpreter, with
-float32 for everything else.
+The weights are rounded in blocks of 128 x 128, as Qwen's releases are. XLA's back end rounds the activations as the
+GPU's kernel does, with float32 for everything else.
 """
 
 import argparse
@@ -55,7 +55,7 @@ def main() -> bool:
         write_fp8(source, Path(folder))
         expected = reference_logits(source, tokens)
         for title, fp8_products in (("FP8 weights", False), ("FP8 weights and activations", True)):
-            backend = MatmulBackend("triton", interpret=True, fp8_products=fp8_products)
+            backend = MatmulBackend("xla", fp8_products=fp8_products)
             model = load_decoder(open_checkpoint(folder), dataclasses.replace(portable, matmul=backend), progress=False)
             logits = np.asarray(prompt_logits(model, np.array(tokens)))
             print(f"{title}. {Comparison.of(logits, expected)}", flush=True)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from spectre_jax.core.errors import InputError
+from spectre_jax.layers import nnx
 from spectre_jax.layers.linear import Linear
 from spectre_jax.models.decoder import Decoder
 

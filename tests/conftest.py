@@ -2,12 +2,15 @@ import contextlib
 import gc
 import os
 import signal
+import sys
 from pathlib import Path
+from unittest import mock
 
 # Set before JAX loads, and inherited by the servers that tests start.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1")
 # An interpreted warpgroup holds one of XLA's threads while it waits at a barrier for another, which needs one too.
-os.environ.setdefault("PJRT_NPROC", str(max(4, os.cpu_count() or 1)))
+# So does each of the 8 devices as it waits for its turn. Python 3.11 has no JAX that interprets them.
+os.environ.setdefault("PJRT_NPROC", str(max(12 if sys.version_info >= (3, 12) else 4, os.cpu_count() or 1)))
 # On a busy machine, torch's threads spin while they wait for each other, for many times as long as they work.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Otherwise every subprocess would compile our source again.
@@ -16,7 +19,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 import pytest
 
 from tests.support.compiling import LoadedPrograms, optimize_machine_code, use_quick_code_generator
-from tests.support.gpu import use_gpu
+from tests.support.gpu import one_device_at_a_time, runs_gpu_kernels, use_gpu, with_ampere_modelled
 
 # Fixtures import what they need, so that the kernel and compiler tests run in environments without torch.
 
@@ -114,6 +117,22 @@ def _patched_code_is_compiled_afresh(request, _loaded_programs):
         _loaded_programs.forget()
     yield
     _loaded_programs.remember()
+
+
+@pytest.fixture(autouse=True)
+def _gpu_kernels(request):
+    """With the marker, an engine that asks for Pallas gets the kernels of a GPU, by default an H100's."""
+    marker = request.node.get_closest_marker("gpu_kernel")
+    if not marker or request.config.getoption("--gpu"):
+        yield
+        return
+    if not runs_gpu_kernels():
+        pytest.skip("Mosaic GPU's interpreter runs the kernels from jax 0.12.1")
+    from spectre_jax.platform import autotuning
+
+    gpu = autotuning.Gpu(marker.kwargs.get("capability", 9.0), cores=2)  # Few, since programs run one by one.
+    with one_device_at_a_time(), with_ampere_modelled(), mock.patch.object(autotuning, "gpu_of", return_value=gpu):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -12,8 +12,8 @@ def add_and_norm(residual: Array, update: Array, weight: Array, eps: float, kern
         raise ValueError(f"cannot add {residual.shape} to {update.shape}, and norm by {weight.shape}")
     if kernel.name == "xla":
         return reference_add_and_norm(residual, update, weight, eps)
-    if kernel.name != "triton":
+    if kernel.name != "gpu":
         raise ValueError(f"the norm has no {kernel} kernel")
-    from kernels_pallas.add_and_norm import triton
+    from kernels_pallas.add_and_norm import gpu
 
-    return triton.add_and_norm(residual, update, weight, eps, kernel.interpret)
+    return gpu.add_and_norm(residual, update, weight, eps, kernel.interpret)

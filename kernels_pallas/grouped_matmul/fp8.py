@@ -9,11 +9,9 @@ _NAN_CODE = 0x7F
 _LEAST_PEAK = 1e-10  # keeps a block of zeros from dividing by zero
 
 
-def round_blocks(blocks: Array) -> tuple[Array, Array]:
-    """Rounds `[..., block]` to FP8, with float32 scales `[...]` that take each block's largest value to FP8's."""
-    wide = blocks.astype(jnp.float32)
-    scales = jnp.maximum(jnp.abs(wide).max(axis=-1), _LEAST_PEAK) / LARGEST
-    return (wide / scales[..., None]).astype(FP8), scales
+def scales_for(blocks: Array) -> Array:
+    """Returns the scales `[...]` that take the largest value in each of float32 `blocks [..., block]` to FP8's."""
+    return jnp.maximum(jnp.abs(blocks).max(axis=-1), _LEAST_PEAK) / LARGEST
 
 
 def widen_bits(bits: Array) -> Array:

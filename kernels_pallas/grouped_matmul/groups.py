@@ -7,6 +7,9 @@ Shapes throughout this op:
 
 Each expert's rows are padded to whole tiles, so a tile needs one expert's weights and no mask. There are tiles
 enough for the worst routing, so no token is ever dropped; only the live ones are multiplied.
+
+An expert's tokens fill its tiles in order. But if all T fit one tile, token `t` takes row `t` of it, whichever others
+are there. A GPU then multiplies the tokens where they lie.
 """
 
 from typing import NamedTuple
@@ -22,6 +25,12 @@ class Groups(NamedTuple):
     experts: Array  # [N]
     tokens: Array  # [N * R], the token in each row; 0 in padding
     rows: Array  # [T, C], where each choice went; out of range if its expert is not here
+
+    @classmethod
+    def of(cls, num_live: Array, experts: Array, rows: Array, tile_rows: int) -> "Groups":
+        """Finds each row's token. A GPU's kernels don't read those, so XLA then drops the work."""
+        padding, tokens = jnp.zeros(len(experts) * tile_rows, jnp.int32), jnp.arange(len(rows))[:, None]
+        return cls(num_live, experts, padding.at[rows].set(tokens, mode="drop"), rows)
 
     @property
     def tile_rows(self) -> int:
@@ -49,12 +58,12 @@ def make_groups(chosen: Array, num_experts: int, tile_rows: int) -> Groups:
     so_far = jnp.cumsum(picks.any(axis=1), axis=0, dtype=jnp.int32)  # [T, E]
     tile_counts = -(-so_far[-1] // tile_rows)
     tile_ends = jnp.cumsum(tile_counts)
-    row_in_each_expert = (tile_ends - tile_counts) * tile_rows + so_far - 1
+    places = jnp.arange(num_tokens)[:, None] if num_tokens <= tile_rows else so_far - 1
+    row_in_each_expert = (tile_ends - tile_counts) * tile_rows + places
     rows = jnp.where(picks, row_in_each_expert[:, None], max_tiles * tile_rows).min(axis=2)
 
-    tokens = jnp.zeros(max_tiles * tile_rows, jnp.int32).at[rows].set(jnp.arange(num_tokens)[:, None], mode="drop")
     experts = jnp.minimum((jnp.arange(max_tiles)[:, None] >= tile_ends).sum(axis=1), num_experts - 1)
-    return Groups(tile_ends[-1], experts, tokens, rows)
+    return Groups.of(tile_ends[-1], experts, rows, tile_rows)
 
 
 def ungroup(outputs: Array, groups: Groups) -> Array:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kernels_pallas.grouped_matmul.fp8 import round_blocks
+from kernels_pallas.grouped_matmul.fp8 import FP8, scales_for
 
 
 def reference_matmul(
@@ -31,6 +31,8 @@ def reference_matmul(
 
 def rounded_inputs(inputs: Array, block: int) -> Array:
     """Rounds `inputs [T, in]` to FP8 and back to float32, with a scale for each token and `block` of columns."""
-    values, scales = round_blocks(inputs.reshape(len(inputs), -1, block))
+    blocks = inputs.reshape(len(inputs), -1, block).astype(jnp.float32)
+    scales = scales_for(blocks)
+    values = (blocks / scales[..., None]).astype(FP8)
     # Without the barrier, a GPU's compiler may drop a narrowing that is widened again at once.
     return (lax.optimization_barrier(values).astype(jnp.float32) * scales[..., None]).reshape(inputs.shape)

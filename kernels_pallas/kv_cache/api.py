@@ -27,10 +27,10 @@ def rope_and_store(
     nodes, kv_heads, _, head_dim = qkv.shape
     if cache.shape[1::2] != (kv_heads, 2 * head_dim) or rotation.cos.shape != (nodes, head_dim // 2):
         raise ValueError(f"qkv {qkv.shape} does not fit a cache of {cache.shape} and angles of {rotation.cos.shape}")
-    if kernel.name == "triton":
-        from kernels_pallas.kv_cache import triton
+    if kernel.name == "gpu":
+        from kernels_pallas.kv_cache import gpu
 
-        return triton.rope_and_store(qkv, cache, slot_mapping, rotation, tiles, rows, kernel.interpret)
+        return gpu.rope_and_store(qkv, cache, slot_mapping, rotation, tiles, rows, kernel.interpret)
     keys = xla.rotate(qkv[:, :, -2:-1], rotation.k_norm, rotation)
     kv = jnp.concatenate(with_finite_values(keys, qkv[:, :, -1:]), axis=-1)[:, :, 0]
     cache = _write(cache, slot_mapping, as_stored(kv, cache.dtype), kernel)
@@ -45,10 +45,10 @@ def move_kv(caches: list[Array], sources: Array, destinations: Array, kernel: Ke
 
     If every move is padding, it skips the layers. Only XLA's back end on a GPU can't: the host would have to wait.
     """
-    if kernel.name == "triton":
-        from kernels_pallas.kv_cache import triton
+    if kernel.name == "gpu":
+        from kernels_pallas.kv_cache import gpu
 
-        return triton.move_kv(caches, sources, destinations, kernel.interpret)
+        return gpu.move_kv(caches, sources, destinations, kernel.interpret)
     if len(sources) == 1:  # XLA would make slices of one move, fuse them, and copy the cache.
         sources, destinations = jnp.tile(sources, 2), jnp.tile(destinations, 2)
     move = functools.partial(_move, sources=sources, destinations=destinations, kernel=kernel)

@@ -17,10 +17,10 @@ class States(NamedTuple):
     weighted: Array  # [splits, ..., D]
 
 
-def reference_merge(states: States, rows: Array, counts: Array) -> Array:
+def reference_merge(states: States, rows: Array, counts: Array, run: int) -> Array:
     splits, size = len(states.peaks), states.peaks.size
-    split = jnp.arange(splits)[:, None]
-    index = jnp.where(split < counts, split * (size // splits) + rows, size)
+    split = jnp.arange(splits)[:, None, None]
+    index = jnp.where(split < counts[:, None], split * (size // splits) + rows[:, None] + jnp.arange(run), size)
 
     def gather(state: Array, otherwise: float) -> Array:
         return state.reshape(size, -1).at[index].get(mode="fill", fill_value=otherwise)

@@ -21,11 +21,11 @@ def route(scores: Array, live: Array, first: Array, sizes: RoutingSizes, kernel:
         raise ValueError(f"a token cannot choose {sizes.per_token} of {scores.shape[1]} experts")
     if kernel.name == "xla":
         return _route_in_xla(scores, live, first, sizes)
-    if kernel.name != "triton":
+    if kernel.name != "gpu":
         raise ValueError(f"routing has no {kernel.name} kernel")
-    from kernels_pallas.routing import triton  # on use, since it is slow to load
+    from kernels_pallas.routing import gpu  # on use, since it is slow to load
 
-    return triton.route(scores, live, first, sizes, kernel.interpret)
+    return gpu.route(scores, live, first, sizes, kernel.interpret)
 
 
 def _route_in_xla(scores: Array, live: Array, first: Array, sizes: RoutingSizes) -> tuple[Groups, Array]:

@@ -19,7 +19,8 @@ def reference_routing(scores: Array, live: Array, first: Array, sizes: RoutingSi
     def append_expert(expert: Array, groups: Groups) -> Groups:
         picks = live[:, None] & (chosen == first + expert)
         joins = picks.any(axis=1)
-        rows = jnp.where(joins, groups.num_live * sizes.tile_rows + jnp.cumsum(joins) - 1, nowhere)
+        places = jnp.arange(len(scores)) if len(scores) <= sizes.tile_rows else jnp.cumsum(joins) - 1
+        rows = jnp.where(joins, groups.num_live * sizes.tile_rows + places, nowhere)
         return Groups(
             num_live=groups.num_live + -(-joins.sum() // sizes.tile_rows),
             experts=jnp.where(jnp.arange(tiles) >= groups.num_live, expert, groups.experts),

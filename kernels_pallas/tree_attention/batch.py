@@ -19,6 +19,7 @@ from jax import Array, lax
 
 # Stands in for -inf, so that a row with nothing to see yet gives exp(0) rather than NaN.
 MASKED = -1e30
+RESIDENT_PAGES = 1 << 16  # entries of a page table that a TPU keeps in scalar memory, of which they take a quarter
 
 
 class RaggedBatch(NamedTuple):
@@ -53,6 +54,12 @@ class Tiles(NamedTuple):
     def filled(self) -> Array:
         """`[N, Q]`: whether each place has a node. Those come first in a tile."""
         return self.nodes < len(self.places)
+
+    @property
+    def common_len(self) -> Array:
+        """`[N]`: how many positions from 0 on every node of a tile sees. Those need no mask."""
+        unmasked = self.prefix if self.start is None else jnp.where(self.start > 0, 0, self.prefix)
+        return jnp.where(self.filled, unmasked, self.kv_len[:, None]).min(axis=1)
 
 
 def windowed(batch: RaggedBatch, start: Array, page_size: int) -> RaggedBatch:

@@ -1,4 +1,4 @@
-"""Splitting a tile's context between programs, shared by the GPU kernels.
+"""Splitting a tile's context between programs, on a GPU.
 
 A program for each tile and KV head would leave most of a GPU idle when the batch is small and the context long.
 So each takes a share of the context, and the shares' softmax states are merged afterwards.
@@ -33,13 +33,12 @@ def plan(tiles: Tiles, kv_heads: int, page_size: int, block: int) -> Plan:
 
 
 def locate(tiles: Tiles, plan: Plan, group: int, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """Returns, for each of the `T * H` outputs, its row in one split's states and how many splits have work for it.
+    """Returns, for each node and KV head, its first row in a split's states and how many splits have work for it.
 
     The states' `shape` is `[splits, N, K, rows]`. A kernel may leave all others unwritten.
     """
     _, num_tiles, kv_heads, rows = shape
     tile, place = jnp.divmod(tiles.places[:, None], tiles.nodes.shape[1])  # [T, 1]
-    head = jnp.arange(kv_heads * group)
-    row = (tile * kv_heads + head // group) * rows + place * group + head % group
+    row = (tile * kv_heads + jnp.arange(kv_heads)) * rows + place * group
     counts = jnp.where(tile < num_tiles, -(-tiles.kv_len // plan.share)[tile], 0)
     return row.ravel(), jnp.broadcast_to(counts, row.shape).ravel()

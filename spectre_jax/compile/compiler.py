@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
+import jax
+
 from spectre_jax import logs
 from spectre_jax.compile.program_cache import ProgramCache
 from spectre_jax.layers.runtime_config import RuntimeConfig
@@ -16,7 +18,7 @@ from spectre_jax.platform.host import cores
 
 _MOST_THREADS = 8  # Each may take gigabytes of the host's memory.
 _TRACING = threading.Lock()  # It holds the GIL anyway, and this way a block that programs share is traced once.
-_LIBTPU = threading.Lock()  # It has crashed when two threads compiled at once.
+_LIBTPU = threading.Lock()  # It has crashed when two threads compiled at once for absent devices.
 _KEPT: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("kept programs")
 
 
@@ -41,9 +43,12 @@ class Compilation:
         self._description = repr(description)
         self._cache = ProgramCache(list(runtime.mesh.devices.flat))
         self._kept = _KEPT.get({})
-        self._compiling = _LIBTPU if runtime.platform == "tpu" else contextlib.nullcontext()
+        is_absent = runtime.mesh.devices.flat[0] not in jax.devices()
+        self._compiling = _LIBTPU if runtime.platform == "tpu" and is_absent else contextlib.nullcontext()
         if runtime.platform == "gpu":
-            _register_gpu_kernels()
+            # This registers the call that launches the kernels, and a program from the cache would not import it.
+            with contextlib.suppress(ImportError):  # Then no program has such a kernel.
+                importlib.import_module("jax.experimental.pallas.mosaic_gpu")
         self._threads = concurrent.futures.ThreadPoolExecutor(min(cores(), _MOST_THREADS), "spectre-compile")
         self._futures = {key: self._threads.submit(self._program, each) for key, each in programs.items()}
 
@@ -99,10 +104,3 @@ def _without_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _register_gpu_kernels() -> None:
-    """Importing these registers the calls that launch their kernels. A program from the cache would import neither."""
-    for backend in ("triton", "mosaic_gpu"):
-        with contextlib.suppress(ImportError):  # Then no program has such a kernel.
-            importlib.import_module(f"jax.experimental.pallas.{backend}")

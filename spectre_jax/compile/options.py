@@ -1,15 +1,20 @@
 """What we ask of XLA, on each platform."""
 
 import functools
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+from jax.sharding import AbstractMesh
 
 from spectre_jax.compile.dumps import compile_with_dumps
+from spectre_jax.core.errors import first_line
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.parallel.mesh import mesh_of, sharding
+
+logger = logging.getLogger(__name__)
 
 # XLA's older CPU emitters compile a program of many small kernels in half the time. With layers it is the reverse.
 # Releases from 0.11 on may lack the option.
@@ -18,18 +23,28 @@ TRIVIAL_KERNELS = SMALL_KERNELS | {"xla_backend_optimization_level": 0}  # LLVM'
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # for integer arithmetic, where a CPU has them
 
 
+# For tpu7x, XLA would build a SparseCore program for every all-reduce and large gather. That takes most of the compile
+# time, and frees the TensorCore for nothing: whatever comes next in a step needs their result.
+_ON_TPUS = {
+    "xla_tpu_enable_sparse_core_collective_offload_all_reduce": "false",
+    "xla_tpu_offload_gather_to_sparsecore": "false",
+}
+# XLA would hand a kernel the address of a slice instead of a copy, and Mosaic GPU refuses one that isn't aligned.
+FOR_GPU_KERNELS: dict[str, Any] = {"xla_gpu_enable_dynamic_slice_fusion": False}
+
+
 def compiler_options(runtime: RuntimeConfig, on_cpu: Mapping[str, Any]) -> dict[str, Any]:
-    if runtime.platform == "tpu":
-        # For tpu7x, XLA would build a SparseCore program for every all-reduce and large gather. That takes most of the
-        # compile time, and frees the TensorCore for nothing: whatever comes next in a step needs their result.
-        return {
-            "xla_tpu_enable_sparse_core_collective_offload_all_reduce": "false",
-            "xla_tpu_offload_gather_to_sparsecore": "false",
-        }
+    """A compiler refuses a whole program for an option that it lacks, so each is tried first."""
     if runtime.platform == "cpu":
         return {"xla_cpu_parallel_codegen_split_count": 1, **on_cpu}  # We compile on every core anyway.
+    wanted = _ON_TPUS if runtime.platform == "tpu" else _on_gpus(runtime)
+    if isinstance(runtime.mesh, AbstractMesh):
+        return wanted
+    return {name: value for name, value in wanted.items() if _is_known(_own_device(runtime), name, value)}
 
-    options: dict[str, Any] = {
+
+def _on_gpus(runtime: RuntimeConfig) -> dict[str, Any]:
+    options = FOR_GPU_KERNELS | {
         # Once arguments pass 80% of a GPU, as our weights and KV do, XLA would recompute values to save memory in vain.
         "xla_disable_hlo_passes": "rematerialization",
         # XLA would leave a run of fewer than 5 commands out of graphs. A conditional in it would make the host wait.
@@ -41,9 +56,27 @@ def compiler_options(runtime: RuntimeConfig, on_cpu: Mapping[str, Any]) -> dict[
         # Hosts would share out the autotuning, so each would have to compile every program, and in the same order.
         options["xla_gpu_shard_autotuning"] = False
     if runtime.graph_collectives:
-        own = next(each for each in runtime.mesh.devices.flat if each.process_index == jax.process_index())
-        options["xla_gpu_enable_command_buffer"] = ",".join(sorted({*_captured_already(own), "COLLECTIVES"}))
+        captured = _captured_already(_own_device(runtime))
+        options["xla_gpu_enable_command_buffer"] = ",".join(sorted({*captured, "COLLECTIVES"}))
     return options
+
+
+def _own_device(runtime: RuntimeConfig) -> Any:
+    return next(each for each in runtime.mesh.devices.flat if each.process_index == jax.process_index())
+
+
+def _empty_program(device: Any) -> jax.stages.Lowered:
+    return jax.jit(lambda: 0, out_shardings=sharding(mesh_of([device]))).lower()
+
+
+@functools.cache
+def _is_known(device: Any, name: str, value: Any) -> bool:
+    try:
+        _empty_program(device).compile({name: value})
+    except jax.errors.JaxRuntimeError as error:
+        logger.warning("this compiler refuses the option %s, so it is left out: %s", name, first_line(error))
+        return False
+    return True
 
 
 @functools.cache
@@ -52,6 +85,5 @@ def _captured_already(device: Any) -> tuple[str, ...]:
 
     A program's option can only replace that list, and only a dump shows what it holds.
     """
-    nothing = jax.jit(lambda: 0, out_shardings=sharding(mesh_of([device])))
-    _, (config,) = compile_with_dumps(nothing.lower(), "config.pbtxt")
+    _, (config,) = compile_with_dumps(_empty_program(device), "config.pbtxt")
     return tuple(re.findall(r"\bxla_gpu_enable_command_buffer: (\w+)", config))

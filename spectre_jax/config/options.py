@@ -168,6 +168,9 @@ class EngineOptions:
             if self.draft_model not in (None, os.fspath(path)):
                 raise InputError("draft_model and speculative_draft_model_path name different models: give only one")
             object.__setattr__(self, "draft_model", os.fspath(path))
+        for name in ("attention_backend", "moe_runner_backend"):
+            if getattr(self, name) == "triton":  # SGLang's name for its portable kernels. We choose ours.
+                object.__setattr__(self, name, "auto")
         self._check_hosts()
         self._check_links()
         self._check_speculation()

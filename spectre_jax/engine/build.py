@@ -23,7 +23,7 @@ from spectre_jax.engine.weight_updates import WeightUpdater
 from spectre_jax.grammar.matcher import Grammars
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.base import LocalDrafter
-from spectre_jax.models.drafters.loading import DraftCheckpoint, layers_of
+from spectre_jax.models.drafters.loading import DraftCheckpoint
 from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.platform.autotuning import choose_kernels, describe
 from spectre_jax.platform.bandwidth import BYTES_PER_SECOND
@@ -232,7 +232,8 @@ def _measure(
     """Picks the kernels that pass their check, and then sizes the pool by the compiler's figures."""
     runtime, local_runtime = choose_kernels(target.config, options, estimated.runtime), estimated.local_runtime
     if draft and local_runtime:
-        local_runtime = choose_kernels(layers_of(draft.config), options, local_runtime)
+        as_long = dataclasses.replace(options, context_length=estimated.scheduler_config.context_length)
+        local_runtime = choose_kernels(draft.config, as_long, local_runtime)
     model, local = abstract_models(target, draft, runtime, local_runtime)
     sizes = fit_pool_to_steps(model, options, estimated.scheduler_config, local)
     if sizes.context_length < (wanted := options.context_length or model.config.max_positions):

@@ -6,7 +6,6 @@ MLP. No token moves.
 """
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array, lax
 
 from kernels_pallas.grouped_matmul.api import apply_gate, grouped_matmul
@@ -14,6 +13,7 @@ from kernels_pallas.grouped_matmul.groups import Groups, ungroup
 from kernels_pallas.packed_matmul.api import packed_matmul
 from kernels_pallas.routing.api import route
 from kernels_pallas.routing.sizes import RoutingSizes
+from spectre_jax.layers import nnx
 from spectre_jax.layers.linear import linear, packed_param
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.parallel.mesh import TENSOR, spec

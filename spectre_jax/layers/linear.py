@@ -4,13 +4,13 @@ import math
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array, lax
 
 from kernels_pallas.grouped_matmul.api import matmul
 from kernels_pallas.packed_matmul.api import packed_matmul, packed_rows, packed_shape
 from kernels_pallas.products import precision_for
 from spectre_jax.config.model import ModelConfig
+from spectre_jax.layers import nnx
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.parallel.mesh import TENSOR, sharding, spec
 

@@ -2,11 +2,11 @@
 
 import functools
 
-from flax import nnx
 from jax import Array
 
 from kernels_pallas.add_and_norm.api import add_and_norm
 from kernels_pallas.add_and_norm.reference import rms_norm
+from spectre_jax.layers import nnx
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.parallel.mesh import spec
 

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 
 from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.kernel import XLA, Kernel
 from kernels_pallas.tree_attention.api import Backend
 from spectre_jax.config.model import ModelConfig
+from spectre_jax.layers import nnx
 from spectre_jax.parallel.mesh import sharding
 from spectre_jax.parallel.sharded_sizes import ShardedSizes
 

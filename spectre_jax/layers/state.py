@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
-from flax import nnx
 from jax import Array
+
+from spectre_jax.layers import nnx
 
 
 class Pool(Protocol):

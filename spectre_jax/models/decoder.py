@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from spectre_jax.config.model import ModelConfig
+from spectre_jax.layers import nnx
 from spectre_jax.layers.attention import Attention, AttentionMetadata
 from spectre_jax.layers.batch import ForwardBatch, forward_batch
 from spectre_jax.layers.experts import Experts

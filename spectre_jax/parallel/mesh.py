@@ -1,5 +1,6 @@
 """The mesh, and the one table that says which logical axes are split over it."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,3 +51,12 @@ def mesh_of(devices: Sequence[Any]) -> Mesh:
 
 def abstract_mesh(size: int) -> AbstractMesh:
     return AbstractMesh((size,), (TENSOR,), axis_types=(AxisType.Auto,))
+
+
+def lowering_for(mesh: Mesh | AbstractMesh) -> contextlib.AbstractContextManager[Any]:
+    """Mosaic GPU writes for the default device's generation, and assumes Hopper if that is a CPU."""
+    if isinstance(mesh, AbstractMesh) or mesh.devices.flat[0] in jax.devices():
+        return contextlib.nullcontext()
+    return (
+        jax.default_device(mesh.devices.flat[0]) if mesh.devices.flat[0].platform == "gpu" else contextlib.nullcontext()
+    )

@@ -11,6 +11,7 @@ from spectre_jax.core.errors import InputError
 
 # What the grouped matmul needs of a device's width: whole lanes on a TPU, and a side of a product elsewhere.
 _TPU_LANES, _SMALLEST_SIDE = 128, 16
+_GPU_SIDE = 32  # A GPU leaves other widths to XLA.
 _TILE_ROWS = 16  # the fewest that an expert's tokens are padded to
 
 
@@ -84,6 +85,10 @@ def choose_ep_size(config: ModelConfig, shards: int, platform: str, asked: int |
     possible = [size for size in divisors if size == shards or mixture.width % (shards // size * unit) == 0]
     if asked is None:
         batches = [1 << power for power in range(max_running.bit_length())]
+        if platform == "gpu":
+            possible = [
+                size for size in possible if size == shards or mixture.width % (shards // size * _GPU_SIDE) == 0
+            ]
         return min(possible, key=lambda size: math.prod(layer_cost(config, shards, size, n) for n in batches))
     if asked in possible:
         return asked

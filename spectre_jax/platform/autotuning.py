@@ -1,23 +1,30 @@
 """Checks and times the kernels at start-up. One may be meeting its hardware for the first time, so none is trusted."""
 
+import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from kernels_pallas.digests import KERNELS, digest_of, digest_sources
+from kernels_pallas.gpu.card import cards_for
+from kernels_pallas.kernel import Unsupported
 from kernels_pallas.private_files import read_private, write_private
-from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.layers.runtime_config import RuntimeConfig
+from spectre_jax.models.drafters.loading import DraftConfig, layers_of
+from spectre_jax.platform.crash_marker import CrashMarker
 from spectre_jax.platform.host import NVIDIA_DRIVER, cache_folder, read_system_file
-from spectre_jax.platform.kernel_cases.attention import attention_jobs
-from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase
+from spectre_jax.platform.kernel_cases.attention import AttentionSizes, attention_jobs
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, Gpu, KernelCase, wants_kernel
 from spectre_jax.platform.kernel_cases.experts import expert_jobs
 from spectre_jax.platform.kernel_cases.fusions import fusion_jobs
 
@@ -30,43 +37,75 @@ def describe(kernel: Any) -> str:
     return f"{kernel} (interpreted)" if kernel.interpret else str(kernel)
 
 
-def autotune_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
+def gpu_of(runtime: RuntimeConfig) -> Gpu | None:
+    if runtime.platform != "gpu":
+        return None
+    device = runtime.mesh.devices.flat[0]
+    return Gpu(float(device.compute_capability), device.core_count)
+
+
+def autotune_jobs(model: DraftConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
     """Returns the jobs by the field of `RuntimeConfig` that each fills. An op that is left to XLA has no job."""
+    config, gpu, interpret = layers_of(model), gpu_of(runtime), runtime.platform == "cpu"
     jobs: dict[str, AutotuneJob] = {}
-    for find_jobs in (attention_jobs, fusion_jobs, expert_jobs):
-        jobs |= find_jobs(config, options, runtime)
-    if runtime.platform != "cpu":
+    if gpu and not cards_for(gpu.capability):
+        logger.warning("NO KERNELS: they need an Ampere card or newer. XLA's code runs instead, and is much slower")
+        return jobs
+    if wants_kernel(options.attention_backend, runtime.platform):
+        sizes = AttentionSizes.of(model, options, runtime)
+        with _unless_unsupported("attention"):
+            jobs |= attention_jobs(sizes, gpu, interpret=interpret) | fusion_jobs(
+                config, sizes, gpu, interpret=interpret
+            )
+    if (config.mixture or config.quantization) and wants_kernel(options.moe_runner_backend, runtime.platform):
+        with _unless_unsupported("the grouped matmul"):
+            jobs |= expert_jobs(config, options, runtime, gpu, interpret=interpret)
+    if not interpret:
         return jobs
     # An interpreter's speed says nothing, so there is nothing to choose between.
-    return {
-        field: dataclasses.replace(job, candidates=[dataclasses.replace(job.candidates[0], interpret=True)])
-        for field, job in jobs.items()
-    }
+    return {field: dataclasses.replace(job, candidates=job.candidates[:1]) for field, job in jobs.items()}
 
 
-def choose_kernels(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> RuntimeConfig:
-    chosen = {field: autotune(job) for field, job in autotune_jobs(config, options, runtime).items()}
-    return dataclasses.replace(runtime, **chosen)
+@contextlib.contextmanager
+def _unless_unsupported(op: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        logger.warning("NO KERNEL for %s: %s. XLA's code runs instead, and is much slower", op, error)
+
+
+def choose_kernels(model: DraftConfig, options: EngineOptions, portable: RuntimeConfig) -> RuntimeConfig:
+    """Replaces XLA's back ends in `portable`. Each stays if no kernel of its op passes."""
+    chosen = {field: autotune(job) for field, job in autotune_jobs(model, options, portable).items()}
+    return dataclasses.replace(portable, **{field: kernel for field, kernel in chosen.items() if kernel})
 
 
 def autotune(job: AutotuneJob) -> Any:
-    """Returns the fastest candidate that agrees with the reference on this host's first device, and remembers it."""
+    """Returns the fastest candidate that agrees with the reference on this host's first device, and remembers it.
+
+    Returns None if none agrees.
+    """
     kind, record = jax.local_devices()[0].device_kind, _record_path(job)
     if remembered := [kernel for kernel in job.candidates if describe(kernel).encode() == read_private(record)]:
         logger.info("%s: %s, as checked before on %s", job.op, describe(remembered[0]), kind)
         return remembered[0]
 
-    cases, times = job.sizes.cases(small=bool(job.candidates[0].interpret)), {}
-    for kernel in job.candidates:
-        name = describe(kernel)
+    cases, times = functools.cache(lambda: job.sizes.cases(small=bool(job.candidates[0].interpret))), {}
+    for index, kernel in enumerate(job.candidates):
+        name, marker = describe(kernel), CrashMarker(record.with_suffix(f".{index}.checking"))
         logger.info("checking %s: %s", job.op, name)  # Names the kernel, in case it takes the process down.
         try:
-            times[kernel] = check_kernel(kernel, cases)
+            with marker.guarding():
+                times[kernel] = check_kernel(kernel, cases())
         except Exception as error:  # Compilers and drivers raise all sorts.
             reason = str(error) if isinstance(error, SpectreError) else f"{type(error).__name__}: {first_line(error)}"
             logger.error("KERNEL FAILED, and will not be used: %s, %s: %s. Please report this.", job.op, name, reason)
+            if not _is_device_usable():
+                marker.leave()
+                raise SpectreError(f"{job.op} by {name} left the device unusable; the next start skips it") from error
     if not times:
-        raise SpectreError(f"no {job.op} kernel passed its check on {kind}; {job.advice}")
+        logger.error("NO KERNEL PASSED for %s on %s. XLA's code runs instead, and is much slower.", job.op, kind)
+        return None
     best = fastest(times)
     logger.info("%s: %s, the fastest of %d that passed on %s", job.op, describe(best), len(times), kind)
     if len(times) == len(job.candidates):  # Otherwise the next start must report the failure again.
@@ -75,6 +114,14 @@ def autotune(job: AutotuneJob) -> Any:
         except OSError as error:
             logger.warning("cannot write %s (%s), so the next start will check again", record, error.strerror)
     return best
+
+
+def _is_device_usable() -> bool:
+    """After an illegal address, nothing more runs on a GPU in that process."""
+    try:
+        return bool(jnp.ones(8).sum())
+    except jax.errors.JaxRuntimeError:
+        return False
 
 
 def fastest(times: dict[Kernel, list[float]]) -> Kernel:

@@ -23,7 +23,7 @@ from spectre_jax.platform.host import cores
 _MEMORY_SHARE, _OLD_MEMORY_SHARE = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _MOST_SHARED = 0.97  # the share of a card that two processes may take together
 _FEWEST_TOKENS = 1024  # in each pool on a shared card
-_CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}  # the parts of a TPU host that a process can own
+_CHIP_COUNTS = {1, 2, 4}  # the parts of a TPU host that a process can own
 _ELSEWHERE = "pass --draft-placement shared, or run the drafter elsewhere and pass --drafter"
 _PROBE = """
 import jax, json
@@ -91,10 +91,8 @@ def has_spare(machine: Machine, target: int) -> bool:
     if machine.platform == "cpu":  # A second core will do, unless virtual devices stand for a host that is full.
         start_jax({})
         return cores() > 1 and (target == 1 or target < jax.local_device_count())
-    if machine.platform == "tpu":
-        chips = -(-target * machine.chips // machine.devices)
-        return chips < machine.chips and chips in _CHIP_BOUNDS
-    return target < machine.devices
+    # Nobody has run a divided TPU host, so only a flag asks for one.
+    return machine.platform != "tpu" and target < machine.devices
 
 
 def divide(
@@ -157,13 +155,13 @@ def _divide_chips(machine: Machine, target: int, drafter: int, environment: Mapp
             f"a TPU chip belongs to one process, and the target needs {own} and the drafter {theirs} of the "
             f"{len(chips)} here: lower --tp, {_ELSEWHERE}"
         )
-    if not {own, theirs} <= _CHIP_BOUNDS.keys():
+    if not {own, theirs} <= _CHIP_COUNTS:
         raise InputError(f"a TPU host divides into parts of 1, 2 or 4 chips, not {own} and {theirs}")
 
     def variables(part: list[str], port: int) -> dict[str, str]:
         return {
             "TPU_VISIBLE_CHIPS": ",".join(part),
-            "TPU_CHIPS_PER_PROCESS_BOUNDS": _CHIP_BOUNDS[len(part)],
+            "TPU_CHIPS_PER_PROCESS_BOUNDS": f"1,{len(part)},1",  # as tpu-inference sets it
             "TPU_PROCESS_BOUNDS": "1,1,1",
             # Each process is a slice of its own, and so the first of one. It would otherwise take the host's port.
             "TPU_PROCESS_ADDRESSES": f"localhost:{port + 2}",

@@ -5,10 +5,12 @@ import importlib.util
 import logging
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
 import jax
 
+from kernels_pallas.gpu.card import OLDEST_JAX
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.platform.host import NVIDIA_DRIVER, read_system_file
 
@@ -17,6 +19,8 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
 _TPUS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v3 to 7x. Google's disks and NICs have others.
 _CUDA13_DRIVER = 580
+_GPU_PYTHON = (3, 12)  # No jax for Python 3.11 is new enough.
+_ON_CPU = "To run on the CPU, set JAX_PLATFORMS=cpu"
 
 
 def wanted() -> set[str]:
@@ -41,6 +45,8 @@ def start_backend() -> None:
         raise SpectreError(f"JAX cannot start: {reason.rstrip('.')}. {advice()}") from error
     finally:
         log.removeHandler(failures)
+    if platform == "gpu":
+        require_jax_for_gpus()
     if platform != "cpu" or jax.config.values["jax_platforms"]:
         return
     if plugins := wanted():
@@ -51,12 +57,20 @@ def start_backend() -> None:
         raise SpectreError(f"this machine has {found}, and JAX has no plugin for it. {advice()}")
 
 
+def require_jax_for_gpus() -> None:
+    if jax.__version_info__ < OLDEST_JAX:
+        raise SpectreError(
+            f"GPUs need jax {'.'.join(map(str, OLDEST_JAX))} or later, not {jax.__version__}. {advice()}"
+        )
+
+
 def advice() -> str:
     """Returns what to install or set, for a user whose accelerator did not start."""
     driver = _driver_version()
     if _has_tpu() or "libtpu" in wanted():
         remedy = "Run pip install '.[tpu]' in the spectre-jax checkout, and end any other process that holds the TPU"
-    elif driver is None:
+        return f"{remedy}. {_ON_CPU}"
+    if driver is None:
         remedy = (
             "Install NVIDIA's driver, and in the spectre-jax checkout run pip install '.[cuda]' "
             f"for driver {_CUDA13_DRIVER} or later, or pip install '.[cuda12]' for an older one"
@@ -66,7 +80,9 @@ def advice() -> str:
         remedy = f"For NVIDIA's driver {driver}, run pip install '.[{extra}]' in the spectre-jax checkout"
         if f"xla_{other}" in wanted():
             remedy += f", after pip uninstall jax-{other}-plugin jax-{other}-pjrt"
-    return f"{remedy}. To run on the CPU, set JAX_PLATFORMS=cpu"
+    if sys.version_info < _GPU_PYTHON:
+        remedy = f"A GPU needs Python 3.12 or later, so first make a new environment: python3.12 -m venv DIR. {remedy}"
+    return f"{remedy}. {_ON_CPU}"
 
 
 class _Failures(logging.Handler):

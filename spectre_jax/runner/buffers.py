@@ -11,21 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-# XLA may hand a kernel the address of a part instead of a copy, and Mosaic GPU refuses one that isn't aligned.
-_ALIGNMENT = 64  # words
-
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Named arrays at aligned offsets. The host fills views of a buffer, and the device cuts it the same way."""
+    """Named arrays one after another. The host fills views of a buffer, and the device cuts it the same way."""
 
     shapes: dict[str, tuple[int, ...]]
 
     @functools.cached_property
     def _parts(self) -> list[tuple[str, slice, tuple[int, ...]]]:
-        sizes = [math.prod(shape) for shape in self.shapes.values()]
-        starts = itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
-        spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+        starts = itertools.accumulate(map(math.prod, self.shapes.values()), initial=0)
+        spans = itertools.starmap(slice, itertools.pairwise(starts))
         return list(zip(self.shapes, spans, self.shapes.values(), strict=True))
 
     @functools.cached_property
@@ -52,8 +48,8 @@ class Layout:
         flat = []
         for shape, part in zip(self.shapes.values(), parts, strict=True):
             whole = jnp.pad(part, [(0, size - own) for size, own in zip(shape, part.shape, strict=True)]).ravel()
-            flat.append(jnp.pad(whole.astype(jnp.int32), (0, -whole.size % _ALIGNMENT)))
-        return jnp.concatenate(flat)[: self.size]
+            flat.append(whole.astype(jnp.int32))
+        return jnp.concatenate(flat)
 
 
 def as_float(bits: Array) -> Array:

@@ -10,13 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kernels_pallas.triton_offsets import MOST_ELEMENTS, is_reachable
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.config.scheduler import SchedulerConfig, buckets_up_to
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.tree import MAX_GROWN, MAX_NODES
 from spectre_jax.layers.runtime_config import RuntimeConfig
-from spectre_jax.layers.state import PoolSizes
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.base import LocalDrafter, TreeShape
 from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, PLATFORM_DEFAULTS, PlatformDefaults, page_size_for
@@ -93,7 +91,7 @@ def with_pool(
         fitting = min(max(token_bytes * (context + page_size), _CPU_POOL_BYTES), spare // 4) // token_bytes // page_size
     else:
         fitting = rounded_pages(spare // token_bytes // page_size, needed=-(-context // page_size))
-    num_pages = reachable_pages(min(fitting, _most_pages(steps, options, context)), page_size, model, local)
+    num_pages = min(fitting, _most_pages(steps, options, context))
     capacity = num_pages * page_size
     if capacity < (options.context_length or 2):
         raise DoesNotFit(
@@ -267,19 +265,6 @@ def rounded_pages(pages: int, needed: int) -> int:
     dropped = max(0, pages.bit_length() - _POOL_BITS)
     rounded = pages >> dropped << dropped
     return max(rounded, needed) if pages >= needed else rounded
-
-
-def reachable_pages(pages: int, page_size: int, model: Decoder, local: LocalDrafter | None) -> int:
-    """Cuts the pool to a size at which a GPU's kernels can address each layer's cache. Only FP8 can lose pages."""
-    runtime = model.runtime
-    if runtime.platform != "gpu":
-        return pages
-    caches = [each.state_specs(PoolSizes(1, page_size)) for each in (model, local) if each is not None]
-    page_elements = {leaf.size // runtime.mesh.size for leaf in jax.tree.leaves(caches) if leaf.size}
-    for elements in sorted(page_elements):  # Cutting the pool for a narrow cache may bring a wider one out of reach.
-        if not is_reachable(pages * elements, runtime.kv_dtype.itemsize):
-            pages = MOST_ELEMENTS // elements
-    return pages
 
 
 def _logit_bytes(model: Decoder, config: SchedulerConfig) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from kernels_pallas.gpu.card import Card
 from spectre_jax.config.scheduler import LocalDrafterConfig, SchedulerConfig
 from spectre_jax.layers.runtime_config import KERNEL_TYPES, RuntimeConfig
 from spectre_jax.models.decoder import Decoder
@@ -51,6 +52,9 @@ def read_worker_config(text: str) -> WorkerConfig:
     mesh, config = make_mesh(plan["tp_size"]), plan["config"]
 
     def read_runtime(own: dict[str, Any]) -> RuntimeConfig:
+        for name in KERNEL_TYPES:
+            if card := own[name].get("card"):
+                own[name]["card"] = Card(**card)
         own |= {name: kind(**own[name]) for name, kind in KERNEL_TYPES.items()}
         own["dtype"] = jnp.dtype(own["dtype"])
         return RuntimeConfig(mesh, **own)

@@ -7,14 +7,12 @@ and not a loop or a collective that the compiler adds: `spectre preflight` sees 
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.config.scheduler import SchedulerConfig
-from spectre_jax.layers.runtime_config import KERNEL_TYPES
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.head_config import HeadConfig
 from spectre_jax.models.drafters.loading import DraftConfig, build_local
@@ -27,7 +25,6 @@ from spectre_jax.runner.programs.program_set import ProgramSet
 LOOP, CONDITIONAL = "loop", "conditional"
 # Several have variants, whose names start alike.
 _COLLECTIVES = ("psum", "pmax", "pmin", "ppermute", "all_gather", "all_to_all", "ragged_all_to_all", "reduce_scatter")
-_HEAD_SIZE = 128  # The GPU's kernels take only a few sizes.
 
 
 def host_waits(lowering: Lowering) -> list[str]:
@@ -56,8 +53,7 @@ def programs_on_gpus(
     The models are cut to one layer, which is quicker to trace, unless a head reads the others.
     """
     options = EngineOptions()
-    kernels: dict[str, Any] = {field: kind("triton") for field, kind in KERNEL_TYPES.items()}
-    runtime = dataclasses.replace(runtime_config_for(options, abstract_mesh(cards), "gpu"), **kernels)
+    runtime = runtime_config_for(options, abstract_mesh(cards), "gpu")  # XLA's static forms wait no more than kernels.
     if not isinstance(draft, HeadConfig):
         model, draft = _cut_down(model), draft and _cut_down(draft)
     drafter = build_local(draft, model, runtime) if draft else None
@@ -73,7 +69,7 @@ def ends_a_pass(program: Program) -> bool:
 
 def _cut_down(model: ModelConfig) -> ModelConfig:
     mixture = model.mixture and dataclasses.replace(model.mixture, layers=(0,))
-    return dataclasses.replace(model, num_layers=1, mixture=mixture, head_dim=_HEAD_SIZE)
+    return dataclasses.replace(model, num_layers=1, mixture=mixture)
 
 
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from flax import nnx
 
 from kernels_pallas.packed_matmul.api import PANEL
 from spectre_jax import logs
 from spectre_jax.config.model import ModelConfig
+from spectre_jax.layers import nnx
 from spectre_jax.layers.linear import Packed
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder

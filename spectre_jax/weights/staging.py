@@ -16,11 +16,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.layers import nnx
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.fingerprint import fingerprint

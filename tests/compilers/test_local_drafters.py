@@ -119,7 +119,7 @@ def test_every_layer_that_attends_calls_the_pallas_kernel(pair):
         "forward": TARGET_LAYERS,
     }
     for name, program in pair.programs.items():
-        calls = [each for each in program.custom_calls if "tree_attention_hopper" in each.rest]
+        calls = [each for each in program.custom_calls if "tree_attention_wgmma" in each.rest]
         assert len(calls) == expected[name], name
 
 

@@ -26,7 +26,7 @@ class Compiled:
         self.config = TARGETS[hardware]
         self.layers = self.config["num_hidden_layers"]
         self.rehearsal = rehearse(parse_config(self.config), EngineOptions(), *parse_hardware(hardware))
-        self.kernels = ("hopper", "triton") if hardware.startswith("h100") else ("tpu", "tpu")
+        self.kernels = ("wgmma", "wgmma") if hardware.startswith("h100") else ("tpu", "tpu")
         self.programs = {name: hlo.instructions(p.as_text()) for name, p in self.rehearsal.programs.items()}
         self.passes = [self.programs["prefill"], self.programs["verify"]]
 
@@ -37,7 +37,7 @@ def compiled(request):
 
 
 def kernel_calls(instructions, name):
-    targets = r'custom_call_target="(tpu_custom_call|mosaic_gpu\w*|[^"]*triton[^"]*)"'
+    targets = r'custom_call_target="(tpu_custom_call|mosaic_gpu\w*)"'
     return [rest for _, _, op, rest in instructions if op == "custom-call" and re.search(f"{targets}.*{name}", rest)]
 
 
@@ -47,8 +47,8 @@ def test_every_layer_calls_the_pallas_kernels(compiled):
         assert len(kernel_calls(instructions, f"tree_attention_{attention}")) == compiled.layers
         matmuls = 2 * compiled.layers if "num_experts" in compiled.config else 0
         assert len(kernel_calls(instructions, f"grouped_matmul_{matmul}")) == matmuls
-        if matmul == "triton":
-            assert len(kernel_calls(instructions, "routing_triton_group")) == compiled.layers
+        if matmul == "wgmma":
+            assert len(kernel_calls(instructions, "routing_gpu_count")) == compiled.layers
 
 
 def test_a_layer_has_two_all_reduces_each_the_size_of_its_activations(compiled):
@@ -88,7 +88,7 @@ def test_kv_cache_is_updated_in_place(compiled):
     for name in ("prefill", "verify"):
         assert compiled.rehearsal.programs[name].memory_analysis().alias_size_in_bytes == compiled.layers * elements * 2
         writers = [each for each in compiled.programs[name] if elements in each.sizes and each.op not in PASSES_ON]
-        assert len(kernel_calls(writers, "rope_and_store_triton|write_kv_tpu")) == len(writers) == compiled.layers
+        assert len(kernel_calls(writers, "rope_and_store_gpu|write_kv_tpu")) == len(writers) == compiled.layers
 
 
 def test_only_the_grouped_kernel_reads_the_stacked_experts(compiled):

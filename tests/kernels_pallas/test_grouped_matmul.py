@@ -13,19 +13,21 @@ from jax.experimental.pallas import tpu as pltpu
 from kernels_pallas.grouped_matmul.api import MatmulBackend, grouped_matmul, matmul
 from kernels_pallas.grouped_matmul.groups import make_groups, ungroup
 from kernels_pallas.grouped_matmul.reference import reference_matmul
+from tests.support.gpu import CARDS, exact_dtype, on_gpu
 from tests.support.sweeps import slow
 
 BACKENDS = {
     "reference": None,
     "xla": MatmulBackend("xla"),
+    "static xla": MatmulBackend("xla", static=True),
     "tpu": MatmulBackend("tpu", True, 128),
-    "triton": MatmulBackend("triton", True),
 }
 SHAPES = [  # tokens, choices, experts here, outputs, inputs, rows in a tile, dtype
     (40, 3, 5, 384, 96, 16, "float32"),
     (1, 4, 8, 96, 64, 16, "float32"),
     (70, 8, 2, 256, 768, 32, "bfloat16"),
 ]
+GPUS = {name: MatmulBackend("gpu", True, card=card) for name, card in CARDS.items()}
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2}
 
 
@@ -69,9 +71,20 @@ def test_back_end_matches_a_numpy_loop_and_drops_no_token(name, shape, elsewhere
     check(BACKENDS[name], shape, elsewhere, skew, seed)
 
 
+@pytest.mark.parametrize("shape", [(40, 3, 5, 192, 96, 16), (1, 4, 8, 64, 64, 16), (70, 8, 2, 128, 768, 64)], ids=str)
+@pytest.mark.parametrize("name", map(on_gpu, GPUS))
+@settings(max_examples=3, deadline=None, derandomize=True)
+@given(elsewhere=st.sampled_from([0, 3, 20, 500]), skew=st.sampled_from([0, 1, 100]), seed=st.integers(0, 2**32))
+def test_gpu_kernel_matches_a_numpy_loop_and_drops_no_token(name, shape, elsewhere, skew, seed):
+    check(GPUS[name], (*shape, "bfloat16" if shape[0] > 64 else exact_dtype()), elsewhere, skew, seed)
+
+
 @pytest.mark.parametrize(("stored", "shape", "block"), [slow("float8_e4m3fn", SHAPES[2], 128), ("int8", SHAPES[0], 32)])
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", [*BACKENDS, *map(on_gpu, GPUS)])
 def test_scaled_weights_match_a_numpy_product(name, stored, shape, block):
+    backend = (BACKENDS | GPUS)[name]
+    if name in GPUS:
+        shape = (*shape[:3], 128, shape[4], 64, "bfloat16")
     inputs, weights, chosen, _ = build(shape, 3, 0, 0)
     (experts, outputs, depth), rng = weights.shape, np.random.default_rng(1)
     values = np.clip(rng.normal(size=weights.shape) * 30, -127, 127).astype(jnp.dtype(stored))
@@ -80,9 +93,9 @@ def test_scaled_weights_match_a_numpy_product(name, stored, shape, block):
     here = (chosen >= 0) & (chosen < experts)
     expected = every[chosen.clip(0, experts - 1), np.arange(len(inputs))[:, None]] * here[..., None]
     close = functools.partial(np.testing.assert_allclose, atol=TOLERANCE[shape[-1]], rtol=0)
-    close(np.asarray(run(inputs, values, chosen, shape[-2], BACKENDS[name], scales), np.float32), expected)
-    if BACKENDS[name]:
-        dense = jax.jit(matmul, static_argnums=3)(inputs, values[1], scales[1], BACKENDS[name])
+    close(np.asarray(run(inputs, values, chosen, shape[-2], backend, scales), np.float32), expected)
+    if backend:
+        dense = jax.jit(matmul, static_argnums=3)(inputs, values[1], scales[1], backend)
         close(np.asarray(dense, np.float32), every[1])
 
 
@@ -103,8 +116,9 @@ def test_tpu_kernel_has_no_race_and_stays_in_bounds(elsewhere, capfd):
 
 
 @pytest.mark.parametrize(
-    ("depth", "dtype", "message"), [(24, "float32", "multiples of 16"), (32, "float16", "float16")]
+    ("depth", "dtype", "message"),
+    [(48, "bfloat16", "32 inputs"), (32, "float16", "float16"), (32, "float32", "bfloat16 only")],
 )
-def test_kernel_refuses_what_it_cannot_run(depth, dtype, message):
+def test_gpu_kernel_refuses_what_it_cannot_run(depth, dtype, message):
     with pytest.raises(ValueError, match=message):
-        run(*build((4, 1, 2, 32, depth, 16, dtype), 0, 0, 0)[:3], 16, BACKENDS["triton"])
+        run(*build((4, 1, 2, 64, depth, 16, dtype), 0, 0, 0)[:3], 16, MatmulBackend("gpu", card=CARDS["wgmma"]))

@@ -2,35 +2,24 @@
 
 import dataclasses
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas.grouped_matmul.api import MatmulBackend, grouped_matmul, matmul
 from kernels_pallas.grouped_matmul.backend import gpu_candidates
 from kernels_pallas.grouped_matmul.fp8 import FP8, widen_bits
 from kernels_pallas.grouped_matmul.groups import make_groups, ungroup
 from kernels_pallas.grouped_matmul.reference import reference_matmul, rounded_inputs
-from tests.support.gpu import runs_wgmma, wgmma_fp8_sums
-from tests.support.sweeps import first_and_slow, slow
-from tests.support.triton_races import detecting_races
+from tests.support.gpu import CARDS, exact_dtype, matmul_grids, on_gpu, wgmma_fp8_sums
+from tests.support.sweeps import first_and_slow
 
 jitted_groups = jax.jit(make_groups, static_argnums=(1, 2))
-PLAIN = MatmulBackend("triton", True, 32)
-SPLIT = dataclasses.replace(PLAIN, cores=4)  # Three steps of the depth make two uneven splits.
-BACKENDS = {
-    "widening": PLAIN,
-    "widening, split": SPLIT,
-    "widening without the instruction": dataclasses.replace(PLAIN, converts_fp8=False),
-    "FP8 products": dataclasses.replace(PLAIN, fp8_products=True),
-    "FP8 products, split": dataclasses.replace(SPLIT, fp8_products=True),
-}
+GPUS = {name: MatmulBackend("gpu", True, card=card) for name, card in CARDS.items()}
+WITH_FP8 = [name for name, card in CARDS.items() if card.has_fp8]
 
 
 @dataclasses.dataclass
@@ -38,7 +27,7 @@ class Case:
     """Two experts of four are here. Blocks of the inputs differ in size a hundredfold, and one is all zeros."""
 
     tokens: int = 20
-    width: int = 64
+    width: int = 128
     blocks: int = 3
     block: int = 32
     tile_rows: int = 16
@@ -47,14 +36,14 @@ class Case:
         rng, depth = np.random.default_rng(0), self.blocks * self.block
         sizes = 10 ** rng.uniform(-2, 0, (self.tokens, self.blocks, 1))
         sizes[0, 1] = 0
-        self.inputs = (rng.normal(size=(*sizes.shape[:2], self.block)) * sizes).reshape(-1, depth).astype(np.float32)
+        self.inputs = (rng.normal(size=(*sizes.shape[:2], self.block)) * sizes).reshape(-1, depth).astype(exact_dtype())
         self.weights = (rng.normal(size=(2, self.width, depth)) * 30).astype(FP8)
         self.scales = (rng.uniform(0.2, 1, (2, self.blocks, self.width)) / 10 / np.sqrt(depth)).astype(np.float32)
         self.chosen = np.argsort(rng.random((self.tokens, 4)))[:, :2].astype(np.int32)
         self.groups = jitted_groups(self.chosen, 2, self.tile_rows)
 
     def expected(self, *, rounds, gated, on_wgmma=False):
-        blocks = self.inputs.reshape(self.tokens, self.blocks, -1)
+        blocks = self.inputs.astype(np.float32).reshape(self.tokens, self.blocks, -1)
         if rounds:
             units = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(1e-10)) / np.float32(448)
             codes = (blocks / units).astype(FP8)
@@ -73,42 +62,46 @@ class Case:
         inputs = self.inputs if first else self.inputs[np.asarray(self.groups.tokens)]
         op = functools.partial(grouped_matmul, backend=backend, share=0.5, gather=first, gated=first)
         outputs = ungroup(jax.jit(op)(inputs, self.weights, self.groups, scales=self.scales), self.groups)
-        on_wgmma = backend.name == "hopper" and jax.default_backend() == "gpu"
+        on_card = jax.default_backend() == "gpu"
+        on_wgmma = on_card and backend.fp8_products and backend.card and backend.card.product == "wgmma"
         expected = self.expected(rounds=backend.fp8_products, gated=first, on_wgmma=on_wgmma)
-        np.testing.assert_allclose(outputs, expected, atol=2e-5, rtol=0)
+        # A card's results are bfloat16, which rounds to 0.4%, and a gate's can be rounded twice.
+        np.testing.assert_allclose(np.asarray(outputs, np.float32), expected, atol=2e-5, rtol=1e-2 * on_card)
 
 
-@pytest.mark.parametrize("first", [True, slow(False)], ids=["gathered and gated", "in tiles"])
-@pytest.mark.parametrize("name", first_and_slow(reversed(BACKENDS)))
-def test_triton_kernels_match_numpy(name, first):
-    Case().check(BACKENDS[name], first=first)
+@pytest.mark.parametrize("first", [True, False], ids=["gathered and gated", "in tiles"])
+@pytest.mark.parametrize("cores", [0, 4], ids=["whole", "split"])  # Three steps of the depth make two uneven splits.
+@pytest.mark.parametrize("name", map(on_gpu, GPUS))
+def test_widening_kernel_matches_numpy(name, cores, first):
+    Case().check(dataclasses.replace(GPUS[name], cores=cores), first=first)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["widening", "FP8 products, split"])
-def test_triton_kernels_have_no_race_and_stay_in_bounds(name):
-    with detecting_races():
-        Case().check(BACKENDS[name], first=True)
+@pytest.mark.parametrize("name", map(on_gpu, GPUS))
+def test_a_step_that_fits_one_tile_is_multiplied_where_it_lies(name):
+    Case(tokens=8, block=64).check(GPUS[name], first=True)
 
 
-@pytest.mark.slow
-def test_tiles_past_the_first_band_are_multiplied():
-    Case(tokens=170).check(PLAIN, first=True)
+@pytest.mark.parametrize("name", [on_gpu("wgmma")])
+def test_tiles_past_the_first_band_are_multiplied(name):
+    Case(tokens=170).check(GPUS[name], first=True)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not runs_wgmma(), reason="older interpreters of Mosaic GPU have no wgmma")
+@pytest.mark.parametrize("name", map(on_gpu, WITH_FP8))
 @pytest.mark.parametrize(
-    ("tile_rows", "blocks", "cores"), [(128, 6, 0), (16, 3, 1)], ids=["ring refilled", "short and split"]
+    ("tile_rows", "blocks", "cores"), [(128, 6, 0), (16, 3, 2)], ids=["ring refilled", "short and split"]
 )
-def test_hopper_kernel_matches_numpy_and_has_no_race(tile_rows, blocks, cores):
-    backend = MatmulBackend("hopper", plgpu.InterpretGPUParams(detect_races=True), 128, cores, fp8_products=True)
-    Case(tokens=8 if cores else 150, width=128, blocks=blocks, block=128, tile_rows=tile_rows).check(
-        backend, first=True
-    )
+def test_fp8_products_match_numpy(name, tile_rows, blocks, cores):
+    backend = dataclasses.replace(GPUS[name], block_outputs=128, cores=cores, fp8_products=True)
+    Case(tokens=8 if cores else 150, blocks=blocks, block=128, tile_rows=tile_rows).check(backend, first=True)
+
+
+@pytest.mark.skipif(exact_dtype() != "float32", reason="in bfloat16 it rounds the scaled operands again")
+def test_xla_can_round_inputs_as_the_kernel_does():
+    Case().check(MatmulBackend("xla", fp8_products=True), first=True)
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(exact_dtype() != "float32", reason="the figures are for float32 inputs")
 def test_the_model_of_wgmmas_sums_gives_what_an_h100_gave():
     case = Case(tokens=8, width=128, blocks=3, block=128)
     measured = {(0, 0, 43): -0.151827976, (1, 1, 0): -0.333618283, (1, 1, 1): 0.031569816, (1, 1, 5): -0.004410574}
@@ -116,12 +109,13 @@ def test_the_model_of_wgmmas_sums_gives_what_an_h100_gave():
     assert all(abs(modelled[at] - value) < 1e-7 < 2e-5 < abs(exact[at] - value) for at, value in measured.items())
 
 
-@pytest.mark.slow
-def test_a_tokens_fp8_product_does_not_depend_on_the_size_of_its_step():
+@pytest.mark.parametrize("name", map(on_gpu, WITH_FP8))
+def test_a_tokens_fp8_product_does_not_depend_on_the_size_of_its_step(name):
     """Otherwise verifying drafts would change the output."""
-    case, backend = Case(tokens=130), dataclasses.replace(gpu_candidates(10.0, 2, rounds=True)[0], interpret=True)
+    case, backend = Case(tokens=130), dataclasses.replace(GPUS[name], cores=2, fp8_products=True)
     product = jax.jit(lambda inputs: matmul(inputs, case.weights[0], case.scales[0], backend))
-    np.testing.assert_allclose(product(case.inputs[:3]), product(case.inputs)[:3], atol=2e-6, rtol=0)
+    few, many = (np.asarray(product(case.inputs[:count])[:3], np.float32) for count in (3, 130))
+    np.testing.assert_allclose(few, many, atol=2e-6, rtol=0 if exact_dtype() == "float32" else 2**-7)
 
 
 def test_reference_models_the_rounding_of_inputs():
@@ -139,14 +133,7 @@ def test_every_finite_fp8_code_widens_exactly_without_the_instruction():
 
 
 def grid_of(function, *shapes):
-    """Of the launch that multiplies."""
-    with (
-        mock.patch.object(pl, "pallas_call", wraps=pl.pallas_call) as triton,
-        mock.patch.object(plgpu, "kernel", wraps=plgpu.kernel) as mosaic,
-    ):
-        jax.eval_shape(function, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
-    launches = [call.kwargs for call in triton.call_args_list + mosaic.call_args_list]
-    (grid,) = [each["grid"] for each in launches if "grouped_matmul" in each.get("name", each.get("kernel_name"))]
+    (grid,) = matmul_grids(function, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
     return grid
 
 
@@ -161,6 +148,7 @@ DENSE_SHAPES = {
 }
 
 
+@pytest.mark.gpu_kernel
 @pytest.mark.parametrize("tokens", first_and_slow([8, 32, 64]))
 @pytest.mark.parametrize("model", DENSE_SHAPES)
 def test_a_decode_has_two_programs_for_each_sm_in_every_dense_matrix(model, tokens):
@@ -170,6 +158,7 @@ def test_a_decode_has_two_programs_for_each_sm_in_every_dense_matrix(model, toke
 
 
 @pytest.mark.slow
+@pytest.mark.gpu_kernel
 @pytest.mark.parametrize(("rows", "live"), [(8, 1), (8, 8), (16, 16), (64, 64)])
 @pytest.mark.parametrize("ep_size", [2, 8])
 def test_a_decode_has_two_live_programs_for_each_sm_in_the_235bs_experts(ep_size, rows, live):

@@ -1,6 +1,5 @@
 """RoPE with the KV write, and moves of slots, against NumPy. The Pallas kernels run in their interpreters."""
 
-import contextlib
 import functools
 
 import jax
@@ -19,10 +18,10 @@ from kernels_pallas.kv_cache.reference import reference_move, reference_rope_and
 from kernels_pallas.kv_cache.rotation import Rotation
 from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles, unpack_rows
 from spectre_jax.tools.preflight import hlo
+from tests.support.gpu import on_gpu
 from tests.support.sweeps import first_and_slow, slow
-from tests.support.triton_races import detecting_races
 
-KERNELS = {"reference": None, "xla": XLA, "tpu": Kernel("tpu", True), "triton": Kernel("triton", True)}
+KERNELS = {"reference": None, "xla": XLA, "tpu": Kernel("tpu", True), "gpu": Kernel("gpu", True)}
 PAGES, TILE = 6, 4
 SHAPES = [  # KV heads, group, head size, page size, dtype, the cache's dtype, whether q and k have norms
     (2, 3, 64, 16, "float32", "float32", True),
@@ -80,7 +79,7 @@ def check_store(kernel, shape, counts, nodes, seed, disorder=0.0):
 
 
 @pytest.mark.parametrize("shape", first_and_slow(SHAPES), ids=str)
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", ["reference", "xla", "tpu"])
 @settings(max_examples=12, deadline=None, derandomize=True)
 @given(
     counts=st.lists(st.integers(0, 22), min_size=3, max_size=3),
@@ -109,23 +108,24 @@ def test_every_bfloat16_rounds_to_the_fp8_that_numpy_gives():
 
 
 @pytest.mark.slow
-def test_triton_kernel_has_no_race():
-    with detecting_races():
-        check_store(Kernel("triton"), SHAPES[0], [5, 0, 2], 8, seed=0, disorder=0.2)
+@pytest.mark.gpu_kernel
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_gpu_kernel_matches_numpy_without_a_race(shape):
+    for seed, (counts, disorder) in enumerate([([5, 0, 9], 0.2), ([1, 12, 3], 1), ([0, 0, 0], 0)]):
+        check_store(KERNELS["gpu"], shape, counts, 16, seed, disorder)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", slow("float8_e4m3fn")])
-@pytest.mark.parametrize("name", ["xla", *map(slow, ["reference", "tpu", "triton", "triton, detecting races"])])
+@pytest.mark.parametrize("name", ["xla", slow("reference"), slow("tpu"), on_gpu("gpu")])
 def test_moves_that_overlap_read_before_they_write_and_touch_nothing_else(name, dtype):
-    rng, kernel = np.random.default_rng(0), KERNELS.get(name, Kernel("triton"))
-    caches = list(rng.normal(size=(9 if kernel == KERNELS["triton"] else 2, 3, 2, 32, 16)).astype(jnp.dtype(dtype)))
+    rng, kernel = np.random.default_rng(0), KERNELS[name]
+    caches = list(rng.normal(size=(9 if name == "gpu" else 2, 3, 2, 32, 32)).astype(jnp.dtype(dtype)))
     path, moves = rng.permutation(96)[:41], np.full((2, 60), 96, np.int32)
     moves[:, np.sort(rng.permutation(60)[:40])] = path[1:], path[:-1]
-    with contextlib.nullcontext() if name in KERNELS else detecting_races():
-        if kernel is None:
-            moved = [reference_move(jnp.asarray(cache), *moves) for cache in caches]
-        else:
-            moved = jax.jit(move_kv, static_argnums=3)(caches, *moves, kernel)
+    if kernel is None:
+        moved = [reference_move(jnp.asarray(cache), *moves) for cache in caches]
+    else:
+        moved = jax.jit(move_kv, static_argnums=3)(caches, *moves, kernel)
     for before, after in zip(caches, moved, strict=True):
         expected = before.astype(float)
         expected[path[:-1] // 32, :, path[:-1] % 32] = expected[path[1:] // 32, :, path[1:] % 32]

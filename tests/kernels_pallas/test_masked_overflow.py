@@ -6,23 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas.kernel import XLA, Kernel
 from kernels_pallas.kv_cache.api import rope_and_store
 from kernels_pallas.kv_cache.rotation import Rotation
 from kernels_pallas.tree_attention.api import Backend, attend_packed
 from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles
-from tests.support.gpu import runs_wgmma
-from tests.support.sweeps import first_and_slow, slow
+from tests.support.gpu import CARDS, on_gpu
+from tests.support.sweeps import slow
 
-TRITON = Kernel("triton", True)
+GPU = Kernel("gpu", True)
 BACKENDS = {
     "xla": (Backend("xla"), XLA),
     "tpu": (Backend("tpu", True), Kernel("tpu", True)),
-    "triton": (Backend("triton", True), TRITON),
-    "triton without FP8 instructions": (Backend("triton", True, converts_fp8=False), TRITON),
-    "hopper": (None, TRITON),
+    "static xla": (Backend("xla", static=True), XLA),
+    **{name: (Backend("gpu", True, card=card), GPU) for name, card in CARDS.items()},
 }
 # A chain of 4, and then a tree: nodes 4 and 5 are siblings, 6 is below 4, and 7 below 5.
 BATCH = RaggedBatch(*map(np.int32, ([8], [[1]], [1, 2, 3, 4, 4, 4, 4, 4], [0, 0, 0, 0, 0b1, 0b10, 0b101, 0b1010])))
@@ -33,17 +31,13 @@ def store_and_attend(backend, kernel, kv_dtype, qkv):
     tiles, angles = make_tiles(jax.tree.map(jnp.asarray, BATCH), 8), jnp.zeros((8, 32))
     cache, rotation = jnp.full((2, 1, 64, 128), jnp.nan, kv_dtype), Rotation(angles + 1, angles, None, None, 0.0)
     cache, packed = rope_and_store(qkv, cache, 64 + jnp.arange(8), rotation, kernel, tiles, backend.rows(tiles, 2))
-    return attend_packed(packed, 2, cache, tiles, backend, kernel if kernel == TRITON else XLA)
+    return attend_packed(packed, 2, cache, tiles, backend, kernel if kernel == GPU else XLA)
 
 
 @pytest.mark.parametrize("kv_dtype", ["float8_e4m3fn", slow("bfloat16")])
-@pytest.mark.parametrize("name", first_and_slow(BACKENDS))
+@pytest.mark.parametrize("name", ["xla", slow("tpu"), slow("static xla"), *map(on_gpu, CARDS)])
 def test_only_the_nodes_that_see_the_slot_are_spoiled(name, kv_dtype):
     backend, kernel = BACKENDS[name]
-    if name == "hopper":
-        if not runs_wgmma():
-            pytest.skip("the Mosaic GPU interpreter runs wgmma from jax 0.12.1")
-        backend = Backend("hopper", plgpu.InterpretGPUParams())
     qkv = np.random.default_rng(0).normal(size=(8, 1, 4, 64)).astype(jnp.bfloat16)
     clean = np.asarray(store_and_attend(backend, kernel, kv_dtype, qkv), float)
     assert np.isfinite(clean).all()

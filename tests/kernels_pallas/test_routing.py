@@ -1,4 +1,4 @@
-"""Every back end against a loop in NumPy. The Triton kernels run in two interpreters."""
+"""Every back end against a loop in NumPy. The GPU kernels run in their interpreter, with race detection."""
 
 import functools
 
@@ -8,22 +8,24 @@ import pytest
 import scipy.special
 
 from kernels_pallas.kernel import XLA, Kernel
-from kernels_pallas.routing import triton
 from kernels_pallas.routing.api import route
 from kernels_pallas.routing.reference import reference_routing
 from kernels_pallas.routing.sizes import RoutingSizes
+from tests.support.gpu import on_gpu
 from tests.support.sweeps import slow
-from tests.support.triton_races import detecting_races
 
 BACKENDS = {
     "reference": reference_routing,
     "xla": functools.partial(route, kernel=XLA),
-    "triton": functools.partial(route, kernel=Kernel("triton", interpret=True)),
+    "gpu": functools.partial(route, kernel=Kernel("gpu", interpret=True)),
 }
 SHAPES = {  # tokens, all experts, and sizes
     "one token": (1, 8, RoutingSizes(2, True, 8, 16)),
-    "odd sizes, in one launch": (41, 11, RoutingSizes(3, False, 4, 4)),
-    "several steps of each loop": (2100, 16, RoutingSizes(4, True, 6, 128)),
+    "odd sizes": (41, 11, RoutingSizes(3, False, 4, 4)),
+    "one block in several tiles": (16, 40, RoutingSizes(8, True, 20, 2)),
+    "two blocks in one tile": (32, 128, RoutingSizes(8, True, 64, 32)),
+    "many blocks": (288, 16, RoutingSizes(4, True, 6, 16)),
+    "many experts": (24, 512, RoutingSizes(10, True, 256, 16)),
 }
 
 
@@ -46,6 +48,8 @@ def check(run, scores, live, first, sizes):
     tokens, experts, rows = [], [], np.full(chosen.shape, len(groups.tokens))
     for expert in range(sizes.experts_here):
         for token, choice in np.argwhere((chosen == first + expert) & live[:, None]):
+            if len(scores) <= sizes.tile_rows:  # Each token has its own row of the tile.
+                tokens += [0] * (len(experts) * sizes.tile_rows + token - len(tokens))
             rows[token, choice] = len(tokens)
             tokens.append(token)
         tokens += [0] * (-len(tokens) % sizes.tile_rows)
@@ -57,7 +61,7 @@ def check(run, scores, live, first, sizes):
 
 
 @pytest.mark.parametrize("shape", [name if name.startswith("odd") else slow(name) for name in SHAPES])
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", ["reference", "xla", on_gpu("gpu")])
 def test_back_end_matches_a_numpy_loop(name, shape):
     (tokens, experts, sizes), run = SHAPES[shape], jax.jit(BACKENDS[name], static_argnums=3)
     for seed, skew in enumerate([0, 0, 1, 10]):
@@ -66,16 +70,9 @@ def test_back_end_matches_a_numpy_loop(name, shape):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tokens", [13, 70], ids=["one launch", "two"])
-def test_triton_kernels_have_no_race_and_write_every_output(tokens, monkeypatch):
-    monkeypatch.setattr(triton, "_GROUP_TOKENS", 64)
-    monkeypatch.setattr(triton, "_COUNT_ROWS", 2)
-    with detecting_races():
-        check(BACKENDS["triton"], *build(tokens, 7, 1, 0), 3, RoutingSizes(3, True, 3, 16))
-
-
+@pytest.mark.gpu_kernel
 def test_live_token_with_scores_of_nan_stays_within_the_tiles():
     scores, sizes = np.full((16, 6), np.nan, np.float32), RoutingSizes(3, True, 6, 16)
-    groups, _ = BACKENDS["triton"](scores, np.ones(16, bool), np.int32(0), sizes)
+    groups, _ = BACKENDS["gpu"](scores, np.ones(16, bool), np.int32(0), sizes)
     assert groups.num_live == 3
     assert sorted(np.ravel(groups.rows)) == list(range(48))

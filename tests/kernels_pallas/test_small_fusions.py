@@ -1,7 +1,5 @@
 """The residual with its norm, and the merge of attention's splits, against NumPy."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,17 +9,16 @@ from kernels_pallas.add_and_norm.api import add_and_norm
 from kernels_pallas.kernel import XLA, Kernel
 from kernels_pallas.merge_splits.api import merge_splits
 from kernels_pallas.merge_splits.reference import States
+from tests.support.gpu import on_gpu
 from tests.support.sweeps import slow
-from tests.support.triton_races import detecting_races
 
 
-@pytest.fixture(params=[XLA, Kernel("triton", True), slow(Kernel("triton"))], ids=["xla", "triton", "detecting races"])
+@pytest.fixture(params=[XLA, on_gpu(Kernel("gpu", True))], ids=str)
 def kernel(request):
-    with detecting_races() if request.param == Kernel("triton") else contextlib.nullcontext():
-        yield request.param
+    return request.param
 
 
-@pytest.mark.parametrize(("size", "dtype", "tolerance"), [(80, "float32", 1e-5), (256, "bfloat16", 2e-2)])
+@pytest.mark.parametrize(("size", "dtype", "tolerance"), [(96, "float32", 1e-5), (256, "bfloat16", 2e-2)])
 def test_sum_and_norm_match_numpy(kernel, size, dtype, tolerance):
     rng = np.random.default_rng(0)
     residual, update = (rng.normal(size=(2, 3, size)) * [[1e-3], [1], [30]]).astype(jnp.dtype(dtype))
@@ -35,20 +32,21 @@ def test_sum_and_norm_match_numpy(kernel, size, dtype, tolerance):
     np.testing.assert_allclose(np.asarray(normed, float), expected, rtol=tolerance)
 
 
-@pytest.mark.parametrize(("splits", "outputs"), [slow(1, 40), (5, 9), slow(40, 3)])
-def test_merged_splits_give_the_softmax_over_all_their_slots(kernel, splits, outputs):
+@pytest.mark.parametrize(("splits", "runs", "run"), [slow(1, 6, 8), (5, 9, 3), slow(40, 4, 2)])
+def test_merged_splits_give_the_softmax_over_all_their_slots(kernel, splits, runs, run):
     rng = np.random.default_rng(0)
-    rows, counts = rng.permutation(48)[:outputs], np.linspace(0, splits, outputs).round().astype(int)
-    peaks, totals, weighted = (np.full((splits, 48, *last), np.nan, np.float32) for last in ((), (), (16,)))
-    expected = np.zeros((outputs, 16))
-    for output, (row, count) in enumerate(zip(rows, counts, strict=True)):
-        scores, values = rng.normal(size=(count, 7)) * 5 + 100, rng.normal(size=(count, 7, 16))
+    rows, counts = rng.permutation(48 // run)[:runs] * run, np.linspace(0, splits, runs).round().astype(int)
+    peaks, totals, weighted = (np.full((splits, 48, *last), np.nan, np.float32) for last in ((), (), (64,)))
+    expected = np.zeros((runs, run, 64))
+    for output, offset in np.ndindex(runs, run):
+        row, count = rows[output] + offset, counts[output]
+        scores, values = rng.normal(size=(count, 7)) * 5 + 100, rng.normal(size=(count, 7, 64))
         weights = np.exp(scores - scores.max(axis=1, keepdims=True))
         peaks[:count, row], totals[:count, row] = scores.max(axis=1), weights.sum(axis=1)
         weighted[:count, row] = np.einsum("sk,skd->sd", weights, values)
-        expected[output] = np.einsum("sk,skd->d", np.exp(scores) / np.exp(scores).sum(), values)
+        expected[output, offset] = np.einsum("sk,skd->d", np.exp(scores) / np.exp(scores).sum(), values)
     states = States(*map(jnp.asarray, (peaks, totals, weighted)))
-    merged = jax.jit(merge_splits, static_argnums=(3, 4))(
-        states, jnp.asarray(rows), jnp.asarray(counts), jnp.float32, kernel
+    merged = jax.jit(merge_splits, static_argnums=(3, 4, 5))(
+        states, jnp.asarray(rows), jnp.asarray(counts), run, jnp.float32, kernel
     )
     np.testing.assert_allclose(merged, expected, atol=1e-4)

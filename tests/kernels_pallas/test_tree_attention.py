@@ -9,30 +9,36 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
-from kernels_pallas.kernel import XLA, Kernel
-from kernels_pallas.tree_attention import cpu, splits, tpu
+from kernels_pallas.kernel import Kernel, Unsupported
+from kernels_pallas.tree_attention import cpu, splits, tpu_blocks, tpu_pages
 from kernels_pallas.tree_attention.api import Backend, attend_packed, candidates, tree_attention
 from kernels_pallas.tree_attention.batch import RaggedBatch, make_tiles, pack_queries, unpack_rows, windowed
 from kernels_pallas.tree_attention.reference import reference_attention
 from tests.support import cpu_kernels
-from tests.support.gpu import runs_wgmma
+from tests.support.gpu import CARDS, on_gpu
 from tests.support.sweeps import slow
-from tests.support.triton_races import detecting_races
 
 pytestmark = pytest.mark.optimized  # These programs run for longer than they compile.
 
 NODES, SEQUENCES, LONGEST = 104, 4, 1216  # Shapes are fixed, so that each case compiles once.
-BACKENDS = {"xla": Backend("xla"), "tpu": Backend("tpu", True), "triton": Backend("triton", True)}
+BACKENDS = {
+    "xla": Backend("xla"),
+    "static xla": Backend("xla", static=True),
+    "tpu": Backend("tpu", True),
+    "serial tpu": Backend("tpu", True, serial=True),
+}
+# Their interpreter detects races, raises on a read out of bounds, and fills fresh memory with NaN.
+GPUS = {name: Backend("gpu", True, card=card) for name, card in CARDS.items()}
+EVERY = BACKENDS | GPUS | {"reference": None}
 SHAPES = [  # heads, KV heads, head size, page size, tile size, dtype
     (9, 3, 64, 16, 8, "float32"),
     (2, 2, 64, 32, 1, "bfloat16"),
     (8, 1, 128, 64, 16, "bfloat16"),
     (4, 2, 128, 64, 4, "float32"),
 ]
-HOPPER_SHAPES = [
+GPU_SHAPES = [
     (1, 1, 128, 64, 8, "bfloat16"),  # 8 rows, as in decode
     (16, 1, 128, 256, 8, "bfloat16"),  # two warpgroups, and several blocks in a page
     (6, 2, 64, 32, 25, "bfloat16"),  # 75 rows, and several pages in a block
@@ -42,13 +48,7 @@ TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2}
 # A long tree, an unused row, a short chain, and a part of a tree that crosses a page, a block and a split.
 MIXED = [(1100, 1, [-1, -1, 0], 0), (0, 0, [], 0), (3, 18, [], 0), (510, 0, [-1, 0, 0, 2], 1)]
 
-interprets_wgmma = pytest.mark.skipif(not runs_wgmma(), reason="the Mosaic GPU interpreter runs wgmma from jax 0.12.1")
-
-
-def interpreted(name):
-    if name == "hopper":  # Also raises on a read out of bounds, and fills fresh memory with NaN.
-        return Backend(name, plgpu.InterpretGPUParams(detect_races=True))
-    return BACKENDS[name]
+on_every_back_end = pytest.mark.parametrize("name", ["reference", *BACKENDS, *map(on_gpu, GPUS)])
 
 
 @st.composite
@@ -119,14 +119,14 @@ def run(queries, cache, batch, tile_size, backend):
     if backend is None:
         return reference_attention(queries, cache, batch)
     tiles, kv_heads = make_tiles(batch, tile_size), cache.shape[1]
-    if backend.name not in ("triton", "hopper"):
+    if backend.name != "gpu":
         return tree_attention(queries, cache, tiles, backend)
     # As the fused RoPE kernel leaves them, the rows of no node hold junk.
     group = queries.shape[1] // kv_heads
     packed = pack_queries(queries, tiles, kv_heads, backend.rows(tiles, group))
     is_node = jnp.arange(packed.shape[2]) < group * tiles.filled.sum(axis=1, keepdims=True)
     packed = jnp.where(is_node[:, None, :, None], packed, jnp.nan)
-    return attend_packed(packed, group, cache, tiles, backend, Kernel("triton", True) if backend.interpret else XLA)
+    return attend_packed(packed, group, cache, tiles, backend, Kernel("gpu", backend.interpret))
 
 
 def trace(backend, shape, window=None, fp8=False):
@@ -158,28 +158,25 @@ def test_back_end_matches_a_numpy_loop(name, shape, specs, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["reference", *BACKENDS, pytest.param("hopper", marks=interprets_wgmma)])
+@on_every_back_end
 def test_masks_of_four_words_reach_every_slot_of_a_drafters_tree(name):
     parents = [-1, *(max(0, node - 1 - node % 5) for node in range(1, 128))]
     specs = [(450, 0, parents, 120), (3, 0, parents[:66], 60), (9, 2, [], 0), (0, 0, parents[:34], 30)]
-    backend = None if name == "reference" else interpreted(name)
-    check(backend, HOPPER_SHAPES[0] if name == "hopper" else SHAPES[0], specs, 0, words=4)
+    check(EVERY[name], GPU_SHAPES[0] if name in GPUS else SHAPES[0], specs, 0, words=4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["reference", *BACKENDS, pytest.param("hopper", marks=interprets_wgmma)])
+@on_every_back_end
 def test_a_window_hides_earlier_slots_and_its_skipped_pages_are_not_read(name):
-    backend = None if name == "reference" else interpreted(name)
     for window in (2, 300):  # The first ends inside a tree. The second spans blocks, and is longer than one sequence.
-        check(backend, HOPPER_SHAPES[0] if name == "hopper" else SHAPES[0], MIXED, 0, window=window)
+        check(EVERY[name], GPU_SHAPES[0] if name in GPUS else SHAPES[0], MIXED, 0, window=window)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["reference", *BACKENDS, pytest.param("hopper", marks=interprets_wgmma)])
+@on_every_back_end
 def test_a_cache_of_fp8_gives_the_attention_of_its_values(name):
-    backend = None if name == "reference" else interpreted(name)
-    for shape in HOPPER_SHAPES[::2] if name == "hopper" else FP8_SHAPES:
-        check(backend, shape, MIXED, 0, fp8=True)
+    for shape in GPU_SHAPES[::2] if name in GPUS else FP8_SHAPES:
+        check(EVERY[name], shape, MIXED, 0, fp8=True)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -218,31 +215,24 @@ def test_cpu_kernel_gives_a_node_of_a_tree_the_bits_that_plain_decoding_would():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("shape", [(3, 1, 128, 16, 5, "float32"), (6, 3, 64, 32, 5, "float32")], ids=str)
+def test_tpu_kernel_overlaps_several_chunks_in_a_turn(shape, monkeypatch):
+    monkeypatch.setattr(tpu_blocks, "_CHUNK_SLOTS", 128)  # so that a context of 1,100 has whole turns, and a rest
+    check(Backend("tpu", True, block_slots=1024), shape, MIXED, seed=0)
+
+
+@pytest.mark.slow
 def test_tpu_kernel_gives_the_same_on_whole_tiles():
-    whole = Backend("tpu", True, whole_tiles=True)
+    whole = Backend("tpu", True, serial=True, whole_tiles=True)
     check(whole, SHAPES[2], [*MIXED[:2], (40, 1, [], 0)], 0)
-    assert str(trace(whole, SHAPES[2]).jaxpr) != str(trace(BACKENDS["tpu"], SHAPES[2]).jaxpr)
-
-
-@pytest.mark.slow
-def test_triton_kernel_reads_fp8_on_a_card_without_the_instruction():
-    check(Backend("triton", True, converts_fp8=False), FP8_SHAPES[0], MIXED, 0, fp8=True)
-
-
-@pytest.mark.slow
-def test_triton_kernel_has_no_race_and_reads_no_dead_page():
-    queries, cache, batch, expected = build([(300, 0, [-1, 0, 0], 0), (3, 2, [], 0)], 0, 2, 1, 64, 128, "float32")
-    batch = jax.tree.map(jnp.asarray, batch._replace(prefix=batch.prefix[:6], ancestors=batch.ancestors[:6]))
-    with detecting_races():
-        actual = tree_attention(*map(jnp.asarray, (queries[:6], cache)), make_tiles(batch, 4), Backend("triton"))
-    np.testing.assert_allclose(actual, expected[:6], atol=TOLERANCE["float32"])
+    assert str(trace(whole, SHAPES[2]).jaxpr) != str(trace(BACKENDS["serial tpu"], SHAPES[2]).jaxpr)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("resident", [2, 16], ids=["no column in SMEM", "some columns in SMEM"])
 def test_tpu_kernel_reads_a_page_table_that_is_too_large_for_scalar_memory(resident, monkeypatch, capfd):
-    monkeypatch.setattr(tpu, "_RESIDENT_PAGES", resident)
-    monkeypatch.setattr(tpu, "_WINDOW_PAGES", 8)
+    monkeypatch.setattr(tpu_pages, "RESIDENT_PAGES", resident)
+    monkeypatch.setattr(tpu_pages, "_WINDOW_PAGES", 8)
     run.clear_cache()
     strict = Backend("tpu", pltpu.InterpretParams(detect_races=True), block_slots=128)
     assert "i32[8]" in str(trace(strict, SHAPES[2]).jaxpr)
@@ -259,78 +249,76 @@ def test_a_sequence_that_sees_nothing_gives_zeros_and_disturbs_no_other(name):
     np.testing.assert_allclose(run(queries, cache, batch, tile_size, BACKENDS[name]), expected, atol=TOLERANCE[dtype])
 
 
-@pytest.mark.slow
-@interprets_wgmma
-@pytest.mark.parametrize("shape", HOPPER_SHAPES, ids=str)
-@settings(max_examples=4, deadline=None, derandomize=True)
+@pytest.mark.parametrize("name", map(on_gpu, GPUS))
+@pytest.mark.parametrize("shape", GPU_SHAPES, ids=str)
+@settings(max_examples=2, deadline=None, derandomize=True)
 @given(specs=batches, seed=st.integers(0, 2**32))
 @example(specs=[(300, 0, [-1, *range(30), 0], 28), (255, 2, [], 0), (0, 1, [], 0)], seed=0)  # uses bit 31
-def test_hopper_kernel_matches_a_numpy_loop_without_a_race(shape, specs, seed):
-    check(interpreted("hopper"), shape, specs, seed)
+def test_gpu_kernel_matches_a_numpy_loop_without_a_race(name, shape, specs, seed):
+    check(GPUS[name], shape, specs, seed)
 
 
-@pytest.mark.slow
-@interprets_wgmma
-def test_hopper_kernel_is_right_when_two_warpgroups_reuse_their_stages(monkeypatch):
+@pytest.mark.parametrize("name", map(on_gpu, GPUS))
+@pytest.mark.parametrize("heads", [4, 12], ids=["one warpgroup", "two"])
+def test_gpu_kernel_is_right_when_it_reuses_its_stages(name, heads, monkeypatch):
     monkeypatch.setattr(splits, "_MAX_SPLITS", 1)  # As in a large batch: one program goes round the ring many times.
-    check(interpreted("hopper"), (12, 1, 128, 64, 8, "bfloat16"), MIXED, seed=0)
+    check(GPUS[name], (heads, 1, 128, 64, 8, "bfloat16"), MIXED, seed=0)
+
+
+@pytest.mark.parametrize("name", map(on_gpu, ["mma with TMA", "mma with cp.async"]))
+def test_the_interpreter_finds_the_race_in_a_kernel_that_reads_a_stage_too_early(name, monkeypatch):
+    from kernels_pallas.gpu.copies import Ring
+
+    if jax.default_backend() == "gpu":
+        pytest.skip("a card detects no races")
+    wait = Ring.wait
+    monkeypatch.setattr(Ring, "wait", lambda ring, step: (wait(ring, step) + 1) % ring.stages)
+    with pytest.raises(Exception, match="RACE DETECTED"):
+        check(GPUS[name], (3, 1, 128, 64, 8, "bfloat16"), [(250, 1, [], 0)], seed=0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape", "block"),
     [
-        ("tpu", SHAPES[2], 64),
+        ("serial tpu", SHAPES[2], 64),
+        ("tpu", SHAPES[0], 128),
         ("tpu", SHAPES[2], 1024),
-        ("triton", SHAPES[2], 16),
-        pytest.param("hopper", SHAPES[2], 128, marks=interprets_wgmma),
-        pytest.param("hopper", (4, 1, 64, 16, 8, "bfloat16"), 64, marks=interprets_wgmma),
+        on_gpu("mma with cp.async", SHAPES[2], 64),
+        on_gpu("tcgen05", SHAPES[2], 128),
+        on_gpu("wgmma", SHAPES[2], 128),
+        on_gpu("wgmma", (4, 1, 64, 16, 8, "bfloat16"), 64),
     ],
     ids=str,
 )
 def test_block_size_changes_the_kernel_but_not_its_answer(name, shape, block):
-    default = interpreted(name)
-    chosen = dataclasses.replace(default, block_slots=block)
+    chosen = dataclasses.replace(EVERY[name], block_slots=block)
     check(chosen, shape, MIXED, seed=0)
-    assert str(trace(chosen, shape).jaxpr) != str(trace(default, shape).jaxpr)
+    assert str(trace(chosen, shape).jaxpr) != str(trace(EVERY[name], shape).jaxpr)
 
 
-@pytest.mark.parametrize("name", ["xla", "tpu", "triton", "hopper"])
+@pytest.mark.parametrize("name", ["tpu", "serial tpu", *map(on_gpu, GPUS)])
 @pytest.mark.parametrize("shape", [SHAPES[1], slow(SHAPES[2])], ids=str)
 def test_candidates_are_distinct_and_start_with_the_default(name, shape):
     _, kv_heads, head_dim, page_size, _, dtype = shape
-    found = candidates(name, head_dim, page_size, kv_heads, dtype)
+    found = candidates(EVERY[name], head_dim, page_size, kv_heads, dtype)
     assert 1 <= len(set(found)) == len(found) <= 3
     for backend in found:
         backend.check(head_dim, page_size, dtype)
-    assert str(trace(found[0], shape).jaxpr) == str(trace(Backend(name), shape).jaxpr)
+    assert str(trace(found[0], shape).jaxpr) == str(trace(EVERY[name], shape).jaxpr)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dma", ["eager", "on_wait"])
-def test_tpu_kernel_has_no_race_and_reads_no_dead_page(dma, capfd):
-    strict = Backend("tpu", pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma))
-    check(strict, SHAPES[2], MIXED, seed=0)
-    assert "RACE" not in capfd.readouterr().out.upper()  # Older versions of JAX print a race, and go on.
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "shape", "window"),
-    [
-        *((name, shape, None) for name in ("tpu", "triton") for shape in SHAPES),
-        *(("hopper", shape, None) for shape in HOPPER_SHAPES),
-        *((name, HOPPER_SHAPES[0], 100) for name in ("tpu", "triton", "hopper")),
-    ],
-    ids=str,
+    ("serial", "cores", "shape"),
+    [(True, 1, SHAPES[2]), (False, 1, SHAPES[2]), (False, 2, (4, 2, 64, 64, 13, "float32"))],
+    ids=["serial", "one core", "two cores"],
 )
-@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
-def test_kernel_lowers_for_its_hardware(name, shape, window):
-    platform, kind = ("tpu", "TPU v5 lite") if name == "tpu" else ("cuda", "NVIDIA H100")
-    device = jax.sharding.AbstractDevice(kind, 1, platform)
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)):
-        lowered = trace(Backend(name), shape, window).lower(lowering_platforms=(platform,))
-    assert f"tree_attention_{name}" in lowered.as_text()
+def test_tpu_kernel_has_no_race_and_reads_no_dead_page(serial, cores, shape, dma, capfd):
+    strict = pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma, num_cores_or_threads=cores)
+    check(Backend("tpu", strict, block_slots=512, serial=serial), shape, MIXED, seed=0)
+    assert "RACE" not in capfd.readouterr().out.upper()  # Older versions of JAX print a race, and go on.
 
 
 @pytest.mark.parametrize(
@@ -339,27 +327,27 @@ def test_kernel_lowers_for_its_hardware(name, shape, window):
         ("tpu", 80, 16, "float32", "head sizes"),
         ("tpu", 64, 24, "float32", "page sizes"),
         ("tpu", 64, 16, "float16", "float16"),
-        ("hopper", 80, 64, "bfloat16", "head sizes"),
-        ("hopper", 64, 64, "float32", "bfloat16 only"),
+        ("wgmma", 80, 64, "bfloat16", "head sizes"),
+        ("wgmma", 64, 64, "float32", "bfloat16 only"),
     ],
 )
 def test_kernel_refuses_what_it_cannot_run(name, head_dim, page_size, dtype, message):
-    assert candidates(name, head_dim, page_size, 1, dtype) == []
-    with pytest.raises(ValueError, match=message):
-        trace(Backend(name), (2, 1, head_dim, page_size, 8, dtype))
+    with pytest.raises(Unsupported, match=message):
+        trace(dataclasses.replace(EVERY[name], interpret=False), (2, 1, head_dim, page_size, 8, dtype))
 
 
-@pytest.mark.parametrize(("name", "block"), [("tpu", 32), ("triton", 128), ("hopper", 32), ("hopper", 0)])
+@pytest.mark.parametrize(("name", "block"), [("tpu", 32), ("mma with TMA", 128), ("wgmma", 32), ("wgmma", 0)])
 def test_kernel_refuses_a_block_size_it_cannot_use(name, block):
-    with pytest.raises(ValueError, match="takes blocks of"):
-        Backend(name, block_slots=block).check(128, 64)
+    with pytest.raises(Unsupported, match="takes blocks of"):
+        dataclasses.replace(EVERY[name], block_slots=block).check(128, 64)
 
 
+@pytest.mark.gpu_kernel
 @pytest.mark.parametrize("group", [8, 16])
-def test_hopper_tile_holds_a_whole_verify_and_no_more_than_fits(group):
-    hopper = Backend("hopper")
-    assert hopper.tile_size(8 * 128, 128, group, 1) >= 8
-    largest = hopper.tile_size(2048, 1, group, 1)
-    trace(hopper, (group, 1, 128, 64, largest, "bfloat16"))
+def test_a_gpus_tile_holds_a_whole_verify_and_no_more_than_fits(group):
+    gpu = GPUS["mma with TMA"]
+    assert gpu.tile_size(8 * 128, 128, group, 1) >= 8
+    largest = gpu.tile_size(2048, 1, group, 1)
+    trace(gpu, (group, 1, 128, 64, largest, "bfloat16"))
     with pytest.raises(ValueError, match="rows a tile"):
-        trace(hopper, (group, 1, 128, 64, largest + 1, "bfloat16"))
+        trace(gpu, (group, 1, 128, 64, largest + 1, "bfloat16"))

@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array, lax
 
 from kernels_pallas.tree_attention.batch import windowed
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.scheduler import LocalDrafterConfig
 from spectre_jax.core.tree import MAX_FAN
+from spectre_jax.layers import nnx
 from spectre_jax.layers.attention import AttentionMetadata, rope_angles
 from spectre_jax.layers.batch import ForwardBatch, forward_batch
 from spectre_jax.layers.linear import linear

@@ -3,12 +3,12 @@
 import dataclasses
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from kernels_pallas.tree_attention.batch import windowed
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.scheduler import LocalDrafterConfig
+from spectre_jax.layers import nnx
 from spectre_jax.layers.attention import AttentionMetadata, rope_angles
 from spectre_jax.layers.batch import ForwardBatch, forward_batch
 from spectre_jax.layers.norm import RMSNorm

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 import numpy as np
-from flax import nnx
 
 from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.tree_attention.api import Backend
 from spectre_jax.config.model import Json, ModelConfig
 from spectre_jax.core.errors import InputError
+from spectre_jax.layers import nnx
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.drafters.block import BlockHead
 from spectre_jax.models.drafters.eagle3 import Eagle3Head

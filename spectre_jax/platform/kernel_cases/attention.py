@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kernels_pallas.tree_attention.api import Backend, Name, candidates, tree_attention
-from kernels_pallas.tree_attention.batch import RaggedBatch, few_sequences, make_tiles
+from kernels_pallas.gpu.card import cards_for
+from kernels_pallas.tree_attention.api import Backend, candidates, tree_attention
+from kernels_pallas.tree_attention.batch import RESIDENT_PAGES, RaggedBatch, few_sequences, make_tiles, windowed
 from kernels_pallas.tree_attention.reference import reference_attention
-from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.config.scheduler import buckets_up_to
-from spectre_jax.core.errors import InputError
 from spectre_jax.core.tree import MAX_GROWN
 from spectre_jax.layers.runtime_config import RuntimeConfig
+from spectre_jax.models.drafters.head_config import HeadConfig
+from spectre_jax.models.drafters.loading import DraftConfig, layers_of
 from spectre_jax.platform.defaults import page_size_for
-from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase, normal, wants_kernel
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, Gpu, KernelCase, normal
 
 _KV_BYTES = 256 << 20  # read by a decode or a verify: twice a B200's L2 cache, and five times an H100's
 _MANY_TABLE_ROWS = 2048  # enough for a page table to overflow a TPU's scalar memory, as a long context's does
@@ -29,37 +30,16 @@ _TABLE_SLOTS = 16_384
 _BUCKETS_FOR_FEW = (16, 32, 64, 128, 256, 512)  # those with a variant of the pass for `few_sequences`
 
 
-def attention_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
-    if not wants_kernel(options.attention_backend, runtime.platform):
-        return {}
-    names = _attention_kernels(options.attention_backend, runtime)
-    sizes = AttentionSizes.of(config, options, runtime)
-    try:
-        Backend(names[-1]).check(sizes.head_dim, sizes.page_size, sizes.dtype, runtime.kv_dtype)
-    except ValueError as error:
-        raise InputError(f"{error}; --attention-backend xla takes any") from error
+def attention_jobs(sizes: "AttentionSizes", gpu: Gpu | None, *, interpret: bool) -> dict[str, AutotuneJob]:
+    """Raises Unsupported if no kernel takes these sizes."""
+    if gpu:
+        kernels = [Backend("gpu", interpret, card=card) for card in cards_for(gpu.capability)]
+    else:  # Each form is simpler than the one before, should a compiler refuse that.
+        serial = Backend("tpu", interpret, serial=True)
+        kernels = [Backend("tpu", interpret), serial, dataclasses.replace(serial, whole_tiles=True)]
+    kernels[0].check(sizes.head_dim, sizes.page_size, sizes.dtype, sizes.kv_dtype)
     shape = (sizes.head_dim, sizes.page_size, sizes.kv_heads, sizes.dtype, sizes.fp8_kv)
-    kernels = [one for name in names for one in candidates(name, *shape)]
-    if runtime.platform == "gpu" and float(runtime.mesh.devices.flat[0].compute_capability) < 8.9:
-        kernels = [dataclasses.replace(kernel, converts_fp8=False) for kernel in kernels]
-    if kernels[0].name == "tpu":  # The simpler form, should a compiler refuse the other.
-        kernels.append(dataclasses.replace(kernels[0], whole_tiles=True))
-    advice = "--attention-backend xla needs none"
-    if kernels[0].name == "hopper":  # After an illegal address, nothing runs in that process.
-        advice += ", and --attention-backend triton may pass on its own"
-    return {"attention": AutotuneJob("attention", sizes, kernels, advice)}
-
-
-def _attention_kernels(choice: str, runtime: RuntimeConfig) -> list[Name]:
-    """Returns the kernels that suit the device. The last of them accepts the most shapes."""
-    if choice == "triton":
-        if runtime.platform == "tpu":
-            raise InputError("the triton kernel needs a GPU")
-        return ["triton"]
-    if runtime.platform != "gpu":
-        return ["tpu"]
-    # Only Hopper has wgmma: older cards lack it, and Blackwell has replaced it.
-    return ["hopper", "triton"] if runtime.mesh.devices.flat[0].compute_capability == "9.0" else ["triton"]
+    return {"attention": AutotuneJob("attention", sizes, [one for each in kernels for one in candidates(each, *shape)])}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,12 +53,26 @@ class AttentionSizes:
     dtype: np.dtype
     fp8_kv: bool = False
     max_running: int = 128
+    # Each of these is more code in a kernel, and so is tried only for a model that needs it.
+    has_long_table: bool = False  # whether the page table can overflow a TPU's scalar memory
+    has_window: bool = False
 
     @classmethod
-    def of(cls, config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> Self:
+    def of(cls, model: DraftConfig, options: EngineOptions, runtime: RuntimeConfig) -> Self:
+        config, page_size = layers_of(model), page_size_for(options, runtime.platform)
         sharded, shards = runtime.sharded_sizes(config), runtime.mesh.size
-        heads = (sharded.heads // shards, sharded.kv_heads // shards, config.head_dim)
-        return cls(*heads, page_size_for(options, runtime.platform), runtime.dtype, runtime.fp8_kv, runtime.max_running)
+        columns = -(-((options.context_length or config.max_positions) + MAX_GROWN) // page_size)
+        return cls(
+            sharded.heads // shards,
+            sharded.kv_heads // shards,
+            config.head_dim,
+            page_size,
+            runtime.dtype,
+            runtime.fp8_kv,
+            runtime.max_running,
+            has_long_table=runtime.platform == "tpu" and runtime.max_running * columns > RESIDENT_PAGES,
+            has_window=isinstance(model, HeadConfig) and any(mask.window for mask in model.masks),
+        )
 
     @property
     def kv_dtype(self) -> np.dtype:
@@ -87,7 +81,8 @@ class AttentionSizes:
     def cases(self, *, small: bool) -> list[KernelCase]:
         """Returns a step of each kind, padded as serving pads it, since the padding decides the size of its tiles."""
         if small:
-            return [self.case("verify", [1, self.page_size - 1, 3 * self.page_size], 4, tree=True)]
+            contexts = [1, self.page_size - 1, 3 * self.page_size]
+            return [self.case("verify", contexts, 4, tree=True), *self._windowed(contexts, self.page_size + 9)]
         edges = [1, self.page_size - 1, self.page_size, self.page_size + 1]
         slot_bytes = self.kv_heads * 2 * self.head_dim * self.kv_dtype.itemsize
         others = max(4, min(_KV_BYTES // (4096 * slot_bytes), self.max_running - len(edges)))
@@ -101,8 +96,12 @@ class AttentionSizes:
             served("prefill", [0, 2000], 256),
             # A drafter's passes have tiles of one node for chains, and masks of several words for trees.
             dataclasses.replace(self.case("chains", [*edges, 2000], 1), op=attend_one_node_each),
-            self.case("long branches", [1, 16_000], 72, tree=True, table_rows=_MANY_TABLE_ROWS),
+            self.case("long branches", [1, 16_000], 72, tree=True, table_rows=_MANY_TABLE_ROWS * self.has_long_table),
+            *self._windowed([*edges, 2000], 1000),
         ]
+
+    def _windowed(self, contexts: Sequence[int], window: int) -> list[KernelCase]:
+        return [self.case("sliding window", contexts, 8, window=window)] if self.has_window else []
 
     def padding(self, nodes: int, sequences: int) -> tuple[int, int]:
         """Returns the tokens and the sequences to which serving pads a step."""
@@ -120,6 +119,7 @@ class AttentionSizes:
         tree: bool = False,
         padded: bool = False,
         table_rows: int = 0,
+        window: int = 0,
     ) -> KernelCase:
         """Returns a step of `nodes` new nodes after each context, on scattered pages, with NaN in every unused KV slot.
 
@@ -143,13 +143,16 @@ class AttentionSizes:
 
         tokens, rows, width = len(lengths) * nodes, max(len(lengths), table_rows), columns
         if padded:
-            (tokens, rows), width = self.padding(tokens, len(lengths)), max(columns, _TABLE_SLOTS // self.page_size)
+            tokens, rows = self.padding(tokens, len(lengths))
+            width = max(columns, min(_TABLE_SLOTS // self.page_size, RESIDENT_PAGES // rows))
         batch = RaggedBatch(
             node_counts=_padded(np.full(len(lengths), nodes), rows),
             page_table=_padded(table, rows, width),
             prefix=_padded(prefix.ravel(), tokens),
             ancestors=_padded(np.tile(words, (len(lengths), 1)), tokens, words.shape[1]),
         )
+        if window:
+            batch = windowed(batch, batch.prefix - window, self.page_size)
 
         def reference(queries: Array, cache: Array, batch: RaggedBatch) -> Array:
             """It reads every column for every node, so it gets only those that are in use."""

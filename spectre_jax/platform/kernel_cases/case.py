@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -63,12 +63,19 @@ class Sizes(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class AutotuneJob:
-    """The kernels that could serve one op, the default first, and the sizes to check them at."""
+    """The kernels that could serve one op, the default first, and the sizes to check them at.
+
+    The op's last resort is always XLA's code. That is among the `candidates` only where it could be the fastest.
+    """
 
     op: str
     sizes: Sizes
     candidates: list[Any]
-    advice: str = ""  # what to tell the user if none passes
+
+
+class Gpu(NamedTuple):
+    capability: float
+    cores: int  # SMs
 
 
 def wants_kernel(choice: str, platform: str) -> bool:

@@ -10,36 +10,36 @@ import numpy as np
 from jax import Array
 
 from kernels_pallas.grouped_matmul.api import grouped_matmul, matmul
-from kernels_pallas.grouped_matmul.backend import MatmulBackend, gpu_candidates, tpu_candidates
+from kernels_pallas.grouped_matmul.backend import MatmulBackend, Name, gpu_candidates, tpu_candidates
 from kernels_pallas.grouped_matmul.groups import Groups, make_groups, ungroup
 from kernels_pallas.grouped_matmul.reference import reference_matmul, rounded_inputs
 from kernels_pallas.kernel import XLA, Kernel
 from kernels_pallas.routing.api import route
 from kernels_pallas.routing.reference import reference_routing
 from kernels_pallas.routing.sizes import RoutingSizes
-from kernels_pallas.triton_offsets import is_reachable
 from spectre_jax.config.model import Mixture, ModelConfig
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.core.errors import InputError
 from spectre_jax.layers.runtime_config import RuntimeConfig
-from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase, normal, wants_kernel
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, Gpu, KernelCase, normal
 
 _FP8 = "float8_e4m3fn"
 _MOST_EXPERTS = 16  # A case holds at most the weights of so many whole experts.
-_INTERPRETED_CORES = 2  # Few, since an interpreter runs the programs one by one.
 _BUCKETS = (8, 64, 1024)  # for one request, a batch, and a prefill. Each is launched differently.
+_UNEVEN_BUCKET = 160  # A GPU cuts it into tiles whose height is no power of two.
 _SMALL_STEPS = ((8, 7),)
 
 Steps = tuple[tuple[int, int], ...]  # buckets, each with its live tokens
 
 
-def expert_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
-    choice, mixture, sharded = options.moe_runner_backend, config.mixture, runtime.sharded_sizes(config)
-    if not ((mixture or config.quantization) and wants_kernel(choice, runtime.platform)):
-        return {}
+def expert_jobs(
+    config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig, gpu: Gpu | None, *, interpret: bool
+) -> dict[str, AutotuneJob]:
+    """Raises Unsupported if no kernel takes the model's sizes."""
+    mixture, sharded = config.mixture, runtime.sharded_sizes(config)
     # A dense matrix costs the same whatever is padding.
     steps = tuple((bucket, runtime.likely_tokens(bucket) if mixture else bucket) for bucket in _BUCKETS)
     sizes = MatmulSizes(
+        "gpu" if gpu else "tpu",
         mixture,
         steps,
         experts_here=min(sharded.experts_here, _MOST_EXPERTS * sharded.expert_cuts),
@@ -49,50 +49,24 @@ def expert_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeCon
         weight_dtype=config.quantization.dtype if config.quantization else None,
         scale_block=config.scale_block,
     )
-    matmuls = _matmul_kernels(options, sizes, runtime)
-    try:
-        matmuls[0].check(sizes.hidden, sizes.width, *[config.scale_block] * bool(config.quantization))
-    except ValueError as error:
-        raise InputError(f"{error}; --moe-runner-backend xla takes any") from error
-    if matmuls[0].on_gpu and config.quantization:
-        _check_reach(sizes, sharded.experts_here if mixture else 1)
-    advice = "--moe-runner-backend xla needs none"
-    if matmuls[0].name == "hopper":  # After an illegal address, nothing runs in that process.
-        advice += ", --moe-runner-backend triton may pass on its own"
-    if sizes.weight_dtype == _FP8:
-        advice += ", and --quantization int8 needs no FP8"
-    jobs = {"matmul": AutotuneJob("grouped matmul", sizes, matmuls, advice)}
-    if mixture and runtime.platform != "tpu":
+    rounds = options.fp8_activations and (sizes.weight_dtype, sizes.scale_block) == (_FP8, 128)
+    matmuls = gpu_candidates(*gpu, rounds=rounds) if gpu else tpu_candidates()
+    matmuls = [dataclasses.replace(each, interpret=interpret) for each in matmuls]
+    shapes = [(2 * sizes.width, sizes.hidden), (sizes.hidden, sizes.width)]
+    if config.quantization:  # Attention's matrices use the kernel too.
+        qkv = (sharded.heads + 2 * sharded.kv_heads) // runtime.mesh.size * config.head_dim
+        shapes.append((qkv, config.scale_block))
+    for shape in shapes:
+        matmuls[0].check(*shape, sizes.dtype)
+    jobs = {"matmul": AutotuneJob("grouped matmul", sizes, matmuls)}
+    if mixture and gpu:
         routing = RouterSizes(mixture, sharded.experts_here, steps)
-        jobs["routing"] = AutotuneJob("routing", routing, [Kernel("triton"), XLA], "--moe-runner-backend xla skips it")
+        jobs["routing"] = AutotuneJob("routing", routing, [Kernel("gpu", interpret), XLA])
     return jobs
 
 
-def _check_reach(sizes: "MatmulSizes", experts: int) -> None:
-    down = experts * sizes.hidden * sizes.width
-    if not (is_reachable(down, 1) and is_reachable(2 * down, 1)):
-        raise InputError(
-            "the GPU kernels can't address an array of 2 to 4 GiB of 8-bit weights, which a layer would have on each "
-            "device: use a larger --tp, or --moe-runner-backend xla"
-        )
-
-
-def _matmul_kernels(options: EngineOptions, sizes: "MatmulSizes", runtime: RuntimeConfig) -> list[MatmulBackend]:
-    choice = options.moe_runner_backend
-    if runtime.platform == "gpu":
-        card = runtime.mesh.devices.flat[0]
-        rounds = options.fp8_activations and (sizes.weight_dtype, sizes.scale_block) == (_FP8, 128)
-        kernels = gpu_candidates(float(card.compute_capability), card.core_count, rounds=rounds)
-        return [kernel for kernel in kernels if choice != "triton" or kernel.name == "triton"]
-    if choice != "triton":
-        return tpu_candidates()
-    if runtime.platform == "tpu":
-        raise InputError("the triton kernel needs a GPU")
-    return gpu_candidates(9.0, _INTERPRETED_CORES, rounds=False)
-
-
-def _tile_rows(mixture: Mixture, tokens: int) -> int:
-    return MatmulBackend("triton").tile_rows(tokens, mixture.per_token / mixture.num_experts)  # All kernels agree.
+def _tile_rows(mixture: Mixture, tokens: int, kernel: Name) -> int:
+    return MatmulBackend(kernel).tile_rows(tokens, mixture.per_token / mixture.num_experts)
 
 
 def _ranks(mixture: Mixture, tokens: int) -> np.ndarray:
@@ -111,7 +85,9 @@ class RouterSizes:
 
     def _case(self, tokens: int, live: int) -> KernelCase:
         mixture = self.mixture
-        sizes = RoutingSizes(mixture.per_token, mixture.normalise, self.experts_here, _tile_rows(mixture, tokens))
+        sizes = RoutingSizes(
+            mixture.per_token, mixture.normalise, self.experts_here, _tile_rows(mixture, tokens, "gpu")
+        )
         # No two scores are so close that rounding could swap them.
         scores = jnp.asarray(_ranks(mixture, tokens) * 4 / mixture.num_experts, jnp.float32)
         args = (scores, jnp.arange(tokens) < live, jnp.int32(mixture.num_experts - self.experts_here))
@@ -124,6 +100,7 @@ class RouterSizes:
 class MatmulSizes:
     """The sizes of an MLP, or of the experts, on one device."""
 
+    kernel: Name
     mixture: Mixture | None  # None for a dense model that is quantized
     steps: Steps
     experts_here: int
@@ -137,8 +114,8 @@ class MatmulSizes:
         steps, cases = _SMALL_STEPS if small else self.steps, list[KernelCase]()
         for name, shape in {"gate and up": (2 * self.width, self.hidden), "down": (self.hidden, self.width)}.items():
             cases += self._grouped(name, shape, steps) if self.mixture else self._dense(name, shape, steps)
-        if self.mixture and self.weight_dtype and not small:  # Its attention's matrices use this kernel too.
-            cases += self._dense("a dense matrix", (self.hidden, self.hidden), steps[1:2])
+        if self.weight_dtype and not small:  # Attention's matrices use this kernel too.
+            cases += self._dense("a square matrix", (self.hidden, self.hidden), ((_UNEVEN_BUCKET, _UNEVEN_BUCKET),))
         return cases
 
     def _grouped(self, name: str, shape: tuple[int, int], steps: Steps) -> Iterator[KernelCase]:
@@ -161,7 +138,7 @@ class MatmulSizes:
             chosen = _ranks(mixture, tokens)[:, : mixture.per_token]
             chosen = (chosen - chosen[0, 0]) % mixture.num_experts  # The first token has an expert here.
             chosen[live:] = -1
-            groups = jax.jit(make_groups, static_argnums=(1, 2))(chosen, here, _tile_rows(mixture, tokens))
+            groups = jax.jit(make_groups, static_argnums=(1, 2))(chosen, here, _tile_rows(mixture, tokens, self.kernel))
             inputs = self._inputs(tokens, shape[1])
             args = (inputs if is_first else inputs[groups.tokens], weights, groups, scales)
             bytes_read = weights.nbytes // here * len(np.intersect1d(chosen, range(here)))

@@ -19,28 +19,22 @@ from kernels_pallas.merge_splits.reference import States, reference_merge
 from kernels_pallas.tree_attention.api import Backend
 from kernels_pallas.tree_attention.batch import RaggedBatch, Tiles, make_tiles, unpack_rows
 from spectre_jax.config.model import ModelConfig
-from spectre_jax.config.options import EngineOptions
-from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.platform.kernel_cases.attention import AttentionSizes
-from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase, normal, wants_kernel
+from spectre_jax.platform.kernel_cases.case import AutotuneJob, Gpu, KernelCase, normal
 
 _EPS = 1e-6
 _FLOAT32 = jnp.dtype("float32")
 
 
-def fusion_jobs(config: ModelConfig, options: EngineOptions, runtime: RuntimeConfig) -> dict[str, AutotuneJob]:
-    if not wants_kernel(options.attention_backend, runtime.platform):
-        return {}
-    sizes = AttentionSizes.of(config, options, runtime)
-    rope = RopeSizes(sizes, config.qk_norm)
-    if runtime.platform != "gpu" and options.attention_backend != "triton":
-        return {"rope": AutotuneJob("RoPE and KV write", rope, [Kernel("tpu"), XLA])}
-    kernels = [Kernel("triton"), XLA]
-    return {
-        "rope": AutotuneJob("RoPE and KV write", rope, kernels),
-        "merge": AutotuneJob("merge of splits", MergeSizes(sizes.heads, sizes.head_dim, sizes.dtype), kernels),
-        "norm": AutotuneJob("residual and norm", NormSizes(config.hidden_size, sizes.dtype), kernels),
-    }
+def fusion_jobs(
+    config: ModelConfig, sizes: AttentionSizes, gpu: Gpu | None, *, interpret: bool
+) -> dict[str, AutotuneJob]:
+    kernels = [Kernel("gpu" if gpu else "tpu", interpret), XLA]
+    jobs = {"rope": AutotuneJob("RoPE and KV write", RopeSizes(sizes, config.qk_norm), kernels)}
+    if gpu:
+        jobs["merge"] = AutotuneJob("merge of splits", MergeSizes(sizes), kernels)
+        jobs["norm"] = AutotuneJob("residual and norm", NormSizes(config.hidden_size, sizes.dtype), kernels)
+    return jobs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +68,7 @@ class RopeSizes:
         rotation = Rotation(jnp.cos(angles), jnp.sin(angles), q_norm, k_norm, _EPS)
         zeros = jnp.zeros(nodes, jnp.int32)
         batch = RaggedBatch(jnp.full(sequences, each), zeros[:sequences, None], zeros, zeros)
-        tile_size = Backend("triton").tile_size(nodes, sequences, sizes.heads, sizes.kv_heads)
+        tile_size = Backend("xla").tile_size(nodes, sequences, sizes.heads, sizes.kv_heads)
         tiles = jax.jit(make_tiles, static_argnums=1)(batch, tile_size)
         return KernelCase(
             name,
@@ -117,32 +111,29 @@ def _move_kv(kernel: Kernel, sources: Array, cache: Array, destinations: Array) 
 
 @dataclasses.dataclass(frozen=True)
 class MergeSizes:
-    heads: int
-    head_dim: int
-    dtype: np.dtype
+    attention: AttentionSizes
 
     def cases(self, *, small: bool) -> list[KernelCase]:
         steps = {"verify": (3, 4)} if small else {"long verify": (16, 8), "decode": (3, 64), "prefill": (1, 2048)}
-        return [self._case(name, splits, nodes * self.heads) for name, (splits, nodes) in steps.items()]
+        return [self._case(name, splits, nodes * self.attention.kv_heads) for name, (splits, nodes) in steps.items()]
 
-    def _case(self, name: str, splits: int, outputs: int) -> KernelCase:
-        """Returns a merge with NaN in every state that must not be read."""
-        rng = np.random.default_rng(0)
-        rows, counts = rng.permutation(outputs), rng.integers(0, splits + 1, outputs)
-        unwritten = np.zeros((splits, outputs), np.float32)
-        unwritten[:, rows] = np.where(np.arange(splits)[:, None] < counts, 0, np.nan)
-        peaks, totals = normal((2, splits, outputs), _FLOAT32) + unwritten
-        weighted = normal((splits, outputs, self.head_dim), _FLOAT32, seed=1) + unwritten[..., None]
-        merge = functools.partial(merge_splits, dtype=self.dtype)
+    def _case(self, name: str, splits: int, runs: int) -> KernelCase:
+        """Returns a merge with NaN in every state that must not be read. A run is the heads of a GQA group."""
+        sizes, rng = self.attention, np.random.default_rng(0)
+        group, places, counts = sizes.heads // sizes.kv_heads, rng.permutation(runs), rng.integers(0, splits + 1, runs)
+        unwritten = np.zeros((splits, runs, 1), np.float32)
+        unwritten[:, places, 0] = np.where(np.arange(splits)[:, None] < counts, 0, np.nan)
+        peaks, totals = normal((2, splits, runs, group), _FLOAT32) + unwritten
+        weighted = normal((splits, runs, group, sizes.head_dim), _FLOAT32, seed=1) + unwritten[..., None]
+        merge = functools.partial(merge_splits, run=group, dtype=sizes.dtype)
         states = States(peaks, jnp.exp(totals), weighted)
-        args = (states, jnp.asarray(rows, jnp.int32), jnp.asarray(counts, jnp.int32))
         return KernelCase(
             name,
             jax.jit(lambda kernel, *args: merge(*args, kernel=kernel), static_argnums=0),
-            reference_merge,
-            args,
-            int(counts.sum()) * self.head_dim * _FLOAT32.itemsize,
-            dtype=self.dtype,
+            functools.partial(reference_merge, run=group),
+            (states, jnp.asarray(places * group, jnp.int32), jnp.asarray(counts, jnp.int32)),
+            int(counts.sum()) * weighted[0, 0].nbytes,
+            dtype=sizes.dtype,
         )
 
 

@@ -17,7 +17,7 @@ from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Call
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.base import LocalDrafter
-from spectre_jax.parallel.mesh import sharding
+from spectre_jax.parallel.mesh import lowering_for, sharding
 
 _NO_BUFFER = np.zeros(0, np.int32)
 _ANY_POOL_TOKENS = (
@@ -171,7 +171,8 @@ class Lowering(NamedTuple):
         return jitted.trace(*(jax.tree.leaves(spec) if index in modules else spec for index, spec in enumerate(specs)))
 
     def __call__(self) -> Any:
-        return self.trace().lower()
+        with lowering_for(self.context.runtime.mesh):
+            return self.trace().lower()
 
     def _spec(self, operand: Operand | None) -> Any:
         if isinstance(operand, list):

@@ -213,7 +213,7 @@ class _DeviceCheck:
                 run.say(f"  {name} did not run: {first_line(error)}")
 
         run.say(f"\nDecode attention, {sequences} × {context} tokens. The goal is {BANDWIDTH_GOAL:.0%}.")
-        for kernel in (*kernels, Backend("xla")):
+        for kernel in (*kernels, self._runtime.attention):
             name = f"ours, {describe(kernel)}"
             run.part(f"decode attention, {name}", functools.partial(show_ours, name, kernel))
         for name, rival in rivals.jax_attentions(jax.default_backend()).items():
@@ -282,8 +282,10 @@ def _jobs(config: ModelConfig, runtime: RuntimeConfig, *, fp8_activations: bool 
 
 def _with_default_blocks(job: AutotuneJob) -> AutotuneJob:
     """Keeps only the first candidate of each kernel, which has its default block sizes."""
-    firsts = {kernel.name: kernel for kernel in reversed(job.candidates)}
-    return dataclasses.replace(job, candidates=[kernel for kernel in job.candidates if kernel in firsts.values()])
+    firsts: dict[str, Any] = {}
+    for kernel in job.candidates:
+        firsts.setdefault(re.sub(r"\d+$", "", str(kernel)), kernel)
+    return dataclasses.replace(job, candidates=list(firsts.values()))
 
 
 def _time_rival(lay_out: Callable[..., Any], attend: Callable[..., Any], case: KernelCase) -> float:

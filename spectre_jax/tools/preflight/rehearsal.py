@@ -100,7 +100,7 @@ def plan(
     drafter = None
     if draft and sized.drafter is not None:
         laid_out = dataclasses.replace(portable, copies_mlps=sized.drafter.runtime.copies_mlps)
-        drafter = build_local(draft, config, with_first_kernels(layers_of(draft), options, laid_out))
+        drafter = build_local(draft, config, with_first_kernels(draft, options, laid_out))
     return Plan(model, sized.scheduler_config, drafter)
 
 
@@ -126,7 +126,7 @@ def with_layers(config: ModelConfig, layers: int) -> ModelConfig:
     return dataclasses.replace(config, num_layers=layers, mixture=mixture)
 
 
-def with_first_kernels(config: ModelConfig, options: EngineOptions, portable: RuntimeConfig) -> RuntimeConfig:
+def with_first_kernels(config: DraftConfig, options: EngineOptions, portable: RuntimeConfig) -> RuntimeConfig:
     """Takes each op's first candidate, since timing them as serving does takes the hardware."""
     kernels: dict[str, Any] = {
         field: job.candidates[0] for field, job in autotune_jobs(config, options, portable).items()

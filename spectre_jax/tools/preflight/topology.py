@@ -4,8 +4,10 @@ import importlib.metadata
 import importlib.util
 from typing import Any
 
+import jax
 from jax.experimental import topologies
 
+from kernels_pallas.gpu.card import OLDEST_JAX
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.tools.preflight.hardware import Hardware
 
@@ -37,7 +39,8 @@ def absent_devices(hardware: Hardware, count: int) -> list[Any]:
     else:
         platform = "cuda"
         advice = "a CUDA extra, though no device: run pip install '.[cuda]', or '.[cuda12]' for drivers before 580,"
-        installed = cuda is not None
+        advice = f"Python 3.12 or later, and {advice}"
+        installed = cuda is not None and jax.__version_info__ >= OLDEST_JAX
         description = {"topology": f"1x{hosts}x8", "target_config": _gpu_config(hardware, cuda)}
     if not installed:
         raise SpectreError(f"compiling for {hardware.name} needs {advice} in the spectre-jax checkout")

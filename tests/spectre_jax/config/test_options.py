@@ -168,3 +168,7 @@ def test_drafter_process_inherits_kernels_and_batch_sizes_but_not_the_targets_mo
 )
 def test_flags_that_imply_one_another_are_resolved(given, expected):
     assert dataclasses.asdict(EngineOptions(**given).speculation).items() >= expected.items()
+
+
+def test_triton_is_sglangs_name_for_the_kernels_that_we_choose():
+    assert EngineOptions(attention_backend="triton", moe_runner_backend="triton") == EngineOptions()

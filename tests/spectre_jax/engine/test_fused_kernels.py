@@ -1,16 +1,22 @@
 """Whole engines on the interpreted kernels, and on a KV cache of FP8, against `transformers`."""
 
 import contextlib
+import dataclasses
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from spectre_jax import SamplingParams, SpectreError
+from spectre_jax import SamplingParams
+from spectre_jax.engine import build
+from spectre_jax.layers.runtime_config import KERNEL_TYPES
+from spectre_jax.platform.defaults import runtime_config_for
+from spectre_jax.platform.kernel_cases.case import KernelCase
 from tests.support import forward
 from tests.support.checkpoints import load_reference, reference_greedy, reference_logits
 from tests.support.engines import complete, deploy, prompt
+from tests.support.gpu import on_gpu
 
 pytestmark = pytest.mark.slow
 
@@ -32,17 +38,26 @@ def speculate(target_model, draft_model, **options):
         return [each.output_ids for each in completions], engine.model.runtime
 
 
-@pytest.mark.parametrize(("backend", "kernel"), [("pallas", "tpu"), ("triton", "triton")])
-def test_trees_on_eight_devices_give_the_tokens_of_transformers(target_model, draft_model, backend, kernel):
-    tokens, runtime = speculate(target_model, draft_model, attention_backend=backend, tp_size=8)
+@pytest.mark.parametrize(
+    ("devices", "kernel"),
+    [
+        (8, "tpu"),
+        on_gpu(8, "gpu"),
+        on_gpu(1, "gpu", capability=8.0, id="A100"),
+        on_gpu(1, "gpu", capability=10.0, id="B200"),
+    ],
+)
+def test_trees_give_the_tokens_of_transformers(target_model, draft_model, devices, kernel):
+    tokens, runtime = speculate(target_model, draft_model, attention_backend="pallas", tp_size=devices)
     assert runtime.attention.name == runtime.rope.name == kernel
     assert runtime.merge.name == runtime.norm.name == ("xla" if kernel == "tpu" else kernel)
     assert tokens == [reference_greedy(target_model, ids, TOKENS) for ids in PROMPTS]
 
 
-@pytest.mark.parametrize("backend", ["xla", "pallas", "triton"])
-def test_fp8_kv_gives_the_tokens_of_transformers_with_its_cache_rounded(target_model, draft_model, backend):
-    tokens, _ = speculate(target_model, draft_model, attention_backend=backend, kv_cache_dtype="fp8_e4m3")
+@pytest.mark.parametrize(("backend", "kernel"), [("xla", "xla"), ("pallas", "tpu"), on_gpu("pallas", "gpu")])
+def test_fp8_kv_gives_the_tokens_of_transformers_with_its_cache_rounded(target_model, draft_model, backend, kernel):
+    tokens, runtime = speculate(target_model, draft_model, attention_backend=backend, kv_cache_dtype="fp8_e4m3")
+    assert runtime.attention.name == kernel
     assert tokens == [reference_greedy(target_model, ids, TOKENS, past_key_values=Fp8Cache()) for ids in PROMPTS]
 
 
@@ -58,6 +73,28 @@ def test_fp8_kv_takes_a_byte_a_value(target_model):
     assert whole.kv_bytes_per_token == 4 * fp8.kv_bytes_per_token
 
 
-def test_tpu_kernel_refuses_fp8_in_small_pages(target_model):
-    with pytest.raises(SpectreError, match="FP8 in pages of 32 or more"):
-        deploy(target_model, attention_backend="pallas", kv_cache_dtype="fp8_e4m3", page_size=16)
+def test_sizes_that_no_kernel_takes_run_in_xla_with_a_warning(target_model, caplog):
+    model = forward.load(target_model, attention_backend="pallas", kv_cache_dtype="fp8_e4m3", page_size=16)
+    assert model.runtime.attention.name == "xla"
+    assert "NO KERNEL for attention: the tpu kernel takes FP8 in pages of 32 or more" in caplog.text
+
+
+@pytest.mark.parametrize("kernels", [3, on_gpu(6)], ids=["tpu", "gpu"])
+def test_a_server_whose_every_kernel_fails_starts_says_so_and_is_right(
+    moe_model, kernels, monkeypatch, tmp_path, caplog
+):
+    def as_on_an_accelerator(*args):
+        runtime = runtime_config_for(*args)
+        static = {name: dataclasses.replace(getattr(runtime, name), static=True) for name in ("attention", "matmul")}
+        return dataclasses.replace(runtime, **static)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(build, "runtime_config_for", as_on_an_accelerator)
+    monkeypatch.setattr(KernelCase, "error_of", lambda *_: 1.0)
+    tokens, runtime = speculate(moe_model, moe_model, attention_backend="pallas", moe_runner_backend="pallas")
+
+    assert {getattr(runtime, field).name for field in KERNEL_TYPES} == {"xla"}
+    assert (runtime.attention.static, runtime.matmul.static) == (True, True)
+    for message in ("KERNEL FAILED", "NO KERNEL PASSED"):
+        assert caplog.text.count(message) == 2 * kernels  # the target's, and the drafter's
+    assert tokens == [reference_greedy(moe_model, ids, TOKENS) for ids in PROMPTS]

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.checkpoints import EOS, MOE, in_bfloat16, reference_greedy
 from tests.support.engines import TUNED, deploy, pair, prompt
+from tests.support.gpu import on_gpu
 from tests.support.overflow import (
     BAD,
     SHORT,
@@ -37,7 +38,7 @@ def test_overflow_stays_in_its_request_and_is_logged(speculating, models, caplog
     assert len([record for record in caplog.records if "logits are not finite" in record.message]) == 1
 
 
-@pytest.mark.parametrize(("backend", "kernel"), [("pallas", "tpu"), ("triton", "triton"), ("auto", "cpu")])
+@pytest.mark.parametrize(("backend", "kernel"), [("pallas", "tpu"), on_gpu("pallas", "gpu"), ("auto", "cpu")])
 def test_overflow_stays_in_its_request_on_each_kernel(models, tmp_path, backend, kernel):
     target = in_bfloat16(models[0], tmp_path) if kernel == "cpu" else models[0]
     with contextlib.closing(

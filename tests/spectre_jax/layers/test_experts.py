@@ -2,7 +2,6 @@ import dataclasses
 import re
 
 import jax
-import jax.extend
 import numpy as np
 import pytest
 
@@ -14,6 +13,7 @@ from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform.defaults import runtime_config_for
 from tests.support import forward
 from tests.support.configs import QWEN3_235B
+from tests.support.gpu import CARDS, matmul_grids
 
 
 @pytest.fixture(scope="module")
@@ -41,23 +41,16 @@ def test_on_a_cpu_no_instruction_computes_over_all_experts(experts, tokens):
     assert not re.search(r"\[1024,(64|32)\]|\[16,64,\d+\]\S* dot\(", text)
 
 
-def grids(jaxpr):
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "pallas_call":
-            yield equation.params["grid_mapping"].grid
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from grids(inner)
-
-
+@pytest.mark.gpu_kernel
 @pytest.mark.parametrize(("drafter", "live"), [(None, 1), ("any:1", 8)])
 def test_smallest_bucket_fills_a_gpu_with_the_fewest_splits_for_the_tokens_that_it_likely_has(drafter, live):
     """Each of 8 devices has an eighth of each of the 235B's experts, so a gate and up projection is 6 blocks of 64."""
     cores, options = 132, EngineOptions(drafter=drafter, tp_size=8, ep_size=1)
     runtime = runtime_config_for(options, abstract_mesh(8), "gpu")
-    runtime = dataclasses.replace(runtime, matmul=MatmulBackend("triton", cores=cores))
+    runtime = dataclasses.replace(runtime, matmul=MatmulBackend("gpu", card=CARDS["wgmma"], cores=cores))
     layer = Experts(runtime.sharded_sizes(parse_config(QWEN3_235B)), runtime)
     x = jax.ShapeDtypeStruct((8, 4096), runtime.dtype)
-    gate_up, *_ = grids(jax.make_jaxpr(lambda layer, x: layer(x, x[:, 0] > 0))(layer, x).jaxpr)
+    gate_up, _ = matmul_grids(lambda layer, x: layer(x, x[:, 0] > 0), layer, x)
     chosen = np.argsort(np.random.default_rng(0).random((1000, live, 128)))[..., :8]
     live_tiles = np.mean([len(np.unique(step)) for step in chosen])
     assert live_tiles * (gate_up[1] - 6) < 2 * cores <= live_tiles * gate_up[1]

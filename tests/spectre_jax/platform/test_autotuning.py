@@ -2,6 +2,10 @@
 
 import dataclasses
 import logging
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +13,18 @@ import pytest
 
 from kernels_pallas.tree_attention.api import Backend
 from spectre_jax import SpectreError
+from spectre_jax.platform import autotuning
 from spectre_jax.platform.autotuning import autotune
+from spectre_jax.platform.crash_marker import CrashMarker
 from spectre_jax.platform.kernel_cases import attention
 from spectre_jax.platform.kernel_cases.attention import AttentionSizes
 from spectre_jax.platform.kernel_cases.case import AutotuneJob, KernelCase
+from tests.support.gpu import CARDS
 from tests.support.kernel_cases import abstract_cases
 
 SIZES = AttentionSizes(4, 2, 64, 32, jnp.dtype("bfloat16"))
-SMALL, LARGE = Backend("triton", True, 16), Backend("triton", True, 32)
-CONTEST = AutotuneJob("attention", SIZES, [SMALL, LARGE], "--attention-backend xla needs none")
+SMALL, LARGE = Backend("tpu", True, 32, serial=True), Backend("tpu", True, 128)
+CONTEST = AutotuneJob("attention", SIZES, [SMALL, LARGE])
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +57,7 @@ FAULTS = {
 
 def test_fastest_kernel_is_chosen_logged_and_remembered(timed, caplog):
     assert autotune(CONTEST) == LARGE
-    assert "triton in blocks of 32 (interpreted), the fastest of 2 that passed on cpu" in caplog.text
+    assert "tpu in blocks of 128 (interpreted), the fastest of 2 that passed on cpu" in caplog.text
     timed.clear()
     assert (autotune(CONTEST), timed) == (LARGE, [])
     assert "as checked before" in caplog.text
@@ -64,13 +71,13 @@ def test_kernel_that_fails_is_reported_at_every_start_and_never_chosen(fault, mo
     assert [autotune(CONTEST), autotune(CONTEST)] == timed == [SMALL, SMALL]
     errors = [record.getMessage() for record in caplog.records if record.levelno == logging.ERROR]
     assert len(errors) == 2
-    assert all("blocks of 32" in error and FAULTS[fault][1] in error for error in errors)
+    assert all("blocks of 128" in error and FAULTS[fault][1] in error for error in errors)
 
 
 @pytest.mark.slow
 def test_a_full_size_case_takes_the_tpu_kernel_past_the_pages_in_scalar_memory(monkeypatch):
     monkeypatch.setattr(attention, "_KV_BYTES", 1 << 20)
-    cases = AttentionSizes(1, 1, 64, 128, jnp.dtype("bfloat16")).cases(small=False)
+    cases = AttentionSizes(1, 1, 64, 128, jnp.dtype("bfloat16"), has_long_table=True).cases(small=False)
     (case,) = [each for each in cases if each.name == "long branches"]
     assert case.args[2].page_table.nbytes > 1 << 19
     assert case.error_of(case.result(Backend("tpu", True))) < case.tolerance
@@ -87,20 +94,49 @@ def test_cases_have_the_tiles_that_serving_has():
         "one request's verify": (32, 2, 32),
         "prefill": (512, 32, 32),
     }
-    assert {name: (*shapes[name], Backend("hopper").tile_size(*shapes[name], 32, 8)) for name in expected} == expected
+    gpu = Backend("gpu", card=CARDS["wgmma"])
+    assert {name: (*shapes[name], gpu.tile_size(*shapes[name], 32, 8)) for name in expected} == expected
 
 
 @pytest.mark.slow
-def test_xla_agrees_with_the_reference_on_every_full_size_case(monkeypatch):
+@pytest.mark.parametrize("backend", [Backend("xla"), Backend("xla", static=True), Backend("tpu", True)], ids=repr)
+def test_back_end_agrees_with_the_reference_on_every_full_size_case(backend, monkeypatch):
     monkeypatch.setattr(attention, "_KV_BYTES", 1 << 20)
-    for case in AttentionSizes(2, 1, 64, 64, jnp.dtype("float32")).cases(small=False):
-        assert case.error_of(case.result(Backend("xla"))) < case.tolerance, case.name
+    for case in AttentionSizes(2, 1, 64, 64, jnp.dtype("float32"), has_window=True).cases(small=False):
+        assert case.error_of(case.result(backend)) < case.tolerance, case.name
 
 
-def test_nothing_stands_in_when_every_kernel_fails(monkeypatch):
+def test_when_every_kernel_fails_none_is_chosen_and_the_log_says_so(monkeypatch, caplog):
     sabotage(monkeypatch, [SMALL, LARGE], crash)
-    with pytest.raises(SpectreError, match=r"no attention kernel passed .* --attention-backend xla"):
-        autotune(CONTEST)
+    assert autotune(CONTEST) is None
+    assert (caplog.records[-1].levelno, "NO KERNEL PASSED for attention" in caplog.messages[-1]) == (
+        logging.ERROR,
+        True,
+    )
+
+
+def test_kernel_that_leaves_the_device_unusable_is_skipped_by_the_next_start(monkeypatch, tmp_path, caplog):
+    with monkeypatch.context() as patch:
+        sabotage(patch, [LARGE], crash)
+        patch.setattr(autotuning, "_is_device_usable", lambda: False)
+        with pytest.raises(SpectreError, match="the next start skips it"):
+            autotune(CONTEST)
+    assert autotune(CONTEST) == SMALL
+    Path(re.search(r"an earlier start ended while checking it \(delete (\S+)", caplog.text)[1]).unlink()
+    assert autotune(CONTEST) == LARGE
+
+
+def test_only_a_check_whose_process_died_counts_as_a_crash(tmp_path):
+    marker = CrashMarker(tmp_path / "folder" / "marker")
+    with pytest.raises(KeyboardInterrupt), marker.guarding(), marker.guarding():  # as two servers that start together
+        raise KeyboardInterrupt
+    with marker.guarding():
+        assert marker.path.exists()
+    script = "with CrashMarker(Path(sys.argv[1])).guarding(): os.kill(os.getpid(), 9)"
+    imports = f"import os, sys; from pathlib import Path; from {CrashMarker.__module__} import CrashMarker"
+    assert subprocess.run([sys.executable, "-c", f"{imports}\n{script}", marker.path]).returncode == -9
+    with pytest.raises(SpectreError, match="an earlier start ended"), marker.guarding():
+        pass
 
 
 def test_damaged_or_unwritable_record_only_costs_a_check(tmp_path, timed, caplog):

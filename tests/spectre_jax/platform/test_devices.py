@@ -59,9 +59,9 @@ def test_with_no_card_spare_both_models_fit_on_the_last_one_with_pools_alike(tar
 
 @pytest.mark.parametrize(
     ("machine", "target", "spare"),
-    [(H100S, 4, True), (H100S, 8, False), (V6E, 4, True), (V6E, 8, False), (TPU7X, 8, False)],
+    [(H100S, 4, True), (H100S, 8, False), (V6E, 4, False), (V6E, 8, False), (TPU7X, 8, False)],
 )
-def test_a_drafter_gets_a_process_only_where_a_device_is_left_for_it(machine, target, spare):
+def test_a_drafter_gets_a_process_only_where_a_gpu_is_left_for_it(machine, target, spare):
     assert has_spare(machine, target) == spare
 
 
@@ -77,7 +77,7 @@ def test_memory_share_that_the_user_set_is_kept():
 
 @pytest.mark.parametrize(
     ("machine", "sizes", "chips", "bounds"),
-    [(V6E, (4, 1), ("0,1,2,3", "7"), ("2,2,1", "1,1,1")), (TPU7X, (4, 1), ("0,1", "3"), ("1,2,1", "1,1,1"))],
+    [(V6E, (4, 1), ("0,1,2,3", "7"), ("1,4,1", "1,1,1")), (TPU7X, (4, 1), ("0,1", "3"), ("1,2,1", "1,1,1"))],
 )
 def test_each_process_gets_whole_tpu_chips(machine, sizes, chips, bounds):
     division = divide(machine, *sizes, PAIR, {})

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import subprocess
+from unittest import mock
 
 import jax
 import pytest
@@ -84,3 +85,14 @@ def test_tpu_without_a_plugin_is_refused_but_googles_other_devices_are_not(machi
     (card / "device").write_text("0x006f\n")
     with pytest.raises(SpectreError, match=r"has a TPU, .* pip install '\.\[tpu\]'"):
         plugins.start_backend()
+
+
+@pytest.mark.parametrize(("python", "names_python"), [((3, 11, 7), True), ((3, 12, 1), False)])
+def test_gpu_with_too_old_a_jax_is_refused_with_what_to_install(machine, python, names_python):
+    with (
+        mock.patch.multiple(jax, devices=lambda: [mock.Mock(platform="gpu")], __version_info__=(0, 10, 2)),
+        mock.patch.object(plugins, "sys", mock.Mock(version_info=python)),
+        pytest.raises(SpectreError, match=r"GPUs need jax 0\.11\.2 or later.* pip install '\.\[cuda\]'") as raised,
+    ):
+        plugins.start_backend()
+    assert ("python3.12 -m venv" in str(raised.value)) == names_python

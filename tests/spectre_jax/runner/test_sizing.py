@@ -51,12 +51,8 @@ def test_small_change_in_the_memory_at_hand_leaves_the_pool_and_so_the_programs_
     assert len(pools) <= 2
 
 
-@pytest.mark.parametrize(
-    ("card_bytes", "tokens", "gibibytes"),
-    [(50e9, None, (1, 1.9)), (110e9, None, (2, 2)), (110e9, 1_500_000, (2, 2)), (180e9, None, (4.01, 8))],
-)
-def test_a_gpus_fp8_pool_avoids_the_sizes_that_its_kernels_cannot_address(card_bytes, tokens, gibibytes):
-    options = EngineOptions(kv_cache_dtype="fp8_e4m3", max_total_tokens=tokens)
+def test_a_gpus_fp8_pool_has_the_tokens_that_were_asked_for_past_2_gib_a_layer():
+    options = EngineOptions(kv_cache_dtype="fp8_e4m3", max_total_tokens=1_600_000)
     small = Decoder(parse_config(QWEN3_06B), runtime_config_for(options, abstract_mesh(1), "gpu"))
-    config = choose_scheduler_config(small, options, card_bytes)
-    assert gibibytes[0] <= config.num_pages * config.page_size * 8 * 256 / 2**30 <= gibibytes[1]  # a layer's
+    config = choose_scheduler_config(small, options, 110e9)
+    assert config.num_pages * config.page_size == 1_600_000

@@ -16,13 +16,17 @@ from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.sizing import choose_scheduler_config
 from tests.support.configs import QWEN3_32B
+from tests.support.gpu import CARDS
 
 
+@pytest.mark.gpu_kernel
 @pytest.mark.parametrize(("nodes", "sequences", "reads"), [(32, 1, 1), (256, 1, 8), (256, 16, 1), (256, 64, 1)])
 def test_tiles_follow_the_count_of_sequences(nodes, sequences, reads):
     config = parse_config(QWEN3_32B | dict(num_hidden_layers=1, num_attention_heads=32))  # Qwen3-8B's heads
     options = EngineOptions(drafter="any:1")
-    runtime = dataclasses.replace(runtime_config_for(options, abstract_mesh(1), "gpu"), attention=Backend("triton"))
+    runtime = dataclasses.replace(
+        runtime_config_for(options, abstract_mesh(1), "gpu"), attention=Backend("gpu", card=CARDS["wgmma"])
+    )
     model = Decoder(config, runtime)
     programs = ProgramSet(model, choose_scheduler_config(model, options, 79e9))
     (forward,) = programs.pass_for(nodes, sequences)

@@ -3,7 +3,6 @@
 import dataclasses
 
 import jax
-import jax.extend
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
@@ -19,10 +18,10 @@ from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.sizing import choose_scheduler_config
 from spectre_jax.tools.preflight.rehearsal import local_keys, with_first_kernels
 from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head, dspark_head
+from tests.support.kernel_cases import SMEM_BYTES, equations, scalar_bytes
 
 pytestmark = pytest.mark.slow
 
-SMEM_BYTES = 1 << 20  # from v4 on, in JAX's tpu_info.py
 OPTIONS = EngineOptions(drafter="any:1")
 TARGET = QWEN3_32B | {"num_hidden_layers": 4}
 DRAFTERS = {
@@ -76,19 +75,6 @@ def test_local_programs_lower_with_the_tpu_kernels(raw):
     assert sizes.local.drafts_in_one_pass or attends(lowered(lowerings[keys["local_deepen"]]))
     # A head's context needs only keys and values.
     assert attends(lowered(lowerings[keys["local_extend"]])) != is_head(raw)
-
-
-def equations(jaxpr):
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from equations(inner)
-
-
-def scalar_bytes(call):
-    """Of a kernel's operands and scratch in SMEM, where a vector is padded to 128 words."""
-    refs = [var.aval for var in call.params["jaxpr"].invars if "smem" in str(var.aval.memory_space).lower()]
-    return sum(4 * 128 * -(-ref.size // 128) for ref in refs)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.sharding import PartitionSpec
 
+from kernels_pallas.tree_attention.api import Backend
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.families import parse_config
@@ -79,14 +80,15 @@ def test_host_waits_at_unknown_trips_and_at_branches_that_no_graph_can_hold(func
     assert waits_in(traced.jaxpr.jaxpr, devices) == expected
 
 
-def test_a_pass_waits_in_the_loops_of_xla_attention_and_not_in_the_kernels():
+def test_a_pass_would_wait_in_the_loops_of_a_cpus_attention_but_does_not_on_a_gpu():
     options = EngineOptions(max_running_requests=4, context_length=64)
     config = dataclasses.replace(parse_config(QWEN3_06B), num_layers=1)
-    portable = Decoder(config, runtime_config_for(options, abstract_mesh(8), "gpu"))
+    runtime = runtime_config_for(options, abstract_mesh(8), "gpu")
+    portable = Decoder(config, dataclasses.replace(runtime, attention=Backend("xla")))
     sizes = choose_scheduler_config(portable, options, 80e9)
-    name, on_kernels = min(
+    name, on_gpus = min(
         (each for each in programs_on_gpus(config, sizes, 8).items() if ends_a_pass(each[1].program)),
         key=lambda each: each[1].bucket,
     )
-    assert host_waits(on_kernels) == []
-    assert LOOP in host_waits(ProgramSet(portable, sizes).lowerings[name, on_kernels.bucket])
+    assert host_waits(on_gpus) == []
+    assert LOOP in host_waits(ProgramSet(portable, sizes).lowerings[name, on_gpus.bucket])

@@ -1,0 +1,29 @@
+"""The GPU kernel. A program holds one row in registers, and so reads it once."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from kernels_pallas.gpu.launch import launch
+from kernels_pallas.gpu.layouts import Layout, store
+
+
+def _kernel(eps: float, residual: Any, update: Any, weight: Any, total_out: Any, normed_out: Any) -> None:
+    row, size = pl.ds(lax.axis_index("row"), 1), weight.shape[1]
+    layout = Layout.by_rows(1, size, vector=16 // residual.dtype.itemsize)
+    weights, total = layout.load(weight), layout.load(residual.at[row]) + layout.load(update.at[row])
+    wide = total.astype(jnp.float32)
+    normed = wide * layout.across(lax.rsqrt((wide * wide).sum(axis=1) / size + eps))
+    store(total_out.at[row], total)
+    store(normed_out.at[row], normed.astype(total.dtype) * weights)
+
+
+def add_and_norm(residual: Array, update: Array, weight: Array, eps: float, interpret: Any) -> tuple[Array, Array]:
+    like, kernel = jax.ShapeDtypeStruct(residual.shape, residual.dtype), functools.partial(_kernel, eps)
+    return launch("add_and_norm_gpu", kernel, (like, like), {"row": len(residual)}, interpret)(
+        residual, update, weight[None]
+    )
