@@ -13,6 +13,7 @@ HEAD_PACKAGES = dflash==0.1.0 specforge==0.2.0 speculators==0.9.0
 ISOLATE ?= unshare -n
 OFFLINE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(ISOLATE)
 ON_NEWEST = $(OFFLINE) .venv-newest/bin/pytest --numprocesses=2 --dist=loadgroup $(PYTEST_FLAGS)
+ON_OLDEST = $(subst newest,oldest,$(ON_NEWEST))
 ON_CPU = .venv/bin/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS)
 
 .PHONY: demo test test-all test-newest test-real-weights test-gpu test-gpu-compiler test-oldest-gpu-jax test-tpu-compiler lint proto
@@ -37,13 +38,14 @@ test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS) -m 'not slow and not real_weights'
 	$(ON_NEWEST) -m 'slow and gpu_kernel'
 
+# Mosaic GPU compiles for the first generation of cards that a process names, so each has a run of its own.
 test-gpu-compiler: .venv-newest/installed
-	$(ON_NEWEST) tests/compilers -m 'not libtpu'
+	$(ON_NEWEST) tests/compilers -m 'not libtpu' -k 'not a100 and not b200'
+	$(ON_NEWEST) tests/compilers -k a100
+	$(ON_NEWEST) tests/compilers -k b200
 
-# With that JAX, a process can compile for only one generation of cards.
-test-oldest-gpu-jax: test-oldest-a100 test-oldest-h100 test-oldest-b200
-test-oldest-%: .venv-oldest/installed
-	$(OFFLINE) .venv-oldest/bin/pytest $(PYTEST_FLAGS) tests/compilers/test_cards.py tests/compilers/test_kernel_cases.py -k $*
+test-oldest-gpu-jax: .venv-oldest/installed
+	for card in a100 h100 b200; do $(ON_OLDEST) tests/compilers/test_cards.py tests/compilers/test_kernel_cases.py -k $$card || exit; done
 
 test-tpu-compiler: .venv-newest/libtpu
 	$(ON_NEWEST) tests/compilers -m libtpu

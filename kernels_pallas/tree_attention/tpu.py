@@ -90,7 +90,7 @@ def attend(
         tiles.page_table, page_size, min(block, max(LANES, pl.next_power_of_2(columns * page_size))), cores
     )
     steps = num_tiles if serial else jnp.maximum(pl.cdiv(tiles.num_live, cores), 1)
-    grid = {"parallel": cores, "arbitrary": steps} if cores > 1 else {"arbitrary": steps}
+    grid: dict[Any, Any] = {"parallel": cores, "arbitrary": steps} if cores > 1 else {"arbitrary": steps}
     kernel = functools.partial(
         _kernel,
         stream=stream,
