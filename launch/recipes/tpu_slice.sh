@@ -10,7 +10,7 @@
 set -euo pipefail
 
 : "${ZONE:?name the zone of both TPUs}" "${TARGET_TPU:?name the slice}" "${DRAFTER_TPU:?name the TPU VM that drafts}"
-: "${MODEL:=Qwen/Qwen3-32B}" "${DRAFT_MODEL:=Qwen/Qwen3-0.6B}" "${DEVICES_PER_HOST:=4}"
+: "${MODEL:=Qwen/Qwen3-32B}" "${DRAFT_MODEL:=Qwen/Qwen3-0.6B}"
 
 # A process id may have been reused since it was written down.
 running='[ -f spectre.pid ] && ps -ww -p "$(cat spectre.pid)" -o args= | grep -q "[s]pectre serve"'
@@ -39,10 +39,18 @@ send_secrets() (
 )
 read_secrets='. ./spectre.secrets; rm spectre.secrets'
 
+ready="if $running; then echo 'a server is running here: stop it first' >&2; exit 1; fi"'
+    [ -x spectre-venv/bin/spectre ] || { echo "spectre is not installed in ~/spectre-venv" >&2; exit 1; }'
+
+# JAX starts only if all hosts of a slice start it together. Each then prints the same number.
+devices_per_host() {
+    local count='import jax; print("devices:", jax.local_device_count("tpu"))'
+    on_every_host "$1" "$ready; spectre-venv/bin/python3 -c '$count'" | sed -n 's/^devices: //p' | tail -n 1 | grep .
+}
+
 # Prints the commands that start a server. It is detached, or a dropped connection would make gcloud start it again.
 serve() {
-    echo "if $running; then echo 'a server is running here: stop it first' >&2; exit 1; fi"
-    echo '[ -x spectre-venv/bin/spectre ] || { echo "spectre is not installed in ~/spectre-venv" >&2; exit 1; }'
+    echo "$ready"
     echo "nohup spectre-venv/bin/spectre serve $* >spectre.log 2>&1 </dev/null &"
     echo 'echo $! >spectre.pid'
 }
@@ -54,6 +62,7 @@ start() {
     drafter=$(addresses "$DRAFTER_TPU")
     target=$(addresses "$TARGET_TPU")
     read -ra hosts <<<"$target"
+    [ -n "${DEVICES_PER_HOST:-}" ] || DEVICES_PER_HOST=$(devices_per_host "$TARGET_TPU")
     : "${SPECTRE_DIST_TOKEN:=$(new_token)}" "${SPECTRE_DRAFT_TOKEN:=$(new_token)}"
 
     # The drafter serves users of its own on other hosts only if they need a key.

@@ -37,6 +37,13 @@ while os.path.exists(os.environ["FAKE_KEEP_SERVING"]):
 sys.exit(int(os.environ.get("FAKE_STATUS", 0)))
 """,
     "curl": "",
+    "python3": """
+if "import jax" not in argv[1]:
+    os.execv(sys.executable, [sys.executable, *argv])
+devices = lambda platform: {"tpu": int(os.environ.get("FAKE_DEVICES", 4))}[platform]
+sys.modules["jax"] = type("jax", (), dict(device_count=devices, local_device_count=devices))
+exec(argv[1])
+""",
     "hostname": """
 assert argv == ["-I"]
 print("172.17.0.1", os.environ.get("FAKE_ADDRESS", os.environ["FAKE_HOST"]), "")
@@ -222,7 +229,15 @@ def test_one_machine_starts_a_target_with_its_own_drafter(cluster, environment, 
     assert (args.model, args.tp_size, args.draft_model, args.host) == (LARGE, devices, SMALL, "127.0.0.1")
 
 
-@pytest.mark.parametrize(("environment", "devices"), [({}, 16), ({"DEVICES_PER_HOST": "8"}, 32)])
+@pytest.mark.parametrize("devices", [4, 8])
+def test_one_tpu_host_splits_the_target_over_all_its_chips(cluster, devices):
+    (args,) = cluster.start("tpu_host.sh", FAKE_DEVICES=str(devices)).values()
+    assert (args.model, args.tp_size, args.draft_model, args.host) == (MEDIUM, devices, SMALL, "127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    ("environment", "devices"), [({}, 16), ({"FAKE_DEVICES": "8"}, 32), ({"DEVICES_PER_HOST": "2"}, 8)]
+)
 @pytest.mark.slow
 def test_the_hosts_of_a_slice_form_one_target(cluster, environment, devices):
     servers = cluster.start("tpu_slice.sh", **environment)
