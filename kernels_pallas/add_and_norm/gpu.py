@@ -11,15 +11,18 @@ from jax.experimental import pallas as pl
 from kernels_pallas.gpu.launch import launch
 from kernels_pallas.gpu.layouts import Layout, store
 
+_WIDEST_EARLY = 8192  # A wider row and its weights would not fit the registers together.
+
 
 def _kernel(eps: float, residual: Any, update: Any, weight: Any, total_out: Any, normed_out: Any) -> None:
     row, size = pl.ds(lax.axis_index("row"), 1), weight.shape[1]
     layout = Layout.by_rows(1, size, vector=16 // residual.dtype.itemsize)
-    weights, total = layout.load(weight), layout.load(residual.at[row]) + layout.load(update.at[row])
+    early = layout.load(weight) if size <= _WIDEST_EARLY else None  # It arrives during the reduction.
+    total = layout.load(residual.at[row]) + layout.load(update.at[row])
     wide = total.astype(jnp.float32)
     normed = wide * layout.across(lax.rsqrt((wide * wide).sum(axis=1) / size + eps))
     store(total_out.at[row], total)
-    store(normed_out.at[row], normed.astype(total.dtype) * weights)
+    store(normed_out.at[row], normed.astype(total.dtype) * (layout.load(weight) if early is None else early))
 
 
 def add_and_norm(residual: Array, update: Array, weight: Array, eps: float, interpret: Any) -> tuple[Array, Array]:

@@ -32,6 +32,10 @@ def speculate(target, drafter, prompts=PROMPTS, **options):
     with contextlib.closing(deploy(target, draft_model=drafter, warm=True, **SIZES | options)) as engine:
         completions = complete(engine, [(ids, GREEDY) for ids in prompts])
         assert engine.loop.engine.stats.accepted > 10
+        runtime = engine.model.runtime  # A kernel that failed its check would leave XLA to pass the test.
+        assert runtime.attention.name == ("xla" if runtime.dtype == "float32" else "gpu")
+        config = engine.model.config
+        assert runtime.matmul.name == (runtime.attention.name if config.mixture or config.quantization else "xla")
         return completions
 
 
