@@ -72,7 +72,7 @@ def test_back_end_matches_a_numpy_loop_and_drops_no_token(name, shape, elsewhere
 
 
 @pytest.mark.parametrize("shape", [(40, 3, 5, 192, 96, 16), (1, 4, 8, 64, 64, 16), (70, 8, 2, 128, 768, 64)], ids=str)
-@pytest.mark.parametrize("name", map(on_gpu, GPUS))
+@pytest.mark.parametrize("name", [*map(on_gpu, GPUS)])
 @settings(max_examples=3, deadline=None, derandomize=True)
 @given(elsewhere=st.sampled_from([0, 3, 20, 500]), skew=st.sampled_from([0, 1, 100]), seed=st.integers(0, 2**32))
 def test_gpu_kernel_matches_a_numpy_loop_and_drops_no_token(name, shape, elsewhere, skew, seed):

@@ -71,12 +71,12 @@ class Case:
 
 @pytest.mark.parametrize("first", [True, False], ids=["gathered and gated", "in tiles"])
 @pytest.mark.parametrize("cores", [0, 4], ids=["whole", "split"])  # Three steps of the depth make two uneven splits.
-@pytest.mark.parametrize("name", map(on_gpu, GPUS))
+@pytest.mark.parametrize("name", [*map(on_gpu, GPUS)])
 def test_widening_kernel_matches_numpy(name, cores, first):
     Case().check(dataclasses.replace(GPUS[name], cores=cores), first=first)
 
 
-@pytest.mark.parametrize("name", map(on_gpu, GPUS))
+@pytest.mark.parametrize("name", [*map(on_gpu, GPUS)])
 def test_a_step_that_fits_one_tile_is_multiplied_where_it_lies(name):
     Case(tokens=8, block=64).check(GPUS[name], first=True)
 
@@ -86,7 +86,7 @@ def test_tiles_past_the_first_band_are_multiplied(name):
     Case(tokens=170).check(GPUS[name], first=True)
 
 
-@pytest.mark.parametrize("name", map(on_gpu, WITH_FP8))
+@pytest.mark.parametrize("name", [*map(on_gpu, WITH_FP8)])
 @pytest.mark.parametrize(
     ("tile_rows", "blocks", "cores"), [(128, 6, 0), (16, 3, 2)], ids=["ring refilled", "short and split"]
 )
@@ -109,7 +109,7 @@ def test_the_model_of_wgmmas_sums_gives_what_an_h100_gave():
     assert all(abs(modelled[at] - value) < 1e-7 < 2e-5 < abs(exact[at] - value) for at, value in measured.items())
 
 
-@pytest.mark.parametrize("name", map(on_gpu, WITH_FP8))
+@pytest.mark.parametrize("name", [*map(on_gpu, WITH_FP8)])
 def test_a_tokens_fp8_product_does_not_depend_on_the_size_of_its_step(name):
     """Otherwise verifying drafts would change the output."""
     case, backend = Case(tokens=130), dataclasses.replace(GPUS[name], cores=2, fp8_products=True)

@@ -249,7 +249,7 @@ def test_a_sequence_that_sees_nothing_gives_zeros_and_disturbs_no_other(name):
     np.testing.assert_allclose(run(queries, cache, batch, tile_size, BACKENDS[name]), expected, atol=TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("name", map(on_gpu, GPUS))
+@pytest.mark.parametrize("name", [*map(on_gpu, GPUS)])
 @pytest.mark.parametrize("shape", GPU_SHAPES, ids=str)
 @settings(max_examples=2, deadline=None, derandomize=True)
 @given(specs=batches, seed=st.integers(0, 2**32))
@@ -258,14 +258,14 @@ def test_gpu_kernel_matches_a_numpy_loop_without_a_race(name, shape, specs, seed
     check(GPUS[name], shape, specs, seed)
 
 
-@pytest.mark.parametrize("name", map(on_gpu, GPUS))
+@pytest.mark.parametrize("name", [*map(on_gpu, GPUS)])
 @pytest.mark.parametrize("heads", [4, 12], ids=["one warpgroup", "two"])
 def test_gpu_kernel_is_right_when_it_reuses_its_stages(name, heads, monkeypatch):
     monkeypatch.setattr(splits, "_MAX_SPLITS", 1)  # As in a large batch: one program goes round the ring many times.
     check(GPUS[name], (heads, 1, 128, 64, 8, "bfloat16"), MIXED, seed=0)
 
 
-@pytest.mark.parametrize("name", map(on_gpu, ["mma with TMA", "mma with cp.async"]))
+@pytest.mark.parametrize("name", [on_gpu("mma with TMA"), on_gpu("mma with cp.async")])
 def test_the_interpreter_finds_the_race_in_a_kernel_that_reads_a_stage_too_early(name, monkeypatch):
     from kernels_pallas.gpu.copies import Ring
 

@@ -80,7 +80,8 @@ def test_unknown_hardware_is_refused_with_the_choices(refusal, hardware):
 
 
 @pytest.mark.parametrize(("hardware", "extra"), [("v6e:8", "tpu"), ("H100:8", "cuda"), ("b200:1", "cuda")])
-def test_missing_compiler_is_named(refusal, hardware, extra):
+def test_missing_compiler_is_named(refusal, hardware, extra, monkeypatch):
+    monkeypatch.setattr("spectre_jax.tools.preflight.topology._installed_cuda", lambda: None)
     assert f"pip install '.[{extra}]'" in refusal(QWEN3_32B, f"--hardware={hardware}")
 
 

@@ -8,11 +8,19 @@ import pytest
 import torch
 import transformers
 
+from kernels_pallas.grouped_matmul.backend import MatmulBackend
+from kernels_pallas.tree_attention.api import Backend
 from spectre_jax import SamplingParams
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.engine import build
 from spectre_jax.layers.runtime_config import KERNEL_TYPES
+from spectre_jax.models.decoder import prompt_logits
+from spectre_jax.parallel.mesh import make_mesh
+from spectre_jax.platform.autotuning import choose_kernels
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.platform.kernel_cases.case import KernelCase
+from spectre_jax.weights.checkpoint import open_checkpoint
+from spectre_jax.weights.loader import load_decoder
 from tests.support import forward
 from tests.support.checkpoints import load_reference, reference_greedy, reference_logits
 from tests.support.engines import complete, deploy, prompt
@@ -98,3 +106,21 @@ def test_a_server_whose_every_kernel_fails_starts_says_so_and_is_right(
     for message in ("KERNEL FAILED", "NO KERNEL PASSED"):
         assert caplog.text.count(message) == 2 * kernels  # the target's, and the drafter's
     assert tokens == [reference_greedy(moe_model, ids, TOKENS) for ids in PROMPTS]
+
+
+@pytest.mark.gpu_kernel
+def test_a_gpus_small_kernels_work_beside_the_xla_that_stands_in_for_its_large_ones(moe_model):
+    checkpoint, options = (
+        open_checkpoint(moe_model),
+        EngineOptions(attention_backend="pallas", moe_runner_backend="pallas"),
+    )
+    kernels = choose_kernels(checkpoint.config, options, runtime_config_for(options, make_mesh(1)))
+    runtime = dataclasses.replace(
+        kernels, attention=Backend("xla", static=True), matmul=MatmulBackend("xla", static=True)
+    )
+    assert runtime.rope.name == runtime.norm.name == runtime.routing.name == "gpu"
+    model = load_decoder(checkpoint, runtime, progress=False)
+    for tokens in (prompt(8), prompt(40)):
+        np.testing.assert_allclose(
+            prompt_logits(model, np.array(tokens)), reference_logits(moe_model, tokens), atol=5e-4
+        )
