@@ -101,7 +101,7 @@ def autotune(job: AutotuneJob) -> Any:
             reason = str(error) if isinstance(error, SpectreError) else f"{type(error).__name__}: {first_line(error)}"
             logger.error("KERNEL FAILED, and will not be used: %s, %s: %s. Please report this.", job.op, name, reason)
             if not _is_device_usable():
-                marker.leave()
+                marker.condemn()
                 raise SpectreError(f"{job.op} by {name} left the device unusable; the next start skips it") from error
     if not times:
         logger.error("NO KERNEL PASSED for %s on %s. XLA's code runs instead, and is much slower.", job.op, kind)

@@ -1,40 +1,40 @@
-"""Keeps a kernel that crashed or hung in one start from doing so in every start after it."""
+"""Keeps a kernel that crashes or hangs a start from doing so in every start after it."""
 
 import contextlib
 import dataclasses
 import fcntl
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernels_pallas.private_files import make_private_folder, open_private
+from kernels_pallas.private_files import make_private_folder, write_private
 from spectre_jax.core.errors import SpectreError
+
+_MOST_CRASHES = 2  # A single one may have been a signal from the user.
 
 
 @dataclasses.dataclass(frozen=True)
 class CrashMarker:
-    """A file that exists while a kernel is being checked. Its owner locks it, so one without a lock shows a crash."""
+    """A file with a byte for each start that began a kernel's check, since the last that came to its end."""
 
     path: Path
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
-        """Raises SpectreError if a process ended inside this block before."""
-        if self._is_abandoned():
-            raise SpectreError(f"an earlier start ended while checking it (delete {self.path} to try it again)")
+        """Raises SpectreError if too many processes in a row ended inside this block."""
         with contextlib.ExitStack() as held:
-            with contextlib.suppress(OSError):  # Without a cache folder, the check runs unguarded.
-                self.leave()
-                fcntl.flock(held.enter_context(open_private(self.path)), fcntl.LOCK_SH)
+            # It runs unguarded without a cache folder, or while another process checks the same kernel.
+            with contextlib.suppress(OSError):
+                make_private_folder(self.path.parent)
+                file = held.enter_context(open(self.path, "ab", buffering=0))
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(file.fileno()).st_size >= _MOST_CRASHES:
+                    raise SpectreError(f"checking it has ended earlier starts (delete {self.path} to try it again)")
                 held.callback(self.path.unlink, missing_ok=True)
+                file.write(b".")
             yield
 
-    def leave(self) -> None:
+    def condemn(self) -> None:
+        """Makes the next start skip the kernel."""
         with contextlib.suppress(OSError):
-            make_private_folder(self.path.parent)
-            self.path.touch(0o600)
-
-    def _is_abandoned(self) -> bool:
-        with contextlib.suppress(OSError), open_private(self.path) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        return False
+            write_private(self.path, b"." * _MOST_CRASHES)

@@ -122,20 +122,26 @@ def test_kernel_that_leaves_the_device_unusable_is_skipped_by_the_next_start(mon
         with pytest.raises(SpectreError, match="the next start skips it"):
             autotune(CONTEST)
     assert autotune(CONTEST) == SMALL
-    Path(re.search(r"an earlier start ended while checking it \(delete (\S+)", caplog.text)[1]).unlink()
+    Path(re.search(r"has ended earlier starts \(delete (\S+)", caplog.text)[1]).unlink()
     assert autotune(CONTEST) == LARGE
 
 
-def test_only_a_check_whose_process_died_counts_as_a_crash(tmp_path):
+def test_a_kernel_is_skipped_once_two_starts_in_a_row_have_died_in_its_check(tmp_path):
     marker = CrashMarker(tmp_path / "folder" / "marker")
     with pytest.raises(KeyboardInterrupt), marker.guarding(), marker.guarding():  # as two servers that start together
         raise KeyboardInterrupt
-    with marker.guarding():
-        assert marker.path.exists()
     script = "with CrashMarker(Path(sys.argv[1])).guarding(): os.kill(os.getpid(), 9)"
     imports = f"import os, sys; from pathlib import Path; from {CrashMarker.__module__} import CrashMarker"
-    assert subprocess.run([sys.executable, "-c", f"{imports}\n{script}", marker.path]).returncode == -9
-    with pytest.raises(SpectreError, match="an earlier start ended"), marker.guarding():
+
+    def crash_in_check():
+        assert subprocess.run([sys.executable, "-c", f"{imports}\n{script}", marker.path]).returncode == -9
+
+    crash_in_check()
+    with marker.guarding():
+        pass
+    crash_in_check()
+    crash_in_check()
+    with pytest.raises(SpectreError, match="has ended earlier starts"), marker.guarding():
         pass
 
 
