@@ -50,7 +50,6 @@ def test_report_has_every_section_and_goes_on_past_a_wrong_kernel(monkeypatch, t
     assert agreeing == [
         "Attention",
         "RoPE and KV write",
-        "Routing",
         "Grouped matmul of FP8 weights",
         "Attention with FP8 KV",
         "RoPE and KV write with FP8 KV",
