@@ -33,10 +33,11 @@ test-real-weights: .venv/installed
 test-gpu: .venv-gpu/installed
 	.venv-gpu/bin/pytest --gpu --numprocesses=4 tests/gpu tests/kernels_pallas $(PYTEST_FLAGS)
 
-# The quick tests, and all that run a GPU's kernels, which only this JAX can interpret.
+# The quick tests, and all that run a kernel. Only this JAX can interpret a GPU's.
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS) -m 'not slow and not real_weights'
 	$(ON_NEWEST) -m 'slow and gpu_kernel'
+	$(ON_NEWEST) -m 'slow and not gpu_kernel' -k tpu tests/kernels_pallas tests/spectre_jax/platform/test_tpu_kernels.py
 
 # Mosaic GPU compiles for the first generation of cards that a process names, so each has a run of its own.
 test-gpu-compiler: .venv-newest/installed
@@ -45,7 +46,7 @@ test-gpu-compiler: .venv-newest/installed
 	$(ON_NEWEST) tests/compilers -k b200
 
 test-oldest-gpu-jax: .venv-oldest/installed
-	for card in a100 h100 b200; do $(ON_OLDEST) tests/compilers/test_cards.py tests/compilers/test_kernel_cases.py -k $$card || exit; done
+	for card in a100 h100 b200; do $(ON_OLDEST) tests/compilers/test_cards.py -k $$card || exit; done
 
 test-tpu-compiler: .venv-newest/libtpu
 	$(ON_NEWEST) tests/compilers -m libtpu
