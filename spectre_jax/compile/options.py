@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,22 +30,24 @@ _ON_TPUS = {
     "xla_tpu_enable_sparse_core_collective_offload_all_reduce": "false",
     "xla_tpu_offload_gather_to_sparsecore": "false",
 }
-# XLA would hand a kernel the address of a slice instead of a copy, and Mosaic GPU refuses one that isn't aligned.
-FOR_GPU_KERNELS: dict[str, Any] = {"xla_gpu_enable_dynamic_slice_fusion": False}
+_PROBING = threading.Lock()  # Every compiling thread asks for the options first, and libtpu must not compile on two.
 
 
 def compiler_options(runtime: RuntimeConfig, on_cpu: Mapping[str, Any]) -> dict[str, Any]:
-    """A compiler refuses a whole program for an option that it lacks, so each is tried first."""
+    """A compiler refuses a whole program for an option that it lacks, so they are tried first."""
     if runtime.platform == "cpu":
         return {"xla_cpu_parallel_codegen_split_count": 1, **on_cpu}  # We compile on every core anyway.
     wanted = _ON_TPUS if runtime.platform == "tpu" else _on_gpus(runtime)
     if isinstance(runtime.mesh, AbstractMesh):
         return wanted
-    return {name: value for name, value in wanted.items() if _is_known(_own_device(runtime), name, value)}
+    with _PROBING:
+        return _known(_own_device(runtime), tuple(wanted.items())).copy()
 
 
 def _on_gpus(runtime: RuntimeConfig) -> dict[str, Any]:
-    options = FOR_GPU_KERNELS | {
+    options: dict[str, Any] = {
+        # XLA would hand a kernel the address of a slice, and Mosaic GPU refuses one that isn't aligned.
+        "xla_gpu_enable_dynamic_slice_fusion": False,
         # Once arguments pass 80% of a GPU, as our weights and KV do, XLA would recompute values to save memory in vain.
         "xla_disable_hlo_passes": "rematerialization",
         # XLA would leave a run of fewer than 5 commands out of graphs. A conditional in it would make the host wait.
@@ -70,13 +73,16 @@ def _empty_program(device: Any) -> jax.stages.Lowered:
 
 
 @functools.cache
-def _is_known(device: Any, name: str, value: Any) -> bool:
+def _known(device: Any, options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
+    """Tries them together, and one by one only if the compiler refuses that."""
     try:
-        _empty_program(device).compile({name: value})
+        _empty_program(device).compile(dict(options))
     except jax.errors.JaxRuntimeError as error:
-        logger.warning("this compiler refuses the option %s, so it is left out: %s", name, first_line(error))
-        return False
-    return True
+        if len(options) > 1:
+            return {name: value for name, value in options if _known(device, ((name, value),))}
+        logger.warning("this compiler refuses the option %s, so it is left out: %s", options[0][0], first_line(error))
+        return {}
+    return dict(options)
 
 
 @functools.cache
