@@ -10,6 +10,11 @@ def precision_for(dtype: jax.typing.DTypeLike) -> lax.Precision:
     return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
 
 
+def einsum(spec: str, left: Array, right: Array) -> Array:
+    """Multiplies two arrays as `spec` says, giving float32."""
+    return jnp.einsum(spec, left, right, precision=precision_for(right.dtype), preferred_element_type=jnp.float32)
+
+
 def matmul_transposed(left: Array, right: Array) -> Array:
     """Multiplies `[M, K]` by the transpose of `[N, K]`, giving float32 `[M, N]`."""
     precision = precision_for(left.dtype)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from kernels_pallas.products import precision_for
+from kernels_pallas.products import einsum
 from kernels_pallas.tree_attention.batch import MASKED
 
 # The running maximum [..., rows, 1], normaliser [..., rows, 1] and weighted values [..., rows, D], in float32.
@@ -22,12 +22,7 @@ def absorb(running: Running, queries: Array, keys: Array, values: Array, mask: A
     Masked keys may hold anything. Masked values must be finite, since 0 * NaN is NaN.
     """
     peak, total, weighted = running
-
-    def matmul(spec: str, left: Array, right: Array) -> Array:
-        precision = precision_for(right.dtype)
-        return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=jnp.float32)
-
-    scores = matmul("...rd,...sd->...rs", queries, keys) * queries.shape[-1] ** -0.5
+    scores = einsum("...rd,...sd->...rs", queries, keys) * queries.shape[-1] ** -0.5
     scores = jnp.where(mask, scores, MASKED)
     new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
     weights = jnp.where(mask, jnp.exp(scores - new_peak), 0.0)
@@ -35,7 +30,7 @@ def absorb(running: Running, queries: Array, keys: Array, values: Array, mask: A
     return (
         new_peak,
         shrink * total + weights.sum(axis=-1, keepdims=True),
-        shrink * weighted + matmul("...rs,...sd->...rd", weights.astype(values.dtype), values),
+        shrink * weighted + einsum("...rs,...sd->...rd", weights.astype(values.dtype), values),
     )
 
 

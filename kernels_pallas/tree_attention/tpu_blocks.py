@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from kernels_pallas.products import precision_for
+from kernels_pallas.products import einsum
 from kernels_pallas.tree_attention import softmax
 from kernels_pallas.tree_attention.batch import visible
 
@@ -80,14 +80,11 @@ def absorb_overlapped(block: Block, rows: int) -> None:
         own = pl.ds(pl.multiple_of(start, chunk), chunk)
         return block.widened(block.buffers[block.buffer, head, own, pl.ds(column, width)])
 
-    def multiply(spec: str, left: Array, right: Array) -> Array:
-        return jnp.einsum(spec, left, right, precision=precision_for(right.dtype), preferred_element_type=jnp.float32)
-
     def across(lanes: Array, columns: int) -> Array:
         return jnp.concatenate([lanes] * (columns // LANES), axis=1)
 
     def weigh(head: int, start: Array, mask: Array | None) -> tuple[Array, Array]:
-        scores = multiply("rd,sd->rs", block.queries[head, :rows], load(head, start, 0)) * scale
+        scores = einsum("rd,sd->rs", block.queries[head, :rows], load(head, start, 0)) * scale
         scores = scores if mask is None else jnp.where(mask, scores, -jnp.inf)
         peak = peaks[head, :rows]
         new_peak = jnp.maximum(peak, scores.max(axis=1, keepdims=True))
@@ -100,7 +97,7 @@ def absorb_overlapped(block: Block, rows: int) -> None:
         def add(head: int, start: Array, weights: Array, shrink: Array) -> None:
             values = load(head, start, kv_width - width)
             values = values if mask is None else block.without_junk(values, start)
-            product = multiply("rs,sd->rd", weights, values)
+            product = einsum("rs,sd->rd", weights, values)
             weighted[head, :rows] = across(shrink, width) * weighted[head, :rows] + product
 
         waiting = None

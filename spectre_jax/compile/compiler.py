@@ -9,11 +9,10 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
-import jax
-
 from spectre_jax import logs
 from spectre_jax.compile.program_cache import ProgramCache
 from spectre_jax.layers.runtime_config import RuntimeConfig
+from spectre_jax.parallel.mesh import is_absent
 from spectre_jax.platform.host import cores
 
 _MOST_THREADS = 8  # Each may take gigabytes of the host's memory.
@@ -43,8 +42,8 @@ class Compilation:
         self._description = repr(description)
         self._cache = ProgramCache(list(runtime.mesh.devices.flat))
         self._kept = _KEPT.get({})
-        is_absent = runtime.mesh.devices.flat[0] not in jax.devices()
-        self._compiling = _LIBTPU if runtime.platform == "tpu" and is_absent else contextlib.nullcontext()
+        takes_turns = runtime.platform == "tpu" and is_absent(runtime.mesh.devices.flat[0])
+        self._compiling = _LIBTPU if takes_turns else contextlib.nullcontext()
         if runtime.platform == "gpu":
             # This registers the call that launches the kernels, and a program from the cache would not import it.
             with contextlib.suppress(ImportError):  # Then no program has such a kernel.

@@ -28,6 +28,7 @@ from kernels_pallas.cpu.library import cpu_features
 from kernels_pallas.digests import KERNELS, digest_of, digest_sources
 from kernels_pallas.private_files import make_private_folder, read_private, write_private
 from spectre_jax.core.errors import first_line
+from spectre_jax.parallel.mesh import is_absent
 from spectre_jax.platform.host import NVIDIA_DRIVER, cache_folder, cores, read_system_file
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class ProgramCache:
 
     def __init__(self, devices: Sequence[Any]) -> None:
         self._devices = list(devices)
-        self._folder = _folder() if devices[0] in jax.devices() else None  # Preflight compiles for absent devices.
+        self._folder = None if is_absent(devices[0]) else _folder()
         self._has_warned = False
 
     def name(self, description: object) -> str:

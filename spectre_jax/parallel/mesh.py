@@ -53,10 +53,13 @@ def abstract_mesh(size: int) -> AbstractMesh:
     return AbstractMesh((size,), (TENSOR,), axis_types=(AxisType.Auto,))
 
 
+def is_absent(device: Any) -> bool:
+    """Tells whether a device can only be compiled for, as in preflight."""
+    return device not in jax.devices()
+
+
 def lowering_for(mesh: Mesh | AbstractMesh) -> contextlib.AbstractContextManager[Any]:
     """Mosaic GPU writes for the default device's generation, and assumes Hopper if that is a CPU."""
-    if isinstance(mesh, AbstractMesh) or mesh.devices.flat[0] in jax.devices():
-        return contextlib.nullcontext()
-    return (
-        jax.default_device(mesh.devices.flat[0]) if mesh.devices.flat[0].platform == "gpu" else contextlib.nullcontext()
-    )
+    if isinstance(mesh, Mesh) and (device := mesh.devices.flat[0]).platform == "gpu" and is_absent(device):
+        return jax.default_device(device)
+    return contextlib.nullcontext()

@@ -45,8 +45,9 @@ def start_backend() -> None:
         raise SpectreError(f"JAX cannot start: {reason.rstrip('.')}. {advice()}") from error
     finally:
         log.removeHandler(failures)
-    if platform == "gpu":
-        require_jax_for_gpus()
+    if platform == "gpu" and jax.__version_info__ < OLDEST_JAX:
+        oldest = ".".join(map(str, OLDEST_JAX))
+        raise SpectreError(f"GPUs need jax {oldest} or later, not {jax.__version__}. {advice()}")
     if platform != "cpu" or jax.config.values["jax_platforms"]:
         return
     if plugins := wanted():
@@ -55,13 +56,6 @@ def start_backend() -> None:
     if _has_gpu() or _has_tpu():
         found = "an NVIDIA GPU" if _has_gpu() else "a TPU"
         raise SpectreError(f"this machine has {found}, and JAX has no plugin for it. {advice()}")
-
-
-def require_jax_for_gpus() -> None:
-    if jax.__version_info__ < OLDEST_JAX:
-        raise SpectreError(
-            f"GPUs need jax {'.'.join(map(str, OLDEST_JAX))} or later, not {jax.__version__}. {advice()}"
-        )
 
 
 def advice() -> str:

@@ -282,9 +282,10 @@ def _jobs(config: ModelConfig, runtime: RuntimeConfig, *, fp8_activations: bool 
 
 def _with_default_blocks(job: AutotuneJob) -> AutotuneJob:
     """Keeps only the first candidate of each kernel, which has its default block sizes."""
-    firsts: dict[str, Any] = {}
+    firsts: dict[Any, Any] = {}
     for kernel in job.candidates:
-        firsts.setdefault(re.sub(r"\d+$", "", str(kernel)), kernel)
+        form = dataclasses.replace(kernel, block_slots=None) if isinstance(kernel, Backend) else kernel
+        firsts.setdefault(form, kernel)
     return dataclasses.replace(job, candidates=list(firsts.values()))
 
 
