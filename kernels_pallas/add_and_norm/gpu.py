@@ -22,7 +22,8 @@ def _kernel(eps: float, residual: Any, update: Any, weight: Any, total_out: Any,
     wide = total.astype(jnp.float32)
     normed = wide * layout.across(lax.rsqrt((wide * wide).sum(axis=1) / size + eps))
     store(total_out.at[row], total)
-    store(normed_out.at[row], normed.astype(total.dtype) * (layout.load(weight) if early is None else early))
+    weighted = normed.astype(weight.dtype) * (layout.load(weight) if early is None else early)
+    store(normed_out.at[row], weighted.astype(total.dtype))
 
 
 def add_and_norm(residual: Array, update: Array, weight: Array, eps: float, interpret: Any) -> tuple[Array, Array]:

@@ -5,10 +5,10 @@ from jax import Array, lax
 
 
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
-    """Norms the last axis. As in `transformers`, it rounds to `x`'s dtype before the weight is applied."""
+    """Norms the last axis. As in `transformers`, the weight is applied in its own dtype: `x`'s, or float32."""
     wide = x.astype(jnp.float32)
     normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    return normed.astype(x.dtype) * weight
+    return (normed.astype(weight.dtype) * weight).astype(x.dtype)
 
 
 def reference_add_and_norm(residual: Array, update: Array, weight: Array, eps: float) -> tuple[Array, Array]:

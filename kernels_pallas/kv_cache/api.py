@@ -16,21 +16,35 @@ from kernels_pallas.tree_attention.batch import Tiles, pack_queries
 
 
 def rope_and_store(
-    qkv: Array, cache: Array, slot_mapping: Array, rotation: Rotation, kernel: Kernel, tiles: Tiles | None, rows: int
+    qkv: Array,
+    cache: Array,
+    slot_mapping: Array,
+    rotation: Rotation,
+    kernel: Kernel,
+    tiles: Tiles | None,
+    rows: int,
+    gates: int = 0,
 ) -> tuple[Array, Array | None]:
     """Norms and rotates `qkv [T, K, G + 2, D]`: each KV head's queries, key and value. No two nodes share a slot.
 
     Returns the cache with the keys and values at `slot_mapping [T]`, and the queries as `pack_queries` lays them out
     in `rows`, with anything in rows without a node. With no `tiles`, G may be 0, and no queries come back. Only
     finite values are stored; see `with_finite_values`.
+
+    So many `gates` may follow each value. They are skipped, since cutting them off first would take a GPU a launch.
     """
     nodes, kv_heads, _, head_dim = qkv.shape
-    if cache.shape[1::2] != (kv_heads, 2 * head_dim) or rotation.cos.shape != (nodes, head_dim // 2):
+    if (
+        cache.shape[1::2] != (kv_heads, 2 * head_dim)
+        or len(rotation.cos) != nodes
+        or 2 * rotation.cos.shape[1] > head_dim
+    ):
         raise ValueError(f"qkv {qkv.shape} does not fit a cache of {cache.shape} and angles of {rotation.cos.shape}")
     if kernel.name == "gpu":
         from kernels_pallas.kv_cache import gpu
 
-        return gpu.rope_and_store(qkv, cache, slot_mapping, rotation, tiles, rows, kernel.interpret)
+        return gpu.rope_and_store(qkv, cache, slot_mapping, rotation, tiles, rows, gates, kernel.interpret)
+    qkv = qkv[:, :, : qkv.shape[2] - gates]
     keys = xla.rotate(qkv[:, :, -2:-1], rotation.k_norm, rotation)
     kv = jnp.concatenate(with_finite_values(keys, qkv[:, :, -1:]), axis=-1)[:, :, 0]
     cache = _write(cache, slot_mapping, as_stored(kv, cache.dtype), kernel)

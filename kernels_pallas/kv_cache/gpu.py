@@ -9,8 +9,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from kernels_pallas.gpu.launch import launch
-from kernels_pallas.gpu.layouts import Layout, store
+from kernels_pallas.gpu.layouts import LANES, Layout, store
 from kernels_pallas.grouped_matmul.fp8 import FP8, narrow_to_bits
+from kernels_pallas.kernel import Unsupported
 from kernels_pallas.kv_cache.rotation import Rotation, with_finite_values
 from kernels_pallas.tree_attention.batch import Tiles
 
@@ -25,8 +26,9 @@ def _as_stored(values: Array, dtype: Any) -> Array:
 
 def _rope_kernel(
     tile_size: int,
+    group: int,
     cache: Any,  # [pages, K, page_size, 2 * D]
-    qkv: Any,  # [T, K, G + 2, D]
+    qkv: Any,  # [T, K, G + 2 + gates, D]
     slot_mapping: Any,  # [T]
     rotation: Any,
     places: Any,  # [T], or None
@@ -34,25 +36,27 @@ def _rope_kernel(
 ) -> None:
     """A program takes one node and one KV head. It stores only at its end, so that all its loads overlap."""
     node, head = lax.div(lax.axis_index("pair"), qkv.shape[1]), lax.rem(lax.axis_index("pair"), qkv.shape[1])
-    group, head_dim, page_size = qkv.shape[2] - 2, qkv.shape[3], cache.shape[2]
-    half = head_dim // 2
-    halves = [pl.ds(start, half) for start in (0, half)]  # Loaded apart, the two of a pair are in the same thread.
+    head_dim, page_size, pairs = qkv.shape[3], cache.shape[2], rotation.cos.shape[1]
+    starts = range(0, head_dim, pairs)
+    strips = [pl.ds(start, pairs) for start in starts]  # Loaded apart, the two of a pair are in the same thread.
 
     def load(first: int, heads: int) -> list[Array]:
-        return [Layout.by_rows(heads, half).load(qkv.at[node, head, pl.ds(first, heads), each]) for each in halves]
+        return [Layout.by_rows(heads, pairs).load(qkv.at[node, head, pl.ds(first, heads), each]) for each in strips]
 
     def rotated(parts: list[Array], norm: Any) -> list[Array]:
         layout = Layout.by_rows(*parts[0].shape)
         cos, sin = (layout.down(layout.load_per_column(each.at[node])) for each in (rotation.cos, rotation.sin))
-        first, second = (part.astype(jnp.float32) for part in parts)
+        wide = [part.astype(jnp.float32) for part in parts]
         if norm is not None:
-            scale = layout.across(lax.rsqrt((first * first + second * second).sum(axis=1) / head_dim + rotation.eps))
-            weights = [layout.down(layout.load_per_column(norm.at[each])) for each in halves]
-            first, second = (
-                ((part * scale).astype(qkv.dtype) * weight).astype(jnp.float32)
-                for part, weight in zip((first, second), weights, strict=True)
-            )
-        return [part.astype(qkv.dtype) for part in (first * cos - second * sin, second * cos + first * sin)]
+            squares = functools.reduce(jnp.add, [part * part for part in wide])
+            scale = layout.across(lax.rsqrt(squares.sum(axis=1) / head_dim + rotation.eps))
+            weights = [layout.down(layout.load_per_column(norm.at[each])) for each in strips]
+            wide = [
+                ((part * scale).astype(norm.dtype) * weight).astype(qkv.dtype).astype(jnp.float32)
+                for part, weight in zip(wide, weights, strict=True)
+            ]
+        first, second, *rest = wide
+        return [part.astype(qkv.dtype) for part in (first * cos - second * sin, second * cos + first * sin, *rest)]
 
     slot, place = slot_mapping[node], None if packed is None else places[node]
     key, value, unrotated = load(group, 1), load(group + 1, 1), None if packed is None else load(0, group)
@@ -61,16 +65,16 @@ def _rope_kernel(
     @pl.when(slot < cache.shape[0] * page_size)
     def store_kv() -> None:
         row = cache.at[lax.div(slot, page_size), head, pl.ds(lax.rem(slot, page_size), 1)]
-        for start, *parts in zip((0, half), key, value, strict=True):
+        for start, *parts in zip(starts, key, value, strict=True):
             for column, part in zip((start, head_dim + start), with_finite_values(*parts), strict=True):
-                store(row.at[:, pl.ds(column, half)], _as_stored(part, cache.dtype))
+                store(row.at[:, pl.ds(column, pairs)], _as_stored(part, cache.dtype))
 
     if place is None or not queries:
         return
 
     @pl.when(place < packed.shape[0] * tile_size)
     def store_queries() -> None:
-        for columns, part in zip(halves, queries, strict=True):
+        for columns, part in zip(strips, queries, strict=True):
             store(
                 packed.at[lax.div(place, tile_size), head, pl.ds(lax.rem(place, tile_size) * group, group), columns],
                 part,
@@ -78,14 +82,23 @@ def _rope_kernel(
 
 
 def rope_and_store(
-    qkv: Array, cache: Array, slot_mapping: Array, rotation: Rotation, tiles: Tiles | None, rows: int, interpret: Any
+    qkv: Array,
+    cache: Array,
+    slot_mapping: Array,
+    rotation: Rotation,
+    tiles: Tiles | None,
+    rows: int,
+    gates: int,
+    interpret: Any,
 ) -> tuple[Array, Array | None]:
-    nodes, kv_heads, _, head_dim = qkv.shape
+    nodes, kv_heads, parts, head_dim = qkv.shape
+    if head_dim % (pairs := rotation.cos.shape[1]) or pairs % LANES:
+        raise Unsupported(f"the gpu kernel rotates a multiple of {LANES} pairs that divides a head, not {pairs}")
     outs, tile_size = [], 0
     if tiles is not None:
         num_tiles, tile_size = tiles.nodes.shape
         outs.append(jax.ShapeDtypeStruct((num_tiles, kv_heads, rows, head_dim), qkv.dtype))
-    updated, kernel = jax.new_ref(cache), functools.partial(_rope_kernel, tile_size)
+    updated, kernel = jax.new_ref(cache), functools.partial(_rope_kernel, tile_size, parts - 2 - gates)
     packed = launch("rope_and_store_gpu", kernel, outs, {"pair": nodes * kv_heads}, interpret)(
         updated, qkv, slot_mapping, rotation, None if tiles is None else tiles.places
     )

@@ -12,9 +12,11 @@ def reference_rope_and_store(qkv: Array, cache: Array, slot_mapping: Array, rota
     cos, sin = (jnp.tile(each, 2)[:, None] for each in (rotation.cos, rotation.sin))
 
     def rotated(heads: Array, norm: Array | None) -> Array:
-        wide = (heads if norm is None else rms_norm(heads, norm, rotation.eps)).astype(jnp.float32)
+        normed = heads if norm is None else rms_norm(heads, norm, rotation.eps)
+        wide = normed[..., : cos.shape[-1]].astype(jnp.float32)
         first, second = jnp.split(wide, 2, axis=-1)
-        return (wide * cos + jnp.concatenate([-second, first], axis=-1) * sin).astype(heads.dtype)
+        turned = wide * cos + jnp.concatenate([-second, first], axis=-1) * sin
+        return normed.at[..., : cos.shape[-1]].set(turned.astype(heads.dtype))
 
     kv = jnp.concatenate(with_finite_values(rotated(qkv[:, :, -2], rotation.k_norm), qkv[:, :, -1]), axis=-1)
     pages, offsets = jnp.divmod(slot_mapping, cache.shape[2])

@@ -11,9 +11,12 @@ from jax.typing import DTypeLike
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rotation:
-    """An RMSNorm of each head, if the model has one, and then RoPE, which pairs a head's two halves."""
+    """An RMSNorm of each head, if the model has one, and then RoPE.
 
-    cos: Array  # [T, D / 2], float32
+    RoPE turns a head's first 2 * P elements, and pairs element i with i + P. In most models that is the whole head.
+    """
+
+    cos: Array  # [T, P], float32
     sin: Array
     q_norm: Array | None  # [D]
     k_norm: Array | None

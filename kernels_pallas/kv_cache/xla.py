@@ -12,8 +12,9 @@ def rotate(heads: Array, norm: Array | None, rotation: Rotation) -> Array:
     if norm is not None:
         heads = rms_norm(heads, norm, rotation.eps)
     cos, sin = rotation.cos[:, None, None], rotation.sin[:, None, None]
-    first, second = jnp.split(heads.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(heads.dtype)
+    pairs = cos.shape[-1]
+    first, second, rest = jnp.split(heads.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(heads.dtype)
 
 
 def read_kv(cache: Array, slots: Array) -> Array:

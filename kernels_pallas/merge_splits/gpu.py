@@ -24,6 +24,7 @@ def _kernel(
     weighted: Any,  # [splits, rows, D]
     rows: Any,  # [R]
     counts: Any,  # [R]
+    gates: Any,  # [R, any, D], or None
     out: Any,  # [R, run, D]
 ) -> None:
     own, (run, head_dim) = lax.axis_index("run"), out.shape[1:]
@@ -46,15 +47,21 @@ def _kernel(
             new_weighted += layout.across(shrink) * values
         return new_peak, new_total, new_weighted
 
+    gate = None if gates is None else layout.load(gates.at[own, pl.ds(gates.shape[1] - run, run)])
     nothing = layout.full_per_row(MASKED), layout.full_per_row(0), layout.full(0)
     _, total, values = lax.fori_loop(0, pl.cdiv(count, at_once), absorb_some, nothing)
-    store(out.at[own], (values * layout.across(1 / jnp.where(total == 0, 1, total))).astype(out.dtype))
+    values *= layout.across(1 / jnp.where(total == 0, 1, total))
+    if gate is not None:
+        values /= 1 + jnp.exp(-gate.astype(jnp.float32))
+    store(out.at[own], values.astype(out.dtype))
 
 
-def merge(states: States, rows: Array, counts: Array, run: int, dtype: DTypeLike, interpret: Any) -> Array:
+def merge(
+    states: States, rows: Array, counts: Array, run: int, dtype: DTypeLike, gates: Array | None, interpret: Any
+) -> Array:
     splits, head_dim = len(states.peaks), states.weighted.shape[-1]
     out = jax.ShapeDtypeStruct((len(rows), run, head_dim), dtype)
     peaks, totals = (each.reshape(splits, -1) for each in (states.peaks, states.totals))
     return launch("merge_splits_gpu", _kernel, out, {"run": len(rows)}, interpret, approx_math=True)(
-        peaks, totals, states.weighted.reshape(splits, -1, head_dim), rows, counts
+        peaks, totals, states.weighted.reshape(splits, -1, head_dim), rows, counts, gates
     )

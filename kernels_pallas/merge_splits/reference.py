@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,6 +16,13 @@ class States(NamedTuple):
     peaks: Array  # [splits, ...]
     totals: Array  # [splits, ...]
     weighted: Array  # [splits, ..., D]
+
+
+def gated(outputs: Array, gates: Array | None) -> Array:
+    """Multiplies `outputs [..., run, D]` by the sigmoid of the last `run` rows of `gates [..., any, D]`, if any."""
+    if gates is None:
+        return outputs
+    return (outputs * jax.nn.sigmoid(gates[..., -outputs.shape[-2] :, :].astype(jnp.float32))).astype(outputs.dtype)
 
 
 def reference_merge(states: States, rows: Array, counts: Array, run: int) -> Array:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from kernels_pallas.gpu.card import Card
 from kernels_pallas.kernel import XLA, Kernel, Unsupported
 from kernels_pallas.merge_splits.api import merge_splits
+from kernels_pallas.merge_splits.reference import gated
 from kernels_pallas.tree_attention import cpu, splits, xla
 from kernels_pallas.tree_attention.batch import Tiles, pack_queries, unpack_rows
 
@@ -130,18 +131,28 @@ def tree_attention(queries: Array, cache: Array, tiles: Tiles, backend: Backend,
     return attend_packed(packed, heads // kv_heads, cache, tiles, backend, merge)
 
 
-def attend_packed(packed: Array, group: int, cache: Array, tiles: Tiles, backend: Backend, merge: Kernel) -> Array:
-    """Runs `tree_attention` on queries that are packed in `backend.rows`. Rows without a node may hold anything."""
+def attend_packed(
+    packed: Array, group: int, cache: Array, tiles: Tiles, backend: Backend, merge: Kernel, gates: Array | None = None
+) -> Array:
+    """Runs `tree_attention` on queries that are packed in `backend.rows`. Rows without a node may hold anything.
+
+    The last G of `gates [T, K, any, D]`, if they are given, multiply the output by their sigmoid.
+    """
     _, kv_heads, page_size, width = cache.shape
     head_dim = width // 2
     if packed.shape != (len(tiles.nodes), kv_heads, backend.rows(tiles, group), head_dim):
         raise ValueError(f"queries {packed.shape} do not fit a cache of {cache.shape}")
     backend.check(head_dim, page_size, packed.dtype, cache.dtype)
     heads = kv_heads * group
+
+    def finish(attended: Array) -> Array:
+        by_kv_head = unpack_rows(attended, tiles, heads).reshape(-1, kv_heads, group, head_dim)
+        return gated(by_kv_head, gates).reshape(-1, heads, head_dim)
+
     if backend.name == "cpu":
-        return unpack_rows(cpu.attend(packed, cache, tiles), tiles, heads)
+        return finish(cpu.attend(packed, cache, tiles))
     if backend.name == "xla":
-        return unpack_rows(xla.attend(packed, group, cache, tiles, static=backend.static), tiles, heads)
+        return finish(xla.attend(packed, group, cache, tiles, static=backend.static))
     block = backend.block_slots or candidates(backend, head_dim, page_size, kv_heads, packed.dtype)[0].block_slots
     assert block
     # Imported on use: each Pallas back end is slow to load, and a process needs at most one.
@@ -149,13 +160,13 @@ def attend_packed(packed: Array, group: int, cache: Array, tiles: Tiles, backend
         from kernels_pallas.tree_attention import tpu
 
         form = {"serial": backend.serial, "whole_tiles": backend.whole_tiles, "interpret": backend.interpret}
-        attended = tpu.attend(packed, group, cache, tiles, block, **form)
-        return unpack_rows(attended, tiles, heads)
+        return finish(tpu.attend(packed, group, cache, tiles, block, **form))
     from kernels_pallas.tree_attention import gpu
 
     if packed.shape[2] > backend.most_rows:
         raise ValueError(f"the gpu kernel takes {backend.most_rows} rows a tile, not {packed.shape[2]}")
     plan = splits.plan(tiles, kv_heads, page_size, block)
     states = gpu.attend(packed, group, cache, tiles, plan, block, backend.card, backend.interpret)
-    merged = merge_splits(states, *splits.locate(tiles, plan, group, states.peaks.shape), group, packed.dtype, merge)
-    return merged.reshape(-1, heads, head_dim)
+    rows, counts = splits.locate(tiles, plan, group, states.peaks.shape)
+    by_run = None if gates is None else gates.reshape(len(rows), -1, head_dim)
+    return merge_splits(states, rows, counts, group, packed.dtype, merge, by_run).reshape(-1, heads, head_dim)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ _DTYPES = {"fp8": "float8_e4m3fn", INT8_METHOD: "int8"}
 FOREIGN_ADVICE = "use the model's original release or its FP8 one; --quantization int8 makes either as small as FP8"
 MODELOPT_FILE = "hf_quant_config.json"  # Older ModelOpt exports name their format only here.
 
+ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")  # If both are given, the first counts.
 # The RoPE settings that each rope_type accepts.
 _ANY_TYPE = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 _SCALED = _ANY_TYPE | {"factor", "original_max_position_embeddings"}
@@ -71,7 +73,7 @@ class Quantization:
 class Rope:
     """RoPE's frequencies after scaling. Each kind of scaling slows a different share of them to stretch the context."""
 
-    frequencies: tuple[float, ...]  # in radians a position, for each pair of a head's elements
+    frequencies: tuple[float, ...]  # in radians a position, for each pair of a head's leading elements
     amplitude: float  # of the cosines and sines
     max_positions: int
 
@@ -148,6 +150,19 @@ class Mixture:
     per_token: int
     width: int
     normalise: bool  # whether the chosen experts' weights are scaled to add up to 1
+    shared_width: int = 0  # of an expert that every token takes, with a weight from a gate of its own
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaNet:
+    """The Gated DeltaNet mixers that stand in for attention in `layers`."""
+
+    layers: tuple[int, ...]
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_taps: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,6 +186,10 @@ class ModelConfig:
     qk_norm: bool
     mixture: Mixture | None
     quantization: Quantization | None
+    delta_net: DeltaNet | None = None
+    output_gate: bool = False  # whether attention's output is multiplied by a sigmoid, projected beside the queries
+    norm_offset: int = 0  # added to every stored weight of an RMSNorm. Such norms are wholly float32.
+    mtp_layers: int = 0  # of the draft head that the checkpoint should hold beside the model
 
     @property
     def max_positions(self) -> int:
@@ -181,7 +200,9 @@ class ModelConfig:
         """Returns how many columns share a scale in memory: as many of a stored block's as divide every width."""
         if not self.quantization:
             return 1
-        widths = [self.mixture.width] if self.mixture else []
+        widths = [self.mixture.width, self.mixture.shared_width] if self.mixture else []
+        if net := self.delta_net:
+            widths.append(net.value_heads // net.key_heads * net.value_dim)
         if not self.mixture or len(self.mixture.layers) < self.num_layers:
             widths.append(self.intermediate_size)
         return math.gcd(self.quantization.block[1], self.hidden_size, self.head_dim, *widths)
@@ -204,8 +225,21 @@ def read_size(raw: Json, key: str, default: int | None = None) -> int:
     return int(value or 0)
 
 
+def text_settings(raw: Json) -> Json:
+    """Returns config.json with the language model's keys at the top, where a multimodal one nests them."""
+    nested = raw.get("text_config")
+    if nested is None:
+        return raw
+    if not isinstance(nested, dict):
+        raise InputError(f"config.json's text_config must be an object, not {nested!r}")
+    outer = {key: value for key, value in raw.items() if key != "text_config" and value is not None}
+    whole_model = {key: outer[key] for key in ("tie_word_embeddings", "quantization_config") if key in outer}
+    return outer | nested | whole_model
+
+
 def architecture(raw: Json) -> str:
-    names = raw.get("architectures") or [f"{str(raw.get('model_type', 'unnamed')).title().replace('_', '')}ForCausalLM"]
+    model_type = str(raw.get("model_type", "unnamed")).removesuffix("_text")
+    names = raw.get("architectures") or [re.sub(r"_(?!\d)", "", model_type.title()) + "ForCausalLM"]
     return str(names[0] if isinstance(names, list) else names)
 
 

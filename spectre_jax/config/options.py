@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from pydantic import SkipValidation
 
+from spectre_jax.config.model import ROPE_SPELLINGS
 from spectre_jax.core.addresses import split_address
 from spectre_jax.core.declarations import declarations, option, public_fields, validate
 from spectre_jax.core.draft_messages import MAX_WIDTH
@@ -25,9 +26,16 @@ UNIX_SCHEME = "unix:/"  # A drafter that is our own child process has such an ad
 
 _DTYPES = ("auto", "float32", "bfloat16")
 _BACKENDS = ("auto", "pallas", "triton", "xla")
-_ROPE = ("rope_scaling", "rope_parameters")
 # An override may set these even where config.json leaves them out.
-_OPTIONAL = {*_ROPE, "rope_theta", "head_dim", "rms_norm_eps", "tie_word_embeddings", "norm_topk_prob", "eos_token_id"}
+_OPTIONAL = {
+    *ROPE_SPELLINGS,
+    "rope_theta",
+    "head_dim",
+    "rms_norm_eps",
+    "tie_word_embeddings",
+    "norm_topk_prob",
+    "eos_token_id",
+}
 
 Name = SkipValidation[str | None]  # A path object will do too. Whatever opens it reports a bad one.
 Switch = SkipValidation[bool]  # Any truth value will do. One that waives a protection is a strict `bool`.
@@ -142,12 +150,15 @@ class EngineOptions:
         None, "the most tokens in a prompt and its answer (default: the model's, if the KV pool holds it)", ge=2
     )
     max_running_requests: int | None = _memory(
-        None, "the largest batch; more requests wait (default: 16 on a CPU, else 128)", ge=1, inherited=True
+        None, "the largest batch; more requests wait (default: up to 16 on a CPU, else 128)", ge=1, inherited=True
     )
     chunked_prefill_size: int | None = _memory(
         None, "prompt tokens in a step (default: 128 on a CPU, 8192 on an H100)", ge=1, inherited=True
     )
     max_total_tokens: int | None = _memory(None, "tokens in the KV pool (default: from the memory at hand)", ge=2)
+    max_snapshots: int | None = _memory(
+        None, "recurrent states that a hybrid's prefix cache holds (default: from the memory at hand)", ge=0
+    )
     page_size: int | None = _memory(
         None, "KV tokens in a page (default: CPU 16, GPU 64, TPU 128)", ge=1, inherited=True
     )
@@ -267,15 +278,26 @@ def parse_overrides(given: object) -> dict[str, Any]:
 
 def apply_overrides(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Returns config.json with the overrides. One of RoPE works in either spelling, whichever the config uses."""
+    if overrides and isinstance(nested := raw.get("text_config"), dict):
+        # The language model's keys may be given in text_config, as Qwen's model cards do, or without it.
+        outer = {key: value for key, value in overrides.items() if key in raw and key != "text_config"}
+        inner = {key: value for key, value in overrides.items() if key not in raw or key in nested}
+        return raw | outer | {"text_config": apply_overrides(nested, inner | _nested_overrides(overrides))}
     if unknown := overrides.keys() - raw.keys() - _OPTIONAL:
         raise InputError(f"json_model_override_args sets {min(unknown)}, which this model's config.json does not have")
     result = dict(raw)
-    if overrides.keys() & {*_ROPE, "rope_theta"}:
-        for key in reversed(_ROPE):
-            settings = result.get(key)
-            if isinstance(settings, dict) and "rope_theta" in settings:  # It must outlive the object that holds it.
-                result[key] = {name: value for name, value in settings.items() if name != "rope_theta"}
-                result["rope_theta"] = settings["rope_theta"]
-            if overrides.keys() & set(_ROPE):
+    if overrides.keys() & {*ROPE_SPELLINGS, "rope_theta"}:
+        for key in reversed(ROPE_SPELLINGS):
+            if isinstance(settings := result.get(key), dict):  # These two must outlive the object that holds them.
+                lasting = {name: settings[name] for name in ("rope_theta", "partial_rotary_factor") if name in settings}
+                result |= lasting | {key: {name: value for name, value in settings.items() if name not in lasting}}
+            if overrides.keys() & set(ROPE_SPELLINGS):
                 result.pop(key, None)
     return result | overrides
+
+
+def _nested_overrides(overrides: dict[str, Any]) -> dict[str, Any]:
+    nested = overrides.get("text_config", {})
+    if not isinstance(nested, dict):
+        raise InputError(f"json_model_override_args must give text_config as a JSON object, not {nested!r}")
+    return nested

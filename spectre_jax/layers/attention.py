@@ -32,6 +32,7 @@ class AttentionMetadata(NamedTuple):
     slot_mapping: Array
     tiles: Tiles
     live: Array  # [T], false for padding
+    delta: Any = None  # the `Plan` of a hybrid's recurrent layers
 
     @classmethod
     def of(
@@ -52,8 +53,8 @@ class AttentionMetadata(NamedTuple):
 class Attention(TokenMixer):
     def __init__(self, sharded: ShardedSizes, runtime: RuntimeConfig) -> None:
         config = sharded.config
-        # Fused by KV head, as its G queries, its key and its value, so that a shard holds whole groups.
-        fused = (sharded.kv_heads, (sharded.group + 2) * config.head_dim, config.hidden_size)
+        # Fused by KV head, as its G queries, its key, its value and any gates, so that a shard holds whole groups.
+        fused = (sharded.kv_heads, (sharded.group + 2 + sharded.gates) * config.head_dim, config.hidden_size)
         self.qkv = projection(fused, ("heads", None, "hidden"), runtime, config.qkv_bias, config)
         self._init_rest(sharded, runtime)
 
@@ -62,9 +63,10 @@ class Attention(TokenMixer):
         config = sharded.config
         head_dim, hidden = config.head_dim, config.hidden_size
         self.out = projection((hidden, sharded.heads * head_dim), ("hidden", "heads"), runtime, config.out_bias, config)
-        self.q_norm = RMSNorm(head_dim, config.rms_norm_eps, runtime) if config.qk_norm else None
-        self.k_norm = RMSNorm(head_dim, config.rms_norm_eps, runtime) if config.qk_norm else None
+        self.q_norm = RMSNorm(head_dim, config, runtime) if config.qk_norm else None
+        self.k_norm = RMSNorm(head_dim, config, runtime) if config.qk_norm else None
         self.kv_heads = sharded.kv_heads
+        self.gates = sharded.gates
         self.head_dim = head_dim
         self.eps = config.rms_norm_eps
         self.runtime = runtime
@@ -76,24 +78,39 @@ class Attention(TokenMixer):
     def commit(self, states: list[Array], moves: Array) -> list[Array]:
         """A rejected token's KV is simply overwritten later, so only an accepted one's has to move."""
         move, cache_spec = functools.partial(move_kv, kernel=self.runtime.rope), spec(*CACHE_AXES)
-        return self.runtime.on_each_device(move, (cache_spec, spec(), spec()), cache_spec)(states, *moves)
+        return self.runtime.on_each_device(move, (cache_spec, spec(), spec()), cache_spec)(states, *moves[:2])
 
     def _project(self, x: Array) -> Array:
-        """Returns each KV head's queries, key and value: `[T, K, (G + 2) * D]`."""
+        """Returns each KV head's queries, key, value and gates: `[T, K, (G + 2 + gates) * D]`."""
         return self.qkv(x)
 
     def __call__(self, x: Array, cache: Array, metadata: AttentionMetadata) -> tuple[Array, Array]:
         runtime = self.runtime
 
         def attend(qkv: Array, cache: Array, rotation: Rotation, metadata: AttentionMetadata) -> tuple[Array, Array]:
-            tiles, group = metadata.tiles, qkv.shape[2] - 2
+            tiles, group = metadata.tiles, qkv.shape[2] - 2 - self.gates
             rows = runtime.attention.rows(tiles, group)
-            cache, packed = rope_and_store(qkv, cache, metadata.slot_mapping, rotation, runtime.rope, tiles, rows)
+            cache, packed = rope_and_store(
+                qkv, cache, metadata.slot_mapping, rotation, runtime.rope, tiles, rows, self.gates
+            )
             assert packed is not None
-            return cache, attend_packed(packed, group, cache, tiles, runtime.attention, runtime.merge)
+            gates = qkv if self.gates else None
+            return cache, attend_packed(packed, group, cache, tiles, runtime.attention, runtime.merge, gates)
 
         cache, attended = self._by_head(attend, self._project(x), cache, metadata.angles, metadata)
         return self.out(attended.reshape(len(x), -1)), cache
+
+    def write(self, x: Array, angles: tuple[Array, Array], slot_mapping: Array, cache: Array) -> Array:
+        """Stores the keys and values of `x [T, inputs]`, and attends to nothing."""
+
+        def store(qkv: Array, cache: Array, rotation: Rotation, slot_mapping: Array) -> tuple[Array, Array | None]:
+            return rope_and_store(qkv, cache, slot_mapping, rotation, self.runtime.rope, None, 0, self.gates)
+
+        return self._by_head(store, self._project_keys(x), cache, angles, slot_mapping)[0]
+
+    def _project_keys(self, x: Array) -> Array:
+        """Projects as `_project` does, though it may leave out the queries."""
+        return self.qkv(x)
 
     def _by_head(
         self, function: Callable[..., Any], qkv: Array, cache: Array, angles: tuple[Array, Array], other: Any
@@ -107,6 +124,6 @@ class Attention(TokenMixer):
 
 
 def rope_angles(positions: Array, rope: Rope) -> tuple[Array, Array]:
-    """Returns the cosines and sines `[T, D / 2]` for `positions [T]`."""
+    """Returns the cosines and sines `[T, pairs]` for `positions [T]`."""
     angles = positions[:, None].astype(jnp.float32) * np.array(rope.frequencies, np.float32)
     return rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)

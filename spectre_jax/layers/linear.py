@@ -37,6 +37,22 @@ def packed_param(
     return Packed(value, unpacked=unpacked)
 
 
+def product(x: Array, weight: Array, dtype: jax.typing.DTypeLike, *, on_cpu: bool) -> Array:
+    """Multiplies `x [T, in]` by `weight [*out, in]`. The result has `dtype`, except on a CPU, where it is float32."""
+    y = lax.dot_general(
+        weight,
+        x,
+        (((weight.ndim - 1,), (1,)), ((), ())),
+        precision=precision_for(x.dtype),
+        preferred_element_type=jnp.float32 if on_cpu else dtype,
+    )
+    if on_cpu:
+        # A CPU matmul repacks its right operand, so the weight must stay on the left. Without the
+        # barrier XLA folds the transpose below into the product, which swaps the operands.
+        y = lax.optimization_barrier(y)
+    return jnp.moveaxis(y, -1, 0)
+
+
 class Linear(nnx.Module):
     """Maps `[T, in]` to `[T, *out]`, with the weight stored output-major as `[*out, in]`."""
 
@@ -48,19 +64,8 @@ class Linear(nnx.Module):
         self.on_cpu = runtime.platform == "cpu"
 
     def __call__(self, x: Array, dtype: jax.typing.DTypeLike | None = None) -> Array:
-        weight, dtype = self.weight[...], dtype or x.dtype
-        product = lax.dot_general(
-            weight,
-            x,
-            (((weight.ndim - 1,), (1,)), ((), ())),
-            precision=precision_for(x.dtype),
-            preferred_element_type=jnp.float32 if self.on_cpu else dtype,
-        )
-        if self.on_cpu:
-            # A CPU matmul repacks its right operand, so the weight must stay on the left. Without the
-            # barrier XLA folds the transpose below into the product, which swaps the operands.
-            product = lax.optimization_barrier(product)
-        y = jnp.moveaxis(product, -1, 0)
+        dtype = dtype or x.dtype
+        y = product(x, self.weight[...], dtype, on_cpu=self.on_cpu)
         return (y if self.bias is None else y + self.bias[...]).astype(dtype)
 
     def rows(self, tokens: Array) -> Array:

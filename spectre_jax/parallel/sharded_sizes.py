@@ -28,7 +28,9 @@ class ShardedSizes:
     expert_cuts: int  # devices that hold the same experts, each a part of their width. They are neighbours.
     experts_here: int  # on each device
     expert_width: int  # on each device
+    shared_width: int  # of the shared expert, on each device
     vocab_size: int
+    key_heads: int  # of a Gated DeltaNet layer. Each stays with its value heads.
 
     @classmethod
     def of(
@@ -59,12 +61,21 @@ class ShardedSizes:
             expert_cuts=shards // groups,
             experts_here=-(-mixture.num_experts // groups) if mixture else 0,
             expert_width=mixture.width * groups // shards if mixture else 0,
+            shared_width=padded(mixture.shared_width, shards * _width_unit(config, platform)) // shards
+            if mixture
+            else 0,
             vocab_size=padded(config.vocab_size),
+            key_heads=padded(config.delta_net.key_heads) if config.delta_net else 0,
         )
 
     @property
     def heads(self) -> int:
         return self.kv_heads * self.group
+
+    @property
+    def gates(self) -> int:
+        """Counts the output gates for each of `kv_heads`, each as wide as a head."""
+        return self.group if self.config.output_gate else 0
 
     def head_sources(self) -> list[tuple[int, range]]:
         """Returns, for each of our KV heads that isn't padding, the checkpoint's KV head and its query heads."""
@@ -74,6 +85,12 @@ class ShardedSizes:
             for head in range(self.config.num_kv_heads)
             for copy in range(self.copies)
         ]
+
+
+def _width_unit(config: ModelConfig, platform: str) -> int:
+    """Returns what a device's part of the shared expert is a multiple of, so that an 8-bit one fits the kernels."""
+    side = {"tpu": _TPU_LANES, "gpu": _GPU_SIDE}.get(platform, 1)
+    return math.lcm(config.scale_block, side) if config.quantization else 1
 
 
 def choose_ep_size(config: ModelConfig, shards: int, platform: str, asked: int | None, max_running: int) -> int:

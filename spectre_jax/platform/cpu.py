@@ -84,5 +84,5 @@ def _suits_kernels(checkpoint: DraftCheckpoint, options: EngineOptions) -> bool:
 def _is_bfloat16(checkpoint: DraftCheckpoint) -> bool:
     """Tells whether the matrices are bfloat16. Before a download the config decides, and the loader corrects it."""
     if checkpoint.on_hub:
-        return "bfloat16" in (checkpoint.raw_config.get("dtype"), checkpoint.raw_config.get("torch_dtype"))
+        return checkpoint.declares_dtype("bfloat16")
     return has_bfloat16_matrices(checkpoint.tensors())

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import ClassVar, Self
 
-from spectre_jax.config.model import FOREIGN_ADVICE, INT8_METHOD, MODELOPT_FILE, Json, ModelConfig
+from spectre_jax.config.model import FOREIGN_ADVICE, INT8_METHOD, MODELOPT_FILE, Json, ModelConfig, text_settings
 from spectre_jax.config.options import EngineOptions, apply_overrides, parse_overrides
 from spectre_jax.core.errors import InputError, check_int
 from spectre_jax.core.params import GENERATION_CONFIG_OPTIONS, SamplingParams
@@ -61,6 +61,10 @@ class CheckpointFiles(abc.ABC):
     @property
     def on_hub(self) -> bool:
         return self.snapshot.stamps is None
+
+    def declares_dtype(self, dtype: str) -> bool:
+        """Tells whether config.json says that the weights have this type."""
+        return dtype in map(text_settings(self.raw_config).get, ("dtype", "torch_dtype"))
 
     def tensors(self, open_pytorch: OpenPytorch | None = None) -> Tensors:
         """Downloads the weights if need be. Call `check_unchanged` after reading them, and before using them."""
@@ -156,7 +160,7 @@ class Checkpoint(CheckpointFiles):
     def converted_bytes(self, stored_bytes: int) -> int:
         if self.stored_config.quantization or not self.config.quantization:
             return stored_bytes
-        return stored_bytes // (4 if "float32" in map(self.raw_config.get, ("dtype", "torch_dtype")) else 2)
+        return stored_bytes // (4 if self.declares_dtype("float32") else 2)
 
 
 def small_files(name: str, revision: str | None = None) -> Path:
@@ -202,10 +206,10 @@ def open_model(name: str, snapshot: Snapshot, options: EngineOptions = _NO_OPTIO
     generation = read_json(folder / "generation_config.json", optional=True)
     tokenizers_eos, token_count = _ask_tokenizer(folder, config)
     # An override names all the end tokens, whether it is given now or was when the checkpoint was converted.
-    if pinned := [each for each in (overrides, manifest or {}) if each.get("eos_token_id") is not None]:
+    if pinned := [each for each in (text_settings(overrides), manifest or {}) if each.get("eos_token_id") is not None]:
         eos_ids = _listed_eos(pinned[0])
     else:
-        eos_ids = _listed_eos(raw) | _listed_eos(generation) | tokenizers_eos
+        eos_ids = _listed_eos(raw) | _listed_eos(text_settings(raw)) | _listed_eos(generation) | tokenizers_eos
         eos_ids = frozenset(token for token in eos_ids if token < config.vocab_size)  # The model can write no other.
     quantized = config.quantized(options.quantization)
     sampling = _sampling(generation, name)

@@ -10,11 +10,13 @@ import numpy as np
 
 from spectre_jax.config.model import FOREIGN_ADVICE, ModelConfig
 from spectre_jax.core.errors import InputError
+from spectre_jax.models.families import family_named
 from spectre_jax.parallel.sharded_sizes import ShardedSizes
-from spectre_jax.weights.name_map import SCALES, projection_pattern, table_names, weight_map
+from spectre_jax.weights.name_map import MTP_PREFIX, SCALES, projection_pattern, table_names, weight_map
 from spectre_jax.weights.stored import Box, Stored, Tensors, bands
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
+_MODEL = "model."
 
 Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]  # each tensor's shape, and the types that it may have
 
@@ -26,7 +28,9 @@ def take_inventory(found: Tensors, config: ModelConfig, model: str) -> tuple[Ten
     """
     if any(name.endswith(".qweight") for name in found):
         raise InputError(f"{model} holds AWQ or GPTQ weights, which are not supported: {FOREIGN_ADVICE}")
-    found = _unstack_experts({name: each for name, each in found.items() if not name.endswith("rotary_emb.inv_freq")})
+    prefix = family_named(config.architecture).nested_prefix
+    prefix = prefix if any(name.startswith(prefix) for name in found) else _MODEL
+    found = _unstack_experts(model_tensors(found, config, model))
     tied, (embedding, head) = config.tied_embeddings, table_names(config)
     if tied and head in found:
         # As in `transformers`: either name may hold both, and a head saved with values of its own is used.
@@ -35,8 +39,23 @@ def take_inventory(found: Tensors, config: ModelConfig, model: str) -> tuple[Ten
         found.pop(head, None)
 
     expected = _expected(dataclasses.replace(config, tied_embeddings=tied))
-    check_tensors(found, expected, model)
+    spelling = {name: re.sub(f"^{re.escape(_MODEL)}", prefix, name) for name in (*found, *expected)}  # for errors
+    check_tensors({spelling[k]: v for k, v in found.items()}, {spelling[k]: v for k, v in expected.items()}, model)
     return {name: found[name] for name in expected}, tied
+
+
+def model_tensors(found: Tensors, config: ModelConfig, model: str) -> Tensors:
+    """Returns the language model's tensors, under the names that a save of it alone would give them."""
+    family, result = family_named(config.architecture), {}
+    ignored = (*family.ignored_prefixes, *[MTP_PREFIX] * family.has_mtp)
+    for stored, tensor in found.items():
+        if stored.startswith(ignored) or stored.endswith("rotary_emb.inv_freq"):
+            continue
+        name = _MODEL + stored.removeprefix(family.nested_prefix) if stored.startswith(family.nested_prefix) else stored
+        if name in result:
+            raise InputError(f"{model} holds the tensor {name} twice, once under {family.nested_prefix}")
+        result[name] = tensor
+    return result
 
 
 def check_tensors(found: Tensors, expected: Expected, model: str) -> None:

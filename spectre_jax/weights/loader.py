@@ -116,6 +116,7 @@ class HostShards:
 class _Overlap(NamedTuple):
     source: Box  # in a stored tensor
     target: np.ndarray  # a view of a shard, with that tensor's axes
+    added: int
 
 
 def own_shard_bytes(array: jax.Array) -> int:
@@ -172,14 +173,17 @@ def _overlaps(pieces: list[Piece], bounds: _Bounds, part: np.ndarray) -> Iterato
             shift = np.array([side.start for side in piece.box]) - np.array(piece.corner)[axes]
             target = np.moveaxis(part[_box(low - start, high - start)], axes, range(len(axes)))
             target = target.squeeze(tuple(range(len(axes), target.ndim)))
-            yield piece.name, _Overlap(_box(low[axes] + shift, high[axes] + shift), target)
+            yield piece.name, _Overlap(_box(low[axes] + shift, high[axes] + shift), target, piece.added)
 
 
 def _copy_band(tensor: Stored, band: Box, overlaps: list[_Overlap]) -> None:
     values = tensor.read(band)
-    for (rows, *columns), target in overlaps:
+    for (rows, *columns), target, added in overlaps:
         within = map(_relative, columns, band[1:])
-        target[_relative(band[0], rows)] = values[:, *within]
+        place = target[_relative(band[0], rows)]
+        place[...] = values[:, *within]
+        if added:
+            place += added
 
 
 def _relative(side: slice, to: slice) -> slice:

@@ -8,11 +8,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.model import DeltaNet, ModelConfig
 from spectre_jax.models.families import family_named
 from spectre_jax.parallel.sharded_sizes import ShardedSizes
 
 SCALES = "_scale_inv"  # follows a weight's name, as in Qwen's FP8 releases. Despite the name, it multiplies.
+MTP_PREFIX = "mtp."  # of the tensors of a draft head that comes with its model
 
 
 class Piece(NamedTuple):
@@ -22,18 +23,21 @@ class Piece(NamedTuple):
     stored_shape: tuple[int, ...]
     box: tuple[range, ...]
     corner: tuple[int, ...]
-    columns_at: int = -1  # the parameter's axis for a matrix's columns. Its rows take the last one left.
+    placed: tuple[int, ...] = ()  # `axes`, unless they are the parameter's last
+    added: int = 0  # to every value, in the parameter's type
 
     @property
     def axes(self) -> tuple[int, ...]:
         """The parameter's axis for each of the stored tensor's."""
-        order = list(range(len(self.corner)))
-        order.append(order.pop(self.columns_at))
-        return tuple(order[-len(self.box) :])
+        return self.placed or tuple(range(len(self.corner) - len(self.box), len(self.corner)))
 
 
 def whole(name: str, shape: tuple[int, ...], corner: tuple[int, ...] | None = None) -> Piece:
     return Piece(name, shape, tuple(map(range, shape)), corner or (0,) * len(shape))
+
+
+def _run(start: int, count: int) -> range:
+    return range(start, start + count)
 
 
 def _heads(sharded: ShardedSizes) -> Iterator[tuple[int, range, range]]:
@@ -44,11 +48,16 @@ def _heads(sharded: ShardedSizes) -> Iterator[tuple[int, range, range]]:
 
 
 def _qkv(sharded: ShardedSizes, query: str, key: str, value: str, inputs: int = 0) -> Iterator[Piece]:
-    """Cuts `[KV heads, queries + key + value, inputs]`. `inputs` is the hidden size unless it is given."""
+    """Cuts `[KV heads, queries + key + value + gates, inputs]`. `inputs` is the hidden size unless it is given."""
     config, size = sharded.config, sharded.config.head_dim
     inputs, group = inputs or config.hidden_size, sharded.group * size
     for index, queries, keys in _heads(sharded):
-        yield Piece(query, (config.num_heads * size, inputs), (queries, range(inputs)), (index, 0, 0))
+        if config.output_gate:  # Each head's query is stored before its gate.
+            for first, (offset, row) in itertools.product(queries[::size], ((0, 0), (size, group + 2 * size))):
+                box = (_run(2 * first + offset, size), range(inputs))
+                yield Piece(query, (2 * config.num_heads * size, inputs), box, (index, row + first - queries.start, 0))
+        else:
+            yield Piece(query, (config.num_heads * size, inputs), (queries, range(inputs)), (index, 0, 0))
         for name, row in ((key, group), (value, group + size)):
             yield Piece(name, (config.num_kv_heads * size, inputs), (keys, range(inputs)), (index, row, 0))
 
@@ -92,6 +101,100 @@ def _experts_down(sharded: ShardedSizes, name: str) -> Iterator[Piece]:
         yield Piece(name.format(expert=expert), (hidden, width), (range(hidden), part), (place, 0, 0))
 
 
+def _shared_parts(sharded: ShardedSizes) -> Iterator[tuple[int, range, int]]:
+    """Yields each device that has a part of the shared expert's width, that part, and the whole width."""
+    assert sharded.config.mixture
+    width = sharded.config.mixture.shared_width
+    for device, start in enumerate(range(0, width, sharded.shared_width)):
+        yield device, range(start, min(start + sharded.shared_width, width)), width
+
+
+def _shared_gate_up(sharded: ShardedSizes, gate: str, up: str) -> Iterator[Piece]:
+    hidden = sharded.config.hidden_size
+    for device, part, width in _shared_parts(sharded):
+        for name, row in ((gate, 0), (up, sharded.shared_width)):
+            yield Piece(name, (width, hidden), (part, range(hidden)), (device, row, 0))
+
+
+def _shared_down(sharded: ShardedSizes, name: str) -> Iterator[Piece]:
+    hidden = sharded.config.hidden_size
+    for device, part, width in _shared_parts(sharded):
+        yield Piece(name, (hidden, width), (range(hidden), part), (device, 0, 0))
+
+
+def _shared_gate(sharded: ShardedSizes, name: str) -> list[Piece]:
+    return [whole(name, (1, sharded.config.hidden_size), (device, 0)) for device, _, _ in _shared_parts(sharded)]
+
+
+def _delta_sizes(sharded: ShardedSizes) -> tuple[DeltaNet, int, list[int]]:
+    """Returns a DeltaNet, its value heads for each key head, and the sizes of a key head's query, key and values."""
+    net = sharded.config.delta_net
+    assert net
+    group = net.value_heads // net.key_heads
+    return net, group, [net.key_dim, net.key_dim, group * net.value_dim]
+
+
+def _by_key_head(heads: int, tensors: dict[str, list[int]]) -> Iterator[tuple[str, int, range, int, int]]:
+    """Regroups tensors that hold one part of every key head, then the next part. `tensors` has the parts' sizes.
+
+    Yields a tensor, its number of rows, a run of them, their key head, and their place among that head's rows.
+    """
+    place = 0
+    for name, sizes in tensors.items():
+        for before, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False):
+            for head in range(heads):
+                yield name, heads * sum(sizes), _run(heads * before + head * size, size), head, place + before
+        place += sum(sizes)
+
+
+def _delta_matrix(sharded: ShardedSizes, names: Sequence[str], parts: list[list[int]]) -> Iterator[Piece]:
+    """Cuts `[key heads, rows, hidden]`. A family with one name for all the `parts` stores them in this order."""
+    (net, _, _), hidden = _delta_sizes(sharded), sharded.config.hidden_size
+    tensors = {names[0]: [sum(map(sum, parts))]} if len(names) == 1 else dict(zip(names, parts, strict=True))
+    for name, count, rows, head, place in _by_key_head(net.key_heads, tensors):
+        yield Piece(name, (count, hidden), (rows, range(hidden)), (head, place, 0))
+
+
+def _delta_qkvz(sharded: ShardedSizes, *names: str) -> Iterator[Piece]:
+    _, _, qkv = _delta_sizes(sharded)
+    return _delta_matrix(sharded, names, [qkv, qkv[2:]])
+
+
+def _delta_ba(sharded: ShardedSizes, *names: str) -> Iterator[Piece]:
+    _, group, _ = _delta_sizes(sharded)
+    return _delta_matrix(sharded, names, [[group], [group]])
+
+
+def _delta_conv(sharded: ShardedSizes, name: str) -> Iterator[Piece]:
+    """Cuts `[key heads, taps, channels]` from `[all channels, 1, taps]`."""
+    net, _, qkv = _delta_sizes(sharded)
+    for _, count, rows, head, place in _by_key_head(net.key_heads, {name: qkv}):
+        yield Piece(
+            name, (count, 1, net.conv_taps), (rows, range(1), range(net.conv_taps)), (head, 0, place), (2, 0, 1)
+        )
+
+
+def _delta_scalars(sharded: ShardedSizes, name: str) -> list[Piece]:
+    net, group, _ = _delta_sizes(sharded)
+    return [Piece(name, (net.value_heads,), (_run(head * group, group),), (head, 0)) for head in range(net.key_heads)]
+
+
+def _delta_norm(sharded: ShardedSizes, name: str) -> list[Piece]:
+    return [whole(name, (_delta_sizes(sharded)[0].value_dim,))]
+
+
+def _delta_out(sharded: ShardedSizes, name: str) -> list[Piece]:
+    net, _, _ = _delta_sizes(sharded)
+    return [whole(name, (sharded.config.hidden_size, net.value_heads * net.value_dim))]
+
+
+def _norm(size: str) -> Callable[[ShardedSizes, str], list[Piece]]:
+    """Returns the cut of an RMSNorm's weight, whose length is this field of the config."""
+    return lambda sharded, name: [
+        whole(name, (getattr(sharded.config, size),))._replace(added=sharded.config.norm_offset)
+    ]
+
+
 def _uncut(*sizes: str) -> Callable[[ShardedSizes, str], list[Piece]]:
     """Returns the cut of a tensor that is copied whole. Its shape is these fields of the config."""
     return lambda sharded, name: [whole(name, tuple(getattr(sharded.config, size) for size in sizes))]
@@ -103,22 +206,33 @@ class _Layout(NamedTuple):
     cut: Callable[..., Iterator[Piece] | list[Piece]]  # takes the sharded sizes, and then the family's names
     is_projection: bool = False  # whether a quantized model keeps it in 8 bits
     bias: str | None = None  # the field of the config that says whether it has one
+    is_bare: bool = False  # whether it is a parameter and not a module, and so has its tensor's full name
 
 
 _LAYOUTS = {
     "embedding": _Layout(_uncut("vocab_size", "hidden_size")),
-    "blocks.attention_norm": _Layout(_uncut("hidden_size")),
+    "blocks.attention_norm": _Layout(_norm("hidden_size")),
     "blocks.attention.qkv": _Layout(_qkv, is_projection=True, bias="qkv_bias"),
-    "blocks.attention.q_norm": _Layout(_uncut("head_dim")),
-    "blocks.attention.k_norm": _Layout(_uncut("head_dim")),
+    "blocks.attention.q_norm": _Layout(_norm("head_dim")),
+    "blocks.attention.k_norm": _Layout(_norm("head_dim")),
     "blocks.attention.out": _Layout(_attention_out, is_projection=True, bias="out_bias"),
-    "blocks.mlp_norm": _Layout(_uncut("hidden_size")),
+    "blocks.mlp_norm": _Layout(_norm("hidden_size")),
     "blocks.mlp.gate_up": _Layout(_gate_up, is_projection=True, bias="mlp_bias"),
     "blocks.mlp.down": _Layout(_uncut("hidden_size", "intermediate_size"), is_projection=True, bias="mlp_bias"),
     "blocks.experts.router": _Layout(_router),
     "blocks.experts.gate_up": _Layout(_experts_gate_up, is_projection=True),
     "blocks.experts.down": _Layout(_experts_down, is_projection=True),
-    "norm": _Layout(_uncut("hidden_size")),
+    "blocks.experts.shared.gate_up": _Layout(_shared_gate_up, is_projection=True),
+    "blocks.experts.shared.down": _Layout(_shared_down, is_projection=True),
+    "blocks.experts.shared.gate": _Layout(_shared_gate, is_bare=True),
+    "blocks.delta_net.qkvz": _Layout(_delta_qkvz, is_projection=True),
+    "blocks.delta_net.ba": _Layout(_delta_ba),
+    "blocks.delta_net.conv": _Layout(_delta_conv, is_bare=True),
+    "blocks.delta_net.a_log": _Layout(_delta_scalars, is_bare=True),
+    "blocks.delta_net.dt_bias": _Layout(_delta_scalars, is_bare=True),
+    "blocks.delta_net.norm": _Layout(_delta_norm, is_bare=True),
+    "blocks.delta_net.out": _Layout(_delta_out, is_projection=True),
+    "norm": _Layout(_norm("hidden_size")),
     "head": _Layout(_uncut("vocab_size", "hidden_size")),
 }
 
@@ -129,6 +243,9 @@ def weight_map(sharded: ShardedSizes) -> dict[str, list[Piece]]:
     cuts = {module: module_pieces(module, sharded) for module in _weights(config) if _is_used(module, config)}
     for path, module, prefix in _modules(config, sorted(cuts)):
         layout = _LAYOUTS[module]
+        if layout.is_bare:
+            result[path] = [piece._replace(name=prefix + piece.name) for piece in cuts[module]]
+            continue
         if layout.bias and getattr(config, layout.bias):
             result[f"{path}.bias"] = finish_pieces(cuts[module], prefix, "bias")
         result[f"{path}.weight"] = finish_pieces(cuts[module], prefix, "weight")
@@ -148,7 +265,7 @@ def finish_pieces(pieces: Sequence[Piece], prefix: str, kind: str) -> list[Piece
     if kind == "bias":
         # A bias is cut as its matrix's rows are. A matrix that is cut by columns has the same rows in each piece.
         pieces = list(dict.fromkeys(Piece(p.name, p.stored_shape[:1], p.box[:1], p.corner[:-1]) for p in pieces))
-    return [Piece(f"{prefix}{p.name}.{kind}", p.stored_shape, p.box, p.corner) for p in pieces]
+    return [p._replace(name=f"{prefix}{p.name}.{kind}") for p in pieces]
 
 
 def table_names(config: ModelConfig) -> tuple[str, str]:
@@ -171,17 +288,23 @@ def _weights(config: ModelConfig) -> dict[str, list[str]]:
 def _is_used(module: str, config: ModelConfig) -> bool:
     if module == "head":
         return not config.tied_embeddings
+    if module.startswith("blocks.delta_net."):
+        return config.delta_net is not None
     return config.mixture is not None if module.startswith("blocks.experts.") else module != "blocks"
 
 
 def _modules(config: ModelConfig, modules: list[str]) -> Iterator[tuple[str, str, str]]:
     """Yields the path of each module in a decoder, its key in the tables, and the prefix of its stored names."""
     (layers,), sparse = _weights(config)["blocks"], config.mixture.layers if config.mixture else ()
+    recurrent = config.delta_net.layers if config.delta_net else ()
     for layer in range(config.num_layers):
-        absent = "blocks.mlp." if layer in sparse else "blocks.experts."
+        other_mixer = "blocks.attention." if layer in recurrent else "blocks.delta_net."
+        absent = (other_mixer, "blocks.mlp." if layer in sparse else "blocks.experts.")
         for module in modules:
             if module.startswith("blocks.") and not module.startswith(absent):
-                yield module.replace("blocks", f"blocks.{layer}", 1), module, f"{layers}.{layer}."
+                # A block holds either kind of mixer as its `attention`.
+                path = module.replace("blocks", f"blocks.{layer}", 1).replace(".delta_net.", ".attention.")
+                yield path, module, f"{layers}.{layer}."
     yield from ((module, module, "") for module in modules if not module.startswith("blocks."))
 
 
@@ -191,4 +314,4 @@ def _scales_of(piece: Piece, block: int, columns_at: int) -> Piece:
     corner.insert(columns_at, piece.corner[-1] // block)
     shape = (piece.stored_shape[0], piece.stored_shape[1] // block)
     box = (rows, range(columns.start // block, columns.stop // block))
-    return Piece(piece.name + SCALES, shape, box, tuple(corner), columns_at)
+    return Piece(piece.name + SCALES, shape, box, tuple(corner), (len(corner) - 1, columns_at))

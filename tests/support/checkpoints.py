@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written by `transformers`, and what `transformers` makes of them."""
 
+import copy
 import functools
 import json
 import shutil
@@ -33,6 +34,21 @@ SIZES = dict(
 )
 MOE = dict(family="qwen3_moe", num_experts=16, num_experts_per_tok=4, moe_intermediate_size=32, norm_topk_prob=True)
 
+_HYBRID = dict(
+    num_hidden_layers=4,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=32,
+    linear_value_head_dim=16,
+    rope_parameters={"rope_type": "default", "rope_theta": 5000.0, "partial_rotary_factor": 0.25},
+)
+_HYBRID_MOE = dict(num_experts=8, num_experts_per_tok=3, moe_intermediate_size=32, shared_expert_intermediate_size=48)
+# Each has three recurrent layers and then one of attention.
+HYBRID = _HYBRID | dict(family="qwen3_5_text", linear_num_value_heads=6)
+HYBRID_MOE = _HYBRID | _HYBRID_MOE | dict(family="qwen3_5_moe_text")
+NEXT = _HYBRID | _HYBRID_MOE | dict(family="qwen3_next")
+_VISION = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, num_position_embeddings=4, patch_size=2)
+
 
 def write_tokenizer(folder, swap=False):
     """A token for each byte, then the end of text."""
@@ -48,22 +64,66 @@ def write_tokenizer(folder, swap=False):
     return tokenizer
 
 
-def write_checkpoint(folder, family="qwen3", noise=0.0, shard_size="1GB", **overrides):
-    """Norms and biases are random too: at their initial ones and zeros, leaving one out would go unseen."""
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **SIZES | overrides)
-    )
-    base, disturbance = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
-    with torch.no_grad():
-        for name, param in model.named_parameters():
-            value = torch.randn(param.shape, generator=base) + noise * torch.randn(param.shape, generator=disturbance)
-            if "norm" in name:
-                param.copy_(1 + 0.3 * value)
-            else:
-                param.copy_(value * (0.3 if param.ndim == 1 else 2 * param.shape[-1] ** -0.5))
+def write_checkpoint(folder, family="qwen3", noise=0.0, shard_size="1GB", mtp=False, vision=False, **overrides):
+    """Norms and biases are random too: at their initial ones and zeros, leaving one out would go unseen.
+
+    A hybrid can have an `mtp` head, and a Qwen3.5 can be saved as it is published, with a `vision` tower.
+    """
+    sizes = copy.deepcopy(SIZES | overrides | (dict(mtp_num_hidden_layers=1) if mtp else {}))
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    randomise(model, noise)
+    if vision:
+        settings = dict(
+            text_config=config.to_dict(), vision_config=_VISION, tie_word_embeddings=config.tie_word_embeddings
+        )
+        whole = transformers.AutoConfig.for_model(family.removesuffix("_text"), **settings)
+        text, model = model, transformers.AutoModelForImageTextToText.from_config(whole)
+        model.model.language_model.load_state_dict(text.model.state_dict())
+        model.lm_head.load_state_dict(text.lm_head.state_dict())
     model.save_pretrained(folder, max_shard_size=shard_size)
+    if mtp:
+        head = {f"mtp.{name}": each for name, each in randomise(MtpHead(config), noise, seed=3).state_dict().items()}
+        edit_tensors(folder, lambda tensors: tensors.update(head))
     write_tokenizer(folder)
     return str(folder)
+
+
+@torch.no_grad()
+def randomise(model, noise=0.0, seed=0):
+    base, disturbance = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(1)
+    is_hybrid = hasattr(model.config, "linear_num_key_heads")
+    for name, param in model.named_parameters():
+        value = torch.randn(param.shape, generator=base) + noise * torch.randn(param.shape, generator=disturbance)
+        if "norm" in name:  # A hybrid adds the 1 itself, except in its recurrent layers.
+            param.copy_((not is_hybrid or "linear_attn.norm" in name) + 0.3 * value)
+        elif name.endswith("A_log"):  # Most heads then remember for hundreds of tokens, and a few for tens.
+            param.copy_(value - 5.5)
+        elif name.endswith("conv1d.weight"):
+            param.copy_(0.5 * value)
+        else:
+            param.copy_(value * (0.3 if param.ndim == 1 else 2 * param.shape[-1] ** -0.5))
+    return model
+
+
+class MtpHead(torch.nn.Module):
+    """The `mtp.*` tensors, which `transformers` drops, made of its own attention layer and norms."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.config, hidden = copy.deepcopy(config), config.hidden_size
+        self.config.num_hidden_layers, self.config.layer_types = 1, ["full_attention"]
+        self.config.mlp_only_layers, self.config.decoder_sparse_step = [], 1
+        trunk = transformers.AutoModelForCausalLM.from_config(self.config, attn_implementation="eager").model
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = copy.deepcopy(trunk.norm), copy.deepcopy(trunk.norm)
+        self.fc = torch.nn.Linear(2 * hidden, hidden, bias=False)
+        self.layers, self.norm = trunk.layers, trunk.norm
+        self._run = trunk.forward
+
+    def forward(self, embeddings, hidden):
+        """Row p has the embedding of token p + 1, and the hidden state at p. Returns normed hidden states."""
+        joined = torch.cat([self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(hidden)], dim=-1)
+        return self._run(inputs_embeds=self.fc(joined)[None], use_cache=False).last_hidden_state[0]
 
 
 def edited_copy(source, folder, **config):

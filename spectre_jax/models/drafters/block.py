@@ -27,7 +27,7 @@ class BlockHead(HeadBase):
     def __init__(self, config: HeadConfig, target: ModelConfig, runtime: RuntimeConfig) -> None:
         super().__init__(config, target, runtime)
         layers, rank, table = config.layers, config.markov_rank, ("vocab", None)
-        self.hidden_norm = RMSNorm(layers.hidden_size, layers.rms_norm_eps, runtime)
+        self.hidden_norm = RMSNorm(layers.hidden_size, layers, runtime)
         mixers = [HeadAttention(self.sharded, runtime) for _ in range(layers.num_layers)]
         self.blocks = nnx.List([Block(self.sharded, runtime, mixer, sparse=False) for mixer in mixers])
         self.markov_w1 = linear((self.sharded.vocab_size, rank), table, runtime) if rank else None

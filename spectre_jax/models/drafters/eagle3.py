@@ -26,13 +26,13 @@ class Eagle3Head(HeadBase):
 
     def __init__(self, config: HeadConfig, target: ModelConfig, runtime: RuntimeConfig) -> None:
         super().__init__(config, target, runtime)
-        hidden, tap, eps = config.layers.hidden_size, config.target_hidden_size, config.layers.rms_norm_eps
-        self.input_norm = RMSNorm(config.num_taps * tap, eps, runtime) if config.norm_before_fc else None
-        self.fc_norms = nnx.List([RMSNorm(tap, eps, runtime) for _ in range(config.num_taps) if config.fc_norm])
-        self.attention_norm = RMSNorm(hidden, eps, runtime)  # of the embedding
-        self.carry_norm = RMSNorm(hidden, eps, runtime)
+        layers, hidden, tap = config.layers, config.layers.hidden_size, config.target_hidden_size
+        self.input_norm = RMSNorm(config.num_taps * tap, layers, runtime) if config.norm_before_fc else None
+        self.fc_norms = nnx.List([RMSNorm(tap, layers, runtime) for _ in range(config.num_taps) if config.fc_norm])
+        self.attention_norm = RMSNorm(hidden, layers, runtime)  # of the embedding
+        self.carry_norm = RMSNorm(hidden, layers, runtime)
         self.attention = HeadAttention(self.sharded, runtime, 2 * hidden)
-        self.mlp_norm = RMSNorm(hidden, eps, runtime)
+        self.mlp_norm = RMSNorm(hidden, layers, runtime)
         self.mlp = MLP(self.sharded, runtime)
 
     def fuse(self, features: Array) -> Array:

@@ -5,8 +5,6 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kernels_pallas.kv_cache.api import rope_and_store
-from kernels_pallas.kv_cache.rotation import Rotation
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.layers.attention import Attention
 from spectre_jax.layers.linear import linear
@@ -38,13 +36,8 @@ class HeadAttention(Attention):
         # XLA merges products that share an input, and on a GPU would concatenate their weights at every step.
         return jnp.concatenate([self.q(lax.optimization_barrier(x)), self.kv(x)], axis=2)
 
-    def write(self, x: Array, angles: tuple[Array, Array], slot_mapping: Array, cache: Array) -> Array:
-        """Stores the keys and values of `x [T, inputs]`, and attends to nothing."""
-
-        def store(kv: Array, cache: Array, rotation: Rotation, slot_mapping: Array) -> tuple[Array, Array | None]:
-            return rope_and_store(kv, cache, slot_mapping, rotation, self.runtime.rope, tiles=None, rows=0)
-
-        return self._by_head(store, self.kv(x), cache, angles, slot_mapping)[0]
+    def _project_keys(self, x: Array) -> Array:
+        return self.kv(x)
 
 
 class HeadBase(LocalDrafter):
@@ -57,7 +50,7 @@ class HeadBase(LocalDrafter):
         draft_vocab, table = padded(config.draft_vocab_size, runtime), ("vocab", "hidden")
         features = padded(config.num_taps * config.target_hidden_size, runtime)
         self.fc = linear((hidden, features), ("hidden", "mlp"), runtime)
-        self.norm = RMSNorm(hidden, config.layers.rms_norm_eps, runtime)
+        self.norm = RMSNorm(hidden, config.layers, runtime)
         self.embedding = linear((sharded.vocab_size, hidden), table, runtime) if config.own_embedding else None
         self.output_layer = linear((draft_vocab, hidden), table, runtime) if config.own_output_layer else None
         self.draft_tokens = runtime.param((draft_vocab,), None, dtype="int32") if config.reduced_vocab else None

@@ -23,7 +23,7 @@ from spectre_jax.weights.checkpoint import (
     OpenPytorch,
     read_manifest,
 )
-from spectre_jax.weights.inventory import FLOATS, Expected, Inspection, check_tensors
+from spectre_jax.weights.inventory import FLOATS, Expected, Inspection, check_tensors, model_tensors
 from spectre_jax.weights.loader import exact_runtime, fill_parameters, log_rounding, named_parameters
 from spectre_jax.weights.name_map import Piece, finish_pieces, module_pieces, table_names, whole
 from spectre_jax.weights.snapshot import Snapshot
@@ -122,7 +122,7 @@ def open_head(name: str, snapshot: Snapshot) -> HeadCheckpoint:
 def fit_head(head: HeadCheckpoint, target: Checkpoint) -> HeadCheckpoint:
     """Checks a head against its target, and makes it share each embedding or output layer that is only a copy."""
     head.config.check_target(target.config, head.name, target.name)
-    ours, theirs = head.inventory(), target.tensors()
+    ours, theirs = head.inventory(), model_tensors(target.tensors(), target.config, target.name)
     embedding_name, output_name = table_names(target.config)
     embedding = theirs.get(embedding_name) or theirs.get(output_name)  # If they are tied, either name may hold both.
     output_layer = theirs.get(output_name) or embedding

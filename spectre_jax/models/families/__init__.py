@@ -7,7 +7,7 @@ import functools
 import importlib
 import pkgutil
 
-from spectre_jax.config.model import Json, ModelConfig, architecture, is_head
+from spectre_jax.config.model import Json, ModelConfig, architecture, is_head, text_settings
 from spectre_jax.core.errors import InputError
 from spectre_jax.models.families.common import REGISTERED, Family
 
@@ -30,7 +30,7 @@ def parse_config(raw: Json) -> ModelConfig:
         )
     family = family_named(name)
     config = family.read_config(raw)
-    family.check_whole_model(raw, config)
+    family.check_whole_model(text_settings(raw), config)
     return config
 
 
