@@ -1,0 +1,60 @@
+"""The op's entry points and input checks. Shapes are named in `batch.py`."""
+
+import functools
+
+import jax
+from jax import Array, lax
+
+from kernels_pallas.gated_delta import tokens, xla
+from kernels_pallas.gated_delta.batch import Runs
+from kernels_pallas.gated_delta.plan import Plan, plan_step
+from kernels_pallas.gated_delta.state import Log, Sizes, State, Weights, state_shapes
+from kernels_pallas.kernel import XLA, Kernel
+from kernels_pallas.kv_cache.api import move_kv
+from kernels_pallas.tree_attention.batch import RaggedBatch
+
+__all__ = ["Plan", "Sizes", "State", "Weights", "gated_delta", "make_plan", "move_log", "state_shapes"]
+
+
+def make_plan(ragged: RaggedBatch, runs: Runs, kernel: Kernel) -> Plan:
+    """Returns the arrays that serve every layer of the step. All back ends take the same."""
+    if runs.slot.shape != ragged.node_counts.shape or runs.saves.shape != ragged.prefix.shape:
+        raise ValueError(f"runs of {len(runs.slot)} sequences and {len(runs.saves)} nodes do not fit the batch")
+    return plan_step(ragged, runs)
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "kernel"))  # so that it is traced once for all layers
+def gated_delta(
+    qkvz: Array, ba: Array, weights: Weights, state: State, plan: Plan, *, eps: float, kernel: Kernel
+) -> tuple[Array, State]:
+    """Takes `qkvz [T, K, 2 * Dk + 2 * R * Dv]` and `ba [T, K, 2 * R]`. Returns `[T, K, R * Dv]`, normed and gated."""
+    sizes, nodes = state.sizes, (len(plan.sequence), state.sizes.key_heads)
+    expected = (
+        (*nodes, sizes.channels + sizes.values),
+        (*nodes, 2 * sizes.group),
+        (nodes[1], sizes.taps, sizes.channels),
+    )
+    if (qkvz.shape, ba.shape, weights.conv.shape) != expected or qkvz.dtype != state.windows.dtype:
+        raise ValueError(
+            f"qkvz {qkvz.dtype}{qkvz.shape}, ba {ba.shape} and a conv of {weights.conv.shape} do not fit "
+            f"{nodes[0]} nodes and a {state.windows.dtype} state of {sizes}"
+        )
+    q, new = tokens.prepare(qkvz, ba, weights, state, plan)
+    o, matrices = lax.platform_dependent(
+        q, new, state, plan, cpu=xla.recur, tpu=xla.recur, default=xla.recur_statically
+    )
+    state = tokens.remember(qkvz, new, o, state._replace(matrices=matrices), plan)
+    return tokens.gated_norm(o, qkvz, weights, plan, eps), state
+
+
+def move_log(states: list[State], sources: Array, destinations: Array, kernel: Kernel) -> list[State]:
+    """Copies cells, numbered `slot * L + cell`, within each layer's log. One past the last is padding.
+
+    No move may read what an earlier one writes.
+    """
+    kernel = kernel if kernel.name == "gpu" else XLA
+    moved = [
+        move_kv(list(arrays), sources, destinations, kernel)
+        for arrays in zip(*(each.log for each in states), strict=True)
+    ]
+    return [state._replace(log=Log(*arrays)) for state, *arrays in zip(states, *moved, strict=True)]
