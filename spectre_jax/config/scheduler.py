@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from spectre_jax.core.tree import MAX_DRAFT, MAX_GROWN, MAX_NODES, MAX_SENT
 
@@ -60,6 +61,8 @@ class SchedulerConfig:
     serves: bool = True  # whether it takes requests of its own; one that only drafts needs far fewer programs
     longest_short_step: int = 0  # tokens, up to which the host's calls count, and so a step's programs are fused
     overlaps: bool = True  # whether a step may be queued while the one before it runs
+    is_hybrid: bool = False  # whether the model or its local drafter has recurrent layers
+    snapshots: int = 0  # of their state, that the prefix cache holds
 
     @property
     def step_nodes(self) -> int:
@@ -102,6 +105,24 @@ class SchedulerConfig:
     @property
     def tree_slots(self) -> int:
         return MAX_GROWN if self.drafts else MAX_NODES
+
+    @property
+    def log_size(self) -> int:
+        """Returns how many tokens a recurrent state may lag behind. A remote target's context may end in a draft."""
+        return MAX_NODES + MAX_GROWN if self.drafts else MAX_NODES if self.draft_tokens > 1 else 1
+
+    @property
+    def sees_log(self) -> bool:
+        return self.drafts
+
+    @property
+    def no_move(self) -> tuple[int, ...]:
+        """Returns a move that is skipped, for padding."""
+        return (self.no_kv_slot,) * 2 + (self.max_running * self.log_size,) * 2 * self.is_hybrid
+
+    def log_cell(self, slot: Any, position: Any) -> Any:
+        """Numbers the place where a recurrent layer logs a token. It takes numbers or arrays."""
+        return slot * self.log_size + position % self.log_size
 
     @property
     def pages_per_sequence(self) -> int:

@@ -9,11 +9,11 @@ import numpy as np
 
 from spectre_jax.core.errors import SpectreError
 from spectre_jax.core.logprob_table import LogprobTable
-from spectre_jax.core.request import Logprob, Request
+from spectre_jax.core.request import Logprob, Request, Run
 from spectre_jax.core.tree import MAX_DRAFT, TokenTree
 
 NO_SOURCE = -1
-Move = tuple[int, int]  # of one token's KV, between two KV slots
+Move = tuple[int, ...]  # of one token: between two KV slots and, with recurrent layers, then between two log cells
 
 
 class Source(enum.IntEnum):
@@ -62,6 +62,7 @@ class PrefillChunk(NamedTuple):
     start: int
     end: int
     is_last: bool  # A token is sampled after it. If it is empty, that is from the logits of the chunk before.
+    run: Run | None = None  # with recurrent layers
 
 
 class Copies(NamedTuple):

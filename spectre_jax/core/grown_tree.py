@@ -7,7 +7,7 @@ growing it wherever a path is likeliest. What hangs below the tokens that the ta
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from spectre_jax.core.request import PagedSequence, SamplingMetadata
+from spectre_jax.core.request import PagedSequence, Run, SamplingMetadata
 from spectre_jax.core.tree import MAX_GROWN, NO_DRAFT, ROOT, TokenTree
 
 LEAF = -1  # as the KV offset of a node that the model has not run
@@ -100,3 +100,4 @@ class GrowthJob(NamedTuple):
     floor: float = 0.0
     min_prob: float = MIN_PROB_TO_KEEP  # for a node that isn't a first child. Above 1, the tree is a chain.
     logit_scale: float = 1.0  # multiplies the scores, before a softmax makes probabilities of them
+    run: Run | None = None  # of the first step, with recurrent layers

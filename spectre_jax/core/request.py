@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import secrets
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +18,16 @@ FinishReason = Literal["stop", "length"]
 FIRST_WEIGHT_VERSION = "default"  # as in SGLang
 
 
+class Run(NamedTuple):
+    """What a pass does to one sequence's recurrent state, as in `kernels_pallas.gated_delta.batch.Runs`."""
+
+    slot: int
+    source: int
+    folded: int
+    settled: int
+    saves: tuple[tuple[int, int], ...] = ()  # a count of tokens, and the snapshot that gets the state after them
+
+
 @dataclasses.dataclass(eq=False)
 class PagedSequence:
     tokens: list[int]
@@ -27,6 +37,12 @@ class PagedSequence:
     known_digests: list[bytes] | None = None  # all that were ever computed; None if its tokens may be rewritten
     tenant: bytes = b""  # Only sequences of one tenant share pages.
     draft_computed: int | None = None  # as `computed`, for a local draft model, whose KV has the same page numbers
+    # The rest is for a model with recurrent layers.
+    folded: int = 0  # leading tokens that its state covers. While a request decodes, only the device keeps count.
+    snapshot: int | None = None  # that has this state, until its first pass has read it
+    branch_point: int = 0  # how far it matched cached pages, which may be past any snapshot
+    save_points: list[int] | None = None  # the counts of tokens after which its state is worth a snapshot
+    unsettled: int = 0  # trailing tokens that no snapshot may cover, since a remote target may take them back
 
     @property
     def num_uncomputed(self) -> int:

@@ -13,7 +13,7 @@ from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.engine import multihost
 from spectre_jax.engine.draft_layout import with_draft_layout
-from spectre_jax.engine.draft_placement import start_devices
+from spectre_jax.engine.draft_placement import start_devices, with_own_head
 from spectre_jax.engine.drafter_process import DrafterProcess
 from spectre_jax.engine.engine import Engine
 from spectre_jax.engine.ipc.client import EngineClient, Hardware
@@ -44,6 +44,8 @@ from spectre_jax.weights.checkpoint import Checkpoint, open_checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+_TURN_START = "<|im_start|>"  # in ChatML, which every hybrid that we serve speaks
 
 
 @dataclasses.dataclass
@@ -116,6 +118,8 @@ def build_engine(
     tls = server_credentials(options.draft_tls_cert, options.draft_tls_key)
     tokens = check_links(options, draft_address, api_key)
     checkpoint = open_checkpoint(model, options)
+    if not draft_address:  # A drafter's steps are for its targets, and a head would only slow them.
+        options = with_own_head(options, checkpoint)
     tokenizer = Tokenizer(checkpoint)
     grammars = Grammars(tokenizer, checkpoint)
     drafters = DrafterLinks(options, tokenizer.fingerprint, tokens.for_drafters)
@@ -165,7 +169,8 @@ def build_engine(
         speculator = drafters.speculator(links, policy, config) if options.speculation.enabled else None
         if speculator:
             _seed_times(policy, runner)  # This comes last, when a drafter of ours no longer competes for cores.
-        loop = EngineLoop(Engine(runner, speculator, time.monotonic, options), options.watchdog_timeout)
+        engine = Engine(runner, speculator, time.monotonic, options, tokenizer.token_id(_TURN_START))
+        loop = EngineLoop(engine, options.watchdog_timeout)
         updater = WeightUpdater(loop, checkpoint, options, followers)
         dispatcher = Dispatcher(loop, grammars, stop_drafting, updater)
         stack.callback(dispatcher.close)

@@ -67,16 +67,19 @@ class Engine:
         speculator: Speculator | None,
         clock: Callable[[], float],
         options: EngineOptions = _DEFAULTS,
+        turn_token: int | None = None,
     ) -> None:
+        """`turn_token` starts each message of a conversation. A recurrent state is worth a snapshot there."""
         config = runner.scheduler_config
         self.runner = runner
         self.speculator = speculator
-        self.scheduler = Scheduler(config)
+        self.scheduler = Scheduler(config, turn_token)
         self.pool = self.scheduler.cache.pool
         load_limit = config.max_running if options.draft_load_limit is None else options.draft_load_limit
         self._isolates = options.disable_radix_cache
-        self.drafter = Drafter(runner, self.pool, clock, lambda: self._own_load, load_limit, isolates=self._isolates)
-        self.scheduler.cache.reclaim = self.drafter.requests.evict
+        cache = self.scheduler.cache
+        self.drafter = Drafter(runner, cache, clock, lambda: self._own_load, load_limit, isolates=self._isolates)
+        cache.reclaim = self.drafter.requests.evict
         self.stats = RoundStats() if speculator is None else speculator.stats
         self.priority_steps = options.draft_priority_steps
         # Called on the engine's thread with one list for each step, so it must be cheap and never block.

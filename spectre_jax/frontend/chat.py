@@ -12,7 +12,7 @@ import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, get_args
 
 import jinja2
 import jinja2.ext
@@ -29,6 +29,7 @@ from spectre_jax.weights.text_files import read_text
 from spectre_jax.weights.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _MARK = re.compile(r"\([0-9a-f]{32}\)")
 
 
@@ -39,6 +40,7 @@ class Conversation:
     forced: bool = False  # whether the answer must be a tool call
     several: bool = True  # whether it may hold more than one call
     variables: Mapping[str, Any] | None = None  # for the template, such as `enable_thinking`
+    effort: Effort | None = None  # how hard to think. `variables` overrule it.
     continue_final_message: bool = False
     template: str | None = None  # in place of the model's
 
@@ -66,7 +68,7 @@ class Conversation:
 
     def _apply(self, template: str, tokenizer: Tokenizer, messages: Messages, *, new_turn: bool = True) -> str:
         ours = {"messages": messages, "tools": self.tools or None, "add_generation_prompt": new_turn}
-        variables = self.variables or {}
+        variables = {**_effort_variables(template, self.effort), **(self.variables or {})}
         if taken := ours.keys() & variables.keys():
             raise InputError(f"chat_template_kwargs can't set {min(taken)}")
         try:
@@ -110,6 +112,21 @@ def read_template(name: str) -> str:
     if "messages" not in source:
         raise InputError(f"{name} is not a chat template: it never uses `messages`")
     return source
+
+
+@functools.lru_cache(maxsize=64)
+def _effort_variables(template: str, effort: Effort | None) -> dict[str, Any]:
+    """Gives a template the nearest effort that it takes, and the higher of two. Qwen3.8's raises on "high"."""
+    if effort in (None, "none"):
+        return {"enable_thinking": False} if effort else {}
+    levels = get_args(Effort)[1:]
+    nearest = sorted(reversed(levels), key=lambda level: abs(levels.index(level) - levels.index(effort)))
+    for level in nearest if "reasoning_effort" in template else ():
+        variables = {"enable_thinking": True, "reasoning_effort": level}
+        with contextlib.suppress(jinja2.TemplateError):
+            _compile(template).render(variables, messages=[{"role": "user", "content": ""}], add_generation_prompt=True)
+            return variables
+    return {"enable_thinking": True}
 
 
 def _for_template(message: Mapping[str, Any], index: int) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kernels_pallas.gated_delta.batch import Runs
 from kernels_pallas.tree_attention.batch import RaggedBatch
 from spectre_jax.layers.state import Pool
 
@@ -19,6 +20,7 @@ class ForwardBatch(NamedTuple):
     positions: Array  # [T], for RoPE
     slot_mapping: Array  # [T], each token's KV slot; past the cache's end if its KV is not to be stored
     ragged: RaggedBatch
+    runs: Runs | None = None  # for recurrent layers
 
 
 def forward_batch(
@@ -32,6 +34,7 @@ def forward_batch(
     prefix: Any = None,
     ancestors: Any = None,
     stores: Any = True,
+    runs: Runs | None = None,
 ) -> ForwardBatch:
     """Lays out `tokens [T]`, of which sequence i has the next `counts[i]`. The rest are padding.
 
@@ -45,7 +48,13 @@ def forward_batch(
     ancestors = xp.zeros_like(positions) if ancestors is None else ancestors
     slot_mapping = kv_slots(pool, page_table, sequence, kv_positions, live & stores)
     ragged = RaggedBatch(counts, page_table, xp.where(live, prefix, 0), ancestors)
-    return ForwardBatch(xp.where(live, tokens, 0), xp.where(live, positions, 0), slot_mapping, ragged)
+    return ForwardBatch(xp.where(live, tokens, 0), xp.where(live, positions, 0), slot_mapping, ragged, runs)
+
+
+def whole_prompt(tokens: int) -> Runs:
+    """Returns the runs of one sequence that starts from nothing, in slot 0."""
+    zero = jnp.zeros(1, jnp.int32)
+    return Runs(zero, zero, zero, zero + tokens, zero, jnp.full(tokens, -1))
 
 
 def kv_slots(pool: Pool, page_table: Any, sequence: Any, positions: Any, live: Any) -> Any:

@@ -19,7 +19,7 @@ from spectre_jax.parallel.sharded_sizes import ShardedSizes
 
 # The fields of `RuntimeConfig` that the check at start-up fills in.
 KERNEL_TYPES = {"attention": Backend, "matmul": MatmulBackend} | dict.fromkeys(
-    ("rope", "merge", "norm", "routing"), Kernel
+    ("rope", "merge", "norm", "routing", "delta"), Kernel
 )
 _SMALLEST_BUCKET = 8  # on an accelerator
 
@@ -36,6 +36,7 @@ class RuntimeConfig:
     merge: Kernel = XLA  # of attention's splits
     norm: Kernel = XLA  # the residual's addition, with the norm that follows it
     routing: Kernel = XLA  # of tokens to experts
+    delta: Kernel = XLA  # the gated delta rule
     fp8_kv: bool = False
     ep_size: int | None = None  # None picks the fastest for the model, at up to `max_running` requests
     max_running: int = 1

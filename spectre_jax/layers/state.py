@@ -1,6 +1,5 @@
 """What a layer remembers between passes. The runner allocates, sizes and commits state only through this interface."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -22,11 +21,23 @@ class Pool(Protocol):
     @property
     def max_running(self) -> int: ...
 
+    @property
+    def snapshots(self) -> int: ...
+
+    @property
+    def log_size(self) -> int: ...
+
+    @property
+    def sees_log(self) -> bool: ...
+
 
 class PoolSizes(NamedTuple):
     num_pages: int
     page_size: int
     max_running: int = 0
+    snapshots: int = 0  # of a recurrent state, for the prefix cache
+    log_size: int = 1  # tokens past a request's recurrent state that can be taken back
+    sees_log: bool = False  # whether tokens attend to those of earlier passes before they are folded, as a drafter's do
 
 
 class TokenMixer(nnx.Module):
@@ -46,7 +57,8 @@ class TokenMixer(nnx.Module):
     def commit(self, states: list[Any], moves: Array) -> list[Any]:
         """Brings the states of several layers of this kind to where plain decoding would have left them.
 
-        `moves [2, R]` has the KV slots in which accepted tokens were computed, above those in which they belong.
+        `moves` has the KV slots `[R]` in which accepted tokens were computed, above those in which they belong. With
+        recurrent layers, two more rows say the same of the cells of their logs.
         """
         raise NotImplementedError
 
@@ -64,13 +76,24 @@ class StatefulModel(nnx.Module):
     @property
     def kv_bytes_per_token(self) -> int:
         """Counts the state that goes by token, over all layers and devices."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.state_specs(PoolSizes(1, 1))))
+        return self._state_bytes(PoolSizes(1, 1))
+
+    def slot_bytes(self, pool: Pool) -> int:
+        """Counts the state that goes by request, with its log."""
+        return self._state_bytes(PoolSizes(0, 1, 1, 0, pool.log_size, pool.sees_log))
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return self._state_bytes(PoolSizes(0, 1, snapshots=1))
+
+    def _state_bytes(self, pool: Pool) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.state_specs(pool)))
 
 
 def commit_layers(mixers: Sequence[TokenMixer], states: list[Any], moves: Array) -> list[Any]:
-    """Neighbouring layers of one kind commit together, so that they can share a kernel."""
-    committed: list[Any] = []
-    for _, alike in itertools.groupby(zip(mixers, states, strict=True), key=lambda pair: type(pair[0])):
-        own_mixers, own_states = zip(*alike, strict=True)
-        committed += own_mixers[0].commit(list(own_states), moves)
-    return committed
+    """The layers of one kind commit together, so that they can share a kernel."""
+    committed: dict[int, Any] = {}
+    for kind in dict.fromkeys(map(type, mixers)):
+        layers = [layer for layer, mixer in enumerate(mixers) if type(mixer) is kind]
+        committed |= zip(layers, mixers[layers[0]].commit([states[layer] for layer in layers], moves), strict=True)
+    return [committed[layer] for layer in range(len(states))]

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kernels_pallas.gated_delta.api import make_plan
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.layers import nnx
 from spectre_jax.layers.attention import Attention, AttentionMetadata
-from spectre_jax.layers.batch import ForwardBatch, forward_batch
+from spectre_jax.layers.batch import ForwardBatch, forward_batch, whole_prompt
 from spectre_jax.layers.experts import Experts
+from spectre_jax.layers.gated_delta import GatedDeltaNet
 from spectre_jax.layers.linear import Linear, PackedLinear, linear, projection
 from spectre_jax.layers.norm import RMSNorm
 from spectre_jax.layers.runtime_config import RuntimeConfig
@@ -42,9 +44,9 @@ class Block(nnx.Module):
 
     def __init__(self, sharded: ShardedSizes, runtime: RuntimeConfig, mixer: TokenMixer, *, sparse: bool) -> None:
         config = sharded.config
-        self.attention_norm = RMSNorm(config.hidden_size, config.rms_norm_eps, runtime)
+        self.attention_norm = RMSNorm(config.hidden_size, config, runtime)
         self.attention = mixer
-        self.mlp_norm = RMSNorm(config.hidden_size, config.rms_norm_eps, runtime)
+        self.mlp_norm = RMSNorm(config.hidden_size, config, runtime)
         self.mlp = None if sparse else MLP(sharded, runtime)
         self.experts = Experts(sharded, runtime) if sparse else None
 
@@ -78,13 +80,15 @@ class Decoder(StatefulModel):
         sharded, sparse = runtime.sharded_sizes(config), config.mixture.layers if config.mixture else ()
         table = ((sharded.vocab_size, config.hidden_size), ("vocab", "hidden"))
         self.embedding = linear(*table, runtime)
+        recurrent = config.delta_net.layers if config.delta_net else ()
+        kinds = [GatedDeltaNet if layer in recurrent else Attention for layer in range(config.num_layers)]
         self.blocks = nnx.List(
             [
-                Block(sharded, runtime, Attention(sharded, runtime), sparse=layer in sparse)
-                for layer in range(config.num_layers)
+                Block(sharded, runtime, kind(sharded, runtime), sparse=layer in sparse)
+                for layer, kind in enumerate(kinds)
             ]
         )
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, runtime)
+        self.norm = RMSNorm(config.hidden_size, config, runtime)
         self.head = None if config.tied_embeddings else linear(*table, runtime)
         self.config = config
         self.sharded = sharded
@@ -103,14 +107,19 @@ class Decoder(StatefulModel):
     ) -> tuple[Array, list[Array], list[Any]]:
         """Returns the hidden states `[T, hidden]`, the stream as it enters each of `feature_layers`, and the states.
 
-        `decode_only` promises at most one token for each sequence, which allows the smallest tiles.
+        The layer after the last stands for the hidden states themselves. `decode_only` promises at most one token for
+        each sequence, which allows the smallest tiles.
         """
         stream, metadata = self.embed(batch, decode_only=decode_only)
         stream, entering, states = run_blocks(self.blocks, stream, states, metadata)
-        return self.final_norm(stream), [entering[layer] for layer in feature_layers], states
+        hidden = self.final_norm(stream)
+        return hidden, [[*entering, hidden][layer] for layer in feature_layers], states
 
     def embed(self, batch: ForwardBatch, *, decode_only: bool = False) -> tuple[Stream, AttentionMetadata]:
         metadata = AttentionMetadata.of(batch, self.sharded, self.runtime, decode_only=decode_only)
+        if self.config.delta_net:
+            assert batch.runs
+            metadata = metadata._replace(delta=make_plan(batch.ragged, batch.runs, self.runtime.delta))
         update = self.embedding.rows(batch.tokens)
         return (jnp.zeros_like(update), update), metadata
 
@@ -128,6 +137,6 @@ def prompt_logits(model: Decoder, tokens: Array) -> Array:
     """Returns the logits `[T, vocab]` of a whole prompt `[T]`, outside any engine."""
     pool = PoolSizes(-(-len(tokens) // _PAGE_SIZE), _PAGE_SIZE, max_running=1)
     page_table, positions = jnp.arange(pool.num_pages)[None], jnp.arange(len(tokens))
-    batch = forward_batch(pool, page_table, jnp.array([len(tokens)]), tokens, positions)
+    batch = forward_batch(pool, page_table, jnp.array([len(tokens)]), tokens, positions, runs=whole_prompt(len(tokens)))
     states = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), model.state_specs(pool))
     return model.logits(model(batch, states)[0])[:, : model.config.vocab_size]

@@ -12,7 +12,7 @@ import numpy as np
 from spectre_jax.core.batch import Batch, Call, CatchUp, LocalDraft, Move, Proposal, RunnerOutput
 from spectre_jax.core.grown_tree import GrownTree, GrowthJob
 from spectre_jax.core.params import MAX_LISTED_LOGPROBS
-from spectre_jax.core.request import PagedSequence
+from spectre_jax.core.request import PagedSequence, Run
 from spectre_jax.core.samplers import Sampler
 from spectre_jax.runner.programs import inputs, local, passes, remote, requests, sampling, selection
 from spectre_jax.runner.results import PendingStep, grammar_masks, read_output
@@ -223,10 +223,10 @@ class ModelRunner:
 
     # Drafting for remote targets.
 
-    def prefill(self, chunks: dict[PagedSequence, int], *, waits: bool = True) -> None:
-        """Computes the KV of so many of each sequence's next tokens."""
+    def prefill(self, chunks: dict[PagedSequence, int], runs: Sequence[Run | None], *, waits: bool = True) -> None:
+        """Computes so many of the last tokens that each sequence counts as computed."""
         size = self.scheduler_config.bucket(sum(chunks.values()))
-        upload = remote.set_inputs.call(size, remote.pack_prefill(chunks, size, self.scheduler_config))
+        upload = remote.set_inputs.call(size, remote.pack_prefill(chunks, runs, size, self.scheduler_config))
         calls = [upload, *self._forward(size, len(chunks))]
         hidden = self._run(calls)[calls[-1].program][0]
         if waits:

@@ -15,6 +15,7 @@ from spectre_jax.config.scheduler import SchedulerConfig, buckets_up_to
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.core.tree import MAX_GROWN, MAX_NODES
 from spectre_jax.layers.runtime_config import RuntimeConfig
+from spectre_jax.layers.state import StatefulModel
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.base import LocalDrafter, TreeShape
 from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, PLATFORM_DEFAULTS, PlatformDefaults, page_size_for
@@ -30,6 +31,9 @@ _PREFILL_CHUNKS = {35: 2048, 60: 4096, 160: 8192, math.inf: 16384}  # SGLang's, 
 _SLACK_BYTES = 768 << 20  # for the allocator's gaps, and the small programs
 _TPU_SLACK = 0.03  # of a device, if that is more: a TPU keeps the programs' code there too
 _POOL_BITS = 6
+# Of the memory that the weights and steps leave, the most that a hybrid's recurrent states get by default.
+_SLOTS_SHARE, _SNAPSHOTS_SHARE = 0.4, 0.15
+_SNAPSHOTS_PER_REQUEST = 2
 
 
 class DoesNotFit(InputError):
@@ -50,6 +54,18 @@ def choose_scheduler_config(
     estimate, which `fit_pool_to_steps` replaces with the compiler's figure.
     """
     steps = _without_pool(model, options, device_bytes, drafts, local)
+    if steps.is_hybrid:
+        models = [each for each in (model, local) if each is not None]
+        spare = max(0, _memory(steps, model, options, local, device_bytes) - _weight_bytes(model, local))
+        if model.runtime.platform == "cpu":  # The host's memory isn't ours alone.
+            spare //= 2
+        fitting = max(1, int(_SLOTS_SHARE * spare) // sum(each.slot_bytes(steps) for each in models))
+        if not options.max_running_requests and fitting < steps.max_running:
+            options = dataclasses.replace(options, max_running_requests=fitting)
+            steps = _without_pool(model, options, device_bytes, drafts, local)
+        fitting = int(_SNAPSHOTS_SHARE * spare) // sum(each.snapshot_bytes for each in models)
+        usual = 0 if options.disable_radix_cache else min(fitting, _SNAPSHOTS_PER_REQUEST * steps.max_running)
+        steps = dataclasses.replace(steps, snapshots=usual if options.max_snapshots is None else options.max_snapshots)
     return with_pool(steps, model, options, local, device_bytes)
 
 
@@ -64,23 +80,19 @@ def with_pool(
     """Fills in the pool's size, and the context length that it allows."""
     config, runtime, shards = model.config, model.runtime, model.runtime.mesh.size
     page_size, context = steps.page_size, options.context_length or config.max_positions
-    if runtime.platform == "cpu":
-        memory = host_bytes() * jax.process_count()
-    else:
-        limit = device_bytes or _bytes_limit(runtime)
-        if options.mem_fraction_static is not None:
-            memory = int(shards * limit * options.mem_fraction_static)
-        else:  # A pool of a given size isn't refused on an estimate: warm-up will tell.
-            temporary_bytes = 0 if options.max_total_tokens else temporary_bytes
-            memory = int(shards * (limit - reserve_bytes(model, steps, local, limit, temporary_bytes)))
-
+    memory = _memory(steps, model, options, local, device_bytes, temporary_bytes)
     token_bytes = model.kv_bytes_per_token + (0 if local is None else local.kv_bytes_per_token)
-    weight_bytes = shards * bytes_per_device((model, local))
-    spare, asked = memory - weight_bytes, (options.max_total_tokens or page_size) * token_bytes
+    weight_bytes, states = _weight_bytes(model, local), shards * recurrent_bytes(steps, model, local)
+    spare, asked = memory - weight_bytes - states, (options.max_total_tokens or page_size) * token_bytes
     if asked > spare:
         unquantized = "bfloat16" if runtime.packs_bfloat16 else runtime.dtype
         dtype = config.quantization.dtype if config.quantization else unquantized
         pool = f" and a KV pool of {asked / 1e9:.1f} GB" if options.max_total_tokens else ""
+        if memory > weight_bytes and states:
+            pool += (
+                f" and {states / 1e9:.1f} GB of recurrent states (--max-running-requests {steps.max_running}, "
+                f"--max-snapshots {steps.snapshots})"
+            )
         raise DoesNotFit(
             f"the weights ({weight_bytes / 1e9:.1f} GB in {dtype}){pool} don't fit in the "
             f"{memory / 1e9:.1f} GB that {shards} device(s) have for weights and KV"
@@ -99,6 +111,30 @@ def with_pool(
             "or raise --max-total-tokens or --mem-fraction-static"
         )
     return dataclasses.replace(steps, num_pages=num_pages, context_length=min(context, capacity))
+
+
+def _memory(
+    steps: SchedulerConfig,
+    model: Decoder,
+    options: EngineOptions,
+    local: LocalDrafter | None,
+    device_bytes: float | None,
+    temporary_bytes: int | None = None,
+) -> int:
+    """Returns what all the devices have for the weights, the KV pool and any recurrent states."""
+    runtime, shards = model.runtime, model.runtime.mesh.size
+    if runtime.platform == "cpu":
+        return host_bytes() * jax.process_count()
+    limit = device_bytes or _bytes_limit(runtime)
+    if options.mem_fraction_static is not None:
+        return int(shards * limit * options.mem_fraction_static)
+    # A pool of a given size isn't refused on an estimate: warm-up will tell.
+    temporary_bytes = 0 if options.max_total_tokens else temporary_bytes
+    return int(shards * (limit - reserve_bytes(model, steps, local, limit, temporary_bytes)))
+
+
+def _weight_bytes(model: Decoder, local: LocalDrafter | None) -> int:
+    return model.runtime.mesh.size * bytes_per_device((model, local))
 
 
 def fit_pool_to_steps(
@@ -125,8 +161,8 @@ def static_share(model: Decoder, local: LocalDrafter | None, config: SchedulerCo
     """Returns the `mem_fraction_static` that the weights and the pool come to. A CPU's memory is its host's."""
     runtime, shards = model.runtime, model.runtime.mesh.size
     memory = host_bytes() * jax.process_count() if runtime.platform == "cpu" else shards * _bytes_limit(runtime)
-    token_bytes = sum(each.kv_bytes_per_token for each in (model, local) if each is not None)
-    taken = shards * bytes_per_device((model, local)) + config.num_pages * config.page_size * token_bytes
+    states = [each.state_specs(config) for each in (model, local) if each is not None]
+    taken = shards * bytes_per_device((model, local, states))
     return min(1.0, math.ceil(1000 * taken / memory) / 1000)
 
 
@@ -135,6 +171,8 @@ def footprint(model: Decoder, options: EngineOptions, card_bytes: float, *, draf
     steps = _without_pool(model, options, card_bytes * GPU_MEMORY_SHARE, drafts, None)
     weight_bytes, token_bytes = bytes_per_device(model), model.kv_bytes_per_token / model.runtime.mesh.size
     most_tokens = _most_pages(steps, options, steps.context_length) * steps.page_size
+    if steps.is_hybrid:  # Its recurrent states take their share of what it is given.
+        token_bytes /= 1 - _SLOTS_SHARE - _SNAPSHOTS_SHARE
     if fraction := options.mem_fraction_static:
         return Footprint(weight_bytes / fraction, token_bytes / fraction, most_tokens)
     return Footprint(weight_bytes + reserve_bytes(model, steps, None, card_bytes, None), token_bytes, most_tokens)
@@ -171,6 +209,7 @@ def _without_pool(
         # The CPU's kernels leave the host no core to work on meanwhile. And two steps overflow JAX's queue, whose wait
         # the tuner would take for the host's work.
         overlaps=not (runtime.packs and options.speculation.enabled),
+        is_hybrid=any(each is not None and each.snapshot_bytes for each in (model, local)),
     )
 
 
@@ -231,9 +270,16 @@ def bytes_per_device(arrays: Any) -> int:
 
 
 def request_state_bytes(model: Decoder, config: SchedulerConfig, local: LocalDrafter | None = None) -> int:
-    """Counts a device's state that doesn't grow with the KV pool."""
+    """Counts a device's state that is no layer's."""
     no_pool = dataclasses.replace(config, num_pages=0, local=None if local is None else config.local)
-    return bytes_per_device(list(ProgramSet(model, no_pool, local).state_specs().values()))
+    held = bytes_per_device(list(ProgramSet(model, no_pool, local).state_specs().values()))
+    return held - recurrent_bytes(config, model, local)
+
+
+def recurrent_bytes(config: SchedulerConfig, *models: StatefulModel | None) -> int:
+    """Counts a device's recurrent states: the running requests', and the prefix cache's snapshots."""
+    no_pool = dataclasses.replace(config, num_pages=0)
+    return bytes_per_device([each.state_specs(no_pool) for each in models if each is not None])
 
 
 def reserve_bytes(

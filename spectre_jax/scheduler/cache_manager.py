@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Move
 from spectre_jax.core.request import PagedSequence, Request
+from spectre_jax.scheduler.hybrid_pool import HybridPool
 from spectre_jax.scheduler.page_pool import PagePool
 
 
@@ -14,17 +15,21 @@ class CacheManager:
     What a request gives up is free at once: the device runs steps in order, so the next holder writes later.
     """
 
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(self, config: SchedulerConfig, turn_token: int | None = None) -> None:
         lookahead = config.local.hash_lookahead if config.local else 0
         self.pool = PagePool(config.num_pages, config.page_size, lookahead)
+        if config.is_hybrid:
+            self.pool = HybridPool(config, lookahead, turn_token)
         # It frees that many of the pages that are held for remote targets, or none, and returns whether it did.
         self.reclaim: Callable[[int], bool] = lambda _: False
+        # The indices that hold the recurrent state of remote targets' requests, each with the way to free it.
+        self.lent: dict[int, Callable[[], None]] = {}
         self._page_size = config.page_size
         self._free_indices = list(reversed(range(config.max_running)))
 
     @property
     def has_free_index(self) -> bool:
-        return bool(self._free_indices)
+        return bool(self._free_indices or self.lent)
 
     def lacks_pages(self, request: Request) -> bool:
         """Tells whether the pages that a waiting request last needed are still not free."""
@@ -36,11 +41,16 @@ class CacheManager:
         if self.lacks_pages(request) and not self.reclaim(request.pages_wanted - pool.free_pages):
             return False
         self._reuse_prefix(request)
+        if not pool.can_start(sequence):  # One step's wait spares it the prefix.
+            pool.release(sequence)
+            return False
         if not self.reserve(request, len(sequence.tokens)):
             shortfall = pool.shortfall(sequence, len(sequence.tokens))
             pool.release(sequence)
             request.pages_wanted = pool.free_pages + shortfall
             return False
+        if not self._free_indices:
+            next(iter(self.lent.values()))()
         request.index = self._free_indices.pop()
         request.pages_wanted = 0
         return True
@@ -51,6 +61,17 @@ class CacheManager:
         if pool.reserve(sequence, positions):
             return True
         return self.reclaim(pool.shortfall(sequence, positions)) and pool.reserve(sequence, positions)
+
+    def lend(self, give_back: Callable[[], None]) -> int | None:
+        """Returns a free index for a remote target's request. Calling `give_back` must lead to `take_back`."""
+        if not self._free_indices:
+            return None
+        self.lent[index := self._free_indices.pop()] = give_back
+        return index
+
+    def take_back(self, index: int) -> None:
+        del self.lent[index]
+        self._free_indices.append(index)
 
     def publish(self, sequence: PagedSequence) -> None:
         """Offers the pages that a sequence has filled to the prefix cache."""

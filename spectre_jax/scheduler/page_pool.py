@@ -3,9 +3,9 @@
 import array
 import collections
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from spectre_jax.core.request import PagedSequence
+from spectre_jax.core.request import PagedSequence, Run
 
 
 class PagePool:
@@ -45,6 +45,17 @@ class PagePool:
             sequence.pages.append(page)
             sequence.digests.append(digest)
             sequence.computed += self._page_size
+
+    def can_start(self, sequence: PagedSequence) -> bool:
+        """Tells whether the pass that is being planned can read what a sequence reuses."""
+        return True
+
+    def plan_run(self, sequence: PagedSequence, slot: int, start: int, settled: int) -> Run | None:
+        """Returns None, since attention has no state but its pages."""
+        return None
+
+    def record_runs(self, runs: Mapping[PagedSequence, Run | None]) -> None:
+        """Does nothing, for the same reason."""
 
     def reserve(self, sequence: PagedSequence, positions: int) -> bool:
         """Grows a sequence to hold so many positions. If the pool can't, it takes nothing and returns False."""

@@ -1,7 +1,8 @@
 """The prefill chunks of one step, and the sharing of a prefill between requests with the same prompt.
 
 Full pages are shared through the prefix cache. A prompt's last page can't be, since each request writes its output
-there, so its KV is copied from a *sibling*: a running request with the same prompt.
+there, so its KV is copied from a *sibling*: a running request with the same prompt. A recurrent state is shared
+only through its snapshots, so there each request computes that page itself.
 """
 
 from collections.abc import Iterable
@@ -35,9 +36,12 @@ class Prefills:
             sequence.draft_computed = sequence.computed
         request.decoding = not sequence.num_uncomputed
         request.in_flight = 1
-        self.chunks.append(PrefillChunk(request, start, sequence.computed, request.decoding))
         if sequence.computed > start:  # Even this step may reuse them: a layer stores all of its KV before it attends.
             self._cache.publish(sequence)
+        assert request.index is not None
+        # A recurrent state leaves out the token that is sampled after, here as in a decode.
+        run = self._cache.pool.plan_run(sequence, request.index, start, sequence.computed - request.decoding)
+        self.chunks.append(PrefillChunk(request, start, sequence.computed, request.decoding, run))
 
     def can_take(self, request: Request, running: Iterable[Request]) -> bool:
         """Tells whether a waiting request can start in this step."""
@@ -63,14 +67,14 @@ class Prefills:
             # Its chunk is empty, so it samples from the last node before it. No copy may read what another writes.
             source = next(chunk.request for chunk in reversed(self.chunks) if chunk.end > chunk.start)
             self.copies.after.extend(self._cache.copy(source.sequence, request.sequence, length))
-        elif sibling := self._earlier_sibling(request, running):
+        elif not self._config.is_hybrid and (sibling := self._earlier_sibling(request, running)):
             self.copies.before.extend(self._cache.copy(sibling.sequence, request.sequence, length - 1))
 
     def score(self) -> list[ScoredSpan]:
         """Returns the parts of the chunks that give prompt logprobs. None is given twice, even after a preemption."""
         spans = []
         nodes_left = sum(chunk.end - chunk.start for chunk in self.chunks)
-        for request, start, end, _ in self.chunks:
+        for request, start, end, *_ in self.chunks:
             nodes_left -= end - start
             first = request.unscored.start
             stop = min(request.unscored.stop, end)
@@ -81,7 +85,7 @@ class Prefills:
 
     def follows_sibling(self, request: Request) -> bool:
         """Tells whether the latest chunk ends a sibling's prompt."""
-        if not self.chunks:
+        if not self.chunks or self._config.is_hybrid:
             return False
         latest = self.chunks[-1]
         return latest.is_last and latest.end == request.sampling.prompt_len and _can_share(latest.request, request)

@@ -29,8 +29,8 @@ class Scheduler:
     grown by, and reserves pages for that.
     """
 
-    def __init__(self, config: SchedulerConfig) -> None:
-        self.cache = CacheManager(config)
+    def __init__(self, config: SchedulerConfig, turn_token: int | None = None) -> None:
+        self.cache = CacheManager(config, turn_token)
         self._config = config
         self._latest = Batch()
         self._restarts: list[Request] = []  # whose token after a prefill was unsettled, so that they can't decode
@@ -103,6 +103,7 @@ class Scheduler:
         prefills = self._prefill(min(self._config.prefill_chunk, room), newcomer)
         chunks = prefills.chunks
         if chunks:
+            self.cache.pool.record_runs({chunk.request.sequence: chunk.run for chunk in chunks})
             proposal = self._give_way(proposal, len(decodes) + sum(chunk.end - chunk.start for chunk in chunks))
         admitted = self.running[running_before:]
         self._latest = Batch(
@@ -155,7 +156,7 @@ class Scheduler:
                 outputs.append(output)
             if index in result.not_finite and not request.finished:  # Plain decoding would have come this far too.
                 outputs.append(self._fail_as_not_finite(request))
-        for request, _, _, is_last in batch.prefills:
+        for request, _, _, is_last, _ in batch.prefills:
             if not (is_last or request.finished) and (scores := result.prompt_logprobs.get(request)):
                 outputs.append(
                     EngineOutput(request.id, [], cached_tokens=request.cached_tokens, prompt_logprobs=scores)

@@ -9,6 +9,7 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
+from spectre_jax.engine.engine import Engine
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
@@ -18,6 +19,7 @@ from spectre_jax.tools.simulate.costs import Cost
 from spectre_jax.tools.simulate.runner import SimulatedRunner
 from spectre_jax.tools.simulate.server import SimulatedLink, SimulatedServer
 from spectre_jax.tools.simulate.world import World
+from tests.support.state_audit import StateAudit
 
 VOCAB = 1000
 PAPER = Overrides(draft_tokens=4, fan=1, width=0, looks_up=False)
@@ -80,6 +82,7 @@ class AuditedRunner(SimulatedRunner):
         self.drafts = []
         self.memory = {}
         self.page_table = {}
+        self.recurrent = StateAudit(config) if config.is_hybrid else None
 
     def dispatch(self, batch):
         config = self.scheduler_config
@@ -91,7 +94,11 @@ class AuditedRunner(SimulatedRunner):
         for index, column, page in batch.new_pages:
             self.page_table[index][column : column + 1] = [page]
         self._copy(batch.copies.before)
-        for request, start, end, _ in batch.prefills:
+        if self.recurrent:
+            self.recurrent.run([(run, each.sequence.tokens[:end], start) for each, start, end, _, run in batch.prefills])
+            for request in batch.decodes:
+                self.recurrent.decode(request.index, self._tokens[request.index])
+        for request, start, end, *_ in batch.prefills:
             if end > start:
                 self._write(self.page_table[request.index], request.sequence.tokens[:end], start)
         if self.audit and config.catches_up:
@@ -119,7 +126,7 @@ class AuditedRunner(SimulatedRunner):
             if len(tokens := self._tokens[request.index]) < request.max_len:
                 scratch = [None] * config.local_slots(local.steps)
                 self._write(self.page_table[request.index], tokens + scratch, len(tokens), self.draft_memory)
-        for request, start, end, _ in batch.prefills:
+        for request, start, end, *_ in batch.prefills:
             if end > start:
                 self._write(self.page_table[request.index], request.sequence.tokens[:end], start, self.draft_memory)
 
@@ -138,28 +145,48 @@ class AuditedRunner(SimulatedRunner):
             self._write(pages, tokens + new[:-1], len(tokens))
         return new
 
-    def prefill(self, chunks, waits=True):
+    def prefill(self, chunks, runs, waits=True):
         self.calls.append(chunks)
         for sequence, count in chunks.items():
-            self._write(sequence.pages, sequence.tokens[: sequence.computed + count], sequence.computed)
-        super().prefill(chunks, waits=waits)
+            self._write(sequence.pages, sequence.tokens[: sequence.computed], sequence.computed - count)
+        if self.recurrent:
+            spans = [(each.tokens[: each.computed], each.computed - count) for each, count in chunks.items()]
+            self.recurrent.run([(run, *span) for run, span in zip(runs, spans, strict=True)])
+        super().prefill(chunks, runs, waits=waits)
 
     def grow(self, jobs):
         self.calls.append("draft" if all(job.min_prob > 1 for job in jobs) else "grow")
         assert 0 < sum(job.width for job in jobs) <= self.scheduler_config.scored_rows
         assert all(job.sequence.num_uncomputed == 1 and job.steps > 0 for job in jobs)
+        self._unstarted = {job.sequence for job in jobs}
         return super().grow(jobs)
 
     def run_node(self, job, node):
         if self.audit:
             self._write_node(job.sequence, job.sampling, node)
+        if self.recurrent:
+            self._log_node(job, node)
         return super().run_node(job, node)
 
     def move(self, moves, memory=None):
         if self.audit:
             memory = self.memory if memory is None else memory
             size = self.scheduler_config.page_size
-            memory.update({divmod(new, size): memory[divmod(old, size)] for old, new in moves})
+            memory.update({divmod(new, size): memory[divmod(old, size)] for old, new, *_ in moves})
+        if self.recurrent:
+            self.recurrent.move(moves)
+
+    def _log_node(self, job, node):
+        """The log must hold the same path as the KV does."""
+        sequence, size, (token, _, _, _, kv_offset, _, mask) = job.sequence, self.scheduler_config.page_size, node
+        root, slot = sequence.computed, job.run.slot
+        if sequence in self._unstarted:
+            self._unstarted.remove(sequence)
+            self.recurrent.run([(job.run, sequence.tokens[:root], root)])
+        assert root + kv_offset - job.run.settled < self.scheduler_config.log_size
+        self.recurrent.log[self.scheduler_config.log_cell(slot, root + kv_offset)] = token
+        path = [root + offset for offset in range(kv_offset + 1) if (2 * mask + 1) >> offset & 1]
+        assert self.recurrent.logged(slot, path) == [self.memory[sequence.pages[at // size], at % size] for at in path]
 
     def _write_node(self, sequence, sampling, node):
         """The slots in its mask must hold a path that this model could have drafted."""
@@ -239,6 +266,7 @@ class Simulation:
         overrides=PAPER,
         local_acceptance=0.8,
         local_step=0.05,
+        turn_token=None,
         **sizes,
     ):
         options = EngineOptions(**options or {})
@@ -268,7 +296,7 @@ class Simulation:
         compression = Compression(options.draft_prompt_share, options.draft_prompt_cap)
         speculator = Speculator(self.links, policy, config, self.world.clock, compression)
         runner = AuditedRunner(config, self.world, target_step, local_acceptance, audit, host_step, local_step)
-        self.target = SimulatedServer(self.world, runner, speculator, options).engine
+        self.target = Engine(runner, speculator, self.world.clock, options, turn_token)
         self.target.send_outputs = self._receive
         self.sessions = speculator.sessions
         self.stats = speculator.stats

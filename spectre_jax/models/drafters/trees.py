@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
+from kernels_pallas.gated_delta.batch import Runs
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.grown_tree import DEPTH_DISCOUNT, LEAF, MIN_SIDE_PROB
 from spectre_jax.core.tree import MAX_FAN, ROOT
@@ -98,6 +99,7 @@ class DraftBatch:
     max_depths: Array
     min_probs: Array  # A node that isn't a first child is dropped if its path is less likely.
     max_fan: Array | int = MAX_FAN  # []
+    states: Array | None = None  # [4, R]: the slot, source, folded and settled of a hybrid's `Runs`
 
     def choose(self, nodes: Nodes, grown: Array, widths: Any, floors: Any = 0.0) -> tuple[Nodes, Nodes]:
         """Returns the frontier `[R, W]`, and the nodes with KV offsets for it, which start at `grown [R]`.
@@ -123,9 +125,11 @@ class DraftBatch:
     def inputs(self, rows: Rows) -> ForwardBatch:
         nodes, roots = rows.nodes, self.roots[rows.sequence]
         places = {"positions": roots + nodes.depths, "prefix": roots + 1, "ancestors": nodes.masks}
-        return forward_batch(
-            self.config, self.page_table, rows.counts, nodes.tokens, roots + nodes.kv_offsets, **places
-        )
+        kv_positions, runs = roots + nodes.kv_offsets, None
+        if self.states is not None:
+            start = kv_positions.at[run_starts(rows.counts)].get(mode="clip")
+            runs = Runs._make([*self.states, start, jnp.full_like(roots, -1)])
+        return forward_batch(self.config, self.page_table, rows.counts, nodes.tokens, kv_positions, runs=runs, **places)
 
     def rank(self, rows: Rows, logits: Array, token_ids: Array | None = None) -> TopTokens:
         """Returns `[R, W, F]`, given the `logits [T, vocab]` of a frontier's rows."""

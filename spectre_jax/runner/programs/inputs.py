@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kernels_pallas.gated_delta.batch import Runs
 from kernels_pallas.tree_attention.batch import RaggedBatch
 from spectre_jax.compile.options import SMALL_KERNELS
 from spectre_jax.config.scheduler import SchedulerConfig
@@ -51,20 +52,22 @@ def _inputs_layout(tokens: int, config: SchedulerConfig) -> Layout:
     per_token = dict.fromkeys(("tokens", "positions", "slot_mapping", "prefix"), (tokens,))
     per_sequence = {"counts": (sequences,), "page_table": (sequences, config.pages_per_sequence)}
     ancestors = (tokens, config.tree_slots // 32)
-    return Layout({**per_token, "ancestors": ancestors, **per_sequence, "sampled": (config.scored_rows,)})
+    runs = dict.fromkeys(Runs._fields, (sequences,)) | {"saves": (tokens,)} if config.is_hybrid else {}
+    return Layout({**per_token, "ancestors": ancestors, **per_sequence, "sampled": (config.scored_rows,), **runs})
 
 
 def pack_inputs(batch: ForwardBatch, sampled: Any, config: SchedulerConfig) -> Any:
     """Returns a value for `INPUTS`. `sampled` lists the tokens that get logit rows, by their place in the batch."""
     counts, page_table, prefix, ancestors, _ = batch.ragged
-    parts = (*batch[:3], prefix, ancestors.reshape(len(prefix), -1), counts, page_table, sampled)
+    parts = (*batch[:3], prefix, ancestors.reshape(len(prefix), -1), counts, page_table, sampled, *(batch.runs or ()))
     return _inputs_layout(len(prefix), config).join(parts)
 
 
 def unpack_inputs(inputs: Array, tokens: int, config: SchedulerConfig) -> tuple[ForwardBatch, Array]:
     parts = _inputs_layout(tokens, config).split(inputs)
     ragged = RaggedBatch(parts["counts"], parts["page_table"], parts["prefix"], parts["ancestors"])
-    return ForwardBatch(parts["tokens"], parts["positions"], parts["slot_mapping"], ragged), parts["sampled"]
+    runs = Runs._make(parts[name] for name in Runs._fields) if config.is_hybrid else None
+    return ForwardBatch(parts["tokens"], parts["positions"], parts["slot_mapping"], ragged, runs), parts["sampled"]
 
 
 INPUTS = Register(lambda context, bucket: context.array((_inputs_layout(bucket, context.config).size,)))
@@ -75,18 +78,33 @@ ROWS = Register(lambda context, _: context.array((len(LogitRows._fields), contex
 def chunks_layout(tokens: int, config: SchedulerConfig) -> Layout:
     """Spans of running requests. What a span's flag means is up to the program."""
     per_sequence = dict.fromkeys(("indices", "starts", "counts", "flags"), (min(tokens, config.max_running),))
-    return Layout({**per_sequence, "tokens": (tokens,)})
+    # A snapshot's number is never 0, which stands for none.
+    snapshots = {"sources": per_sequence["indices"], "saves": (tokens,)} if config.is_hybrid else {}
+    return Layout({**per_sequence, "tokens": (tokens,), **snapshots})
 
 
 def fill_chunks(parts: dict[str, np.ndarray], chunks: Sequence[PrefillChunk], first_row: int = 0) -> None:
     """Writes the chunks' spans from `first_row` on, and their tokens end to end."""
     tokens: list[int] = []
-    for row, (request, start, end, _) in enumerate(chunks, first_row):
+    for row, (request, start, end, _, run) in enumerate(chunks, first_row):
         parts["indices"][row] = request.index
         parts["starts"][row] = start
         parts["counts"][row] = end - start
+        if run:
+            parts["sources"][row] = 0 if run.source == run.slot else run.source
+            for point, snapshot in run.saves:
+                parts["saves"][len(tokens) + point - 1 - start] = snapshot
         tokens += request.sequence.tokens[start:end]
     parts["tokens"][: len(tokens)] = tokens
+
+
+def chunk_runs(parts: dict[str, Array], folded: Array, settled: Array, start: Array, places: Array) -> Runs | None:
+    """Returns a hybrid's runs. `places [T]` has each node's place among the chunks' tokens, or is out of range."""
+    if "saves" not in parts:
+        return None
+    slots, saves = parts["indices"], parts["saves"].at[places].get(mode="fill", fill_value=0)
+    sources = jnp.where(parts["sources"] > 0, parts["sources"], slots)
+    return Runs(slots, sources, folded, settled, start, jnp.where(saves > 0, saves, -1))
 
 
 def pack_step(batch: Batch, tokens: int, config: SchedulerConfig) -> np.ndarray:
@@ -134,7 +152,10 @@ def prepare(context: Context, bucket: int, state: RequestState, drafts: Drafts, 
     draft = draft_nodes(sequence, rank)
     last_token = state.recent[indices, start % MAX_DEPTH]
     chunk_starts = run_starts(jnp.where(decodes, 0, known))
-    prompt_token = parts["tokens"].at[chunk_starts[sequence] + offset].get(mode="clip")
+    places = jnp.where(live & ~decodes[sequence], chunk_starts[sequence] + offset, bucket)
+    prompt_token = parts["tokens"].at[places].get(mode="clip")
+    # A recurrent state leaves out the root, which runs again if its row is unsettled.
+    folded, settled = jnp.where(decodes, state.folded[indices], start), jnp.maximum(end - parts["flags"], start)
     known_token = jnp.where(decodes[sequence], last_token[sequence], prompt_token)
     prefix = jnp.minimum(start[sequence] + offset + 1, end[sequence])
     batch = forward_batch(
@@ -146,6 +167,7 @@ def prepare(context: Context, bucket: int, state: RequestState, drafts: Drafts, 
         positions=prefix - 1 + draft.depths,
         prefix=prefix,
         ancestors=draft.masks,
+        runs=chunk_runs(parts, folded, settled, start, places),
     )
 
     row = jnp.arange(config.verified_rows)

@@ -28,6 +28,7 @@ from spectre_jax.runner.programs.inputs import (
     PADDING,
     ROWS,
     LogitRows,
+    chunk_runs,
     chunks_layout,
     fill_chunks,
     unpack_inputs,
@@ -154,15 +155,17 @@ def local_catch_up(
     counts = jnp.where(parts["flags"], jnp.maximum(requests.length[indices] - starts, 0), given)
     sequence, offset, _ = unpack_counts(counts, size)
     positions = starts[sequence] + offset
-    from_host = parts["tokens"].at[run_starts(given)[sequence] + offset].get(mode="clip")
-    tokens = jnp.where(offset < given[sequence], from_host, requests.recent[indices[sequence], positions % MAX_DEPTH])
-    batch = forward_batch(config, requests.page_table[indices], counts, tokens, positions)
+    places = jnp.where(offset < given[sequence], run_starts(given)[sequence] + offset, size)
+    from_host = parts["tokens"].at[places].get(mode="clip")
+    tokens = jnp.where(places < size, from_host, requests.recent[indices[sequence], positions % MAX_DEPTH])
+    runs = chunk_runs(parts, starts, starts + counts, starts, places)
+    batch = forward_batch(config, requests.page_table[indices], counts, tokens, positions, runs=runs)
     indices = jnp.where(counts > 0, indices, config.max_running)
     return _extended(target, drafter, state, Committed(batch), indices, jnp.cumsum(counts) - 1)
 
 
 @program(
-    buckets=lambda config: [config.most_moves] if config.local else [],
+    buckets=lambda config: [config.most_moves] if config.local and not config.is_hybrid else [],
     reads=(DRAFTER_STATE, MOVES),
     writes=(DRAFTER_STATE,),
     donates=(DRAFTER_STATE,),
@@ -219,6 +222,7 @@ def _draft_batch(context: Context, count: int, requests: RequestState, plan: Arr
         max_depths=jnp.where(live, jnp.minimum(max_depth, room), 0),
         min_probs=jnp.full(count, MIN_PROB_TO_KEEP),
         max_fan=max_fan,
+        states=jnp.stack([indices, indices, lengths, lengths]) if config.is_hybrid else None,
     )
     return batch, indices
 

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kernels_pallas.gated_delta.batch import Runs
 from kernels_pallas.tree_attention.batch import few_sequences
 from spectre_jax.compile.options import TRIVIAL_KERNELS
 from spectre_jax.config.scheduler import SchedulerConfig
@@ -58,7 +59,7 @@ HIDDEN = Register(lambda context, _: context.hidden(context.config.scored_rows))
 _EVERY_HIDDEN = Register(_kept_spec)  # for prompt logprobs: every token's, from the last one back
 FEATURES = Register(_features_spec)  # what a local drafter reads
 LOGITS = Register(_logits_spec)
-MOVES = Register(lambda context, bucket: context.array((2 * bucket,)))  # KV slots: all sources, then all destinations
+MOVES = Register(lambda context, bucket: context.array((len(context.config.no_move) * bucket,)))  # a row for each part
 _STREAM = Register(lambda context, bucket: (context.hidden(bucket),) * 2)
 _METADATA = Register(_metadata_spec)
 _OUTPUTS = (HIDDEN, _EVERY_HIDDEN, FEATURES)
@@ -71,6 +72,8 @@ def _forward(
     if wide:
         counts, page_table = (part[: few_sequences(bucket)] for part in batch.ragged[:2])
         batch = batch._replace(ragged=batch.ragged._replace(node_counts=counts, page_table=page_table))
+        if runs := batch.runs:
+            batch = batch._replace(runs=Runs._make([*(part[: len(counts)] for part in runs[:-1]), runs.saves]))
     hidden, features, states = model(batch, states, feature_layers=context.feature_layers)
     return *_outputs(context, bucket, hidden, features, inputs), states
 
@@ -83,13 +86,20 @@ def _layers(
     context: Context, _bucket: int, blocks: list[Block], states: list[Any], stream: Stream, metadata: AttentionMetadata
 ) -> tuple[Any, ...]:
     stream, entering, states = run_blocks(blocks, stream, states, metadata)
-    return stream, entering if context.feature_layers else [], states
+    return stream, entering if _tapped_layers(context) else [], states
 
 
 def _final_norm(
     context: Context, bucket: int, model: Decoder, stream: Stream, features: list[Array], inputs: Array
 ) -> tuple[Any, ...]:
-    return _outputs(context, bucket, model.final_norm(stream), features, inputs)
+    hidden = model.final_norm(stream)
+    by_layer = dict(zip(_tapped_layers(context), features, strict=True))
+    return _outputs(context, bucket, hidden, [by_layer.get(layer, hidden) for layer in context.feature_layers], inputs)
+
+
+def _tapped_layers(context: Context) -> list[int]:
+    """Lists the layers whose inputs a drafter reads. The one after the last stands for the final hidden states."""
+    return [layer for layer in context.feature_layers if layer < context.model.config.num_layers]
 
 
 def _outputs(context: Context, bucket: int, hidden: Array, features: list[Array], inputs: Array) -> tuple[Any, ...]:
@@ -175,7 +185,7 @@ def pass_programs(context: Context, states: list[Register | None]) -> Iterator[P
         clears=(_EVERY_HIDDEN,),
         cpu_options=TRIVIAL_KERNELS,
     )
-    taps = {layer: Register(lambda context, bucket: context.hidden(bucket)) for layer in context.feature_layers}
+    taps = {layer: Register(lambda context, bucket: context.hidden(bucket)) for layer in _tapped_layers(context)}
     first_of_kind: dict[Any, str] = {}
     for run in _runs(context) if in_runs else ():
         name, blocks = f"layers_{run.start}", [model.blocks[layer] for layer in run]
@@ -191,7 +201,7 @@ def pass_programs(context: Context, states: list[Register | None]) -> Iterator[P
             executable=None if first == name else first,
             repeats=first != name and not any(tapped),
         )
-    features: Operand = [taps[layer] for layer in context.feature_layers]
+    features: Operand = [taps[layer] for layer in _tapped_layers(context)]
     yield part(
         "final_norm",
         _final_norm,
@@ -227,7 +237,7 @@ def logits(_context: Context, rows: int, model: Decoder, hidden: Array) -> Array
 
 
 def pack_moves(moves: Sequence[Move], size: int, config: SchedulerConfig) -> np.ndarray:
-    padded = np.full((2, size), config.no_kv_slot, np.int32)
+    padded = np.tile(np.array(config.no_move, np.int32)[:, None], size)
     padded[:, : len(moves)] = list(zip(*moves, strict=True)) or 0
     return padded.ravel()
 
@@ -241,8 +251,8 @@ set_moves = Program(
 )
 
 
-def _commit(mixers: list[TokenMixer], _context: Context, _size: int, states: list[Any], moves: Array) -> list[Any]:
-    return commit_layers(mixers, states, moves.reshape(2, -1))
+def _commit(mixers: list[TokenMixer], _context: Context, size: int, states: list[Any], moves: Array) -> list[Any]:
+    return commit_layers(mixers, states, moves.reshape(-1, size))
 
 
 def commit_programs(context: Context, states: list[Register | None]) -> Iterator[Program]:

@@ -15,11 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kernels_pallas.gated_delta.batch import Runs
 from spectre_jax.compile.options import SMALL_KERNELS
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.draft_messages import MAX_WIDTH
 from spectre_jax.core.grown_tree import LEAF, GrownTree, GrowthJob
-from spectre_jax.core.request import PagedSequence
+from spectre_jax.core.request import PagedSequence, Run
 from spectre_jax.core.tree import MAX_GROWN, MAX_SENT, ROOT, TokenTree
 from spectre_jax.layers.batch import forward_batch
 from spectre_jax.models.drafters.trees import DraftBatch, Nodes, Rows, attach, grown
@@ -33,16 +34,25 @@ _WORDS = MAX_GROWN // 32
 _NODE = np.dtype([("token", "i4"), ("prob", "f4"), *[(f"field_{n}", "i4") for n in range(4)], ("mask", "V16")])
 
 
-def pack_prefill(chunks: dict[PagedSequence, int], size: int, config: SchedulerConfig) -> np.ndarray:
-    """Returns a value for `INPUTS`, with so many of each sequence's uncomputed tokens. None gets a logit row."""
+def pack_prefill(
+    chunks: dict[PagedSequence, int], runs: Sequence[Run | None], size: int, config: SchedulerConfig
+) -> np.ndarray:
+    """Returns a value for `INPUTS`, with so many of each sequence's last computed tokens. None gets a logit row."""
     page_table = np.zeros((min(size, config.max_running), config.pages_per_sequence), np.int32)
-    counts, (tokens, positions), start = np.zeros(len(page_table), np.int32), np.zeros((2, size), np.int32), 0
-    for row, (sequence, count) in enumerate(chunks.items()):
+    counts, (tokens, positions), place = np.zeros(len(page_table), np.int32), np.zeros((2, size), np.int32), 0
+    states, saves = np.zeros((len(Runs._fields) - 1, len(counts)), np.int32), np.full(size, -1, np.int32)
+    for row, ((sequence, count), run) in enumerate(zip(chunks.items(), runs, strict=True)):
+        start = sequence.computed - count
         page_table[row, : len(sequence.pages)], counts[row] = sequence.pages, count
-        tokens[start : start + count] = sequence.tokens[sequence.computed : sequence.computed + count]
-        positions[start : start + count] = range(sequence.computed, sequence.computed + count)
-        start += count
-    return pack_inputs(forward_batch(config, page_table, counts, tokens, positions), np.arange(0), config)
+        tokens[place : place + count] = sequence.tokens[start : sequence.computed]
+        positions[place : place + count] = range(start, sequence.computed)
+        if run:
+            states[:, row] = *run[:-1], start
+            for point, snapshot in run.saves:
+                saves[place + point - 1 - start] = snapshot
+        place += count
+    packed = Runs._make([*states, saves]) if config.is_hybrid else None
+    return pack_inputs(forward_batch(config, page_table, counts, tokens, positions, runs=packed), np.arange(0), config)
 
 
 set_inputs = Program(
@@ -50,7 +60,7 @@ set_inputs = Program(
     None,
     lambda config: config.buckets if config.drafts else (),
     writes=(INPUTS,),
-    idle=lambda config, size: pack_prefill({}, size, config),
+    idle=lambda config, size: pack_prefill({}, (), size, config),
 )
 
 
@@ -60,6 +70,7 @@ def _layout(size: int, config: SchedulerConfig) -> Layout:
     sequences, node = min(size, config.max_running), Nodes.width(_WORDS)
     trees = {"nodes": (sequences, MAX_SENT, node), "frontier": (sequences, min(size, MAX_WIDTH), node)}
     jobs = {"limits": (7, sequences), "floats": (3, sequences), "settings": (sequences, SETTINGS_WIDTH)}
+    jobs |= {"states": (4, sequences)} if config.is_hybrid else {}
     return Layout({**trees, "steps": (sequences,), **jobs, "page_table": (sequences, config.pages_per_sequence)})
 
 
@@ -77,6 +88,8 @@ def pack_jobs(jobs: Sequence[GrowthJob], size: int, config: SchedulerConfig) -> 
         parts["limits"][:, row] = *lengths, job.steps, job.least_steps, job.max_depth, job.width, job.room
         parts["floats"].view(np.float32)[:, row] = job.logit_scale, job.min_prob, min(job.floor, 2)
         parts["settings"][row] = pack_settings(sampling.params, sampling.seed)
+        if job.run:
+            parts["states"][:, row] = job.run[:-1]
         parts["page_table"][row, : len(sequence.pages)] = sequence.pages
     return buffer
 
@@ -107,7 +120,11 @@ class _Growth:
         parts, (roots, lengths, _, _, max_depths, _, _) = self.parts, self.parts["limits"]
         logit_scales, min_probs, _ = as_float(parts["floats"])
         given = (parts["page_table"], roots, lengths, parts["settings"], logit_scales, max_depths, min_probs)
-        return DraftBatch(self.context.config, self.context.runtime.mesh, parts["frontier"].shape[1], *given)
+        if (states := parts.get("states")) is not None:  # The first step leaves the state in its slot, and settled.
+            slots, _, _, settled = states
+            states = jnp.where(parts["steps"] > 0, jnp.stack([slots, slots, settled, settled]), states)
+        context = self.context
+        return DraftBatch(context.config, context.runtime.mesh, parts["frontier"].shape[1], *given, states=states)
 
     def next_step(self, nodes: Nodes) -> tuple[Array, Any]:
         """Chooses a frontier, and returns the values for `_GROWTH` and `INPUTS`."""

@@ -25,6 +25,7 @@ class RequestState(NamedTuple):
 
     length: Array  # [M], of prompt and output; 0 until the first token is sampled
     max_length: Array  # [M]
+    folded: Array  # [M], the leading tokens that a recurrent state covers: all before the last step's root
     penalized: Array  # [M], whether the request's row of `PenaltyState` applies
     scales_logprobs: Array  # [M], whether they are reported at the sampling temperature
     settings: Array  # [M, SETTINGS_WIDTH], for the sampler
@@ -42,7 +43,7 @@ class RequestState(NamedTuple):
 
 def _state_spec(context: Context, _: int) -> RequestState:
     config = context.config
-    rows = (*[()] * 4, (SETTINGS_WIDTH,), (MAX_DEPTH,), (config.pages_per_sequence,))
+    rows = (*[()] * 5, (SETTINGS_WIDTH,), (MAX_DEPTH,), (config.pages_per_sequence,))
     return RequestState._make(context.array((config.max_running, *row)) for row in rows)
 
 

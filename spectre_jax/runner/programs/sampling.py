@@ -123,7 +123,13 @@ def _sample(
         accepted &= accepted_rows(sampled, rows.token, rows.parent)
     chosen = jnp.where(accepted, sampled, -1)
     misplaced = accepted & (rows.kv_slot != rows.accepted_kv_slot)
-    moves = jnp.where(misplaced, jnp.stack([rows.kv_slot, rows.accepted_kv_slot]), config.no_kv_slot)
+    places = [rows.kv_slot, rows.accepted_kv_slot]
+    if config.is_hybrid:
+        root = rows.position - 1 - lax.population_count(rows.mask)
+        places += [config.log_cell(rows.request_index, each) for each in (root + 1 + rows.rank, rows.position - 1)]
+        indices = jnp.where(accepted, rows.request_index, config.max_running)
+        requests = requests._replace(folded=requests.folded.at[indices].set(root, mode="drop"))
+    moves = jnp.where(misplaced, jnp.stack(places), np.array(config.no_move)[:, None])
 
     # The next step may be queued before the host hears of either. Any token will do for a request that has failed.
     committed = jnp.where(chosen == NOT_FINITE, 0, jnp.where(chosen == UNSETTLED, -1, chosen))

@@ -94,6 +94,7 @@ class _Format(OpenBody):
 
 class _OutputConfig(OpenBody):
     format: _Format | None = None
+    effort: str = "high"
 
 
 class _MessagesBody(OpenBody):
@@ -125,7 +126,7 @@ def read_messages_body(data: bytes, limits: HttpOptions) -> ChatBody:
         tool_choice=_CHOICES.get(choice.type) or function_tool(choice.name),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         response_format=output and schema_format(output.definition),
-        reasoning_effort="none" if body.thinking.type == "disabled" else None,
+        reasoning_effort="none" if body.thinking.type == "disabled" else body.output_config.effort,
         continue_final_message=True,  # This API always continues a final message of the assistant's.
     )
 

@@ -8,7 +8,7 @@ import pydantic
 
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.frontend.chat import Conversation
+from spectre_jax.frontend.chat import Conversation, Effort
 from spectre_jax.frontend.jobs import PreparedPrompt, prepare_chat
 from spectre_jax.frontend.tool_calls import check_function, forced_schema, schemas_by_name
 from spectre_jax.server.api.bodies import (
@@ -150,7 +150,7 @@ class ChatBody(OpenAIBody):
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = pydantic.Field({})
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
@@ -185,13 +185,13 @@ class ChatBody(OpenAIBody):
         if not self.add_generation_prompt and not self.continue_final_message:
             raise InputError("add_generation_prompt can be false only with continue_final_message")
         tools = self._callable_tools()
-        thinking = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
         return Conversation(
             messages=[message.model_dump(exclude_none=True) for message in self.messages],
             tools=[{"type": tool.type, "function": tool.function} for tool in tools],
             forced=bool(tools) and self.tool_choice != "auto",
             several=self.parallel_tool_calls and not isinstance(self.tool_choice, Tool),
-            variables=thinking | self.chat_template_kwargs,
+            variables=self.chat_template_kwargs,
+            effort=self.reasoning_effort,
             continue_final_message=self.continue_final_message,
             template=service.chat_template,
         )

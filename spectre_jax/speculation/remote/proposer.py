@@ -228,7 +228,7 @@ class RemoteProposer:
             if request.max_len - length >= len(assumed) + 3 and not request.finished:
                 may_have_draft = round_.overlapped or bool(round_.local) or self._had_draft.get(request, False)
                 specs.append((request, length, assumed, steps + draft_depth * may_have_draft))
-        for request, _, end, is_last in batch.prefills:
+        for request, _, end, is_last, _ in batch.prefills:
             if request.remaining >= 3:
                 specs.append((request, end, [], steps if is_last else 0))
         self._drafters.request_drafts(specs, growth, probe=not costs)

@@ -10,7 +10,7 @@ from spectre_jax.core.draft_messages import MAX_DRAFT_STEPS, DraftReply, DraftRe
 from spectre_jax.core.grown_tree import GrownTree, GrowthJob
 from spectre_jax.core.tree import MAX_DRAFT, TokenTree
 from spectre_jax.runner.model_runner import ModelRunner
-from spectre_jax.scheduler.page_pool import PagePool
+from spectre_jax.scheduler.cache_manager import CacheManager
 from spectre_jax.speculation.policy.estimates import Timings, UsefulSteps
 from spectre_jax.speculation.worker.request_state import DraftState, DraftStates
 
@@ -58,7 +58,7 @@ class Drafter:
     def __init__(
         self,
         runner: ModelRunner,
-        pool: PagePool,
+        cache: CacheManager,
         clock: Callable[[], float],
         own_load: Callable[[], int],
         load_limit: int,
@@ -66,8 +66,9 @@ class Drafter:
         isolates: bool = False,
     ) -> None:
         """`own_load` counts the requests of the engine's own users. Past `load_limit`, it refuses to draft."""
-        self.requests = DraftStates(pool, runner.scheduler_config, isolates=isolates)
+        self.requests = DraftStates(cache, runner.scheduler_config, isolates=isolates)
         self._runner = runner
+        self._pool = cache.pool
         self._config = runner.scheduler_config
         self._clock = clock
         self._own_load = own_load
@@ -177,9 +178,8 @@ class Drafter:
         # The few tokens that a target has committed past a tree are read without a wait, ahead of the drafting.
         waits = any(count > MAX_DRAFT or not request.steps for request, count in counts.items())
         start = self._clock()
-        self._runner.prefill({request.sequence: count for request, count in counts.items()}, waits=waits)
-        for request, count in counts.items():
-            self.requests.record_read(request, count)
+        runs = self.requests.record_reads(counts)
+        self._runner.prefill({request.sequence: count for request, count in counts.items()}, runs, waits=waits)
         for task in {self._tasks[request.target] for request in counts}:
             task.reading_seconds += self._clock() - start
             task.unseen_passes = 0 if waits else task.unseen_passes + 1
@@ -189,6 +189,7 @@ class Drafter:
         """Queues the steps of the jobs that are ready, and takes in their drafts."""
         start, jobs = self._clock(), self._plan([each for each in batch if each.sequence.num_uncomputed == 1])
         grown = dict(zip(jobs, self._runner.grow(list(jobs.values())), strict=True))
+        self._pool.record_runs({job.sequence: job.run for request, job in jobs.items() if grown[request][1]})
         passes = max([job.steps for job in jobs.values()])
         unseen = self._tasks[batch[0].target].unseen_passes
         step_seconds = (self._clock() - start) / (passes + unseen)
@@ -234,9 +235,8 @@ class Drafter:
 
         jobs, protected = {}, set(ready)
         for request in ready:
-            job = GrowthJob(
-                request.sequence, request.sampling, request.tree or GrownTree(), request.steps, request.depth
-            )
+            tree, run = request.tree or GrownTree(), self.requests.plan_run(request, request.sequence.computed)
+            job = GrowthJob(request.sequence, request.sampling, tree, request.steps, request.depth, run=run)
             if growth := growths[request.target]:
                 width, steps = widths[request.target], min(request.steps, passes)
                 jobs[request] = job._replace(

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Iterator
 
@@ -10,13 +11,14 @@ from spectre_jax.core.batch import Move
 from spectre_jax.core.draft_messages import IDLE_SECONDS, MAX_DRAFT_STEPS, DraftJob
 from spectre_jax.core.grown_tree import GrownTree
 from spectre_jax.core.params import tenant_of
-from spectre_jax.core.request import PagedSequence, SamplingMetadata, common_prefix
+from spectre_jax.core.request import PagedSequence, Run, SamplingMetadata, common_prefix
 from spectre_jax.core.tree import MAX_DRAFT, MAX_GROWN
-from spectre_jax.scheduler.page_pool import PagePool
+from spectre_jax.scheduler.cache_manager import CacheManager
 from spectre_jax.speculation.policy.estimates import calibrated
 
 _MAX_REQUESTS_PER_TARGET = 2048  # Past this, the least recently used is forgotten.
 _CALIBRATION_RATE = 0.05
+_SLOT_SECONDS = 1.0  # A request that has been drafted for within these keeps its recurrent state from its equals.
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,6 +35,7 @@ class DraftState:
     depth: int = 0  # that the job asks for
     tree: GrownTree | None = None  # holds the draft tokens in place of `sequence`, if a tree is asked for
     used_at: float = 0.0
+    slot: int | None = None  # of its recurrent state, if the model has one
 
     @property
     def settled(self) -> int:
@@ -52,10 +55,11 @@ class DraftState:
 class DraftStates:
     """Holds every target's requests. Ids and cached prefixes are private to a target, and prefixes to a salt too."""
 
-    def __init__(self, pool: PagePool, config: SchedulerConfig, *, isolates: bool) -> None:
+    def __init__(self, cache: CacheManager, config: SchedulerConfig, *, isolates: bool) -> None:
         """If it `isolates` requests, none reuses another's pages."""
         self._isolates = isolates
-        self._pool = pool
+        self._cache = cache
+        self._pool = cache.pool
         self._config = config
         self._held: dict[int, collections.OrderedDict[int, DraftState]] = {}  # by target; least recently used first
         self._logit_scale: dict[int, float] = {}
@@ -78,7 +82,7 @@ class DraftStates:
         if job.sampling and job.tokens:
             self.release(target, job.request_id)
             within_target = b" request %d;" % job.request_id if self._isolates else tenant_of(job.sampling.params)
-            sequence = PagedSequence([], tenant=b"target %d" % target + within_target)
+            sequence = PagedSequence([], tenant=b"target %d" % target + within_target, unsettled=MAX_DRAFT)
             held[job.request_id] = DraftState(target, job.request_id, sequence, job.sampling)
         request = held.get(job.request_id)
         if not (
@@ -115,8 +119,11 @@ class DraftStates:
     def reserve(self, request: DraftState, protected: Collection[DraftState]) -> bool:
         """Finds pages for a request's context and steps, if need be by evicting requests that are not `protected`."""
         sequence = request.sequence
+        is_hybrid = self._config.is_hybrid
+        if is_hybrid and request.slot is None and not self._find_slot(request, protected):
+            return False
         if not sequence.pages:
-            self._pool.reuse_prefix(sequence)
+            self._pool.reuse_prefix(sequence, request.settled if is_hybrid else None)
         if shortfall := self._pool.shortfall(sequence, request.kv_slots):
             self.evict(shortfall, protected, request.target)
         return self._pool.reserve(sequence, request.kv_slots)
@@ -138,9 +145,23 @@ class DraftStates:
             self._pool.reserve(sequence, request.kv_slots)  # It needs no more pages than it has just returned.
         return self._pool.next_digest(sequence) if can_reuse() else None
 
-    def record_read(self, request: DraftState, tokens: int) -> None:
-        request.sequence.computed += tokens
-        self._pool.publish(request.sequence, request.settled)
+    def record_reads(self, counts: dict[DraftState, int]) -> list[Run | None]:
+        """Counts so many of each request's next tokens as computed, by a pass that must be the next to be queued."""
+        runs = {}
+        for request, count in counts.items():
+            start = request.sequence.computed
+            request.sequence.computed += count
+            self._pool.publish(request.sequence, request.settled)
+            runs[request.sequence] = self.plan_run(request, start)
+        self._pool.record_runs(runs)
+        return list(runs.values())
+
+    def plan_run(self, request: DraftState, start: int) -> Run | None:
+        """A recurrent state takes in only what the target has committed. A tree hangs below such tokens alone."""
+        if request.slot is None:
+            return None
+        settled = min(request.sequence.computed, request.context_len if request.tree else request.settled)
+        return self._pool.plan_run(request.sequence, request.slot, start, settled)
 
     def reserve_tree(self, request: DraftState, steps: int, width: int, protected: Collection[DraftState]) -> int:
         """Finds pages for a tree's steps, and returns the KV offsets that it has. Branches aren't worth an eviction."""
@@ -180,12 +201,12 @@ class DraftStates:
 
     def release(self, target: int, request_id: int) -> None:
         if target in self._held and (request := self._held[target].pop(request_id, None)):
-            self._pool.release(request.sequence)
+            self._drop_pages(request)
 
     def forget(self, target: int) -> None:
         self._logit_scale.pop(target, None)
         for request in self._held.pop(target, collections.OrderedDict()).values():
-            self._pool.release(request.sequence)
+            self._drop_pages(request)
 
     def _eviction_order(self, candidates: dict[int, list[DraftState]], for_target: int | None) -> Iterator[DraftState]:
         """Yields victims: each time, the least recently used request of the target that has the most pages.
@@ -206,23 +227,46 @@ class DraftStates:
     def _drop_pages(self, request: DraftState) -> None:
         self._pool.release(request.sequence)
         request.tree = request.tree and GrownTree()
+        if request.slot is not None:
+            self._cache.take_back(request.slot)
+            request.slot = None
+
+    def _find_slot(self, request: DraftState, protected: Collection[DraftState]) -> bool:
+        """Takes a free slot, or an idle request's, or one from a target that has more.
+
+        Otherwise the request goes without drafts. Taking turns would have the drafter read each context in every round.
+        """
+        give_back = functools.partial(self._drop_pages, request)
+        request.slot = self._cache.lend(give_back)
+        if request.slot is not None:
+            return True
+        holders = {key: [each for each in held.values() if each.slot is not None] for key, held in self._held.items()}
+        for own in sorted(holders.values(), key=len, reverse=True):
+            victim = next((each for each in own if each not in protected), None)
+            has_more = len(own) > len(holders[request.target]) + 1
+            if victim and (has_more or victim.used_at + _SLOT_SECONDS < request.used_at):
+                self._drop_pages(victim)
+                request.slot = self._cache.lend(give_back)
+                return True
+        return False
 
     def _advance(self, request: DraftState, tree: GrownTree, tokens: list[int]) -> list[Move]:
         """Keeps the KV of the path that `tokens` took through the tree, and of all below it."""
         advance, target = tree.advance(tokens), request.target
         scale, error = self.logit_scale(target), advance.calibration_error
         self._logit_scale[target] = calibrated(scale, error, len(self._held[target]), _CALIBRATION_RATE)
-        moves = _compaction_moves(request.sequence, advance.kv_offsets, self._config.page_size)
+        moves = _compaction_moves(request, advance.kv_offsets, self._config)
         request.sequence.computed += advance.computed
         request.tree = advance.tree
         return moves
 
 
-def _compaction_moves(sequence: PagedSequence, kept: list[int], page_size: int) -> list[Move]:
+def _compaction_moves(request: DraftState, kept: list[int], config: SchedulerConfig) -> list[Move]:
     """Returns the moves that put a tree's `kept` KV slots side by side. They count from the root's slot."""
+    sequence, page_size = request.sequence, config.page_size
 
-    def kv_slot(kv_offset: int) -> int:
-        column, offset = divmod(sequence.computed + kv_offset, page_size)
-        return sequence.pages[column] * page_size + offset
+    def move(*positions: int) -> Move:
+        kv_slots = [sequence.pages[each // page_size] * page_size + each % page_size for each in positions]
+        return (*kv_slots, *(config.log_cell(request.slot, each) for each in positions if config.is_hybrid))
 
-    return [(kv_slot(old), kv_slot(new)) for new, old in enumerate(kept) if old != new]
+    return [move(sequence.computed + old, sequence.computed + new) for new, old in enumerate(kept) if old != new]

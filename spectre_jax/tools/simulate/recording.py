@@ -10,7 +10,7 @@ from spectre_jax.core.batch import TopTokens
 from spectre_jax.core.errors import InputError
 from spectre_jax.core.grown_tree import GrownTree, GrowthJob
 from spectre_jax.core.params import SamplingParams
-from spectre_jax.core.request import PagedSequence, SamplingMetadata
+from spectre_jax.core.request import PagedSequence, Run, SamplingMetadata
 from spectre_jax.engine.build import build_engine
 from spectre_jax.engine.draft_placement import open_whole_drafter
 from spectre_jax.engine.engine import Engine
@@ -66,19 +66,27 @@ def _record_top_tokens(idle: Engine, prompt: list[int], output: list[int], sampl
     """Runs an answer through the drafter for its top tokens at each position.
 
     Each position is the root of a tree, and all share their pages. A layer stores all of its KV before it attends, so
-    one pass can take several.
+    one pass can take several. A recurrent state takes them in one at a time.
     """
     runner, config = idle.runner, idle.runner.scheduler_config
     tokens = [min(token, config.vocab_size - 1) for token in prompt + output]
     sequence, top_tokens = PagedSequence(tokens), list[TopTokens]()
     idle.pool.reserve(sequence, len(tokens))
+
+    def next_run(start: int, settled: int) -> Run | None:
+        run = idle.pool.plan_run(sequence, 0, start, settled)
+        idle.pool.record_runs({sequence: run})
+        return run
+
     while unread := min(config.prefill_chunk, len(prompt) - 1 - sequence.computed):
-        runner.prefill({sequence: unread})
         sequence.computed += unread
-    for first in range(len(prompt), len(tokens), _POSITIONS):
-        ends = range(first, min(first + _POSITIONS, len(tokens)))
+        runner.prefill({sequence: unread}, [next_run(sequence.computed - unread, sequence.computed)])
+    positions = 1 if config.is_hybrid else _POSITIONS
+    for first in range(len(prompt), len(tokens), positions):
+        ends = range(first, min(first + positions, len(tokens)))
         prefixes = [PagedSequence(tokens[:end], end - 1, sequence.pages) for end in ends]
-        jobs = [GrowthJob(prefix, sampling, GrownTree(), steps=1, max_depth=1, min_prob=0) for prefix in prefixes]
+        run = next_run(first - 1, first - 1)
+        jobs = [GrowthJob(each, sampling, GrownTree(), steps=1, max_depth=1, min_prob=0, run=run) for each in prefixes]
         top_tokens += [list(zip(tree.draft.tokens, tree.draft.probs, strict=True)) for tree, _ in runner.grow(jobs)]
     idle.pool.roll_back(sequence, 0)
     rounded = [[(token, round(prob, 6)) for token, prob in each] for each in top_tokens]

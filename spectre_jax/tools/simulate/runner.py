@@ -105,8 +105,8 @@ class SimulatedRunner:
     def collect(self, step: SimulatedStep) -> RunnerOutput:
         return step.output
 
-    def prefill(self, chunks: dict[PagedSequence, int], *, waits: bool = True) -> None:
-        contexts = [sequence.computed for sequence in chunks]
+    def prefill(self, chunks: dict[PagedSequence, int], runs: object, *, waits: bool = True) -> None:
+        contexts = [sequence.computed - count for sequence, count in chunks.items()]
         self._queue("prefill" if max(chunks.values()) > 1 else "decode", contexts, sum(chunks.values()), 0)
         if waits:
             self._world.sleep_until(self._free_at)

@@ -41,7 +41,7 @@ def on_device(*candidates, budget=99, **bounds):
         length[request.index], max_length[request.index] = len(request.sequence.tokens), request.max_len
         for position, token in enumerate(request.sequence.tokens):
             recent[request.index, position % MAX_DEPTH] = token
-    state = RequestState(length, max_length, length, length, length, recent, length)
+    state = RequestState(length, max_length, length, length, length, length, recent, length)
     counts, sources, nodes = map(
         np.asarray, SELECT(state, None, pack_proposal(Proposal(candidates, budget, **bounds), 8, CONFIG))
     )

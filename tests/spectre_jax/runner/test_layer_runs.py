@@ -59,8 +59,8 @@ def test_warm_up_runs_the_program_of_each_kind_of_run(runner):
 def test_chains_through_runs_of_layers_give_the_tokens_of_transformers(runner, folder):
     sequences = [PagedSequence(prompt(3), pages=[5, 2]), PagedSequence(prompt(5), pages=[0, 7, 3])]
     for sequence in sequences:
-        runner.prefill({sequence: len(sequence.tokens) - 1})
         sequence.computed = len(sequence.tokens) - 1
+        runner.prefill({sequence: sequence.computed}, [None])
     runner.move([(offset, 4 * 9 + offset) for offset in range(4)])  # from page 0 to page 9, in every layer
     sequences[1].pages[0] = 9
     jobs = [

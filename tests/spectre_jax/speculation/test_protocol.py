@@ -37,7 +37,7 @@ def garbler(rng):
     return garble
 
 
-def storm(simulation, rng):
+def storm(simulation, rng, reused=20, own=12):
     """Requests come and go on both sides while everything fails. Returns those that were aborted."""
     target, aborted = simulation.target, set()
     for link in simulation.links:
@@ -46,7 +46,7 @@ def storm(simulation, rng):
         link = rng.choice(simulation.links)
         if rng.random() < 0.2:
             earlier = rng.choice(simulation.requests).sequence.tokens if simulation.requests else []
-            prompt = earlier[: rng.randrange(20)] + rng.choices(range(VOCAB), k=rng.randint(1, 12))
+            prompt = earlier[: rng.randrange(reused)] + rng.choices(range(VOCAB), k=rng.randint(1, own))
             simulation.add(prompt, rng.randint(1, 30), rng.choice([target, target, target, link.drafter]))
         if target.scheduler.running and rng.random() < 0.02:
             aborted.add(victim := rng.choice(target.scheduler.running))
@@ -113,6 +113,34 @@ def test_tokens_and_pages_survive_any_mix_of_faults_and_speculation_resumes(mode
         seen.update(drafted=simulation.stats.wanted_drafts - simulation.stats.rolled_back)
         for session in simulation.sessions:
             seen.update(late=session.rpc_stats.late, refused=session.rpc_stats.refused)
+        assert resumes(simulation), seed
+    assert min(seen.values()) > 10, seen
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_recurrent_states_on_both_sides_survive_any_mix_of_faults(shape):
+    """The drafter may have fewer slots than its target has requests, and its own users take those too."""
+    seen = collections.Counter()
+    for seed in range(6):
+        rng = random.Random(f"{shape} {seed}")
+        simulation = Simulation(
+            rng.choice(["ordinary", "parallel"]),
+            audit=True,
+            overrides=SHAPES[shape],
+            is_hybrid=True,
+            snapshots=rng.choice([1, 3, 30]),
+            num_pages=rng.choice([60, 200]),
+            drafter_sizes=dict(num_pages=rng.choice([70, 300]), max_running=rng.choice([2, 4])),
+        )
+        aborted = storm(simulation, rng, reused=90, own=40)
+        calm(simulation)
+        for request in set(simulation.requests) - aborted:
+            assert request.sequence.tokens == plain_decoding(request), seed
+        for side, engine in dict(target=simulation.target, drafter=simulation.drafter).items():
+            assert engine.pool.free_pages == engine.pool.num_pages, seed
+            assert not engine.scheduler.cache.lent, seed
+            seen[side] += engine.runner.recurrent.restored
+        seen.update(accepted=simulation.stats.accepted, rolled_back=simulation.stats.rolled_back)
         assert resumes(simulation), seed
     assert min(seen.values()) > 10, seen
 
