@@ -5,7 +5,7 @@ import functools
 import jax
 from jax import Array, lax
 
-from kernels_pallas.gated_delta import tokens, xla
+from kernels_pallas.gated_delta import xla
 from kernels_pallas.gated_delta.batch import Runs
 from kernels_pallas.gated_delta.plan import Plan, plan_step
 from kernels_pallas.gated_delta.state import Log, Sizes, State, Weights, state_shapes
@@ -39,12 +39,13 @@ def gated_delta(
             f"qkvz {qkvz.dtype}{qkvz.shape}, ba {ba.shape} and a conv of {weights.conv.shape} do not fit "
             f"{nodes[0]} nodes and a {state.windows.dtype} state of {sizes}"
         )
-    q, new = tokens.prepare(qkvz, ba, weights, state, plan)
-    o, matrices = lax.platform_dependent(
-        q, new, state, plan, cpu=xla.recur, tpu=xla.recur, default=xla.recur_statically
-    )
-    state = tokens.remember(qkvz, new, o, state._replace(matrices=matrices), plan)
-    return tokens.gated_norm(o, qkvz, weights, plan, eps), state
+    if kernel.name == "gpu":
+        from kernels_pallas.gated_delta import gpu
+
+        return gpu.gated_delta(qkvz, ba, weights, state, plan, eps, kernel.interpret)
+    on_cpu, static = (functools.partial(xla.gated_delta, eps=eps, static=each) for each in (False, True))
+    out, state = lax.platform_dependent(qkvz, ba, weights, state, plan, cpu=on_cpu, default=static)
+    return out, state
 
 
 def move_log(states: list[State], sources: Array, destinations: Array, kernel: Kernel) -> list[State]:

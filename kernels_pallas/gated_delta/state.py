@@ -55,13 +55,12 @@ class State(NamedTuple):
     """One layer's slots, and then its snapshots. Every array has its key heads on axis 1."""
 
     matrices: Any  # [M + snapshots, K, R, Dk, Dv], float32
-    windows: Any  # [M + snapshots, K, (taps - 1) * C], the conv's inputs before each state, oldest first
+    windows: Any  # [M + snapshots, K, taps - 1, C], the conv's inputs before each state, oldest first
     log: Log
 
     @property
     def sizes(self) -> Sizes:
-        _, heads, group, key_dim, value_dim = self.matrices.shape
-        return Sizes(heads, group, key_dim, value_dim, 1 + self.windows.shape[2] // (2 * key_dim + group * value_dim))
+        return Sizes._make([*self.matrices.shape[1:], 1 + self.windows.shape[2]])
 
     @property
     def log_size(self) -> int:
@@ -71,13 +70,11 @@ class State(NamedTuple):
 def state_shapes(sizes: Sizes, dtype: DTypeLike, slots: int, snapshots: int, log_size: int, *, sees_log: bool) -> State:
     """A log is the same whether or not later passes see it."""
     heads, group, key_dim, value_dim, taps = sizes
-    if taps < 2 or log_size < 1:
-        raise ValueError(
-            f"the op needs a conv of 2 taps or more and a log of 1 cell or more, not {taps} and {log_size}"
-        )
+    if not 2 <= taps <= 32 or log_size < 1:
+        raise ValueError(f"the op needs a conv of 2 to 32 taps and a log of 1 cell or more, not {taps} and {log_size}")
     return State(
         jax.ShapeDtypeStruct((slots + snapshots, heads, group, key_dim, value_dim), jnp.float32),
-        jax.ShapeDtypeStruct((slots + snapshots, heads, (taps - 1) * sizes.channels), dtype),
+        jax.ShapeDtypeStruct((slots + snapshots, heads, taps - 1, sizes.channels), dtype),
         Log(
             jax.ShapeDtypeStruct((slots, heads, log_size, sizes.values + sizes.channels), dtype),
             jax.ShapeDtypeStruct((slots, heads, log_size, key_dim + sizes.gates), jnp.float32),

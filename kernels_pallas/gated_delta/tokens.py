@@ -24,16 +24,18 @@ class Tokens(NamedTuple):
     beta: Array  # [..., K, R, 1]
 
 
-def prepare(qkvz: Array, ba: Array, weights: Weights, state: State, plan: Plan) -> tuple[Array, Tokens]:
-    """Runs the conv, the norms and the gates. Returns the queries `[T, K, 1, Dk]` and the rest."""
+def prepare(nodes: Array, qkvz: Array, ba: Array, weights: Weights, state: State, plan: Plan) -> tuple[Array, Tokens]:
+    """Runs the conv, the norms and the gates of some `nodes [N]`. Returns the queries `[N, K, 1, Dk]` and the rest."""
     sizes, conv = state.sizes, weights.conv.astype(jnp.float32)
-    inputs = [_inputs_at(qkvz, state, plan, plan.sequence, plan.lineage[:, back]) for back in range(1, sizes.taps)]
-    inputs = [*reversed(inputs), qkvz[..., : sizes.channels]]
+    earlier = _inputs_at(
+        qkvz, state, plan, rows(plan.sequence, nodes)[:, None], rows(plan.lineage, nodes)[:, sizes.taps - 1 : 0 : -1]
+    )
+    inputs = [*jnp.unstack(earlier, axis=1), rows(qkvz, nodes)[..., : sizes.channels]]
     mixed = jnp.asarray(sum(each.astype(jnp.float32) * conv[:, tap] for tap, each in enumerate(inputs)))
     mixed = _rounded(jax.nn.silu(_rounded(mixed, qkvz.dtype)), qkvz.dtype)
     q, k, v = jnp.split(mixed[:, :, None], [sizes.key_dim, 2 * sizes.key_dim], axis=-1)
     q, k = (each * lax.rsqrt((each * each).sum(axis=-1, keepdims=True) + L2_EPS) for each in (q, k))
-    b, a = jnp.split(ba.astype(jnp.float32), 2, axis=-1)
+    b, a = jnp.split(rows(ba, nodes).astype(jnp.float32), 2, axis=-1)
     g, beta = -jnp.exp(weights.a_log) * jax.nn.softplus(a + weights.dt_bias), _rounded(jax.nn.sigmoid(b), ba.dtype)
     return q * sizes.key_dim**-0.5, Tokens(k, v.reshape(*g.shape, -1), g[..., None], beta[..., None])
 
@@ -98,8 +100,9 @@ def remember(qkvz: Array, tokens: Tokens, o: Array, state: State, plan: Plan) ->
     ends = jnp.concatenate([runs.settled, rows(plan.lineage[:, 0], saving) + 1])
     saves = jnp.where(saving < len(qkvz), rows(runs.saves, saving), -1)
     targets = jnp.concatenate([jnp.where(plan.live, runs.slot, -1), saves])
-    inputs = [_inputs_at(qkvz, state, plan, owners, ends - back) for back in range(sizes.taps - 1, 0, -1)]
-    windows = jnp.concatenate(inputs, axis=-1)
+    windows = _inputs_at(qkvz, state, plan, owners[:, None], ends[:, None] + jnp.arange(1 - sizes.taps, 0)).swapaxes(
+        1, 2
+    )
 
     nodes = _nodes_where(plan.depth > 0, sequences * size)
     is_logged, positions = (nodes < len(qkvz)) & (rows(plan.depth, nodes) > 0), rows(plan.lineage[:, 0], nodes)
@@ -132,7 +135,7 @@ def _rounded(values: Array, dtype: Any) -> Array:
 
 
 def _cells(array: Array, slots: Array, positions: Array) -> Any:
-    """Indexes `[..., K, width]` in one of a log's arrays. With a slice for the heads, XLA would transpose it."""
+    """Indexes `[..., K, width]` in a log or the windows. With a slice for the heads, XLA would transpose it."""
     return array.at[slots[..., None], jnp.arange(array.shape[1]), positions[..., None] % array.shape[2]]
 
 
@@ -141,24 +144,23 @@ def _read(array: Array, slots: Array, positions: Array) -> Array:
 
 
 def _inputs_at(qkvz: Array, state: State, plan: Plan, sequence: Array, position: Array) -> Array:
-    """Returns the conv's inputs `[N, K, C]` at some positions of some sequences, wherever they are kept."""
+    """Returns the conv's inputs `[..., K, C]` at some positions of some sequences, wherever they are kept."""
     sizes, runs = state.sizes, plan.runs
     slot, source, folded, start, first = (
         rows(each, sequence) for each in (runs.slot, runs.source, runs.folded, runs.start, plan.first)
     )
     new = rows(qkvz, first + position - start)[..., : sizes.channels]
     in_log = _read(state.log.values, slot, position)[..., sizes.values :]
-    in_window, *later = jnp.split(rows(state.windows, source), sizes.taps - 1, axis=-1)
-    for index, each in enumerate(later, start=1):
-        in_window = select(position - folded + sizes.taps - 1 == index, each, in_window)
+    in_window = _read(state.windows, source, position - folded)
     return select(position >= start, new, select(position >= folded, in_log, select(position >= 0, in_window, 0)))
 
 
 def _nodes_where(chosen: Array, most: int) -> Array:
     """Returns nodes that include the `chosen [T]`, of which there are at `most` so many. Padding is T."""
+    # XLA would make slices of a single write, fuse them with the reads, and copy the array. So there are two at least.
     if most >= len(chosen):
-        return jnp.arange(len(chosen))
-    return (jnp.cumsum(chosen) <= jnp.arange(most)[:, None]).sum(axis=1)
+        return jnp.arange(max(len(chosen), 2))
+    return (jnp.cumsum(chosen) <= jnp.arange(max(most, 2))[:, None]).sum(axis=1)
 
 
 def _after(indices: Array, *reads: Array) -> Array:

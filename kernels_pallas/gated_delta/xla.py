@@ -15,13 +15,35 @@ from jax import Array, lax
 from kernels_pallas.gated_delta import rule
 from kernels_pallas.gated_delta.batch import MAX_SAVES
 from kernels_pallas.gated_delta.plan import Plan
-from kernels_pallas.gated_delta.state import State
-from kernels_pallas.gated_delta.tokens import Tokens, logged, rows, select, walk, walk_tails
+from kernels_pallas.gated_delta.state import State, Weights
+from kernels_pallas.gated_delta.tokens import (
+    Tokens,
+    gated_norm,
+    logged,
+    prepare,
+    remember,
+    rows,
+    select,
+    walk,
+    walk_tails,
+)
 from kernels_pallas.products import einsum
 
+_BLOCK = 8  # nodes
 _CHUNK = 16  # nodes. A drafter's chains are a few long, and each pays for a whole chunk.
 _STATIC_CHUNK = 64
 _TAIL_TILE = 8  # nodes that share a product with the state
+
+
+def gated_delta(
+    qkvz: Array, ba: Array, weights: Weights, state: State, plan: Plan, *, eps: float, static: bool
+) -> tuple[Array, State]:
+    if static or len(qkvz) <= _BLOCK:
+        q, tokens = prepare(jnp.arange(len(qkvz)), qkvz, ba, weights, state, plan)
+    else:
+        q, tokens = _prepare_in_blocks(qkvz, ba, weights, state, plan)
+    o, matrices = (_recur_statically if static else _recur)(q, tokens, state, plan)
+    return gated_norm(o, qkvz, weights, plan, eps), remember(qkvz, tokens, o, state._replace(matrices=matrices), plan)
 
 
 def counted_loop(trips: Array, _: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
@@ -42,14 +64,28 @@ def _fold(matrices: Array, token: Tokens) -> Array:
 
 def _chunk(matrices: Array, out: Array, q: Array, tokens: Tokens, nodes: Array, stop: Array) -> tuple[Array, Array]:
     """Advances a sequence's `matrices` by those `nodes` that are below `stop`, and puts their outputs in `out`."""
-    queries, k, *rest = (rows(each, nodes) for each in (q, *tokens))
+    queries, k, v, g, beta = (rows(each, nodes) for each in (q, *tokens))
     each_value_head = jax.vmap(rule.chunk, (0, None, None, 1, 1, 1, None), (1, 0))
     each_head = jax.vmap(each_value_head, (0, 1, 1, 1, 1, 1, None), (1, 0))
-    outputs, matrices = each_head(matrices, queries[:, :, 0], k[:, :, 0], *rest, (nodes < stop)[:, None])
+    outputs, matrices = each_head(matrices, queries[:, :, 0], k[:, :, 0], v, g, beta, (nodes < stop)[:, None])
     return matrices, out.at[jnp.where(nodes < stop, nodes, len(out))].set(outputs, mode="drop")
 
 
-def recur(q: Array, tokens: Tokens, state: State, plan: Plan) -> tuple[Array, Array]:
+def _prepare_in_blocks(qkvz: Array, ba: Array, weights: Weights, state: State, plan: Plan) -> tuple[Array, Tokens]:
+    """Prepares the live nodes a few at a time, so that what the conv gathers stays in a CPU's cache."""
+    some = functools.partial(prepare, qkvz=qkvz, ba=ba, weights=weights, state=state, plan=plan)
+
+    def prepare_block(index: Array, prepared: Any) -> Any:
+        first = jnp.minimum(index * _BLOCK, len(qkvz) - _BLOCK)
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+        return jax.tree.map(put, prepared, some(first + jnp.arange(_BLOCK)))
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(some, plan.sequence))
+    q, tokens = lax.fori_loop(0, -(-plan.end[-1] // _BLOCK), prepare_block, blank)
+    return q, tokens
+
+
+def _recur(q: Array, tokens: Tokens, state: State, plan: Plan) -> tuple[Array, Array]:
     """Returns the outputs `[T, K, R, Dv]` before their norm, and the new `state.matrices`."""
     runs, folds, live = plan.runs, plan.folds, plan.live
     size, tile = min(_CHUNK, len(q)), min(_TAIL_TILE, state.log_size, len(q))
@@ -62,7 +98,7 @@ def recur(q: Array, tokens: Tokens, state: State, plan: Plan) -> tuple[Array, Ar
         def fold_token(index: Array, own: Array) -> Array:
             return _fold(own, logged(state.log, state.sizes, slot, folded + index))
 
-        def run_chunk(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def run_chunk(carry: Any) -> Any:
             node, own, out, stored = carry
             stop = jnp.minimum(node + size, plan.stop[node])
             own, out = _chunk(own, out, q, tokens, node + jnp.arange(size), stop)
@@ -88,7 +124,7 @@ def recur(q: Array, tokens: Tokens, state: State, plan: Plan) -> tuple[Array, Ar
     return out, stored
 
 
-def recur_statically(q: Array, tokens: Tokens, state: State, plan: Plan) -> tuple[Array, Array]:
+def _recur_statically(q: Array, tokens: Tokens, state: State, plan: Plan) -> tuple[Array, Array]:
     """Works on a copy of the step's own states, since XLA may copy what passes through a conditional."""
     runs, folds, nowhere = plan.runs, plan.folds, len(state.matrices)
 

@@ -1,7 +1,5 @@
 """The gated delta op against its token-by-token reference. The Pallas kernels run in their interpreters."""
 
-from unittest import mock
-
 import jax
 import pytest
 
@@ -16,9 +14,7 @@ ODD = Sizes(key_heads=2, group=3, key_dim=12, value_dim=10, taps=4)
 @jax.jit(static_argnums=0)
 def static_op(kernel, qkvz, ba, weights, state, ragged, runs):
     """Runs the form that XLA's back end takes on a GPU."""
-    with mock.patch.object(xla, "recur", xla.recur_statically):
-        plan = api.make_plan(ragged, runs, kernel)
-        return api.gated_delta.__wrapped__(qkvz, ba, weights, state, plan, eps=EPS, kernel=kernel)
+    return xla.gated_delta(qkvz, ba, weights, state, api.make_plan(ragged, runs, kernel), eps=EPS, static=True)
 
 
 @pytest.mark.parametrize("step", [jitted_op, static_op], ids=["cpu", "static"])

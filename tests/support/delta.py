@@ -145,7 +145,7 @@ class Layer:
             written |= {own.slot: own.pasts[run.settled], **{to: own.pasts[at + 1] for at, to in run.saves.items()}}
         for slot, past in written.items():
             assert_close(matrices[slot], past.matrices, TOLERANCES[self.dtype.name][1])
-            np.testing.assert_array_equal(np.float64(windows[slot]).reshape(past.window.shape), past.window)
+            np.testing.assert_array_equal(np.float64(windows[slot]), past.window)
         others = [slot for slot in range(len(before)) if slot not in written]
         np.testing.assert_array_equal(matrices[others], before[others])
 
