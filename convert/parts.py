@@ -43,8 +43,8 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):
 def _chunk_shape(name: str, shape: tuple[int, ...]) -> list[int]:
     """Cuts a tensor as tensor parallelism would. A chunk is the least that can be read, so a host reads few in vain."""
     bands = -(-math.prod(shape) // _BAND_ELEMENTS)
-    by_columns = bands > 1 and name.endswith(("o_proj.weight", "down_proj.weight"))
-    return [-(-size // pieces) for size, pieces in zip(shape, (bands, 8 if by_columns else 1), strict=False)]
+    by_columns = bands > 1 and name.endswith(("o_proj.weight", "down_proj.weight", "out_proj.weight"))
+    return [-(-size // pieces) for size, pieces in zip(shape, (bands, 8 if by_columns else 1, 1), strict=False)]
 
 
 def _create(path: Path, tensor: Stored, chunk: list[int]) -> Any:

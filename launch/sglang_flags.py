@@ -120,7 +120,12 @@ RULES = (
         "use the model's original release or its FP8 one, or --quantization int8",
     ),
     _refused("--enable-lora|--lora-.*?|--max-lora.*?", "merge the adapter into the weights, and serve those"),
-    _refused("--speculative-algorithm (EAGLE|NEXTN)", "use EAGLE3 with an EAGLE-3 head, or --draft-model"),
+    _no_effect(
+        "--mamba-.*?|--max-mamba-cache-size|--enable-(int8-mamba|linear-replayssm).*?|--hybrid-cache-.*?",
+        "a running request has one float32 state, and the prefix cache sizes its own pool of them",
+    ),
+    _no_effect("--linear-attn-.*?", _KERNELS),
+    _no_effect("--language-(model-)?only", "a vision tower is never loaded"),
     _refused("--is-embedding", "only text generation is served: keep SGLang for embeddings"),
     # The API
     _no_effect("--(tool-call|reasoning)-parser auto", "the chat template decides already"),

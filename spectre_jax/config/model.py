@@ -13,6 +13,7 @@ Json = dict[str, Any]
 
 INT8_METHOD = "spectre-int8"
 _DTYPES = {"fp8": "float8_e4m3fn", INT8_METHOD: "int8"}
+SPARABLE = ("blocks.attention", "blocks.delta_net", "blocks.experts.shared")  # parts of the decoder
 FOREIGN_ADVICE = "use the model's original release or its FP8 one; --quantization int8 makes either as small as FP8"
 MODELOPT_FILE = "hf_quant_config.json"  # Older ModelOpt exports name their format only here.
 
@@ -36,6 +37,7 @@ class Quantization:
 
     dtype: str
     block: tuple[int, int]  # rows and columns
+    spared: tuple[str, ...] = ()  # those of `SPARABLE` whose matrices the checkpoint leaves as they were
 
     @classmethod
     def from_json(cls, raw: Json) -> Self | None:
@@ -196,6 +198,10 @@ class ModelConfig:
         return self.rope.max_positions
 
     @property
+    def attention_layers(self) -> int:
+        return self.num_layers - (len(self.delta_net.layers) if self.delta_net else 0)
+
+    @property
     def scale_block(self) -> int:
         """Returns how many columns share a scale in memory: as many of a stored block's as divide every width."""
         if not self.quantization:
@@ -206,6 +212,17 @@ class ModelConfig:
         if not self.mixture or len(self.mixture.layers) < self.num_layers:
             widths.append(self.intermediate_size)
         return math.gcd(self.quantization.block[1], self.hidden_size, self.head_dim, *widths)
+
+    @property
+    def mtp_block(self) -> Self:
+        """Returns the config of an MTP head's layer: attention, and then experts if the model has any."""
+        mixture = self.mixture and dataclasses.replace(self.mixture, layers=(0,))
+        return dataclasses.replace(self, num_layers=1, mixture=mixture, delta_net=None, mtp_layers=0)
+
+    def at(self, part: str) -> Self:
+        """Returns the config for the matrices of a part of the decoder, such as "blocks.attention"."""
+        is_spared = self.quantization and part.startswith(self.quantization.spared)
+        return dataclasses.replace(self, quantization=None) if is_spared else self
 
     def quantized(self, method: str | None) -> Self:
         """Returns this config as `--quantization` changes it."""

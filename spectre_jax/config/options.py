@@ -20,7 +20,8 @@ from spectre_jax.core.tree import MAX_NODES
 
 MODES = ("hybrid", "ordinary", "parallel", "plain")
 LOCAL_ALGORITHMS = ("STANDALONE", "EAGLE3", "DFLASH", "DSPARK")
-ALGORITHMS = ("SPECTRE", "NGRAM", *LOCAL_ALGORITHMS)
+MTP = "NEXTN"  # SGLang's name for the head in the model's own checkpoint. It takes EAGLE for the same.
+ALGORITHMS = ("SPECTRE", "NGRAM", *LOCAL_ALGORITHMS, MTP, "EAGLE")
 PLACEMENTS = ("auto", "process", "shared")
 UNIX_SCHEME = "unix:/"  # A drafter that is our own child process has such an address.
 
@@ -61,6 +62,8 @@ class SpeculationConfig:
     algorithm: str | None  # as it was asked for; None follows from the draft model
     draft_model: str | None
     drafters: tuple[str, ...]  # the addresses of running drafters
+    takes_own_head: bool  # whether the flags leave room for the model's MTP head, should it have one
+    runs_own_head: bool  # whether that head is to draft
     shares_devices: bool  # whether the flags put `draft_model` on the target's own devices
     process_flag: str | None  # a flag that makes no sense unless `draft_model` has a process of its own
     verifies_chains: bool  # rather than trees
@@ -108,7 +111,9 @@ class EngineOptions:
         None, "--draft-model, always on the target's own devices", "MODEL", aliases=("--speculative-draft-model",)
     )
     speculative_algorithm: str | None = _speculation(
-        None, "NGRAM drafts by lookup alone; the others follow from the draft model", choices=ALGORITHMS
+        None,
+        "NGRAM drafts by lookup alone, and NEXTN by the model's MTP head (default: the draft model's, or NEXTN)",
+        choices=ALGORITHMS,
     )
     draft_placement: str = _speculation(
         "auto", "where --draft-model runs; auto is a process if a device is spare, else shared", choices=PLACEMENTS
@@ -182,6 +187,8 @@ class EngineOptions:
         for name in ("attention_backend", "moe_runner_backend"):
             if getattr(self, name) == "triton":  # SGLang's name for its portable kernels. We choose ours.
                 object.__setattr__(self, name, "auto")
+        if self.speculative_algorithm == "EAGLE" and not self.draft_model:
+            object.__setattr__(self, "speculative_algorithm", MTP)
         self._check_hosts()
         self._check_links()
         self._check_speculation()
@@ -204,11 +211,14 @@ class EngineOptions:
             "--mode parallel": self.mode == "parallel" and not self.drafter,
             "--speculative-algorithm SPECTRE": algorithm == "SPECTRE" and not self.drafter,
         }
+        is_papers_method = bool(self.drafter) and self.speculative_branches == 0
         return SpeculationConfig(
             enabled=self.mode != "plain" and bool(self.draft_model or self.drafter or algorithm),
             algorithm=algorithm,
             draft_model=self.draft_model,
             drafters=(self.drafter,) if isinstance(self.drafter, str) else tuple(self.drafter or ()),
+            takes_own_head=self.mode != "plain" and not (algorithm or self.draft_model or is_papers_method),
+            runs_own_head=self.mode != "plain" and algorithm == MTP,
             shares_devices=bool(self.draft_model and must_share),
             process_flag=next((flag for flag, given in process_flags.items() if given), None),
             verifies_chains=chains,
@@ -248,6 +258,11 @@ class EngineOptions:
         algorithm, has_drafter = self.speculative_algorithm, bool(self.draft_model or self.drafter)
         if algorithm in LOCAL_ALGORITHMS and not self.draft_model:
             raise InputError(f"speculative_algorithm {algorithm} needs --speculative-draft-model-path")
+        if algorithm in (MTP, "EAGLE") and self.draft_model:
+            raise InputError(
+                f"speculative_algorithm {algorithm} is for the MTP head in the model's own checkpoint, and takes no "
+                "draft model; for an EAGLE-3 head, use EAGLE3"
+            )
         if self.draft_placement != "auto" and not self.draft_model:
             raise InputError("draft_placement goes with draft_model")
         if self.speculation.shares_devices and (flag := self.speculation.process_flag):
@@ -255,7 +270,7 @@ class EngineOptions:
             raise InputError(f"{flag} is for a drafter process, and {why} the draft model shares the target's devices")
         if self.draft_tp_size > 1 and not self.draft_model:
             raise InputError("draft_tp_size goes with draft_model; a drafter that runs on its own takes --tp")
-        if self.mode in ("ordinary", "parallel") and not has_drafter:
+        if not has_drafter and (self.mode == "parallel" or (self.mode == "ordinary" and algorithm != MTP)):
             raise InputError(f"mode {self.mode} needs a drafter: give --draft-model or --drafter")
         if algorithm == "SPECTRE" and not has_drafter:
             raise InputError("speculative_algorithm SPECTRE needs a drafter: give --draft-model or --drafter")

@@ -1,5 +1,6 @@
-"""Opens `--draft-model`, and decides where it runs: in a process of its own, or on the target's devices."""
+"""Opens `--draft-model` or the model's own MTP head, and decides where it runs: in a process, or beside the target."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -9,12 +10,13 @@ from typing import NamedTuple
 import jax
 
 from spectre_jax.config.model import ModelConfig
-from spectre_jax.config.options import LOCAL_ALGORITHMS, EngineOptions
+from spectre_jax.config.options import LOCAL_ALGORITHMS, MTP, EngineOptions
 from spectre_jax.core.errors import InputError
 from spectre_jax.engine import multihost
 from spectre_jax.models.decoder import Decoder
-from spectre_jax.models.drafters.head_config import HeadConfig
+from spectre_jax.models.drafters.head_config import HeadConfig, mtp_config
 from spectre_jax.models.drafters.loading import DraftCheckpoint, DraftConfig, fit_to_target, open_draft
+from spectre_jax.models.drafters.mtp_weights import MtpCheckpoint, open_mtp
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform import devices
 from spectre_jax.platform.cpu import runs_on_cpu_kernels
@@ -26,6 +28,21 @@ from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+
+def with_own_head(options: EngineOptions, target: Checkpoint) -> EngineOptions:
+    """Turns on the MTP head in the target's checkpoint, if it has one and the flags ask for nothing else."""
+    if not (options.speculation.takes_own_head and target.config.mtp_layers == 1 and open_mtp(target)):
+        return options
+    logger.info("%s has an MTP head, which will draft whenever that pays; --mode plain turns it off", target.name)
+    return dataclasses.replace(options, speculative_algorithm=MTP)
+
+
+def declared_head(options: EngineOptions, target: ModelConfig) -> tuple[EngineOptions, HeadConfig | None]:
+    """Does as `with_own_head` by the config alone, and also returns the head that is to draft, if any."""
+    if options.speculation.takes_own_head and target.mtp_layers == 1:
+        options = dataclasses.replace(options, speculative_algorithm=MTP)
+    return options, mtp_config(target) if options.speculation.runs_own_head else None
 
 
 def open_drafter(name: str, target: Checkpoint, tokenizer: Tokenizer, options: EngineOptions) -> DraftCheckpoint:
@@ -78,6 +95,10 @@ def start_devices(
     options: EngineOptions, target: Checkpoint, tokenizer: Tokenizer, followers: FollowerLinks | None
 ) -> tuple[DraftCheckpoint | None, ProcessDrafter | None]:
     """Starts JAX on the target's devices. Returns the drafter that shares them, or else the one that gets a process."""
+    if options.speculation.runs_own_head:
+        head = _open_own_head(target, followers)
+        devices.start_jax({})
+        return head, None
     if not (options.speculation.enabled and options.draft_model):
         devices.start_jax({})
         return None, None
@@ -93,6 +114,21 @@ def start_devices(
         return None, ProcessDrafter(draft, division.drafter)
     devices.start_jax({})
     return fit_to_target(draft, target), None
+
+
+def _open_own_head(target: Checkpoint, followers: FollowerLinks | None) -> MtpCheckpoint:
+    head = open_mtp(target)
+    if head is None:
+        raise InputError(
+            f"speculative_algorithm {MTP} drafts with the model's own MTP head, and {target.name} has none: "
+            "leave the flag out, or give --draft-model"
+        )
+    if followers and (ranks := multihost.ranks_without(head, followers)):
+        raise InputError(
+            f"the MTP head of {target.name} runs on all hosts, and the host of rank {ranks[0]} has a --draft-model "
+            "or a checkpoint without that head: give every host the same, or pass --mode plain"
+        )
+    return head
 
 
 def _divide(

@@ -20,6 +20,7 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.addresses import split_address
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.models.drafters.loading import DraftCheckpoint, fit_to_target, open_draft
+from spectre_jax.models.drafters.mtp_weights import new_head, open_mtp
 from spectre_jax.platform.devices import start_jax
 from spectre_jax.runner.sizing import explaining_out_of_memory
 from spectre_jax.runner.worker import ModelWorker
@@ -75,7 +76,7 @@ def follow(
     token = hosts_token(options, api_key)
     checkpoint = open_checkpoint(model, options)
     host, port = split_address("dist_init_addr", options.dist_init_addr)
-    draft, address, terms = _open_own_draft(options), host_port(host, port + 1), _terms(checkpoint, options)
+    draft, address, terms = _open_own_draft(options, checkpoint), host_port(host, port + 1), _terms(checkpoint, options)
     leader = LeaderLink(
         address, options.node_rank, terms, on_failure, draft_model=_digest(draft) if draft else "", token=token
     )
@@ -121,7 +122,8 @@ def _stage_weights(
 
     def stage(source: str) -> None:
         try:
-            worker.staged = stage_weights(worker.model, served, options, source)
+            head = functools.partial(new_head, worker.programs.context.drafter)
+            worker.staged = stage_weights(worker.model, served, options, source, other_parts=head)
             leader.report_weights(worker.staged.fingerprint)
         except Exception as error:
             leader.report_weights(problem=error)
@@ -137,12 +139,12 @@ def _bypass_proxy(host: str) -> None:
     os.environ["no_grpc_proxy"] = f"{direct},{host}" if direct else host  # noqa: SIM112
 
 
-def _open_own_draft(options: EngineOptions) -> DraftCheckpoint | None:
-    """A follower needs its draft model only if the leader puts it on the target's devices."""
+def _open_own_draft(options: EngineOptions, target: Checkpoint) -> DraftCheckpoint | None:
+    """A follower needs its draft model, or else its MTP head, only if the leader runs that on its devices."""
     try:
-        return open_draft(options.draft_model) if options.draft_model else None
+        return open_draft(options.draft_model) if options.draft_model else open_mtp(target)
     except InputError as error:
-        logger.warning("this host can't use its --draft-model: %s", error)
+        logger.warning("this host can't use its %s: %s", "--draft-model" if options.draft_model else "MTP head", error)
         return None
 
 

@@ -1,5 +1,6 @@
 """Takes a running engine to new weights, on every host."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.engine.ipc.messages import UpdateWeights
 from spectre_jax.engine.loop import EngineLoop
+from spectre_jax.models.drafters.mtp_weights import new_head
 from spectre_jax.transport.follower_links import FollowerLinks
 from spectre_jax.weights.checkpoint import Checkpoint
 from spectre_jax.weights.staging import StagedWeights, WeightSource, stage_weights
@@ -39,7 +41,8 @@ class WeightUpdater:
                 raise SpectreError(str(self._loop.error or "the update was cancelled"))
 
         def stage(source: WeightSource) -> StagedWeights:
-            return stage_weights(self._worker.model, self._served, self._options, source, check_wanted)
+            head = functools.partial(new_head, self._worker.programs.context.drafter)
+            return stage_weights(self._worker.model, self._served, self._options, source, check_wanted, head)
 
         source, version = command.source, command.version
         if version is None:

@@ -52,7 +52,7 @@ class AttentionMetadata(NamedTuple):
 
 class Attention(TokenMixer):
     def __init__(self, sharded: ShardedSizes, runtime: RuntimeConfig) -> None:
-        config = sharded.config
+        config = sharded.config.at("blocks.attention")
         # Fused by KV head, as its G queries, its key, its value and any gates, so that a shard holds whole groups.
         fused = (sharded.kv_heads, (sharded.group + 2 + sharded.gates) * config.head_dim, config.hidden_size)
         self.qkv = projection(fused, ("heads", None, "hidden"), runtime, config.qkv_bias, config)
@@ -60,7 +60,7 @@ class Attention(TokenMixer):
 
     def _init_rest(self, sharded: ShardedSizes, runtime: RuntimeConfig) -> None:
         """Builds all but the input's projection, which draft heads lay out differently."""
-        config = sharded.config
+        config = sharded.config.at("blocks.attention")
         head_dim, hidden = config.head_dim, config.hidden_size
         self.out = projection((hidden, sharded.heads * head_dim), ("hidden", "heads"), runtime, config.out_bias, config)
         self.q_norm = RMSNorm(head_dim, config, runtime) if config.qk_norm else None

@@ -71,7 +71,7 @@ class SharedExpert(nnx.Module):
     """An expert that every token takes. Every parameter has the devices on its first axis."""
 
     def __init__(self, sharded: ShardedSizes, runtime: RuntimeConfig) -> None:
-        config, hidden = sharded.config, sharded.config.hidden_size
+        config, hidden = sharded.config.at("blocks.experts.shared"), sharded.config.hidden_size
         self.gate_up = Stack(config, 1, 2 * sharded.shared_width, hidden, runtime)
         self.down = Stack(config, 1, hidden, sharded.shared_width, runtime)
         self.gate = runtime.param((runtime.mesh.size, hidden), "experts", None)

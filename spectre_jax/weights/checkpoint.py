@@ -17,8 +17,9 @@ from spectre_jax.core.params import GENERATION_CONFIG_OPTIONS, SamplingParams
 from spectre_jax.models.families import parse_config
 from spectre_jax.weights import hub, vocabulary
 from spectre_jax.weights.converted import CHUNKS, MANIFEST, WEIGHTS, check_version, open_converted
-from spectre_jax.weights.inventory import Inspection, take_inventory
-from spectre_jax.weights.quantized import requantize
+from spectre_jax.weights.inventory import Inspection, stored_mtp, take_inventory, take_mtp_inventory
+from spectre_jax.weights.name_map import MTP_PREFIX
+from spectre_jax.weights.quantized import requantize, with_spared
 from spectre_jax.weights.snapshot import Snapshot, Stamp, matching, stamp
 from spectre_jax.weights.stored import Tensors, open_safetensors
 from spectre_jax.weights.text_files import read_json
@@ -79,6 +80,12 @@ class CheckpointFiles(abc.ABC):
                 raise InputError(f"{self.name} holds the tensor {min(twice)} twice, the second time in {file.name}")
             tensors |= held
         return tensors
+
+    def tensor_names(self) -> list[str]:
+        """Lists the stored tensors, without a download if the checkpoint has an index of them."""
+        if self.on_hub and self.manifest is None and _listed_shards(self.folder, SAFETENSORS):
+            return list(read_json(self.folder / (SAFETENSORS + _INDEX))["weight_map"])
+        return list(self.tensors())
 
     @abc.abstractmethod
     def inventory(self) -> Tensors:
@@ -148,11 +155,21 @@ class Checkpoint(CheckpointFiles):
         return take_inventory(self.tensors(), self.stored_config, self.name)[0]
 
     def for_conversion(self, open_pytorch: OpenPytorch) -> tuple[Tensors, Json]:
-        tensors, tied = take_inventory(self.tensors(open_pytorch), self.stored_config, self.name)
+        found = self.tensors(open_pytorch)
+        tensors, tied = take_inventory(found, self.stored_config, self.name)
+        tensors = requantize(Inspection(tensors, self.name).tensors, self.stored_config, self.config)
+        if block := stored_mtp(found, self.stored_config):
+            head = Inspection(take_mtp_inventory(found, block, self.name), self.name).tensors
+            tensors |= requantize(head, block, self.as_served(block))
         config = self.raw_config | {"tie_word_embeddings": tied}
         if (quantization := self.config.quantization) and quantization.dtype == "int8":
             config["quantization_config"] = {"quant_method": INT8_METHOD, "weight_block_size": list(quantization.block)}
-        return requantize(Inspection(tensors, self.name).tensors, self.stored_config, self.config), config
+        return tensors, config
+
+    def as_served(self, stored: ModelConfig) -> ModelConfig:
+        """Returns the config of another part of this checkpoint, as `--quantization` changes it."""
+        is_changed = self.config.quantization != self.stored_config.quantization
+        return dataclasses.replace(stored, quantization=self.config.quantization) if is_changed else stored
 
     def as_model(self, flag: str) -> Self:
         return self
@@ -213,7 +230,11 @@ def open_model(name: str, snapshot: Snapshot, options: EngineOptions = _NO_OPTIO
         eos_ids = frozenset(token for token in eos_ids if token < config.vocab_size)  # The model can write no other.
     quantized = config.quantized(options.quantization)
     sampling = _sampling(generation, name)
-    return Checkpoint(name, snapshot, raw, manifest, config, quantized, token_count, eos_ids, sampling)
+    checkpoint = Checkpoint(name, snapshot, raw, manifest, config, quantized, token_count, eos_ids, sampling)
+    if not (config.quantization and config.delta_net):
+        return checkpoint
+    config = with_spared(config, [each for each in checkpoint.tensor_names() if not each.startswith(MTP_PREFIX)])
+    return dataclasses.replace(checkpoint, stored_config=config, config=config.quantized(options.quantization))
 
 
 def _model_config(raw: Json, folder: Path) -> ModelConfig:

@@ -4,19 +4,22 @@ import dataclasses
 import functools
 import re
 import threading
+from collections.abc import Callable, Iterable
 
 import ml_dtypes
 import numpy as np
 
-from spectre_jax.config.model import FOREIGN_ADVICE, ModelConfig
+from spectre_jax.config.model import FOREIGN_ADVICE, ModelConfig, Quantization
 from spectre_jax.core.errors import InputError
 from spectre_jax.models.families import family_named
 from spectre_jax.parallel.sharded_sizes import ShardedSizes
-from spectre_jax.weights.name_map import MTP_PREFIX, SCALES, projection_pattern, table_names, weight_map
+from spectre_jax.weights.name_map import MTP_PREFIX, SCALES, Piece, mtp_map, projection_pattern, table_names, weight_map
+from spectre_jax.weights.quantized import with_spared, with_widened
 from spectre_jax.weights.stored import Box, Stored, Tensors, bands
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 _MODEL = "model."
+_SMALL_MATRIX = re.compile(r"\.(in_proj_(a|b|ba)|shared_expert_gate|fc)\.weight$")
 
 Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]  # each tensor's shape, and the types that it may have
 
@@ -38,7 +41,8 @@ def take_inventory(found: Tensors, config: ModelConfig, model: str) -> tuple[Ten
     if tied:
         found.pop(head, None)
 
-    expected = _expected(dataclasses.replace(config, tied_embeddings=tied))
+    expected = _expected(dataclasses.replace(config, tied_embeddings=tied), weight_map)
+    found = _widen_small_matrices(found, expected, config, model)
     spelling = {name: re.sub(f"^{re.escape(_MODEL)}", prefix, name) for name in (*found, *expected)}  # for errors
     check_tensors({spelling[k]: v for k, v in found.items()}, {spelling[k]: v for k, v in expected.items()}, model)
     return {name: found[name] for name in expected}, tied
@@ -56,6 +60,26 @@ def model_tensors(found: Tensors, config: ModelConfig, model: str) -> Tensors:
             raise InputError(f"{model} holds the tensor {name} twice, once under {family.nested_prefix}")
         result[name] = tensor
     return result
+
+
+def stored_mtp(names: Iterable[str], config: ModelConfig) -> ModelConfig | None:
+    """Returns the config of the block of a model's MTP head, or None if its config or its tensors' names have none."""
+    own = [name for name in names if name.startswith(MTP_PREFIX)]
+    if not (own and config.mtp_layers):
+        return None
+    is_quantized = any(name.endswith(SCALES) for name in own)  # Some quantizers leave the head as it was.
+    return (
+        with_spared(config.mtp_block, own) if is_quantized else dataclasses.replace(config.mtp_block, quantization=None)
+    )
+
+
+def take_mtp_inventory(found: Tensors, block: ModelConfig, model: str) -> Tensors:
+    """Returns exactly the tensors of a checkpoint's MTP head, which `stored_mtp` has described."""
+    found = _unstack_experts({name: each for name, each in found.items() if name.startswith(MTP_PREFIX)})
+    expected = _expected(block, mtp_map)
+    found = _widen_small_matrices(found, expected, block, model)
+    check_tensors(found, expected, model)
+    return {name: found[name] for name in expected}
 
 
 def check_tensors(found: Tensors, expected: Expected, model: str) -> None:
@@ -83,18 +107,33 @@ def has_bfloat16_matrices(tensors: Tensors) -> bool:
     return matrix_types(tensors) <= {"bfloat16"}
 
 
-def _expected(config: ModelConfig) -> Expected:
-    parameters = weight_map(ShardedSizes.of(dataclasses.replace(config, quantization=None), shards=1))
+def _expected(config: ModelConfig, name_map: Callable[[ShardedSizes], dict[str, list[Piece]]]) -> Expected:
+    parameters = name_map(ShardedSizes.of(dataclasses.replace(config, quantization=None), shards=1))
     shapes = {piece.name: piece.stored_shape for pieces in parameters.values() for piece in pieces}
     projections = projection_pattern(config)
     expected: Expected = {}
     for name, shape in shapes.items():
         if config.quantization and projections.match(name):
-            blocks = tuple(-(-size // block) for size, block in zip(shape, config.quantization.block, strict=True))
-            expected |= {name: (shape, (config.quantization.dtype,)), name + SCALES: (blocks, FLOATS)}
+            expected |= _quantized(name, shape, config.quantization)
         else:
             expected[name] = (shape, FLOATS)
     return expected
+
+
+def _quantized(name: str, shape: tuple[int, ...], quantization: Quantization) -> Expected:
+    blocks = tuple(-(-size // block) for size, block in zip(shape, quantization.block, strict=True))
+    return {name: (shape, (quantization.dtype,)), name + SCALES: (blocks, FLOATS)}
+
+
+def _widen_small_matrices(found: Tensors, expected: Expected, config: ModelConfig, model: str) -> Tensors:
+    """Multiplies out the matrices that we never hold in 8 bits, if a quantizer has taken them too."""
+    if not config.quantization:
+        return found
+    names = [name for name in expected if _SMALL_MATRIX.search(name) and name + SCALES in found]
+    for name in names:
+        wanted = _quantized(name, expected[name][0], config.quantization)
+        check_tensors({key: found[key] for key in wanted if key in found}, wanted, model)
+    return with_widened(found, names, config.quantization)
 
 
 def _equal(left: Stored, right: Stored) -> bool:

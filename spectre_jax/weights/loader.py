@@ -42,8 +42,8 @@ def load_decoder(checkpoint: Checkpoint, runtime: RuntimeConfig, *, progress: bo
     model = Decoder(config, exact_runtime(runtime, tensors))
     log_rounding(tensors, model.runtime, checkpoint.name)
     inspection = Inspection(tensors, checkpoint.name)
-    views = as_parameters(inspection.tensors, checkpoint.stored_config, config, model)
-    fill_parameters(parameters(model), views, progress=progress)
+    views = as_parameters(inspection.tensors, checkpoint.stored_config, config, model.config)
+    fill_parameters(parameters(model, weight_map(model.sharded)), views, progress=progress)
     PROVENANCE[model] = Provenance(checkpoint.check_unchanged(), inspection.filled_rows)
     return model
 
@@ -52,10 +52,10 @@ def named_parameters(model: nnx.Module) -> dict[str, nnx.Param]:
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)}
 
 
-def parameters(model: Decoder) -> list[tuple[nnx.Param, list[Piece]]]:
-    """Pairs each of a decoder's parameters with the pieces of stored tensors that fill it."""
-    params, pieces = named_parameters(model), weight_map(model.sharded)
-    assert params.keys() == pieces.keys(), f"the decoder and its weight map differ in {params.keys() ^ pieces.keys()}"
+def parameters(model: nnx.Module, pieces: dict[str, list[Piece]]) -> list[tuple[nnx.Param, list[Piece]]]:
+    """Pairs each of a model's parameters with the pieces of stored tensors that fill it."""
+    params = named_parameters(model)
+    assert params.keys() == pieces.keys(), f"the model and its weight map differ in {params.keys() ^ pieces.keys()}"
     return [(param, pieces[path]) for path, param in params.items()]
 
 
@@ -72,10 +72,10 @@ def exact_runtime(runtime: RuntimeConfig, tensors: Tensors) -> RuntimeConfig:
     return runtime if has_bfloat16_matrices(tensors) else dataclasses.replace(runtime, packs_bfloat16=False)
 
 
-def as_parameters(tensors: Tensors, stored: ModelConfig, wanted: ModelConfig, model: Decoder) -> Tensors:
-    """Returns views that are quantized or widened as the model holds them. `wanted` is after `--quantization`."""
+def as_parameters(tensors: Tensors, stored: ModelConfig, wanted: ModelConfig, held: ModelConfig) -> Tensors:
+    """Returns views that are quantized or widened as a model has them `held`. `wanted` is after `--quantization`."""
     tensors = requantize(tensors, stored, wanted)
-    return with_row_scales(tensors, wanted) if model.config.quantization else widened(tensors, wanted)
+    return with_row_scales(tensors, wanted) if held.quantization else widened(tensors, wanted)
 
 
 def fill_parameters(params: list[tuple[nnx.Param, list[Piece]]], tensors: Tensors, *, progress: bool) -> None:
@@ -98,7 +98,7 @@ class Provenance:
 
 
 # It is kept beside the model, because an attribute of the model would be part of every program's signature.
-PROVENANCE = weakref.WeakKeyDictionary[Decoder, Provenance]()
+PROVENANCE = weakref.WeakKeyDictionary[nnx.Module, Provenance]()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from spectre_jax.parallel.sharded_sizes import ShardedSizes
 
 SCALES = "_scale_inv"  # follows a weight's name, as in Qwen's FP8 releases. Despite the name, it multiplies.
 MTP_PREFIX = "mtp."  # of the tensors of a draft head that comes with its model
+_MTP_LAYERS = f"{MTP_PREFIX}layers"
 
 
 class Piece(NamedTuple):
@@ -249,10 +250,25 @@ def weight_map(sharded: ShardedSizes) -> dict[str, list[Piece]]:
         if layout.bias and getattr(config, layout.bias):
             result[f"{path}.bias"] = finish_pieces(cuts[module], prefix, "bias")
         result[f"{path}.weight"] = finish_pieces(cuts[module], prefix, "weight")
-        if layout.is_projection and config.quantization:
+        if layout.is_projection and config.at(module).quantization:
             columns_at = int(module.startswith("blocks.experts."))
             result[f"{path}.scales"] = [_scales_of(p, config.scale_block, columns_at) for p in result[f"{path}.weight"]]
     return result
+
+
+def mtp_map(sharded: ShardedSizes) -> dict[str, list[Piece]]:
+    """Returns the same for an MTP head, given the sizes of its block."""
+    (layers,), hidden = _weights(sharded.config)["blocks"], sharded.config.hidden_size
+    result = {
+        path: [piece._replace(name=_MTP_LAYERS + piece.name.removeprefix(layers)) for piece in pieces]
+        for path, pieces in weight_map(sharded).items()
+        if path.startswith("blocks.")
+    }
+    norms = {"embedding_norm": "pre_fc_norm_embedding", "hidden_norm": "pre_fc_norm_hidden", "norm": "norm"}
+    result |= {
+        f"{path}.weight": _norm("hidden_size")(sharded, f"{MTP_PREFIX}{name}.weight") for path, name in norms.items()
+    }
+    return result | {"fc.weight": [whole(f"{MTP_PREFIX}fc.weight", (hidden, 2 * hidden))]}
 
 
 def module_pieces(module: str, sharded: ShardedSizes, **options: int) -> list[Piece]:
@@ -273,11 +289,14 @@ def table_names(config: ModelConfig) -> tuple[str, str]:
     return f"{_weights(config)['embedding'][0]}.weight", f"{_weights(config)['head'][0]}.weight"
 
 
-def projection_pattern(config: ModelConfig) -> re.Pattern[str]:
-    """Returns a pattern that matches exactly the stored names of the matrices that can be quantized."""
-    weights = _weights(config)
-    modules = [module for module in weights if module != "blocks" and _LAYOUTS[module].is_projection]
-    names = [f"{weights['blocks'][0]}.{{layer}}.{name}.weight" for module in modules for name in weights[module]]
+def projection_pattern(config: ModelConfig, part: str = "blocks") -> re.Pattern[str]:
+    """Returns a pattern that matches exactly the stored names of the matrices in `part` that can be quantized."""
+    weights, spared = _weights(config), config.quantization.spared if config.quantization else ()
+    modules = [module for module in weights if module.startswith(f"{part}.") and not module.startswith(spared)]
+    modules = [module for module in modules if _LAYOUTS[module].is_projection]
+    nested = weights["blocks"][0].replace("model.", family_named(config.architecture).nested_prefix)
+    layers = f"({weights['blocks'][0]}|{nested}|{_MTP_LAYERS})"
+    names = [f"{layers}.{{layer}}.{name}.weight" for module in modules for name in weights[module]]
     return re.compile("|".join(name.replace(".", r"\.").format(layer=r"\d+", expert=r"\d+") + "$" for name in names))
 
 

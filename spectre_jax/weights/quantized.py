@@ -1,10 +1,12 @@
 """Views of stored tensors that quantize them, or spread out their scales, as they are read."""
 
+import dataclasses
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 
-from spectre_jax.config.model import ModelConfig
+from spectre_jax.config.model import SPARABLE, ModelConfig, Quantization
 from spectre_jax.weights.name_map import SCALES, projection_pattern
 from spectre_jax.weights.stored import Box, Stored, Tensors, bands
 
@@ -13,8 +15,8 @@ def requantize(tensors: Tensors, stored: ModelConfig, wanted: ModelConfig) -> Te
     """Returns the tensors as `wanted` quantizes them. If it differs from `stored`, it is int8."""
     if wanted.quantization == stored.quantization:
         return tensors
-    result, block = widened(tensors, stored), wanted.scale_block
-    for name, tensor in _projections(result, stored).items():
+    result, block = dict(widened(tensors, stored)), wanted.scale_block
+    for name, tensor in _projections(result, wanted).items():
         blocks = (tensor.shape[0], tensor.shape[1] // block)
         result[name] = Stored(tensor.shape, "int8", functools.partial(_int8_values, tensor, block))
         result[name + SCALES] = Stored(blocks, "float32", functools.partial(_int8_scales, tensor, block))
@@ -23,12 +25,29 @@ def requantize(tensors: Tensors, stored: ModelConfig, wanted: ModelConfig) -> Te
 
 def widened(tensors: Tensors, config: ModelConfig) -> Tensors:
     """Returns the tensors with each quantized matrix multiplied by its scales, and without the scales."""
-    result = {name: tensor for name, tensor in tensors.items() if not name.endswith(SCALES)}
-    if config.quantization:
-        for name, tensor in _projections(tensors, config).items():
-            scales = _spread(tensors[name + SCALES], config.quantization.block, tensor.shape, 1)
-            result[name] = Stored(tensor.shape, "float32", functools.partial(_dequantize, tensor, scales))
+    return with_widened(tensors, _projections(tensors, config), config.quantization) if config.quantization else tensors
+
+
+def with_widened(tensors: Tensors, names: Iterable[str], quantization: Quantization) -> Tensors:
+    """Does as `widened` for these matrices alone."""
+    result = dict(tensors)
+    for name in names:
+        scales = _spread(result.pop(name + SCALES), quantization.block, tensors[name].shape, 1)
+        result[name] = Stored(tensors[name].shape, "float32", functools.partial(_dequantize, tensors[name], scales))
     return result
+
+
+def with_spared(config: ModelConfig, names: list[str]) -> ModelConfig:
+    """Notes the parts of an FP8 model in which no matrix has scales. Quantizers differ in what they leave alone."""
+    if not config.quantization:
+        return config
+    whole = dataclasses.replace(config, quantization=None)
+    scaled = [name.removesuffix(SCALES) for name in names if name.endswith(SCALES)]
+    patterns = {part: projection_pattern(whole, part) for part in SPARABLE}
+    spared = tuple(
+        part for part, each in patterns.items() if any(map(each.match, names)) and not any(map(each.match, scaled))
+    )
+    return dataclasses.replace(config, quantization=dataclasses.replace(config.quantization, spared=spared))
 
 
 def with_row_scales(tensors: Tensors, config: ModelConfig) -> Tensors:

@@ -12,7 +12,7 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -35,7 +35,7 @@ from spectre_jax.weights.loader import (
     parameters,
     read_shards,
 )
-from spectre_jax.weights.name_map import SCALES, table_names
+from spectre_jax.weights.name_map import SCALES, Piece, table_names, weight_map
 from spectre_jax.weights.snapshot import Stamp
 from spectre_jax.weights.stored import Box, Stored, Tensors, reader_pool
 
@@ -59,7 +59,7 @@ _KEPT_BYTES = 2 << 30  # of host copies of arrays
 class StagedWeights:
     model: Decoder
     fingerprint: str
-    provenance: Provenance
+    provenance: dict[nnx.Module, Provenance]  # of the model, and of its MTP head if that is replaced too
     shards: list[tuple[nnx.Param, HostShards]]  # those that this host's devices hold
 
     def install(self) -> None:
@@ -72,7 +72,16 @@ class StagedWeights:
             param.set_value(new)
             installed.append(new)
         jax.block_until_ready(installed)
-        PROVENANCE[self.model] = self.provenance
+        PROVENANCE.update(self.provenance)
+
+
+class Part(NamedTuple):
+    """A model, or a head in its checkpoint, with the new tensors for it."""
+
+    model: nnx.Module
+    pieces: dict[str, list[Piece]]
+    tensors: Tensors
+    configs: tuple[ModelConfig, ModelConfig, ModelConfig]  # as `as_parameters` takes them
 
 
 def stage_weights(
@@ -81,40 +90,47 @@ def stage_weights(
     options: EngineOptions,
     source: WeightSource,
     check_alive: Callable[[], None] = lambda: None,
+    other_parts: Callable[[Tensors, ModelConfig, str], list[Part]] = lambda *_: [],
 ) -> StagedWeights:
     """Reads and checks new weights for `model`, which was loaded from `served` and is left as it is.
 
-    `check_alive` may raise to end the reading early.
+    `check_alive` may raise to end the reading early. `other_parts` takes the source's tensors, its config and its
+    name, and returns whatever else they replace.
     """
     if isinstance(source, str):
         checkpoint = open_checkpoint(source, dataclasses.replace(options, revision=None))  # That was the first model's.
-        name, stored = source, _matching_config(checkpoint.stored_config, served.config, source)
-        tensors = checkpoint.tensors()
+        name, stored = source, matching_config(checkpoint.stored_config, served.config, source)
+        found = checkpoint.tensors()
     else:
-        checkpoint, name, tensors = None, "the mapping of arrays", _open_arrays(source)
+        checkpoint, name, found = None, "the mapping of arrays", _open_arrays(source)
         stored = served.stored_config
-        if not any(key.endswith(SCALES) for key in tensors):
+        if not any(key.endswith(SCALES) for key in found):
             stored = dataclasses.replace(stored, quantization=None)
-        stored = _matching_config(stored, served.config, name)
-    tensors = _fit_output_layer(tensors, stored, model, name)
-    params = parameters(model)
-    _check_room([param.get_value() for param, _ in params])
+        stored = matching_config(stored, served.config, name)
+    own, configs = _fit_output_layer(found, stored, model, name), (stored, served.config, model.config)
+    parts = [Part(model, weight_map(model.sharded), own, configs), *other_parts(found, stored, name)]
+    params = [parameters(part.model, part.pieces) for part in parts]
+    _check_room([param.get_value() for each in params for param, _ in each])
 
-    sample, inspection, staged = fingerprint(tensors), Inspection(tensors, name), []
-    views = as_parameters(inspection.tensors, stored, served.config, model)
+    tensors = {key: tensor for part in parts for key, tensor in part.tensors.items()}
+    sample, inspections, staged = fingerprint(tensors), [Inspection(part.tensors, name) for part in parts], []
     with reader_pool() as pool:
-        for param, pieces in params:
-            check_alive()
-            staged.append((param, read_shards(param, pieces, views, pool)))
+        for part, each, inspection in zip(parts, params, inspections, strict=True):
+            views = as_parameters(inspection.tensors, *part.configs)
+            for param, pieces in each:
+                check_alive()
+                staged.append((param, read_shards(param, pieces, views, pool)))
 
-    old, new = PROVENANCE[model], Provenance(checkpoint.check_unchanged() if checkpoint else {}, inspection.filled_rows)
-    _check_all_replaced(old.files, new.files, name)
-    _check_no_new_zeros(old.filled_rows, new.filled_rows, name, served)
+    files, provenance = checkpoint.check_unchanged() if checkpoint else {}, dict[nnx.Module, Provenance]()
+    _check_all_replaced(PROVENANCE[model].files, files, name)
+    for part, inspection in zip(parts, inspections, strict=True):
+        _check_no_new_zeros(PROVENANCE[part.model].filled_rows, inspection.filled_rows, name, served)
+        provenance[part.model] = Provenance(files, inspection.filled_rows)
     log_rounding(tensors, model.runtime, name)
-    return StagedWeights(model, sample, new, staged)
+    return StagedWeights(model, sample, provenance, staged)
 
 
-def _matching_config(stored: ModelConfig, served: ModelConfig, name: str) -> ModelConfig:
+def matching_config(stored: ModelConfig, served: ModelConfig, name: str) -> ModelConfig:
     """Returns the config to read the new weights by. Raises InputError if they would need other compiled programs."""
     if served.quantization not in (stored.quantization, stored.quantized("int8").quantization):
         ours, theirs = (each.quantization or "none" for each in (served, stored))
@@ -122,7 +138,10 @@ def _matching_config(stored: ModelConfig, served: ModelConfig, name: str) -> Mod
     # The tensors themselves show whether their names are the served family's, and whether the output layer is tied.
     stored = dataclasses.replace(stored, architecture=served.architecture)
     for field, ours in vars(served).items():
-        if field not in ("quantization", "tied_embeddings") and (theirs := getattr(stored, field)) != ours:
+        if (
+            field not in ("quantization", "tied_embeddings", "mtp_layers")
+            and (theirs := getattr(stored, field)) != ours
+        ):
             values = "" if field == "rope" else f" ({theirs}, and not {ours})"
             raise InputError(f"{name} differs from the served model in {field}{values}: that takes a restart")
     return stored
@@ -163,7 +182,8 @@ def _check_no_new_zeros(old: dict[str, int], new: dict[str, int], name: str, ser
     """Refuses a tensor that has become zeros, or now ends in them. Both mappings are `Inspection.filled_rows`."""
     for tensor, filled in new.items():
         before = old.get(tensor, 0)
-        if tensor.endswith(".bias") or filled >= before:  # An earlier checkpoint may have its biases' initial zeros.
+        starts_as_zeros = tensor.endswith(".bias") or (served.config.norm_offset and "norm" in tensor)
+        if starts_as_zeros or filled >= before:  # An earlier checkpoint may still have those zeros.
             continue
         if tensor in table_names(served.config):  # The rows past the last token are padding.
             before = min(before, served.token_count)

@@ -24,6 +24,11 @@ def parse(flags):
         (f"--json-model-override-args '{YARN}' --reasoning-parser deepseek-r1", dict(json_model_override_args=YARN)),
         ("--mem-frac 0.75 --chunked-prefill-size 131072", dict(mem_fraction_static=0.75, chunked_prefill_size=131072)),
         ("--mem-frac=0.75 --dtype=float", dict(mem_fraction_static=0.75, dtype="float32")),
+        (
+            "--speculative-algo NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1 "
+            "--speculative-num-draft-tokens 4",
+            dict(speculative_algorithm="NEXTN", speculative_num_steps=3),
+        ),
         ("--speculative-algo EAGLE3 --speculative-draft-model-path h", dict(speculative_algorithm="EAGLE3")),
         ("--moe-runner-backend triton --quantization fp8", dict(moe_runner_backend="triton", quantization="fp8")),
         ("--tool-call-parser qwen3 --chat-template t.jinja", dict(tool_call_parser="qwen3_coder")),
@@ -67,11 +72,10 @@ def test_flags_without_effect_change_nothing_and_say_so(flags, note):
         ("--pp-size 2", "--nnodes"),
         ("--attention-backend dual_chunk_flash_attn", "YaRN"),
         ("--quantization modelopt_fp4", "--quantization int8"),
-        ("--speculative-algorithm EAGLE", "EAGLE3"),
         ("--kv-cache-dtype fp8_e5m2", "fp8_e4m3"),
         ("--enable-deterministic-inference", "a batch's shape"),
         ("--context-len 9", "did you mean --context-length?"),
-        ("--max-mamba-cache-size=hush", "leave it out"),
+        ("--max-swa-cache-size=hush", "leave it out"),
     ],
 )
 def test_refusals_say_what_to_do_and_come_all_at_once(flags, advice, capsys):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -47,6 +48,7 @@ _HYBRID_MOE = dict(num_experts=8, num_experts_per_tok=3, moe_intermediate_size=3
 HYBRID = _HYBRID | dict(family="qwen3_5_text", linear_num_value_heads=6)
 HYBRID_MOE = _HYBRID | _HYBRID_MOE | dict(family="qwen3_5_moe_text")
 NEXT = _HYBRID | _HYBRID_MOE | dict(family="qwen3_next")
+_MTP_EXPERTS = "mtp.layers.0.mlp.experts"
 _VISION = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, num_position_embeddings=4, patch_size=2)
 
 
@@ -83,7 +85,7 @@ def write_checkpoint(folder, family="qwen3", noise=0.0, shard_size="1GB", mtp=Fa
         model.lm_head.load_state_dict(text.lm_head.state_dict())
     model.save_pretrained(folder, max_shard_size=shard_size)
     if mtp:
-        head = {f"mtp.{name}": each for name, each in randomise(MtpHead(config), noise, seed=3).state_dict().items()}
+        head = randomise(MtpHead(config), noise, seed=3).stored()
         edit_tensors(folder, lambda tensors: tensors.update(head))
     write_tokenizer(folder)
     return str(folder)
@@ -120,10 +122,30 @@ class MtpHead(torch.nn.Module):
         self.layers, self.norm = trunk.layers, trunk.norm
         self._run = trunk.forward
 
-    def forward(self, embeddings, hidden):
+    def stored(self):
+        """Its tensors as a checkpoint has them, with each expert's apart."""
+        tensors = {f"mtp.{name}": each for name, each in self.state_dict().items()}
+        if f"{_MTP_EXPERTS}.down_proj" in tensors:
+            gate_up, down = (tensors.pop(f"{_MTP_EXPERTS}.{kind}_proj") for kind in ("gate_up", "down"))
+            for kind, stack in zip(("gate", "up", "down"), (*gate_up.chunk(2, dim=1), down), strict=True):
+                tensors |= {f"{_MTP_EXPERTS}.{i}.{kind}_proj.weight": each.clone() for i, each in enumerate(stack)}
+        return tensors
+
+    def load(self, tensors):
+        """Undoes `stored`."""
+        own = {name[4:]: each for name, each in tensors.items() if name.startswith("mtp.") and _MTP_EXPERTS not in name}
+        if experts := range(getattr(self.config, "num_experts", 0)):
+            gate, up, down = (
+                torch.stack([tensors[f"{_MTP_EXPERTS}.{i}.{kind}_proj.weight"] for i in experts])
+                for kind in ("gate", "up", "down")
+            )
+            own |= {f"{_MTP_EXPERTS[4:]}.gate_up_proj": torch.cat([gate, up], 1), f"{_MTP_EXPERTS[4:]}.down_proj": down}
+        self.load_state_dict(own)
+
+    def forward(self, embeddings, hidden, **places):
         """Row p has the embedding of token p + 1, and the hidden state at p. Returns normed hidden states."""
         joined = torch.cat([self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(hidden)], dim=-1)
-        return self._run(inputs_embeds=self.fc(joined)[None], use_cache=False).last_hidden_state[0]
+        return self._run(inputs_embeds=self.fc(joined)[None], use_cache=False, **places).last_hidden_state[0]
 
 
 def edited_copy(source, folder, **config):
@@ -142,7 +164,7 @@ def edit_tensors(folder, edit):
     return str(folder)
 
 
-def write_fp8(folder, block=128, **overrides):
+def write_fp8(folder, block=128, matrices=r"_proj(_qkv|_z|_qkvz)?\.weight$", **overrides):
     """An FP8 checkpoint in the layout of Qwen's releases, and a float32 one that holds the very same values."""
     exact = write_checkpoint(folder / "exact", **overrides)
     settings = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=[block, block])
@@ -150,7 +172,7 @@ def write_fp8(folder, block=128, **overrides):
 
     def quantize(tensors):
         generator = torch.Generator().manual_seed(2)
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        for name in [name for name in tensors if re.search(matrices, name)]:
             rows, columns = tensors[name].shape
             # Scales differ up to fourfold, so that a neighbour's would show.
             scales = (1 + 3 * torch.rand(-(-rows // block), -(-columns // block), generator=generator)) / 256
@@ -165,17 +187,17 @@ def load_reference(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-_cached_reference = functools.cache(load_reference)
+cached_reference = functools.cache(load_reference)
 
 
 @torch.no_grad()
 def reference_logits(folder, tokens):
-    return _cached_reference(folder)(torch.tensor([tokens])).logits[0].numpy()
+    return cached_reference(folder)(torch.tensor([tokens])).logits[0].numpy()
 
 
 def reference_greedy(model, prompt, count, **options):
     """`model` is a folder, or a loaded model that is too large to keep."""
-    model = _cached_reference(model) if isinstance(model, str) else model
+    model = cached_reference(model) if isinstance(model, str) else model
     ids = torch.tensor([prompt])
     output = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count, **options)
     return output[0, len(prompt) :].tolist()

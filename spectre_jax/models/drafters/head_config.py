@@ -1,6 +1,7 @@
 """A draft head's architecture, read from its config.json in each layout that docs/checkpoints.md lists.
 
-h[i] is the target's residual stream as it enters layer i.
+h[i] is the target's residual stream as it enters layer i. The index after its last layer stands for its final,
+normed hidden states, which only an MTP head reads.
 """
 
 import dataclasses
@@ -10,7 +11,7 @@ from spectre_jax.config.model import Json, ModelConfig, architecture
 from spectre_jax.core.errors import InputError, check_int, check_number
 from spectre_jax.models.families import family_named
 
-Algorithm = Literal["EAGLE3", "DFLASH", "DSPARK"]
+Algorithm = Literal["EAGLE3", "DFLASH", "DSPARK", "NEXTN"]
 MAX_BLOCK_SIZE = 32  # A block's rows see each other through one 32-bit word of the tree mask.
 
 _ARCHITECTURES: dict[str, Algorithm] = {
@@ -149,6 +150,26 @@ class HeadConfig:
                 f"--speculative-algorithm is {given}, but {head_name} is a head for {self.algorithm}: "
                 f"pass {self.algorithm}, or leave the flag out"
             )
+
+
+def mtp_config(target: ModelConfig) -> HeadConfig:
+    """Returns the config of the MTP head that a target's own config declares, or raises InputError."""
+    if target.mtp_layers != 1:
+        raise InputError(
+            f"only an MTP head of one layer is supported, and this model's has {target.mtp_layers} "
+            "(mtp_num_hidden_layers): pass --mode plain, or another drafter"
+        )
+    return HeadConfig(
+        algorithm="NEXTN",
+        layers=target.mtp_block,
+        masks=(LayerMask(),),
+        target_hidden_size=target.hidden_size,
+        target_num_layers=target.num_layers,
+        taps=(target.num_layers,),
+        draft_vocab_size=target.vocab_size,
+        own_embedding=False,
+        own_output_layer=False,
+    )
 
 
 def parse_head_config(raw: Json) -> HeadConfig:

@@ -7,6 +7,8 @@ from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.base import LocalDrafter
 from spectre_jax.models.drafters.head_config import HeadConfig, parse_head_config
 from spectre_jax.models.drafters.head_weights import HeadCheckpoint, build_head, fit_head, load_head, open_head
+from spectre_jax.models.drafters.mtp import MtpHead
+from spectre_jax.models.drafters.mtp_weights import MtpCheckpoint, load_mtp
 from spectre_jax.models.drafters.standalone import DraftModel
 from spectre_jax.models.families import parse_config
 from spectre_jax.weights.checkpoint import Checkpoint, config_file, open_model, take_snapshot
@@ -14,7 +16,7 @@ from spectre_jax.weights.loader import load_decoder
 from spectre_jax.weights.text_files import read_json
 
 DraftConfig = ModelConfig | HeadConfig
-DraftCheckpoint = Checkpoint | HeadCheckpoint
+DraftCheckpoint = Checkpoint | HeadCheckpoint | MtpCheckpoint
 
 
 def open_draft(name: str, options: EngineOptions | None = None) -> DraftCheckpoint:
@@ -44,11 +46,13 @@ def fit_to_target(draft: DraftCheckpoint, target: Checkpoint) -> DraftCheckpoint
 def build_local(config: DraftConfig, target: ModelConfig, runtime: RuntimeConfig) -> LocalDrafter:
     """Builds a drafter with abstract weights. It is padded as the target is, so any count of devices will do."""
     if isinstance(config, HeadConfig):
-        return build_head(config, target, runtime)
+        return (MtpHead if config.algorithm == "NEXTN" else build_head)(config, target, runtime)
     return DraftModel(Decoder(config, runtime))
 
 
 def load_local(draft: DraftCheckpoint, target: ModelConfig, runtime: RuntimeConfig, *, progress: bool) -> LocalDrafter:
     if isinstance(draft, HeadCheckpoint):
         return load_head(draft, target, runtime, progress=progress)
+    if isinstance(draft, MtpCheckpoint):
+        return load_mtp(draft, target, runtime, progress=progress)
     return DraftModel(load_decoder(draft, runtime, progress=progress))
