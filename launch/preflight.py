@@ -25,12 +25,14 @@ def run(args: argparse.Namespace) -> None:
     config = read_config(args.model, options)
     isolate_from_hardware()
     # These import JAX, which must find the environment as it is now.
+    from spectre_jax.engine.draft_placement import declared_head
     from spectre_jax.tools.preflight.launches import Launches, StepPrograms
     from spectre_jax.tools.preflight.rehearsal import Plan, rehearse
     from spectre_jax.tools.preflight.report import Report
 
-    draft = _read_drafter(options.draft_model, config, options, args.model) if options.draft_model else None
-    models = f"{args.model} with {options.draft_model}" if draft else args.model
+    options, own_head = declared_head(options, config)
+    draft = _read_drafter(options.draft_model, config, options, args.model) if options.draft_model else own_head
+    models = f"{args.model} with {options.draft_model or 'its MTP head'}" if draft else args.model
     print(f"Trying {models} for {args.hardware}. Nothing runs: its steps are only compiled.", file=sys.stderr)
     rehearsal = rehearse(config, options, hardware, count, draft, drafts=args.drafts)
     if hardware.platform == "gpu":

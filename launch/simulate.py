@@ -13,7 +13,7 @@ from spectre_jax import logs
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, check_int, check_number
 from spectre_jax.core.tree import MAX_NODES
-from spectre_jax.engine.draft_placement import check_drafter, must_share
+from spectre_jax.engine.draft_placement import check_drafter, declared_head, must_share
 from spectre_jax.models.drafters.loading import read_draft_config
 from spectre_jax.platform.bandwidth import ALL_REDUCE_SECONDS
 from spectre_jax.speculation.policy.tuner import Overrides
@@ -33,6 +33,8 @@ _ROOFLINE_FLAGS = (
     "cuda_graph_collectives",
 )
 _MOST_ASSUMED_ANSWERS = 1024
+_NEEDS_MODELS = "--hardware needs --model and --draft-model, unless the model has an MTP head"
+_OWN_HEAD = "its MTP head"
 
 
 def run(args: argparse.Namespace) -> None:
@@ -97,7 +99,7 @@ def run(args: argparse.Namespace) -> None:
 def _subject(args: argparse.Namespace, sweep: Report | None) -> dict[str, str]:
     if sweep:
         return {name: sweep.about.get(name, NOT_REPORTED) for name in ("model", "drafter", "hardware", "dtype")}
-    drafters = (args.draft_model or args.speculative_draft_model_path, args.remote_model)
+    drafters = (args.draft_model or args.speculative_draft_model_path or _OWN_HEAD, args.remote_model)
     quantization = read_config(args.model, EngineOptions()).quantization
     return {
         "model": args.model,
@@ -126,8 +128,8 @@ def _charges(layout: Layout, *, on_roofline: bool) -> dict[str, str]:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    if args.hardware and not (args.model and (args.draft_model or args.speculative_draft_model_path)):
-        raise InputError("--hardware needs --model and --draft-model")
+    if args.hardware and not args.model:
+        raise InputError(_NEEDS_MODELS)
     if args.times and any(getattr(args, name) is not None for name in _ROOFLINE_FLAGS):
         raise InputError("the models and the roofline's flags go with --hardware, not with --times")
     if args.trace and args.prompt_tokens is not None:
@@ -164,9 +166,13 @@ def _from_sweep(args: argparse.Namespace, sweep: Report, options: EngineOptions)
 def _from_roofline(args: argparse.Namespace, options: EngineOptions) -> tuple[Layout, str]:
     efficiency, overhead = args.efficiency or 0.7, 1.0 if args.step_overhead_ms is None else args.step_overhead_ms
     roofline = functools.partial(costs.from_roofline, efficiency=efficiency, overhead=overhead / 1e3)
-    name = str(options.draft_model)
-    draft = read_draft_config(name)
-    check_drafter(draft, read_config(args.model, options), options, name, args.model)
+    config, name = read_config(args.model, options), options.draft_model or _OWN_HEAD
+    options, own_head = declared_head(options, config)
+    if not (options.draft_model or own_head):
+        raise InputError(_NEEDS_MODELS)
+    draft = own_head or read_draft_config(name)
+    if not own_head:
+        check_drafter(draft, config, options, name, args.model)
     is_shared = must_share(draft, options)
     target = roofline(args.model, args.hardware, options, drafts=False, local=draft if is_shared else None)
     alone = functools.partial(roofline, args.model, args.hardware, drafts=False)

@@ -27,6 +27,7 @@ from tests.support.gpu import one_device_at_a_time, runs_gpu_kernels, use_gpu, w
 SLOWEST_FILES = [
     "test_real_models.py",
     "test_commands.py",
+    "test_hybrids.py",
     "test_hosts.py",
     "test_heads.py",
     "test_benchmarks.py",

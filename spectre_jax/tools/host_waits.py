@@ -21,6 +21,7 @@ from spectre_jax.platform.defaults import page_size_for, runtime_config_for
 from spectre_jax.runner.programs import passes
 from spectre_jax.runner.programs.program import Lowering, Program
 from spectre_jax.runner.programs.program_set import ProgramSet
+from spectre_jax.tools.preflight.rehearsal import with_layers
 
 LOOP, CONDITIONAL = "loop", "conditional"
 # Several have variants, whose names start alike.
@@ -50,12 +51,12 @@ def programs_on_gpus(
 ) -> dict[str, Lowering]:
     """Returns each program's smallest bucket, by name, as an engine would have it on so many GPUs.
 
-    The models are cut to one layer, which is quicker to trace, unless a head reads the others.
+    The models are cut to one layer of each kind, which is quicker to trace, unless a head reads the others.
     """
     options = EngineOptions()
     runtime = runtime_config_for(options, abstract_mesh(cards), "gpu")  # XLA's static forms wait no more than kernels.
     if not isinstance(draft, HeadConfig):
-        model, draft = _cut_down(model), draft and _cut_down(draft)
+        model, draft = with_layers(model, 1), draft and with_layers(draft, 1)
     drafter = build_local(draft, model, runtime) if draft else None
     sizes = dataclasses.replace(sizes, page_size=page_size_for(options, "gpu"), local=sizes.local if draft else None)
     lowerings = ProgramSet(Decoder(model, runtime), sizes, drafter).lowerings
@@ -65,11 +66,6 @@ def programs_on_gpus(
 def ends_a_pass(program: Program) -> bool:
     """Tells whether a program is the whole of a pass, or the last of one that goes in runs of layers."""
     return passes.HIDDEN in program.writes and passes.TARGET in program.reads
-
-
-def _cut_down(model: ModelConfig) -> ModelConfig:
-    mixture = model.mixture and dataclasses.replace(model.mixture, layers=(0,))
-    return dataclasses.replace(model, num_layers=1, mixture=mixture)
 
 
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -95,7 +95,9 @@ class AuditedRunner(SimulatedRunner):
             self.page_table[index][column : column + 1] = [page]
         self._copy(batch.copies.before)
         if self.recurrent:
-            self.recurrent.run([(run, each.sequence.tokens[:end], start) for each, start, end, _, run in batch.prefills])
+            self.recurrent.run(
+                [(run, each.sequence.tokens[:end], start) for each, start, end, _, run in batch.prefills]
+            )
             for request in batch.decodes:
                 self.recurrent.decode(request.index, self._tokens[request.index])
         for request, start, end, *_ in batch.prefills:

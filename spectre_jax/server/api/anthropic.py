@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 import pydantic
 
 from spectre_jax.core.errors import InputError, SpectreError
+from spectre_jax.frontend.chat import Effort
 from spectre_jax.frontend.generation import Generation
 from spectre_jax.server.api.blocks import Block, BlockExchange
 from spectre_jax.server.api.bodies import Many, OpenBody, Parts, check_messages, load_conversation
@@ -94,7 +95,7 @@ class _Format(OpenBody):
 
 class _OutputConfig(OpenBody):
     format: _Format | None = None
-    effort: str = "high"
+    effort: Effort = "high"
 
 
 class _MessagesBody(OpenBody):

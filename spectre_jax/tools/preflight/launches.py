@@ -1,6 +1,7 @@
 """What a GPU and its host launch in a decode step, counted in programs for a model that is cut short."""
 
 import dataclasses
+import functools
 from typing import Self
 
 from spectre_jax.config.model import ModelConfig
@@ -24,16 +25,22 @@ class Launches:
     rows: int  # of the step that was compiled
     per_layer: float  # with experts, if the model has any
     outside_layers: float
+    per_recurrent_layer: float | None = None  # in a hybrid, whose `per_layer` is for those with attention
 
     @classmethod
     def count(cls, config: ModelConfig, options: EngineOptions, hardware: Hardware, devices: int) -> Self:
-        rows, shallow = forward_operations(config, options, hardware, devices, _SHALLOW)
-        _, deep = forward_operations(config, options, hardware, devices, _DEEP)
-        per_layer = (len(deep) - len(shallow)) / (_DEEP - _SHALLOW)
-        return cls(rows, per_layer, outside_layers=len(shallow) - _SHALLOW * per_layer)
+        operations = functools.partial(forward_operations, config, options, hardware, devices)
+        rows, shallow = operations(_SHALLOW, _SHALLOW)
 
-    def in_pass(self, layers: int) -> float:
-        return self.outside_layers + layers * self.per_layer
+        def each_adds(layers: int, recurrent: int) -> float:
+            return (len(operations(layers, recurrent)[1]) - len(shallow)) / (_DEEP - _SHALLOW)
+
+        per_layer, per_recurrent = each_adds(_DEEP, _SHALLOW), each_adds(_SHALLOW, _DEEP) if config.delta_net else None
+        return cls(rows, per_layer, len(shallow) - _SHALLOW * (per_layer + (per_recurrent or 0)), per_recurrent)
+
+    def in_pass(self, config: ModelConfig) -> float:
+        in_recurrent = (config.num_layers - config.attention_layers) * (self.per_recurrent_layer or 0)
+        return self.outside_layers + config.attention_layers * self.per_layer + in_recurrent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +64,10 @@ def smallest(programs: ProgramSet) -> dict[str, Lowering]:
 
 
 def forward_operations(
-    config: ModelConfig, options: EngineOptions, hardware: Hardware, devices: int, layers: int
+    config: ModelConfig, options: EngineOptions, hardware: Hardware, devices: int, layers: int, recurrent: int
 ) -> tuple[int, list[Instruction]]:
-    """Returns the bucket nearest to 64, and what its pass launches in a model of so many `layers`."""
-    planned = plan(with_layers(config, layers), options, hardware, devices)
+    """Returns the bucket nearest to 64, and what its pass launches in a model that `with_layers` has cut."""
+    planned = plan(with_layers(config, layers, recurrent), options, hardware, devices)
     rows = min(planned.scheduler_config.buckets, key=lambda bucket: abs(bucket - _ROWS))
     programs = ProgramSet(*planned)
     return rows, device_operations(programs.lowerings[programs.passes[rows][0].name, rows]().compile().as_text())

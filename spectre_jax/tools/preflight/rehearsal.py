@@ -105,7 +105,7 @@ def plan(
 
 
 def cut_short(planned: Plan, layers: int) -> Plan:
-    """Returns the same engine with at most so many `layers` in each model, which is quick to compile."""
+    """Returns the same engine with at most so many `layers` of each kind in each model, to compile quickly."""
     model, sizes, drafter = planned
     target = with_layers(model.config, min(layers, model.config.num_layers))
     if drafter is not None:
@@ -120,10 +120,15 @@ def cut_short(planned: Plan, layers: int) -> Plan:
     return Plan(Decoder(target, model.runtime), sizes, drafter)
 
 
-def with_layers(config: ModelConfig, layers: int) -> ModelConfig:
-    """Returns a model of another depth. If it has experts, all its layers do."""
+def with_layers(config: ModelConfig, layers: int, recurrent: int | None = None) -> ModelConfig:
+    """Returns a model with so many attention layers. If it has experts, all its layers do.
+
+    A hybrid gets `recurrent` layers before those, by default as many.
+    """
+    net = config.delta_net and dataclasses.replace(config.delta_net, layers=tuple(range(recurrent or layers)))
+    layers += len(net.layers) if net else 0
     mixture = config.mixture and dataclasses.replace(config.mixture, layers=tuple(range(layers)))
-    return dataclasses.replace(config, num_layers=layers, mixture=mixture)
+    return dataclasses.replace(config, num_layers=layers, mixture=mixture, delta_net=net)
 
 
 def with_first_kernels(config: DraftConfig, options: EngineOptions, portable: RuntimeConfig) -> RuntimeConfig:

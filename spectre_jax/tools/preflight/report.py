@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any, Self
 
 from spectre_jax.platform.autotuning import describe
-from spectre_jax.runner.sizing import bytes_per_device, request_state_bytes
+from spectre_jax.runner.sizing import bytes_per_device, recurrent_bytes, request_state_bytes
 from spectre_jax.tools.preflight.hlo import instructions
 from spectre_jax.tools.preflight.launches import Launches, StepPrograms
 from spectre_jax.tools.preflight.rehearsal import Rehearsal, usable_bytes
@@ -41,7 +41,7 @@ class DrafterReport:
             algorithm=local.algorithm,
             copies_mlps=local.runtime.copies_mlps,
             weight_bytes=bytes_per_device(local),
-            kv_bytes=bytes_per_device(local.state_specs(config)),
+            kv_bytes=bytes_per_device(local.state_specs(config)) - recurrent_bytes(config, local),
             feature_bytes=features,
             temporary_bytes=temporaries,
             step_bytes=2 * features
@@ -56,6 +56,32 @@ class DrafterReport:
             f"drafter's weights ({self.algorithm})": self.weight_bytes,
             "drafter's KV pool": self.kv_bytes,
             "drafter's addition to a step": self.step_bytes,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class RecurrentReport:
+    """The recurrent states of a hybrid, and of a local drafter that is one. Bytes are for each device."""
+
+    requests: int  # that can run at once
+    request_bytes: int  # for each, with the log of its draft
+    snapshots: int
+    snapshot_bytes: int
+
+    @classmethod
+    def of(cls, rehearsal: Rehearsal) -> Self | None:
+        config, models = rehearsal.scheduler_config, (rehearsal.model, rehearsal.drafter)
+        if not config.is_hybrid:
+            return None
+        request = recurrent_bytes(dataclasses.replace(config, max_running=1, snapshots=0), *models)
+        snapshot = recurrent_bytes(dataclasses.replace(config, max_running=0, snapshots=1), *models)
+        return cls(config.max_running, request, config.snapshots, snapshot)
+
+    @property
+    def memory(self) -> dict[str, int]:
+        return {
+            f"{self.requests} running states of {self.request_bytes / 1e6:.0f} MB": self.requests * self.request_bytes,
+            f"{self.snapshots} snapshots of {self.snapshot_bytes / 1e6:.0f} MB": self.snapshots * self.snapshot_bytes,
         }
 
 
@@ -77,6 +103,7 @@ class Report:
     roofline_context: int
     rooflines: list[Roofline]
     drafter: DrafterReport | None
+    recurrent: RecurrentReport | None
     ep_size: int | None  # for a mixture of experts
     launches: Launches | None  # on a GPU
     step_programs: StepPrograms | None  # on a GPU
@@ -92,7 +119,9 @@ class Report:
             kernels["grouped matmul"] = describe(runtime.matmul)
         if model.config.mixture:
             kernels["routing"] = describe(runtime.routing)
-        launched = launches.in_pass(layers) if launches else 0
+        if model.config.delta_net:
+            kernels["gated delta rule"] = describe(runtime.delta)
+        launched = launches.in_pass(model.config) if launches else 0
         # The logits stay alive beside whatever a step needs for itself.
         logits = programs["logits"].memory_analysis().output_size_in_bytes
         tokens, context = config.num_pages * config.page_size, min(_ROOFLINE_CONTEXT, config.context_length)
@@ -109,7 +138,7 @@ class Report:
             weight_dtype=model.config.quantization.dtype if model.config.quantization else runtime.dtype.name,
             kernels=kernels,
             weight_bytes=bytes_per_device(model),
-            kv_bytes=bytes_per_device(model.state_specs(config)),
+            kv_bytes=bytes_per_device(model.state_specs(config)) - recurrent_bytes(config, model),
             step_bytes=logits + request_state_bytes(model, config) + max(_temporary_bytes(programs).values()),
             usable_bytes=int(usable_bytes(rehearsal.hardware)),
             kv_tokens=tokens,
@@ -123,6 +152,7 @@ class Report:
                 for name, (s, n, r) in steps.items()
             ],
             drafter=DrafterReport.of(rehearsal),
+            recurrent=RecurrentReport.of(rehearsal),
             ep_size=runtime.mesh.size // model.sharded.expert_cuts if model.config.mixture else None,
             launches=launches,
             step_programs=step_programs,
@@ -133,6 +163,7 @@ class Report:
         return {
             f"weights ({self.weight_dtype})": self.weight_bytes,
             "KV pool": self.kv_bytes,
+            **(self.recurrent.memory if self.recurrent else {}),
             "largest step": self.step_bytes,
             **(self.drafter.memory if self.drafter else {}),
         }
@@ -161,10 +192,11 @@ class Report:
         if self.drafter and self.devices > 1:
             sections["Drafter"] = {"MLPs": "copied to each device" if self.drafter.copies_mlps else "split by width"}
         if self.launches:
-            sections[f"Device operations, in a step of {self.launches.rows} rows"] = {
-                "a layer": f"{self.launches.per_layer:g}",
-                "the rest of the pass": f"{self.launches.outside_layers:g}",
-            }
+            attention, recurrent = self.launches.per_layer, self.launches.per_recurrent_layer
+            counts = {"an attention layer": attention, "a recurrent layer": recurrent} if recurrent else {}
+            counts = (counts or {"a layer": attention}) | {"the rest of the pass": self.launches.outside_layers}
+            title = f"Device operations, in a step of {self.launches.rows} rows"
+            sections[title] = {name: f"{count:g}" for name, count in counts.items()}
         if programs := self.step_programs:
             title = f"The host's work in each program's smallest bucket, with models cut to {programs.layers} layers"
             sections[title] = {

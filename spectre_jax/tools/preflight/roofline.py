@@ -9,6 +9,7 @@ import math
 
 import jax
 
+from spectre_jax.layers.state import PoolSizes
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.parallel.sharded_sizes import busiest_experts
 from spectre_jax.platform.bandwidth import ALL_REDUCE_SECONDS, ALL_REDUCE_SECONDS_BETWEEN_GPU_HOSTS
@@ -19,6 +20,10 @@ LAUNCH_SECONDS = 2e-6  # Assumed: the card's pause between one kernel of a CUDA 
 # Assumed: the pause before a launch that the host makes itself. An all-reduce outside a graph needs two, since it also
 # cuts the pass's graph in two.
 HOST_LAUNCH_SECONDS = 5e-6
+
+# A node multiplies a recurrent state by its key and its query, and twice more when it is folded in. Those products are
+# float32, which is assumed to run at an H100's share of the bfloat16 rate.
+_STATE_PRODUCTS, _FLOAT32_SLOWDOWN = 4, 15
 
 _LINK_EFFICIENCY = 0.8  # Assumed: the share of a link's nominal rate that an all-reduce gets.
 # Nominal bytes a second, in one direction. Between hosts, each GPU is assumed to have a 400 Gbit/s adapter of its own.
@@ -50,7 +55,11 @@ class Workload:
         self._per_node, self._per_sample = _count(model.blocks) - (1 - share) * _count(stacks), _count(head)
         if model.runtime.matmul.fp8_products:  # They run at twice the rate.
             self._per_node /= 2
-        self._per_key = config.num_layers * model.sharded.heads * 2 * config.head_dim
+        # A sequence's recurrent state is read and written once, and a node's inputs go to its log and come back.
+        self._state_bytes = 2 * model.snapshot_bytes / self._shards
+        self._logged_bytes = 2 * (model.slot_bytes(PoolSizes(0, 1)) - model.snapshot_bytes) / self._shards
+        self._per_node += _STATE_PRODUCTS * _FLOAT32_SLOWDOWN * model.snapshot_bytes / 4
+        self._per_key = config.attention_layers * model.sharded.heads * 2 * config.head_dim
         self.all_reduces = all_reduces(model)
         self._row_bytes = config.hidden_size * model.runtime.dtype.itemsize
         self._leaves_graphs = hardware.platform == "gpu" and not model.runtime.graph_collectives
@@ -62,6 +71,7 @@ class Workload:
             chosen = busiest_experts(self._mixture, self._shards // self._split.expert_cuts, nodes)
             unread = 1 - chosen / self._split.experts_here
         read = self._weight_bytes - unread * self._expert_bytes + sequences * context * self._kv_bytes
+        read += sequences * self._state_bytes + sampled * self._logged_bytes
         multiplies = nodes * (self._per_node + context * self._per_key) + sampled * self._per_sample
         return {
             "memory": read / self._hardware.bytes_per_second,
