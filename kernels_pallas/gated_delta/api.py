@@ -8,12 +8,21 @@ from jax import Array, lax
 from kernels_pallas.gated_delta import xla
 from kernels_pallas.gated_delta.batch import Runs
 from kernels_pallas.gated_delta.plan import Plan, plan_step
-from kernels_pallas.gated_delta.state import Log, Sizes, State, Weights, state_shapes
-from kernels_pallas.kernel import XLA, Kernel
+from kernels_pallas.gated_delta.state import LANES, Log, Sizes, State, Weights, state_shapes
+from kernels_pallas.kernel import XLA, Kernel, Unsupported
 from kernels_pallas.kv_cache.api import move_kv
 from kernels_pallas.tree_attention.batch import RaggedBatch
 
-__all__ = ["Plan", "Sizes", "State", "Weights", "gated_delta", "make_plan", "move_log", "state_shapes"]
+__all__ = ["Plan", "Sizes", "State", "Weights", "check_sizes", "gated_delta", "make_plan", "move_log", "state_shapes"]
+
+
+def check_sizes(sizes: Sizes, kernel: Kernel) -> None:
+    """Raises `Unsupported` unless the back end takes heads of these sizes."""
+    dims = sizes.key_dim, sizes.value_dim
+    if kernel.name == "gpu" and not set(dims) <= {32, 64, 128}:
+        raise Unsupported(f"the gpu kernel takes keys and values of 32, 64 or 128, not {dims}")
+    if kernel.name == "tpu" and dims != (LANES, LANES) and not kernel.interpret:
+        raise Unsupported(f"the tpu kernel takes keys and values of {LANES}, not {dims}")
 
 
 def make_plan(ragged: RaggedBatch, runs: Runs, kernel: Kernel) -> Plan:
@@ -39,12 +48,17 @@ def gated_delta(
             f"qkvz {qkvz.dtype}{qkvz.shape}, ba {ba.shape} and a conv of {weights.conv.shape} do not fit "
             f"{nodes[0]} nodes and a {state.windows.dtype} state of {sizes}"
         )
+    check_sizes(sizes, kernel)
+    if kernel.name == "tpu":
+        from kernels_pallas.gated_delta import tpu
+
+        return tpu.gated_delta(qkvz, ba, weights, state, plan, eps, kernel.interpret)
     if kernel.name == "gpu":
         from kernels_pallas.gated_delta import gpu
 
         return gpu.gated_delta(qkvz, ba, weights, state, plan, eps, kernel.interpret)
-    on_cpu, static = (functools.partial(xla.gated_delta, eps=eps, static=each) for each in (False, True))
-    out, state = lax.platform_dependent(qkvz, ba, weights, state, plan, cpu=on_cpu, default=static)
+    counted, static = (functools.partial(xla.gated_delta, eps=eps, static=each) for each in (False, True))
+    out, state = lax.platform_dependent(qkvz, ba, weights, state, plan, cpu=counted, tpu=counted, default=static)
     return out, state
 
 

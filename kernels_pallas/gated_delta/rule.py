@@ -8,6 +8,8 @@ A token takes a state S to `exp(g) (I - beta k k') S + beta k v'`, and its outpu
   the settled state. So a tree needs no state for each node and no solve, and a node never touches another branch.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -31,14 +33,22 @@ def pull_back(q: Array, k: Array, v: Array, g: Array, beta: Array) -> tuple[Arra
 
 
 def chunk(
-    matrix: Array, q: Array, k: Array, v: Array, g: Array, beta: Array, live: Array, *, unrolled: bool = False
+    matrix: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    live: Array,
+    solve: Callable[[Array, Array], Array],
 ) -> tuple[Array, Array]:
     """Returns the outputs `[N, Dv]` of a chain's `live [N, 1]` tokens, and the state after them. Gates are `[N, 1]`."""
     size = len(k)
     row, column = (lax.broadcasted_iota(jnp.int32, (size, size), axis) for axis in (0, 1))
     # A product would spread a token's NaN to those before it. So it counts as padding, and NaN is put back at the end.
     finite = jnp.abs(k.sum(axis=1, keepdims=True) + v.sum(axis=1, keepdims=True) + g + beta) < jnp.inf
-    first_bad = jnp.where(live & ~finite, row[:, :1], size).min(axis=0, keepdims=True)
+    place = row[:, :1].astype(jnp.float32)  # A TPU reduces floats.
+    first_bad = jnp.where(live & ~finite, place, size).min(axis=0, keepdims=True)
     k, v, g, beta = (jnp.where(live & finite, each, 0) for each in (k, v, g, beta))
 
     # Each span of g is summed by itself. A difference of running sums would lose a small g that follows a large one.
@@ -48,20 +58,16 @@ def chunk(
 
     recalled = matmul(jnp.concatenate([k, q]), matrix)
     overlaps = jnp.where(row > column, beta * matmul_transposed(k, k) * decays, 0)
-    u = _substitute(overlaps, beta * (v - from_start * recalled[:size]), unrolled)
+    u = solve(overlaps, beta * (v - from_start * recalled[:size]))
     out = from_start * recalled[size:] + matmul(matmul_transposed(q, k) * decays, u)
     kept = jnp.where(first_bad < size, jnp.nan, jnp.broadcast_to(from_start[-1:], (1, matrix.shape[1])))
-    return jnp.where(row[:, :1] < first_bad, out, jnp.nan), kept * matrix + matmul((k * jnp.exp(to_end)).T, u)
+    return jnp.where(place < first_bad, out, jnp.nan), kept * matrix + matmul((k * jnp.exp(to_end)).T, u)
 
 
-def _substitute(lower: Array, right: Array, unrolled: bool) -> Array:
+def substitute(lower: Array, right: Array, *, unroll: bool) -> Array:
     """Solves `(I + lower) u = right`. A series in powers of `lower` would blow up on repeated keys."""
-    if unrolled:  # A TPU's kernel can slice a value only at a constant.
-        for index in range(len(lower) - 1):
-            right -= lower[:, index : index + 1] * right[index : index + 1]
-        return right
 
     def eliminate(index: Array, u: Array) -> Array:
         return u - lax.dynamic_slice_in_dim(lower, index, 1, axis=1) * lax.dynamic_slice_in_dim(u, index, 1)
 
-    return jnp.asarray(lax.fori_loop(0, len(lower) - 1, eliminate, right))
+    return jnp.asarray(lax.fori_loop(0, len(lower) - 1, eliminate, right, unroll=unroll))

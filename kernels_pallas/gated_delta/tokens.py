@@ -47,6 +47,16 @@ def logged(log: Log, sizes: Sizes, slots: Array, positions: Array) -> Tokens:
     return Tokens(k[..., None, :], v.reshape(*g.shape, -1), g[..., None], beta[..., None])
 
 
+def packed_keys(tokens: Tokens, sizes: Sizes) -> Array:
+    """Returns the keys and gates `[N, K, Dk + gates]`, as a log holds them."""
+    packed = jnp.concatenate([tokens.k[:, :, 0], tokens.g[..., 0], tokens.beta[..., 0]], axis=-1)
+    return jnp.pad(packed, ((0, 0), (0, 0), (0, sizes.gates - 2 * sizes.group)))
+
+
+def counted_loop(trips: Array, _: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+    return lax.fori_loop(0, trips, body, carry)
+
+
 def walk(nodes: Array, q: Array, tokens: Tokens, state: State, plan: Plan, loop: Loop) -> tuple[Array, Array]:
     """Pulls the queries of some tail `nodes [N]` back to their settled states.
 
@@ -107,9 +117,9 @@ def remember(qkvz: Array, tokens: Tokens, o: Array, state: State, plan: Plan) ->
     nodes = _nodes_where(plan.depth > 0, sequences * size)
     is_logged, positions = (nodes < len(qkvz)) & (rows(plan.depth, nodes) > 0), rows(plan.lineage[:, 0], nodes)
     logs = jnp.where(is_logged, rows(runs.slot, rows(plan.sequence, nodes)), slots)
-    k, v, g, beta = (rows(each, nodes).reshape(len(nodes), sizes.key_heads, -1) for each in tokens)
-    values = jnp.concatenate([v.astype(qkvz.dtype), rows(qkvz, nodes)[..., : sizes.channels]], axis=-1)
-    keys = jnp.pad(jnp.concatenate([k, g, beta], axis=-1), ((0, 0), (0, 0), (0, sizes.gates - 2 * sizes.group)))
+    own = Tokens(*(rows(each, nodes) for each in tokens))
+    v, keys = own.v.reshape(len(nodes), sizes.key_heads, -1).astype(qkvz.dtype), packed_keys(own, sizes)
+    values = jnp.concatenate([v, rows(qkvz, nodes)[..., : sizes.channels]], axis=-1)
 
     targets, logs = (_after(each, windows, o) for each in (jnp.where(targets < 0, nowhere, targets), logs))
     log = Log(
@@ -131,7 +141,8 @@ def select(condition: Array, chosen: Array, other: Array | float) -> Array:
 
 
 def _rounded(values: Array, dtype: Any) -> Array:
-    return values.astype(dtype).astype(jnp.float32)
+    """Rounds float32 values to a narrower type's precision. XLA may drop a pair of conversions."""
+    return jnp.asarray(lax.reduce_precision(values, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant))
 
 
 def _cells(array: Array, slots: Array, positions: Array) -> Any:

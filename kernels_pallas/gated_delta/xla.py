@@ -1,6 +1,6 @@
 """The portable recurrence, in two forms.
 
-On a CPU it takes one live sequence at a time, whose state then stays in the processor's cache. A GPU's host would wait
+On a CPU or a TPU it takes one live sequence at a time, whose state then stays in the cache. A GPU's host would wait
 to learn a loop's trip count, so the *static* form takes all sequences at once, in loops that skip their idle trips.
 """
 
@@ -18,6 +18,7 @@ from kernels_pallas.gated_delta.plan import Plan
 from kernels_pallas.gated_delta.state import State, Weights
 from kernels_pallas.gated_delta.tokens import (
     Tokens,
+    counted_loop,
     gated_norm,
     logged,
     prepare,
@@ -31,7 +32,7 @@ from kernels_pallas.products import einsum
 
 _BLOCK = 8  # nodes
 _CHUNK = 16  # nodes. A drafter's chains are a few long, and each pays for a whole chunk.
-_STATIC_CHUNK = 64
+_STATIC_CHUNK = 32
 _TAIL_TILE = 8  # nodes that share a product with the state
 
 
@@ -46,10 +47,6 @@ def gated_delta(
     return gated_norm(o, qkvz, weights, plan, eps), remember(qkvz, tokens, o, state._replace(matrices=matrices), plan)
 
 
-def counted_loop(trips: Array, _: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
-    return lax.fori_loop(0, trips, body, carry)
-
-
 def _static_loop(trips: Array, most: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
     def trip(index: Array, carry: Any) -> Any:
         return lax.cond(index < trips, functools.partial(body, index), lambda carry: carry, carry)
@@ -62,10 +59,16 @@ def _fold(matrices: Array, token: Tokens) -> Array:
     return jax.vmap(jax.vmap(rule.fold, (0, None, 0, 0, 0)))(matrices, token.k[:, 0], *token[1:])
 
 
-def _chunk(matrices: Array, out: Array, q: Array, tokens: Tokens, nodes: Array, stop: Array) -> tuple[Array, Array]:
+def _chunk(
+    matrices: Array, out: Array, q: Array, tokens: Tokens, nodes: Array, stop: Array, *, unrolled: bool
+) -> tuple[Array, Array]:
     """Advances a sequence's `matrices` by those `nodes` that are below `stop`, and puts their outputs in `out`."""
     queries, k, v, g, beta = (rows(each, nodes) for each in (q, *tokens))
-    each_value_head = jax.vmap(rule.chunk, (0, None, None, 1, 1, 1, None), (1, 0))
+    each_value_head = jax.vmap(
+        functools.partial(rule.chunk, solve=functools.partial(rule.substitute, unroll=unrolled)),
+        (0, None, None, 1, 1, 1, None),
+        (1, 0),
+    )
     each_head = jax.vmap(each_value_head, (0, 1, 1, 1, 1, 1, None), (1, 0))
     outputs, matrices = each_head(matrices, queries[:, :, 0], k[:, :, 0], v, g, beta, (nodes < stop)[:, None])
     return matrices, out.at[jnp.where(nodes < stop, nodes, len(out))].set(outputs, mode="drop")
@@ -101,7 +104,7 @@ def _recur(q: Array, tokens: Tokens, state: State, plan: Plan) -> tuple[Array, A
         def run_chunk(carry: Any) -> Any:
             node, own, out, stored = carry
             stop = jnp.minimum(node + size, plan.stop[node])
-            own, out = _chunk(own, out, q, tokens, node + jnp.arange(size), stop)
+            own, out = _chunk(own, out, q, tokens, node + jnp.arange(size), stop, unrolled=False)
             if len(stored) > len(state.log.keys):
                 save = runs.saves[stop - 1]
                 # This loop has at most one trip. XLA updates a loop's arrays in place, and may copy a conditional's.
@@ -136,8 +139,7 @@ def _recur_statically(q: Array, tokens: Tokens, state: State, plan: Plan) -> tup
     own = _static_loop(folds.max(), state.log_size, fold_token, own)
     most_saves = min(len(q), len(own) * MAX_SAVES, nowhere - len(state.log.keys))
     own = jnp.concatenate([own, jnp.zeros((most_saves, *own.shape[1:]))])
-    run_chains = functools.partial(_run_chains, q, tokens, plan)
-    own, out = lax.cond((plan.tail > plan.first).any(), run_chains, lambda *same: same, own, jnp.zeros_like(tokens.v))
+    own, out = _run_chains(q, tokens, plan, own, jnp.zeros_like(tokens.v))
 
     queries, shares, places = walk_tails(q, tokens, state, plan, _static_loop)
     by_sequence = rows(places, plan.tail[:, None] + jnp.arange(min(state.log_size, len(q))))
@@ -160,7 +162,8 @@ def _run_chains(q: Array, tokens: Tokens, plan: Plan, own: Array, out: Array) ->
     def run_chunk(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         first, (own, out) = (chunks_up_to <= index).sum(), carry
         sequence, stop = plan.sequence[first], jnp.minimum(first + size, plan.stop[first])
-        advanced, out = _chunk(own[sequence], out, q, tokens, first + jnp.arange(size), stop)
+        # A conditional with a loop in it can't be part of a CUDA graph.
+        advanced, out = _chunk(own[sequence], out, q, tokens, first + jnp.arange(size), stop, unrolled=True)
         copy = jnp.where(saves[stop - 1], sequences + saves_up_to[stop - 1] - 1, sequence)
         return _put(_put(own, sequence, advanced), copy, advanced), out
 

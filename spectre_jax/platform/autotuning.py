@@ -25,6 +25,7 @@ from spectre_jax.platform.crash_marker import CrashMarker
 from spectre_jax.platform.host import NVIDIA_DRIVER, cache_folder, read_system_file
 from spectre_jax.platform.kernel_cases.attention import AttentionSizes, attention_jobs
 from spectre_jax.platform.kernel_cases.case import AutotuneJob, Gpu, KernelCase, wants_kernel
+from spectre_jax.platform.kernel_cases.delta import delta_jobs
 from spectre_jax.platform.kernel_cases.experts import expert_jobs
 from spectre_jax.platform.kernel_cases.fusions import fusion_jobs
 
@@ -60,6 +61,9 @@ def autotune_jobs(model: DraftConfig, options: EngineOptions, runtime: RuntimeCo
     if (config.mixture or config.quantization) and wants_kernel(options.moe_runner_backend, runtime.platform):
         with _unless_unsupported("the grouped matmul"):
             jobs |= expert_jobs(config, options, runtime, gpu, interpret=interpret)
+    if config.delta_net and wants_kernel(options.attention_backend, runtime.platform):
+        with _unless_unsupported("the gated delta rule"):
+            jobs |= delta_jobs(config, runtime, gpu, interpret=interpret)
     if not interpret:
         return jobs
     # An interpreter's speed says nothing, so there is nothing to choose between.

@@ -1,7 +1,6 @@
 """Drives the gated delta op as the engine does, and checks each step against the reference."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +22,20 @@ def op(kernel, qkvz, ba, weights, state, ragged, runs):
 
 jitted_op = jax.jit(op, static_argnums=0, donate_argnums=4)
 jitted_move = jax.jit(move_log, static_argnums=3, donate_argnums=0)
+
+
+def abstract_step(sizes, dtype, nodes, sequences, log_size, slots=3):
+    """Returns the shapes of `op`'s arguments, after its kernel."""
+    shape, heads = jax.ShapeDtypeStruct, sizes.key_heads
+    gate, rows, each_node = shape(sizes[:2], "float32"), shape((sequences,), "int32"), shape((nodes,), "int32")
+    return (
+        shape((nodes, heads, sizes.channels + sizes.values), dtype),
+        shape((nodes, heads, 2 * sizes.group), dtype),
+        Weights(shape((heads, sizes.taps, sizes.channels), dtype), gate, gate, shape((sizes.value_dim,), dtype)),
+        state_shapes(sizes, dtype, slots, 6, log_size, sees_log=False),
+        RaggedBatch(rows, shape((sequences, 1), "int32"), each_node, each_node),
+        Runs(*[rows] * 5, each_node),
+    )
 
 
 @dataclasses.dataclass
@@ -87,15 +100,17 @@ class Layer:
     def step(self, runs):
         """Runs a step, whose unused rows are None, and checks the outputs and all of the state."""
         fields, nodes = np.zeros((6, self.slots), np.int32), []
+        fields[:5] = self.rng.integers(0, 40, (5, self.slots))  # An unused row may hold anything.
         for row, run in enumerate(runs):
             if run:
                 own, start = run.sequence, run.sequence.length
                 nodes += self._nodes(run)
                 fields[:, row] = own.slot, own.source, own.folded, run.settled, start, own.length - start
-        qkvz, ba, prefix, masks, saves, expected = zip(*nodes, strict=True)
+        like = *self.token(), 0, 0, 0, np.zeros((self.sizes.key_heads, self.sizes.values))  # for a step without nodes
+        qkvz, ba, prefix, masks, saves, expected = zip(*nodes, like, strict=True)
 
         def padded(rows, value):
-            rows = np.stack(rows)
+            rows = np.stack(rows)[:-1]
             return np.concatenate([rows, np.full((self.nodes - len(rows), *rows.shape[1:]), value, rows.dtype)])
 
         words = [[mask >> low & 0xFFFFFFFF for low in range(0, min(self.log_size, 128), 32)] for mask in masks]
@@ -171,8 +186,7 @@ def random_steps(layer, steps, *, drafter):
             room -= 0 if idle else runs[-1].chain + len(runs[-1].parents)
         layer.step(runs)
         trees = [own for own in running.values() if own.parents]
-        is_full = functools.partial(_is_full, layer)
-        ended = [own for own in trees if not drafter or is_full(own) or rng.random() < 0.3]
+        ended = [own for own in trees if not drafter or _is_full(layer, own) or rng.random() < 0.3]
         layer.keep([(own, rng.choice(list(own.parents))) for own in ended])
         for own in running.values():
             if drafter and not own.parents and rng.random() < 0.3:

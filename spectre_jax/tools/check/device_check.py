@@ -96,10 +96,14 @@ class _DeviceCheck:
         return {field: kernels[0] for field, kernels in timed.items() if kernels}
 
     def check_other_kernels(self) -> None:
-        """Checks the kernels for experts, FP8 weights and an FP8 KV cache."""
+        """Checks the kernels for experts, FP8 weights, recurrent layers and an FP8 KV cache."""
         workload, runtime = self._workload, self._runtime
         checked = _jobs(workload.dense, runtime)
-        variants = [(workload.sparse, "", False), (workload.quantized, " of FP8 weights", False)]
+        variants = [
+            (workload.sparse, "", False),
+            (workload.quantized, " of FP8 weights", False),
+            (workload.hybrid, "", False),
+        ]
         if runtime.platform == "gpu":
             variants.append((workload.quantized, " with --fp8-activations", True))
         for config, variant, fp8_activations in variants:

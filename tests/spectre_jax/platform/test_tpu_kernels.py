@@ -13,6 +13,7 @@ from spectre_jax.models.families import parse_config
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform.autotuning import autotune_jobs
 from spectre_jax.platform.defaults import runtime_config_for
+from spectre_jax.tools.check.workload import with_delta_net
 from tests.support.configs import FP8, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head
 from tests.support.kernel_cases import SMEM_BYTES, abstract_cases, equations, scalar_bytes
 
@@ -75,6 +76,22 @@ def test_kernels_lower_and_leave_a_quarter_of_vmem_for_temporaries(chip):
                         assert call.params["grid_mapping"].grid[:-1] == (2,) * (cores == 2)
                     checked.add(name)
     assert checked >= {"tree_attention_tpu", "tree_attention_tpu_serial", "write_kv_tpu"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("chip", "devices", "case"), [("TPU v5", 1, 1), ("TPU v5 lite", 8, 0), ("TPU7x", 4, 2)])
+def test_the_gated_delta_kernel_lowers_and_fits(chip, devices, case):
+    job = jobs_for(with_delta_net(parse_config(QWEN3_32B), key_heads=16, value_heads=48), devices)["delta"]
+    (kernel,), (case, args) = job.candidates, abstract_cases(job)[case]
+    with jax.sharding.use_abstract_mesh(
+        AbstractMesh((1,), ("x",), abstract_device=AbstractDevice(chip, CHIPS[chip][0], "tpu"))
+    ):
+        traced = jax.jit(functools.partial(case.op, kernel)).trace(*args)
+        assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+    (call,) = (each for each in equations(traced.jaxpr.jaxpr) if each.primitive.name == "pallas_call")
+    limit = call.params["compiler_params"].vmem_limit_bytes
+    assert 0 < vector_bytes(call) <= 0.75 * limit <= 0.75 * (CHIPS[chip][1] << 20)
+    assert scalar_bytes(call) <= SMEM_BYTES // 2
 
 
 @pytest.mark.parametrize(("context", "overflows"), [(40_960, False), (262_144, True)])
