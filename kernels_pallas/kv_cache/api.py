@@ -9,10 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kernels_pallas.kernel import Kernel
+from kernels_pallas.kernel import Kernel, Unsupported
 from kernels_pallas.kv_cache import xla
 from kernels_pallas.kv_cache.rotation import Rotation, as_stored, with_finite_values
 from kernels_pallas.tree_attention.batch import Tiles, pack_queries
+
+_WARP = 32
+
+
+def gpu_rotates(head_dim: int, pairs: int) -> bool:
+    """Tells whether the GPU's kernel takes these sizes. It cuts a head into strips of `pairs`, a warp wide or more."""
+    return head_dim % pairs == 0 and pairs % _WARP == 0
 
 
 def rope_and_store(
@@ -41,6 +48,8 @@ def rope_and_store(
     ):
         raise ValueError(f"qkv {qkv.shape} does not fit a cache of {cache.shape} and angles of {rotation.cos.shape}")
     if kernel.name == "gpu":
+        if not gpu_rotates(head_dim, rotation.cos.shape[1]):
+            raise Unsupported(f"the gpu kernel cannot rotate {rotation.cos.shape[1]} pairs in a head of {head_dim}")
         from kernels_pallas.kv_cache import gpu
 
         return gpu.rope_and_store(qkv, cache, slot_mapping, rotation, tiles, rows, gates, kernel.interpret)

@@ -9,9 +9,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from kernels_pallas.gpu.launch import launch
-from kernels_pallas.gpu.layouts import LANES, Layout, store
+from kernels_pallas.gpu.layouts import Layout, store
 from kernels_pallas.grouped_matmul.fp8 import FP8, narrow_to_bits
-from kernels_pallas.kernel import Unsupported
 from kernels_pallas.kv_cache.rotation import Rotation, with_finite_values
 from kernels_pallas.tree_attention.batch import Tiles
 
@@ -92,8 +91,6 @@ def rope_and_store(
     interpret: Any,
 ) -> tuple[Array, Array | None]:
     nodes, kv_heads, parts, head_dim = qkv.shape
-    if head_dim % (pairs := rotation.cos.shape[1]) or pairs % LANES:
-        raise Unsupported(f"the gpu kernel rotates a multiple of {LANES} pairs that divides a head, not {pairs}")
     outs, tile_size = [], 0
     if tiles is not None:
         num_tiles, tile_size = tiles.nodes.shape

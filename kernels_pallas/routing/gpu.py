@@ -26,8 +26,11 @@ _MOST_TOKENS = 16  # in a block; more would spill registers
 _MOST_SCORES = 2048
 
 
-def _choose(layout: Layout, scores: Any, per_token: int, experts: int) -> tuple[list[Array], list[Array], Array]:
-    """Returns each choice's expert and unnormalised weight, and the sum of all weights, each with a value per token."""
+def _choose(layout: Layout, scores: Any, per_token: int, experts: int) -> tuple[list[Array], list[Array], Array, Array]:
+    """Returns each choice's expert and unnormalised weight, and the sum of all weights, each with a value per token.
+
+    Last comes a matrix that is true where a token chose an expert.
+    """
     logits, numbers = layout.load(scores), layout.iota(1)
     weights = jnp.exp(logits - layout.across(logits.max(axis=1)))
     # The bits of a float without its sign are in the same order as its value. NaN then has a rank too, so that no
@@ -40,12 +43,11 @@ def _choose(layout: Layout, scores: Any, per_token: int, experts: int) -> tuple[
         ranks = jnp.where(numbers == layout.across(expert), -1, ranks)
         chosen.append(expert)
         shares.append(lax.bitcast_convert_type(best, jnp.float32))
-    return chosen, shares, weights.sum(axis=1)
+    return chosen, shares, weights.sum(axis=1), (ranks < 0) & (numbers < experts)
 
 
-def _picks(layout: Layout, chosen: list[Array], live: Any) -> Array:
+def _picks(layout: Layout, is_chosen: Array, live: Any) -> Array:
     """Returns a matrix with 1 where a live token chose an expert, and 0 elsewhere."""
-    is_chosen = functools.reduce(jnp.logical_or, (layout.iota(1) == layout.across(each) for each in chosen))
     return jnp.where(is_chosen, layout.across(layout.load_per_row(live)), 0)
 
 
@@ -58,8 +60,8 @@ def _count_bits(words: Array) -> Array:
 def _count_kernel(layout: Layout, per_token: int, experts: int, scores: Any, live: Any, counts: Any) -> None:
     block, height = lax.axis_index("block"), layout.shape[0]
     tokens = pl.ds(block * height, height)
-    chosen, _, _ = _choose(layout, scores.at[tokens], per_token, experts)
-    store(counts.at[block], _picks(layout, chosen, live.at[tokens]).sum(axis=0))
+    *_, is_chosen = _choose(layout, scores.at[tokens], per_token, experts)
+    store(counts.at[block], _picks(layout, is_chosen, live.at[tokens]).sum(axis=0))
 
 
 def _add_counts(layout: Layout, counts: Any, block: Array, blocks: int) -> tuple[Array, Array]:
@@ -112,8 +114,8 @@ def _place_kernel(
     block = jnp.minimum(program, blocks - 1)
     tokens, numbers, places = pl.ds(block * height, height), layout.iota(1), layout.iota(0)
 
-    chosen, weights, total = _choose(layout, scores.at[tokens], sizes.per_token, all_experts)
-    picks = _picks(layout, chosen, live.at[tokens])
+    chosen, weights, total, is_chosen = _choose(layout, scores.at[tokens], sizes.per_token, all_experts)
+    picks = _picks(layout, is_chosen, live.at[tokens])
     choosers = (picks << places).sum(axis=0)  # for each expert, a bit for each token of the block
     everywhere, so_far = (_count_bits(choosers),) * 2 if counts is None else _add_counts(layout, counts, block, blocks)
     is_here = (numbers >= first) & (numbers < first + here)
@@ -124,10 +126,12 @@ def _place_kernel(
         from_here_on = _count_bits(layout.down(choosers) >> places)
         offsets = block * height + places if fits_a_tile else layout.down(so_far) - from_here_on
         offsets = jnp.where(is_here & (picks > 0), offsets, nowhere)
+        rows_less_offsets = tiles * sizes.tile_rows - offsets
         scale = functools.reduce(jnp.add, weights) if sizes.normalise else total
         for choice, (expert, weight) in enumerate(zip(chosen, weights, strict=True)):
             own = layout.across(expert)
-            row = jnp.where(numbers < own, tiles * sizes.tile_rows, jnp.where(numbers == own, offsets, 0)).sum(axis=1)
+            # Written with `numbers == own`, this sum would spill registers at 512 experts.
+            row = (jnp.where(numbers < own, rows_less_offsets, 0) + jnp.where(numbers <= own, offsets, 0)).sum(axis=1)
             store(rows.at[tokens, choice], jnp.minimum(row, nowhere))
             store(shares.at[tokens, choice], weight / scale)
 

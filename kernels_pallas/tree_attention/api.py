@@ -14,7 +14,7 @@ from kernels_pallas.merge_splits.reference import gated
 from kernels_pallas.tree_attention import cpu, splits, xla
 from kernels_pallas.tree_attention.batch import Tiles, pack_queries, unpack_rows
 
-_KERNEL_HEAD_SIZES = (64, 128)
+_KERNEL_HEAD_SIZES = (64, 128, 256)
 _KERNEL_PAGE_SIZES = (16, 32, 64, 128, 256)
 _TPU_FP8_SUBLANES = 32
 # Of one block of every KV head, in VMEM. A large block keeps many pages in flight, and a small one starts sooner.
@@ -106,6 +106,8 @@ def candidates(
         wanted = [min(_SERIAL_BLOCK_BYTES // (kv_heads * 2 * key_bytes), _SERIAL_BLOCK_SLOTS)]
     elif backend.card is None:
         wanted = [size // (kv_heads * 2 * (head_dim if fp8_kv else key_bytes)) for size in _TPU_BLOCK_BYTES]
+    elif head_dim > 128:  # Larger blocks would spill registers, or overflow shared memory.
+        wanted = [32 if backend.card.product == "mma" else 64]
     elif backend.card.product == "mma":  # With the smaller, two programs fit an A100's SM.
         wanted = [32] if fp8_kv else [32, 64]  # Widening the larger would spill registers.
     else:

@@ -5,6 +5,9 @@ through a ring of shared-memory stages. Each warpgroup multiplies 64 of the tile
 read once however many rows there are.
 
 With TMA, two warpgroups take turns, as in FlashAttention-3: while one does a softmax, the other has the tensor cores.
+
+The weighted values of a head of 256 take half of the registers, which most forms of the kernel can't spare. Two
+neighbouring programs then take half of the values' columns each, and both read the keys.
 """
 
 import functools
@@ -28,15 +31,16 @@ from kernels_pallas.tree_attention.batch import MASKED, Tiles, row_masks, visibl
 # Of the ring, for each warpgroup. An SM holds two programs of one warpgroup or one program of two. Either way
 # 64 KiB or more are in flight, about three times what it takes to cover an H100's latency.
 _RING_BYTES = 64 << 10
+_MOST_VALUES = 128  # columns of a program, unless `wgmma` reads both of its operands where they lie
 
 # The running maximum [64] (of scores in base 2), normaliser [64] and weighted values [64, D], in registers.
 _Running = tuple[Array, Array, Array]
 
 
-def _softmax(running: _Running, scores: Array) -> tuple[_Running, Array]:
+def _softmax(running: _Running, scores: Array, head_dim: int) -> tuple[_Running, Array]:
     """Does `softmax.absorb` up to its last product, and returns the weights. `scores` are unscaled, -inf if masked."""
     peak, total, weighted = running
-    scale = weighted.shape[1] ** -0.5 * math.log2(math.e)  # In base 2, a weight is one multiply-add and one exp2.
+    scale = head_dim**-0.5 * math.log2(math.e)  # In base 2, a weight is one multiply-add and one exp2.
     new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)
     weights = jnp.exp2(scores * scale - Layout.of_product(*scores.shape).across(new_peak))
     shrink = jnp.exp2(peak - new_peak)
@@ -46,9 +50,18 @@ def _softmax(running: _Running, scores: Array) -> tuple[_Running, Array]:
 
 def _copy_live(card: Card, source: Any, destination: Any, live_slots: Array | None = None) -> None:
     """Copies within shared memory, widening FP8. Values past `live_slots` become 0, since 0 * NaN is NaN."""
-    layout = Layout.of_product(*source.shape)
-    block = widen(layout.load(source), destination.dtype, card, keep_nan=live_slots is None)
-    destination[...] = block if live_slots is None else jnp.where(layout.iota(0) < live_slots, block, 0)
+    layout = Layout.of_product(source.shape[0], min(source.shape[1], _MOST_VALUES))
+    width = layout.shape[1]
+
+    def copy_part(part: Array | int) -> None:
+        columns = pl.ds(part * width, width)
+        block = widen(layout.load(source.at[:, columns]), destination.dtype, card, keep_nan=live_slots is None)
+        destination[:, columns] = block if live_slots is None else jnp.where(layout.iota(0) < live_slots, block, 0)
+
+    if source.shape[1] == width:
+        copy_part(0)
+    else:  # Unrolled, the parts would all be in registers at once.
+        pl.loop(0, source.shape[1] // width)(copy_part)
     publish(card)
 
 
@@ -74,10 +87,14 @@ def _kernel(
     card: Card,
     block: int,
     stages: int,
+    width: int,  # of the values that a program takes
     has_start: bool,
 ) -> None:
     split, tile, head, warpgroup = map(lax.axis_index, ("split", "tile", "head", WARPGROUP))
     page_size, (rows, head_dim) = cache.shape[2], queries.shape[2:]
+    first_value: Any = 0
+    if (parts := head_dim // width) > 1:
+        head, first_value = lax.div(head, parts), pl.multiple_of(lax.rem(head, parts) * width, width)
     warpgroups = masks.shape[2] // ROWS
     piece = min(block, page_size)  # slots in one copy
     my_rows = pl.ds(warpgroup * ROWS, ROWS)
@@ -94,8 +111,8 @@ def _kernel(
                 first = jnp.minimum(start + index * block + offset, lax.div(kv_len - 1, piece) * piece)
                 page = page_table[sequence, lax.div(first, page_size)]
                 in_page = pl.ds(pl.multiple_of(lax.rem(first, page_size), piece), piece)
-                for column, buffer in ((0, keys), (head_dim, values)):
-                    source = cache.at[page, head, in_page, pl.ds(column, head_dim)]
+                for column, buffer in ((0, keys), (head_dim + first_value, values)):
+                    source = cache.at[page, head, in_page, pl.ds(column, buffer.shape[2])]
                     copies.append((source, buffer.at[stage, pl.ds(offset, piece)]))
             return copies
 
@@ -127,7 +144,7 @@ def _kernel(
                 _copy_live(card, values.at[stage], own_values, kv_len - first)
             # The mask costs as much as the softmax, and only the last blocks need it.
             scores = lax.cond(first + block > common_len, mask, lambda scores: scores, scores)
-            (peak, total, weighted), weights = _softmax(running, scores)
+            (peak, total, weighted), weights = _softmax(running, scores, head_dim)
             ring.meet()
             weighted = cores.multiply(weights.astype(queries.dtype), own_values, weighted)
             if card.product == "mma":
@@ -137,7 +154,7 @@ def _kernel(
                 ring.release(index)
             return peak, total, weighted
 
-        running = of_scores.full_per_row(MASKED), of_scores.full_per_row(0), Layout.of_product(ROWS, head_dim).full(0)
+        running = of_scores.full_per_row(MASKED), of_scores.full_per_row(0), Layout.of_product(ROWS, width).full(0)
         takes_turns = warpgroups > 1 and card.has_tma  # Otherwise they must meet to wait for each stage.
         if takes_turns:
             pl.when(warpgroup == 1)(ring.meet)  # It falls half a block behind,
@@ -150,36 +167,41 @@ def _kernel(
 
     def write(running: _Running, staging: Any) -> None:
         peak, total, weighted = running
-        store(peaks.at[split, tile, head, my_rows], peak * math.log(2))
-        store(totals.at[split, tile, head, my_rows], total)
+
+        @pl.when(first_value == 0)
+        def write_normalisers() -> None:
+            store(peaks.at[split, tile, head, my_rows], peak * math.log(2))
+            store(totals.at[split, tile, head, my_rows], total)
+
         staging[my_rows] = weighted
 
         # Going through shared memory lets us write live rows only: in decode, as few as 8 of the 64.
         @pl.loop(0, pl.cdiv(jnp.clip(live_rows[tile] - warpgroup * ROWS, 0, ROWS), TILE_ROWS))
         def copy_rows(chunk: Array) -> None:
             some = pl.ds(warpgroup * ROWS + chunk * TILE_ROWS, TILE_ROWS)
-            store(outs.at[split, tile, head, some], Layout.by_rows(TILE_ROWS, head_dim).load(staging.at[some]))
+            own = outs.at[split, tile, head, some, pl.ds(first_value, width)]
+            store(own, Layout.by_rows(TILE_ROWS, width).load(staging.at[some]))
 
     @pl.when(start < kv_len)  # Any other program ends here, having written nothing.
     def attend_share() -> None:
         operand = functools.partial(shared, card=card, columns=min(block, head_dim))
-        buffers = [operand(outs.shape[3:], queries.dtype, copied_rows=rows)]
+        buffers, widths = [operand(outs.shape[3:], queries.dtype, copied_rows=rows)], (head_dim, width)
         if cache.dtype == queries.dtype:
-            buffers += [operand((stages, block, head_dim), cache.dtype, copied_rows=piece)] * 2
+            buffers += [operand((stages, block, each), cache.dtype, copied_rows=piece) for each in widths]
         else:  # A product's right operand must be as wide as its left.
-            buffers += [shared((stages, block, head_dim), cache.dtype, card, piece)] * 2
-            buffers += [operand((warpgroups, block, head_dim), queries.dtype)] * 2
+            buffers += [shared((stages, block, each), cache.dtype, card, piece) for each in widths]
+            buffers += [operand((warpgroups, block, each), queries.dtype) for each in widths]
         running = with_buffers(stream, *buffers)
         # Their memory is free once the warpgroups have met after the last block.
-        with_buffers(functools.partial(write, running), shared(outs.shape[3:], jnp.float32))
+        with_buffers(functools.partial(write, running), shared((outs.shape[3], width), jnp.float32))
 
 
-def _stages(card: Card, warpgroups: int, block: int, queries: Array, cache: Array) -> int:
+def _stages(card: Card, warpgroups: int, block: int, width: int, queries: Array, cache: Array) -> int:
     """Returns the stages that fit beside the queries, a widened block and the staged weights."""
     head_dim, is_widened = queries.shape[3], cache.dtype != queries.dtype
-    others = ROWS * head_dim + is_widened * 2 * block * head_dim + (card.product != "wgmma") * ROWS * block
+    others = ROWS * head_dim + is_widened * block * (head_dim + width) + (card.product != "wgmma") * ROWS * block
     room = card.room(2 // warpgroups) - warpgroups * others * queries.dtype.itemsize
-    return max(2, min(room, warpgroups * _RING_BYTES) // (block * 2 * head_dim * cache.dtype.itemsize))
+    return max(2, min(room, warpgroups * _RING_BYTES) // (block * (head_dim + width) * cache.dtype.itemsize))
 
 
 def attend(
@@ -188,21 +210,24 @@ def attend(
     """Returns each share's softmax state."""
     num_tiles, kv_heads, rows, head_dim = packed.shape
     warpgroups = pl.cdiv(rows, ROWS)
-    stages = _stages(card, warpgroups, block, packed, cache)
+    width = head_dim if card.product == "wgmma" and cache.dtype == packed.dtype else min(head_dim, _MOST_VALUES)
+    stages = _stages(card, warpgroups, block, width, packed, cache)
     prefix, words = row_masks(tiles, group, rows)
 
     grid = {"split": plan.splits, "tile": num_tiles, "head": kv_heads}
     staged = None if card.product == "wgmma" else (block, packed.dtype)
     peaks, totals, weighted = launch(
         f"tree_attention_{card.product}",
-        functools.partial(_kernel, card=card, block=block, stages=stages, has_start=tiles.start is not None),
+        functools.partial(
+            _kernel, card=card, block=block, stages=stages, width=width, has_start=tiles.start is not None
+        ),
         [jax.ShapeDtypeStruct((*grid.values(), warpgroups * ROWS, *d), jnp.float32) for d in ((), (), (head_dim,))],
-        grid,
+        grid | {"head": kv_heads * head_dim // width},
         interpret,
         warpgroups=warpgroups,
         scratch=[
             ring_barriers(stages, 2 * pl.cdiv(block, cache.shape[2]), warpgroups),
-            tensor_core_scratch(card, warpgroups, {block, head_dim}, staged),
+            tensor_core_scratch(card, warpgroups, {block, width}, staged),
         ],
         approx_math=True,
         reduction_scratch_bytes=0,  # A row lies within one warp.

@@ -31,18 +31,22 @@ SHAPES = [  # KV heads, group, head size, page size, dtype, the cache's dtype, w
 TOLERANCE = {"float32": 1e-5, "bfloat16": 2e-2, "float8_e4m3fn": 7e-2}  # of a value's size, and as much again of 1
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def store(kernel, qkv, cache, slots, rotation, counts):
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def store(kernel, gates, qkv, cache, slots, rotation, counts):
     if kernel is None:
-        return reference_rope_and_store(qkv, cache, slots, rotation)
-    tiles, group = make_tiles(RaggedBatch(counts, counts[:, None], slots, 0 * slots), TILE), qkv.shape[2] - 2
-    cache, packed = rope_and_store(qkv, cache, slots, rotation, kernel, tiles, TILE * group + 1)
+        return reference_rope_and_store(qkv[:, :, : qkv.shape[2] - gates], cache, slots, rotation)
+    tiles, group = make_tiles(RaggedBatch(counts, counts[:, None], slots, 0 * slots), TILE), qkv.shape[2] - 2 - gates
+    cache, packed = rope_and_store(qkv, cache, slots, rotation, kernel, tiles, TILE * group + 1, gates)
     return cache, unpack_rows(packed, tiles, qkv.shape[1] * group)
 
 
-def check_store(kernel, shape, counts, nodes, seed, disorder=0.0):
-    """Each sequence's nodes go to consecutive slots, but for a share of `disorder` that swap places or are skipped."""
+def check_store(kernel, shape, counts, nodes, seed, disorder=0.0, hybrid=False):
+    """Each sequence's nodes go to consecutive slots, but for a share of `disorder` that swap places or are skipped.
+
+    A `hybrid` turns a quarter of each head, has gates after its values, and has float32 norms.
+    """
     kv_heads, group, head_dim, page_size, dtype, stored, has_norms = shape
+    pairs, gates, norm_dtype = (head_dim // 8, group, "float32") if hybrid else (head_dim // 2, 0, dtype)
     rng, capacity, live = np.random.default_rng(seed), PAGES * page_size, sum(counts)
     gaps = np.repeat(np.sort(rng.integers(0, capacity - live + 1, len(counts))), counts)
     slots = np.full(nodes, capacity, np.int32)
@@ -51,25 +55,25 @@ def check_store(kernel, shape, counts, nodes, seed, disorder=0.0):
     disturbed = np.flatnonzero(rng.random(live) < disorder)
     slots[disturbed] = np.where(rng.random(len(disturbed)) < 0.5, rng.permutation(slots[disturbed]), capacity + 3)
 
-    qkv = rng.normal(size=(nodes, kv_heads, group + 2, head_dim)).astype(jnp.dtype(dtype))
-    qkv[:, :, -1, 0] = 1000  # past FP8's largest
+    qkv = rng.normal(size=(nodes, kv_heads, group + 2 + gates, head_dim)).astype(jnp.dtype(dtype))
+    qkv[:, :, group + 1, 0] = 1000  # past FP8's largest
     cache = rng.normal(size=(PAGES, kv_heads, page_size, 2 * head_dim)).astype(jnp.dtype(stored))
-    angles = rng.uniform(0, 7, (nodes, head_dim // 2))
-    norms = rng.uniform(0.5, 1.5, (2, head_dim)).astype(jnp.dtype(dtype)) if has_norms else (None, None)
+    angles = rng.uniform(0, 7, (nodes, pairs))
+    norms = rng.uniform(0.5, 1.5, (2, head_dim)).astype(jnp.dtype(norm_dtype)) if has_norms else (None, None)
     rotation = Rotation(np.cos(angles, dtype=np.float32), np.sin(angles, dtype=np.float32), *norms, 1e-6)
     inputs = jax.tree.map(jnp.asarray, (qkv, cache, slots, rotation, np.array(counts)))
-    new_cache, queries = (np.array(each, float) for each in store(kernel, *inputs))
+    new_cache, queries = (np.array(each, float) for each in store(kernel, gates, *inputs))
 
     def rotated(heads, norm):
         heads = heads.astype(float)
         if norm is not None:
             heads *= norm.astype(float) / np.sqrt((heads**2).mean(axis=-1, keepdims=True) + 1e-6)
-        turned = (heads[..., : head_dim // 2] + 1j * heads[..., head_dim // 2 :]) * np.exp(1j * angles)[:, None]
-        return np.concatenate([turned.real, turned.imag], axis=-1)
+        turned = (heads[..., :pairs] + 1j * heads[..., pairs : 2 * pairs]) * np.exp(1j * angles)[:, None]
+        return np.concatenate([turned.real, turned.imag, heads[..., 2 * pairs :]], axis=-1)
 
     expected = rotated(qkv[:, :, :group].reshape(nodes, -1, head_dim), norms[0])
     np.testing.assert_allclose(queries[:live], expected[:live], rtol=TOLERANCE[dtype], atol=TOLERANCE[dtype])
-    kv = np.concatenate([rotated(qkv[:, :, group], norms[1]), qkv[:, :, -1].astype(float)], axis=-1)
+    kv = np.concatenate([rotated(qkv[:, :, group], norms[1]), qkv[:, :, group + 1].astype(float)], axis=-1)
     kv = kv.clip(None, float(jnp.finfo(stored).max))
     for node in np.flatnonzero(slots < capacity):
         own = (slots[node] // page_size, slice(None), slots[node] % page_size)
@@ -88,6 +92,11 @@ def check_store(kernel, shape, counts, nodes, seed, disorder=0.0):
 )
 def test_queries_and_stored_kv_match_numpy(name, shape, counts, disorder, seed):
     check_store(KERNELS[name], shape, counts, 70, seed, disorder)
+
+
+@pytest.mark.parametrize("name", ["xla", slow("reference"), on_gpu("gpu")])
+def test_a_quarter_of_a_head_turns_and_gates_are_skipped(name):
+    check_store(KERNELS[name], (2, 6, 256, 16, "bfloat16", "bfloat16", True), [2, 0, 3], 8, 0, hybrid=True)
 
 
 @pytest.mark.slow

@@ -179,6 +179,22 @@ def test_a_cache_of_fp8_gives_the_attention_of_its_values(name):
         check(EVERY[name], shape, MIXED, 0, fp8=True)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "heads", "fp8"),
+    [
+        ("tpu", 6, False),
+        ("serial tpu", 16, True),
+        on_gpu("wgmma", 16, False),
+        on_gpu("wgmma", 6, True),
+        on_gpu("tcgen05", 8, False),
+        on_gpu("mma with cp.async", 16, False),
+    ],
+)
+def test_heads_of_256(name, heads, fp8):
+    check(EVERY[name], (2 * heads, 2, 256, 64, 8, "bfloat16"), [(270, 1, [-1, -1, 0], 0), (3, 2, [], 0)], 0, fp8=fp8)
+
+
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def run_on_cpu(queries, cache, batch, tile_size, instructions):
     tiles = make_tiles(batch if batch.start is None else windowed(batch, batch.start, cache.shape[2]), tile_size)

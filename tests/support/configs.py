@@ -24,6 +24,28 @@ QWEN3_235B = _QWEN3 | dict(
     moe_intermediate_size=1536,
     norm_topk_prob=True,
 )
+_QWEN35 = dict(head_dim=256, vocab_size=248320, max_position_embeddings=262144, rope_theta=1e7, mtp_num_hidden_layers=1)
+QWEN35_27B = _QWEN35 | dict(
+    architectures=["Qwen3_5ForCausalLM"],
+    num_hidden_layers=64,
+    hidden_size=5120,
+    intermediate_size=17408,
+    num_attention_heads=24,
+    num_key_value_heads=4,
+    linear_num_value_heads=48,
+)
+QWEN35_397B = _QWEN35 | dict(
+    architectures=["Qwen3_5MoeForCausalLM"],
+    num_hidden_layers=60,
+    hidden_size=4096,
+    num_attention_heads=32,
+    num_key_value_heads=2,
+    linear_num_value_heads=64,
+    num_experts=512,
+    num_experts_per_tok=10,
+    moe_intermediate_size=1024,
+    shared_expert_intermediate_size=1024,
+)
 FP8 = dict(quantization_config=dict(quant_method="fp8", weight_block_size=[128, 128]))
 
 

@@ -53,9 +53,12 @@ def expert_jobs(
     matmuls = gpu_candidates(*gpu, rounds=rounds) if gpu else tpu_candidates()
     matmuls = [dataclasses.replace(each, interpret=interpret) for each in matmuls]
     shapes = [(2 * sizes.width, sizes.hidden), (sizes.hidden, sizes.width)]
-    if config.quantization:  # Attention's matrices use the kernel too.
-        qkv = (sharded.heads + 2 * sharded.kv_heads) // runtime.mesh.size * config.head_dim
-        shapes.append((qkv, config.scale_block))
+    if config.quantization:  # The mixers' matrices use the kernel too.
+        outputs = [(sharded.group + 2 + sharded.gates) * sharded.kv_heads // runtime.mesh.size * config.head_dim]
+        if net := config.delta_net:
+            values = net.value_heads // net.key_heads * net.value_dim
+            outputs.append(2 * (net.key_dim + values) * sharded.key_heads // runtime.mesh.size)
+        shapes += [(each, config.scale_block) for each in outputs]
     for shape in shapes:
         matmuls[0].check(*shape, sizes.dtype)
     jobs = {"matmul": AutotuneJob("grouped matmul", sizes, matmuls)}

@@ -11,11 +11,11 @@ from jax import Array
 from kernels_pallas.add_and_norm.api import add_and_norm
 from kernels_pallas.add_and_norm.reference import reference_add_and_norm
 from kernels_pallas.kernel import XLA, Kernel
-from kernels_pallas.kv_cache.api import move_kv, rope_and_store
+from kernels_pallas.kv_cache.api import gpu_rotates, move_kv, rope_and_store
 from kernels_pallas.kv_cache.reference import reference_move, reference_rope_and_store
 from kernels_pallas.kv_cache.rotation import Rotation
 from kernels_pallas.merge_splits.api import merge_splits
-from kernels_pallas.merge_splits.reference import States, reference_merge
+from kernels_pallas.merge_splits.reference import States, gated, reference_merge
 from kernels_pallas.tree_attention.api import Backend
 from kernels_pallas.tree_attention.batch import RaggedBatch, Tiles, make_tiles, unpack_rows
 from spectre_jax.config.model import ModelConfig
@@ -30,17 +30,22 @@ def fusion_jobs(
     config: ModelConfig, sizes: AttentionSizes, gpu: Gpu | None, *, interpret: bool
 ) -> dict[str, AutotuneJob]:
     kernels = [Kernel("gpu" if gpu else "tpu", interpret), XLA]
-    jobs = {"rope": AutotuneJob("RoPE and KV write", RopeSizes(sizes, config.qk_norm), kernels)}
+    pairs, norm_dtype = len(config.rope.frequencies), _FLOAT32 if config.norm_offset else sizes.dtype
+    rope = RopeSizes(sizes, pairs, norm_dtype if config.qk_norm else None, config.output_gate)
+    takes_rope = not gpu or gpu_rotates(sizes.head_dim, pairs)
+    jobs = {"rope": AutotuneJob("RoPE and KV write", rope, kernels if takes_rope else [XLA])}
     if gpu:
-        jobs["merge"] = AutotuneJob("merge of splits", MergeSizes(sizes), kernels)
-        jobs["norm"] = AutotuneJob("residual and norm", NormSizes(config.hidden_size, sizes.dtype), kernels)
+        jobs["merge"] = AutotuneJob("merge of splits", MergeSizes(sizes, config.output_gate), kernels)
+        jobs["norm"] = AutotuneJob("residual and norm", NormSizes(config.hidden_size, sizes.dtype, norm_dtype), kernels)
     return jobs
 
 
 @dataclasses.dataclass(frozen=True)
 class RopeSizes:
     attention: AttentionSizes
-    qk_norm: bool
+    pairs: int  # that RoPE turns
+    norm_dtype: np.dtype | None  # of the weights of the q and k norms, if there are any
+    output_gate: bool
 
     def cases(self, *, small: bool) -> list[KernelCase]:
         if small:
@@ -62,9 +67,12 @@ class RopeSizes:
         group = sizes.heads // sizes.kv_heads
         cache, slots = self._cache(sequences, each)
         slots[-1, -1] = len(cache) * sizes.page_size  # to be skipped
-        qkv = normal((nodes, sizes.kv_heads, group + 2, sizes.head_dim), sizes.dtype, seed=1)
-        angles = normal((nodes, sizes.head_dim // 2), _FLOAT32, 3.0)
-        q_norm, k_norm = 1 + normal((2, sizes.head_dim), sizes.dtype, 0.3) if self.qk_norm else (None, None)
+        gates = group * self.output_gate
+        qkv = normal((nodes, sizes.kv_heads, group + 2 + gates, sizes.head_dim), sizes.dtype, seed=1)
+        angles = normal((nodes, self.pairs), _FLOAT32, 3.0)
+        q_norm, k_norm = (
+            (None, None) if self.norm_dtype is None else 1 + normal((2, sizes.head_dim), self.norm_dtype, 0.3)
+        )
         rotation = Rotation(jnp.cos(angles), jnp.sin(angles), q_norm, k_norm, _EPS)
         zeros = jnp.zeros(nodes, jnp.int32)
         batch = RaggedBatch(jnp.full(sequences, each), zeros[:sequences, None], zeros, zeros)
@@ -72,8 +80,8 @@ class RopeSizes:
         tiles = jax.jit(make_tiles, static_argnums=1)(batch, tile_size)
         return KernelCase(
             name,
-            _rope_and_store,
-            lambda *args: reference_rope_and_store(*args[:-1]),
+            jax.jit(functools.partial(_rope_and_store, gates=gates), static_argnums=0),
+            lambda qkv, *args: reference_rope_and_store(qkv[:, :, : group + 2], *args[:-1]),
             (qkv, cache, jnp.asarray(slots.ravel(), jnp.int32), rotation, tiles),
             qkv.nbytes,
             in_place=True,
@@ -97,11 +105,11 @@ class RopeSizes:
         )
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _rope_and_store(
-    kernel: Kernel, qkv: Array, cache: Array, slots: Array, rotation: Rotation, tiles: Tiles
+    kernel: Kernel, qkv: Array, cache: Array, slots: Array, rotation: Rotation, tiles: Tiles, *, gates: int
 ) -> tuple[Array, Array | None]:
-    return rope_and_store(qkv, cache, slots, rotation, kernel, tiles, tiles.nodes.shape[1] * (qkv.shape[2] - 2))
+    rows = tiles.nodes.shape[1] * (qkv.shape[2] - 2 - gates)
+    return rope_and_store(qkv, cache, slots, rotation, kernel, tiles, rows, gates)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -112,6 +120,7 @@ def _move_kv(kernel: Kernel, sources: Array, cache: Array, destinations: Array) 
 @dataclasses.dataclass(frozen=True)
 class MergeSizes:
     attention: AttentionSizes
+    output_gate: bool
 
     def cases(self, *, small: bool) -> list[KernelCase]:
         steps = {"verify": (3, 4)} if small else {"long verify": (16, 8), "decode": (3, 64), "prefill": (1, 2048)}
@@ -125,13 +134,17 @@ class MergeSizes:
         unwritten[:, places, 0] = np.where(np.arange(splits)[:, None] < counts, 0, np.nan)
         peaks, totals = normal((2, splits, runs, group), _FLOAT32) + unwritten
         weighted = normal((splits, runs, group, sizes.head_dim), _FLOAT32, seed=1) + unwritten[..., None]
-        merge = functools.partial(merge_splits, run=group, dtype=sizes.dtype)
+        gates = normal((runs, 2 * group + 2, sizes.head_dim), sizes.dtype, seed=2) if self.output_gate else None
+
+        def merge(kernel: Kernel, states: States, rows: Array, counts: Array, gates: Array | None) -> Array:
+            return merge_splits(states, rows, counts, group, sizes.dtype, kernel, gates)
+
         states = States(peaks, jnp.exp(totals), weighted)
         return KernelCase(
             name,
-            jax.jit(lambda kernel, *args: merge(*args, kernel=kernel), static_argnums=0),
-            functools.partial(reference_merge, run=group),
-            (states, jnp.asarray(places * group, jnp.int32), jnp.asarray(counts, jnp.int32)),
+            jax.jit(merge, static_argnums=0),
+            lambda states, rows, counts, gates: gated(reference_merge(states, rows, counts, group), gates),
+            (states, jnp.asarray(places * group, jnp.int32), jnp.asarray(counts, jnp.int32), gates),
             int(counts.sum()) * weighted[0, 0].nbytes,
             dtype=sizes.dtype,
         )
@@ -141,12 +154,13 @@ class MergeSizes:
 class NormSizes:
     hidden: int
     dtype: np.dtype
+    weight_dtype: np.dtype
 
     def cases(self, *, small: bool) -> list[KernelCase]:
         op = jax.jit(lambda kernel, x, y, weight: add_and_norm(x, y, weight, _EPS, kernel), static_argnums=0)
         reference, cases = functools.partial(reference_add_and_norm, eps=_EPS), []
         for nodes in (8,) if small else (8, 128, 2048):
             both = normal((2, nodes, self.hidden), self.dtype)
-            args = (*both, 1 + normal((self.hidden,), self.dtype, 0.3))
+            args = (*both, 1 + normal((self.hidden,), self.weight_dtype, 0.3))
             cases.append(KernelCase(f"{nodes} tokens", op, reference, args, both.nbytes))
         return cases

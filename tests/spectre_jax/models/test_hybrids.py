@@ -17,8 +17,9 @@ from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
 from spectre_jax.layers.batch import forward_batch, whole_prompt
 from spectre_jax.layers.state import PoolSizes
+from spectre_jax.models.decoder import prompt_logits
 from spectre_jax.models.drafters.base import Committed
-from spectre_jax.models.drafters.mtp_weights import load_mtp, open_mtp
+from spectre_jax.models.drafters.mtp_weights import load_mtp, new_head, open_mtp
 from spectre_jax.weights import snapshot
 from spectre_jax.weights.checkpoint import open_checkpoint
 from spectre_jax.weights.staging import stage_weights
@@ -37,6 +38,7 @@ from tests.support.checkpoints import (
     write_fp8,
 )
 from tests.support.engines import prompt
+from tests.support.gpu import on_gpu
 from tests.support.mtp import mtp_reference
 from tests.support.sweeps import slow
 
@@ -129,6 +131,21 @@ def test_fp8_gives_the_logits_of_the_same_values_in_float32(tmp_path, kind, opti
     sizes = KINDS[kind] | {key: value for key, value in options.items() if key == "matrices"}
     flags = {key: value for key, value in options.items() if key != "matrices"}
     assert_logits(*write_fp8(tmp_path, block=16, mtp=True, **sizes), **flags)
+
+
+@pytest.mark.parametrize("kernel", [slow("tpu"), on_gpu("gpu")])
+def test_interpreted_kernels_give_the_logits_of_transformers(tmp_path, kernel):
+    layers = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"], num_experts=4)
+    heads = dict(
+        head_dim=256, num_attention_heads=6, num_key_value_heads=1, linear_key_head_dim=128, linear_value_head_dim=128
+    )
+    folder = write_checkpoint(tmp_path, **HYBRID_MOE | layers | heads)
+    model = forward.load(folder, attention_backend="pallas", moe_runner_backend="pallas")
+    assert model.runtime.attention.name == model.runtime.rope.name == model.runtime.matmul.name == kernel
+    assert model.runtime.merge.name == model.runtime.norm.name == ("xla" if kernel == "tpu" else kernel)
+    np.testing.assert_allclose(
+        prompt_logits(model, np.array(TOKENS[:16])), reference_logits(folder, TOKENS[:16]), atol=5e-4
+    )
 
 
 @pytest.mark.slow
