@@ -13,7 +13,7 @@ from typing import Any
 from launch.arguments import engine_options, given_fields
 from launch.reports import ReportFiles, describe_command, shared_settings, sweep_modes
 from launch.sweep_server import SweepServer
-from spectre_jax.config.options import EngineOptions
+from spectre_jax.config.options import MTP, EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.tools.bench import servers
 from spectre_jax.tools.bench.client import Client
@@ -49,6 +49,7 @@ def run(args: argparse.Namespace) -> None:
             options = _sweep_options(args, max(batches))
             server = SweepServer(args.model, options, args.pin, stack)
             own = [f"{options.draft_model}{' (shared)' * server.has_local}"] if options.draft_model else []
+            own = own or ["its MTP head"] * server.has_local
             report.about["drafter"] = ", ".join([*own, *options.speculation.drafters])
             modes = sweep_modes(args.modes, local=server.has_local, remote=server.has_remote)
         report.runs = [Run(mode=mode, batch=batch) for batch in batches for mode in modes]
@@ -68,8 +69,8 @@ def _check_flags(args: argparse.Namespace) -> None:
     draft_model = args.draft_model or args.speculative_draft_model_path
     if args.url and (args.model or args.modes or args.pin or given_fields(args, EngineOptions)):
         raise InputError("the model's flags, --modes and --pin go with --sweep; the server at --url has its own")
-    if args.sweep and not (args.model and (draft_model or args.drafter)):
-        raise InputError("--sweep needs --model, and --draft-model or --drafter")
+    if args.sweep and not (args.model and (draft_model or args.drafter or args.speculative_algorithm == MTP)):
+        raise InputError(f"--sweep needs --model, and --draft-model or --drafter, or --speculative-algorithm {MTP}")
     if args.mode:
         raise InputError("a sweep takes --modes, not --mode")
     if args.pin and not draft_model:

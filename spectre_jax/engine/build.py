@@ -190,6 +190,8 @@ def build_engine(
             *(model, runtime.mesh.size, runtime.platform, describe_weights(runtime), describe(runtime.attention)),
             *(config.context_length, config.num_pages * config.page_size),
         )
+        if config.is_hybrid:
+            logger.info("recurrent states: %d running requests, %d snapshots", config.max_running, config.snapshots)
         return RunningEngine(
             options=options,
             checkpoint=checkpoint,

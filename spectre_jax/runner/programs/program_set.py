@@ -93,6 +93,8 @@ class ProgramSet:
         largest_pass = self.passes[config.step_nodes]
         other_sizes = {self.short_extend, inputs.logit_rows}.union(*self.passes.values(), *self._wide_passes.values())
         other_sizes.difference_update(largest_pass)
+        if config.is_short(config.step_nodes):
+            other_sizes.add(local.local_extend)
         for each in programs:
             is_skipped = each in other_sizes or (each.repeats and not self.context.feature_layers)
             if not (is_skipped or passes.LOGITS in each.reads):

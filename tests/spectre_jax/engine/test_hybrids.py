@@ -177,6 +177,7 @@ def test_states_stay_right_under_any_mix_of_arrivals_aborts_stops_preemption_and
             assert [token for output in outputs[request.id] for token in output.tokens] == completion.output_ids
             seen.update(cached=request.cached_tokens > 0, stopped=completion.finish_reason == "stop")
         assert engine.pool.free_pages == engine.pool.num_pages
+        assert sorted(engine.scheduler.cache._free_indices) == list(range(config.max_running))
         seen.update(overlapped=engine.stats.overlapped, accepted=engine.stats.accepted)
         seen.update(preempted=engine.scheduler.preemptions)
 
@@ -239,6 +240,19 @@ def test_local_hybrid_that_equals_its_target_has_the_whole_spine_of_every_tree_a
             assert (found.cached_tokens, found.spec_verify_ct) == (cached, 10)
 
 
+def test_prompt_that_holds_a_speculated_answer_starts_from_no_state_that_a_verify_passed_over(model):
+    """Verifies cross the pages' edges, and chunks of 7 end between them."""
+    options = SIZES | dict(chunked_prefill_size=7, speculative_algorithm="NGRAM")
+    with contextlib.closing(deploy(model, warm=False, **options)) as target:
+        _, drafted = (complete(target, [(prompt(18), GREEDY)])[0] for _ in range(2))
+        assert target.loop.engine.stats.accepted > 10
+        for ending, cached in ((1, 16), (2, 44)):
+            longer = [*prompt(18), *drafted.output_ids[:28], *[ending] * 9]
+            (found,) = complete(target, [(longer, GREEDY)])
+            assert found.cached_tokens == cached
+            assert found.output_ids == reference_greedy(model, longer, 30, eos_token_id=None)
+
+
 def test_deep_draft_of_one_repeated_token_leaves_the_state_right(model):
     """Near-equal keys break a solve by repeated squaring, and lookup drafts just such chains."""
     job = ([7] * 40, dataclasses.replace(GREEDY, max_new_tokens=130, logit_bias={7: 100}, logprobs=0))
@@ -292,7 +306,7 @@ def test_weight_update_drops_the_snapshots(model, disturbed):
 def test_next_turn_computes_at_most_a_page_again_before_the_last_answer(model, tmp_path):
     """The template drops old thinking, so the next prompt leaves the cache before the last one's end."""
     folder = write_chat_model(model, tmp_path, QWEN35_TEMPLATE)
-    options = SIZES | dict(speculative_algorithm="NEXTN", mode="ordinary", context_length=512)
+    options = SIZES | dict(speculative_algorithm="NEXTN", mode="ordinary", context_length=512, chunked_prefill_size=7)
     with contextlib.closing(deploy(folder, **options)) as deployment:
         tokenizer, messages, before = deployment.tokenizer, [{"role": "system", "content": "Be brief."}], 0
         for turn in range(4):

@@ -1,5 +1,8 @@
 """The sizes that default flags give on accelerators that we only describe."""
 
+import dataclasses
+
+import jax
 import pytest
 
 from spectre_jax.config.options import EngineOptions
@@ -8,8 +11,9 @@ from spectre_jax.models.drafters.standalone import DraftModel
 from spectre_jax.models.families import parse_config
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, runtime_config_for
-from spectre_jax.runner.sizing import choose_scheduler_config, with_pool
-from tests.support.configs import QWEN3_06B, QWEN3_32B, parameter_count
+from spectre_jax.runner.programs.program_set import ProgramSet
+from spectre_jax.runner.sizing import DoesNotFit, bytes_per_device, choose_scheduler_config, with_pool
+from tests.support.configs import QWEN3_06B, QWEN3_32B, QWEN35_27B, parameter_count
 
 OPTIONS = EngineOptions(draft_model="small")
 H100_BYTES = GPU_MEMORY_SHARE * 85e9
@@ -56,3 +60,26 @@ def test_a_gpus_fp8_pool_has_the_tokens_that_were_asked_for_past_2_gib_a_layer()
     small = Decoder(parse_config(QWEN3_06B), runtime_config_for(options, abstract_mesh(1), "gpu"))
     config = choose_scheduler_config(small, options, 110e9)
     assert config.num_pages * config.page_size == 1_600_000
+
+
+def test_running_request_of_the_27b_takes_at_most_250_mb_beside_its_kv_with_a_tree_of_32_nodes():
+    options, hybrid = dataclasses.replace(OPTIONS, speculative_num_draft_tokens=32), model(QWEN35_27B)
+    config = choose_scheduler_config(hybrid, options, H100_BYTES)
+
+    def held(requests):
+        sizes = dataclasses.replace(config, max_running=requests, num_pages=0)
+        return jax.tree.leaves(list(ProgramSet(hybrid, sizes).state_specs().values()))
+
+    assert 48 * 48 * 128 * 128 * 4 < bytes_per_device(held(2)) - bytes_per_device(held(1)) <= 250e6
+    assert {each.dtype.name for each in held(1) if each.shape[-2:] == (128, 128)} == {"float32"}
+
+
+def test_27b_on_an_h100_runs_as_many_requests_as_leave_room_for_kv_and_snapshots():
+    hybrid = model(QWEN35_27B)
+    config = choose_scheduler_config(hybrid, OPTIONS, H100_BYTES)
+    assert 32 <= config.max_running < 128
+    assert config.snapshots >= 16
+    assert config.num_pages * config.page_size > 128_000
+    assert 0.9 < bytes_per_device((hybrid, hybrid.state_specs(config))) / H100_BYTES < 0.98
+    with pytest.raises(DoesNotFit, match=r"recurrent states \(--max-running-requests 128, --max-snapshots"):
+        choose_scheduler_config(hybrid, dataclasses.replace(OPTIONS, max_running_requests=128), H100_BYTES)

@@ -52,6 +52,13 @@ def test_samples_of_one_prompt_compute_only_its_last_page_again():
     assert serve(hybrid(), *[list(range(43))] * 4) == [0, 40, 40, 40]
 
 
+def test_snapshots_split_no_prefill():
+    simulation = hybrid(batch=16)
+    serve(simulation, SYSTEM + question(200), list(range(13)))
+    assert simulation.target.runner.recurrent.saved == 3
+    assert [len(batch.prefills) for batch in simulation.target.runner.calls if batch.prefills] == [2]
+
+
 def test_longest_unused_snapshot_gives_way():
     simulation, (a, b, c) = hybrid(snapshots=2), (list(range(first, first + 9)) for first in (0, 10, 20))
     assert [serve(simulation, each)[0] for each in (a, b, a, c, a, b)] == [0, 0, 8, 0, 8, 0]
