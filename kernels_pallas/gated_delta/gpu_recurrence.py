@@ -95,7 +95,7 @@ def _kernel(
 
     @pl.when(end > first)
     def run_sequence() -> None:
-        matrix = jnp.where(source >= 0, layout.load(state_in(jnp.maximum(source, 0))), 0.0)
+        matrix = jnp.where(folded > 0, layout.load(state_in(source)), 0.0)
         matrix = prefetching_loop(folded, folded + folds, load_cell, fold, matrix)
         matrix = prefetching_loop(first, tail, load_node, fold_node, matrix)
         pl.when(changes > 0)(lambda: store(state_in(slot), matrix))

@@ -41,7 +41,7 @@ class Node(NamedTuple):
 class Sequence(NamedTuple):
     """Each field is `[S]`, or has more axes after that."""
 
-    source: Any  # or -1 for zeros
+    source: Any
     slot: Any
     changes: Any  # whether the slot's state does
     folded: Any
@@ -85,7 +85,7 @@ def make_tables(plan: Plan, state: State) -> tuple[Node, Sequence]:
     )
     changes = (runs.settled > runs.folded) | (runs.source != runs.slot) | (runs.folded == 0)
     return nodes, Sequence(
-        jnp.where(runs.folded > 0, runs.source, -1),
+        runs.source,
         runs.slot,
         changes.astype(jnp.int32),
         runs.folded,

@@ -52,7 +52,8 @@ def plan_step(ragged: RaggedBatch, runs: Runs) -> Plan:
 
     saves = jnp.where(in_chain, runs.saves, -1)
     stop = lax.cummin(jnp.where((saves >= 0) | (node + 1 == tail[own]), node + 1, len(node)), reverse=True)
-    return Plan(runs._replace(saves=saves), first, tail, end, sequence, lineage, depth, stop)
+    source = jnp.where(runs.folded > 0, runs.source, runs.slot)  # Kernels read it even where they then take zeros.
+    return Plan(runs._replace(source=source, saves=saves), first, tail, end, sequence, lineage, depth, stop)
 
 
 def _set_bits(words: Array) -> Array:

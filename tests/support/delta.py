@@ -93,7 +93,7 @@ class Layer:
 
     def begin(self, slot, snapshot=None):
         if snapshot is None:
-            return Sequence(slot, slot, [reference.empty(self.sizes)])
+            return Sequence(slot, 99, [reference.empty(self.sizes)])  # Its source is never read.
         length, past = self.snapshots[snapshot]
         return Sequence(slot, snapshot, [None] * length + [past], length)
 

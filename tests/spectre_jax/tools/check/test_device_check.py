@@ -8,7 +8,7 @@ from launch import check
 from launch.cli import main
 from spectre_jax.platform.kernel_cases import experts
 from spectre_jax.tools.check.device_check import check_device
-from spectre_jax.tools.check.workload import FP8_WEIGHTS, Load, Workload, qwen3
+from spectre_jax.tools.check.workload import FP8_WEIGHTS, Load, Workload, qwen3, with_delta_net
 from tests.support.patience import patient_target
 
 TINY = Workload(
@@ -17,6 +17,7 @@ TINY = Workload(
     drafter=qwen3(1, 32, 32, 1, num_key_value_heads=1, vocab_size=64),
     sparse=qwen3(1, 32, 32, 8, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16),
     quantized=qwen3(1, 128, 128, 2, num_key_value_heads=1, quantization_config=FP8_WEIGHTS),
+    hybrid=with_delta_net(qwen3(2, 32, 32, 2, num_key_value_heads=1), key_heads=1, value_heads=1),
     decode=Load((2,), 64),
     steps=Load((1,), 20),
     served=Load((1, 4), 20, 12),
@@ -51,6 +52,7 @@ def test_report_has_every_section_and_goes_on_past_a_wrong_kernel(monkeypatch, t
         "Attention",
         "RoPE and KV write",
         "Grouped matmul of FP8 weights",
+        "Gated delta rule",
         "Attention with FP8 KV",
         "RoPE and KV write with FP8 KV",
     ]
