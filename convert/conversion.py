@@ -16,7 +16,7 @@ from convert import parts, verify
 from convert.sources import missing_tokenizer_json, open_pytorch
 from convert.staging import Staging, check_destination
 from spectre_jax import logs
-from spectre_jax.config.model import Json
+from spectre_jax.config.model import Json, text_settings
 from spectre_jax.config.options import EngineOptions, parse_overrides
 from spectre_jax.core.errors import InputError, SpectreError, first_line
 from spectre_jax.models.drafters.loading import open_draft
@@ -64,7 +64,7 @@ def convert(
         _write_small_files(staging.folder, checkpoint, config)
         if tokenizer_json:
             (staging.folder / "tokenizer.json").write_text(tokenizer_json, encoding="utf-8")
-        if overrides.get("eos_token_id") is not None:
+        if text_settings(overrides).get("eos_token_id") is not None:
             _pin_eos(staging.folder, manifest, sorted(checkpoint.as_model("--json-model-override-args").eos_ids))
         checkpoint.check_unchanged()
         manifest["files"] = _small_file_names(staging.folder)

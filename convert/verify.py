@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from convert.sources import require
+from spectre_jax.config.model import ROPE_SPELLINGS
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError, first_line
 from spectre_jax.models.decoder import Decoder, prompt_logits
@@ -88,11 +89,14 @@ def compare(source: Checkpoint, converted: Path) -> Comparison:
 
 def _config_for_transformers(source: Checkpoint) -> dict[str, Any]:
     """Returns config.json with YaRN's whole amplitude filled in, since `transformers` ignores `attn_factor`."""
-    config = dict(source.raw_config)
-    for key in ("rope_scaling", "rope_parameters"):
+    config = dict(source.raw_config.get("text_config") or source.raw_config)
+    for key in ROPE_SPELLINGS:
         if (config.get(key) or {}).get("attn_factor"):
             config[key] = config[key] | {"attention_factor": source.config.rope.amplitude}
-    return config
+    if not source.raw_config.get("text_config"):
+        return config
+    # Only the language model is built, and from its own settings alone.
+    return source.raw_config | {"text_config": config | {"tie_word_embeddings": source.config.tied_embeddings}}
 
 
 def reference_logits(source: Checkpoint, tokens: list[int]) -> np.ndarray:

@@ -14,16 +14,13 @@ from spectre_jax.platform.kernel_cases.case import repeated
 from spectre_jax.tools.preflight import hlo
 from spectre_jax.tools.preflight.hardware import HARDWARE
 from spectre_jax.tools.preflight.topology import absent_devices
-from tests.support.configs import FP8, QWEN3_32B, QWEN3_235B, QWEN35_27B, QWEN35_397B
-from tests.support.kernel_cases import abstract_cases
+from tests.support.configs import FP8, QWEN3_32B, QWEN3_235B, QWEN35_397B
+from tests.support.kernel_cases import abstract_cases, compiled_for
 
 ATTENTION, EXPERTS = dict(moe_runner_backend="xla"), dict(attention_backend="xla")
-ALL_ATTENTION = dict(full_attention_interval=1)
 MODELS = {  # the config, its devices and the options
     "attention": (QWEN3_32B, 1, ATTENTION),
     "attention with FP8 KV": (QWEN3_235B, 4, ATTENTION | dict(kv_cache_dtype="fp8_e4m3")),
-    "heads of 256 with gates": (QWEN35_27B | ALL_ATTENTION, 1, ATTENTION),
-    "heads of 256 with FP8 KV": (QWEN35_397B | ALL_ATTENTION, 2, ATTENTION | dict(kv_cache_dtype="fp8_e4m3")),
     "experts": (QWEN3_235B, 8, EXPERTS),
     "FP8 experts": (QWEN3_235B | FP8, 8, EXPERTS),
     "FP8 activations": (QWEN3_235B | FP8, 4, EXPERTS | dict(fp8_activations=True)),
@@ -65,8 +62,16 @@ def test_every_candidate_compiles_in_a_loop_that_never_waits_for_the_host(card, 
         assert any(each.op == "custom-call" and "mosaic_gpu" in each.rest for each in instructions), (kernel, case.name)
 
 
-def test_routing_to_10_of_512_experts_compiles_without_a_spill(card):
-    assert list(timing_loops(card, {"routing": jobs_on(card, QWEN35_397B, 8, EXPERTS)["routing"]}))
+@pytest.mark.parametrize(
+    ("op", "tightest", "kv_dtype"),
+    [("attention", "long branches", "auto"), ("attention", "long branches", "fp8_e4m3"), ("routing", "1 of 8", "auto")],
+)
+def test_heads_of_256_and_routing_to_512_experts_spill_no_registers(card, op, tightest, kv_dtype):
+    job = jobs_on(card, QWEN35_397B, 8, dict(kv_cache_dtype=kv_dtype))[op]
+    ((case, args),) = [(case, args) for case, args in abstract_cases(job) if case.name.startswith(tightest)]
+    for kernel in (kernel for kernel in job.candidates if kernel.name != "xla"):
+        text = compiled_for(mesh_of(absent_devices(HARDWARE[card], 1)), functools.partial(case.op, kernel), *args)
+        assert "mosaic_gpu" in text  # `kernel_dumps` looks for spills afterwards.
 
 
 @pytest.mark.parametrize("asked", [False, True])

@@ -16,8 +16,17 @@ import httpx
 import pytest
 import scipy.special
 
-from tests.support.checkpoints import edit_tensors, edited_copy, in_bfloat16, reference_greedy, reference_logits
+from tests.support.checkpoints import (
+    HYBRID,
+    edit_tensors,
+    edited_copy,
+    in_bfloat16,
+    reference_greedy,
+    reference_logits,
+    write_checkpoint,
+)
 from tests.support.engines import deploy, eventually, prompt
+from tests.support.mtp import train_mtp
 from tests.support.processes import child, free_port_pair, start
 
 pytestmark = pytest.mark.slow
@@ -121,6 +130,25 @@ def test_two_hosts_score_prompts_share_a_prefill_and_take_new_weights(target_mod
         assert_serves(target_model, "default")
         assert update(draft_model).json()["success"]
         assert_serves(draft_model, "1")
+
+
+def test_two_hosts_draft_with_the_mtp_head_and_replace_it(tmp_path):
+    sizes = HYBRID | dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    untrained, tokens = write_checkpoint(tmp_path / "untrained", mtp=True, **sizes), prompt(9)
+    answer = reference_greedy(untrained, tokens, 12, eos_token_id=None)
+    trained = train_mtp(untrained, tmp_path / "trained", tokens + answer, len(tokens), steps=2)
+
+    def passes():
+        found = greedy(leader, tokens, ignore_eos=True)
+        assert found["output_ids"] == answer
+        return found["meta_info"]["spec_verify_ct"]
+
+    flags = ["--speculative-algo=NEXTN", "--speculative-num-steps=2", "--mode=ordinary", "--max-running-requests=1"]
+    with two_hosts(untrained, *flags) as (leader, _):
+        assert passes() > 8
+        url = f"{leader.url}/update_weights_from_disk"
+        assert httpx.post(url, json={"model_path": trained}, timeout=120, trust_env=False).json()["success"]
+        assert passes() == 4
 
 
 def test_neither_host_compiles_at_a_second_start(target_model):
