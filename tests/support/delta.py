@@ -143,9 +143,8 @@ class Layer:
                 qkvz[:], ba[:] = np.inf, np.nan
             if parent is not None:
                 own.parents[position] = parent
-            with np.errstate(invalid="ignore"):
-                past = own.pasts[position if parent is None else parent + 1]
-                expected, past = reference.step(past, qkvz, ba, self.weights, EPS)
+            past = own.pasts[position if parent is None else parent + 1]
+            expected, past = jax.device_get(reference.step(past, qkvz, ba, self.weights, EPS))
             own.pasts.append(past)
             if position in run.saves:
                 self.snapshots[run.saves[position]] = position + 1, past
@@ -166,7 +165,8 @@ class Layer:
 
 
 def assert_close(actual, expected, tolerance):
-    actual, finite = np.asarray(actual).astype(np.float64), np.isfinite(expected)
+    actual, expected = (np.asarray(each).astype(np.float64) for each in (actual, expected))
+    finite = np.isfinite(expected)
     np.testing.assert_array_equal(np.isfinite(actual), finite)
     np.testing.assert_allclose(actual[finite], expected[finite], atol=tolerance * abs(expected[finite]).max(initial=0))
 

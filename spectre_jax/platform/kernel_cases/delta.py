@@ -159,7 +159,7 @@ def _expected(shape: _Shape, qkvz: Any, matrices: Any, rest: State, ba: Any, wei
     outputs = np.zeros((2, *qkvz.shape[:2], qkvz.shape[2] - windows.shape[3]), np.float32)
     for sequence in range(shape.sequences):
         slot, snapshot, first = shape.sequences - sequence, shape.sequences + 1 + sequence, sequence * shape.each
-        path = [reference.Past(matrices[slot].astype(np.float64), windows[slot])]
+        path = [reference.Past(jnp.array(matrices[slot]), jnp.array(windows[slot]))]
         for out in outputs:
             for node in range(first, first + shape.chain):
                 out[node], past = reference.step(path[-1], qkvz[node], ba[node], weights, _EPS)
