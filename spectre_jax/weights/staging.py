@@ -99,14 +99,14 @@ def stage_weights(
     """
     if isinstance(source, str):
         checkpoint = open_checkpoint(source, dataclasses.replace(options, revision=None))  # That was the first model's.
-        name, stored = source, matching_config(checkpoint.stored_config, served.config, source)
+        name, stored = source, _matching_config(checkpoint.stored_config, served.config, source)
         found = checkpoint.tensors()
     else:
         checkpoint, name, found = None, "the mapping of arrays", _open_arrays(source)
         stored = served.stored_config
         if not any(key.endswith(SCALES) for key in found):
             stored = dataclasses.replace(stored, quantization=None)
-        stored = matching_config(stored, served.config, name)
+        stored = _matching_config(stored, served.config, name)
     own, configs = _fit_output_layer(found, stored, model, name), (stored, served.config, model.config)
     parts = [Part(model, weight_map(model.sharded), own, configs), *other_parts(found, stored, name)]
     params = [parameters(part.model, part.pieces) for part in parts]
@@ -130,7 +130,7 @@ def stage_weights(
     return StagedWeights(model, sample, provenance, staged)
 
 
-def matching_config(stored: ModelConfig, served: ModelConfig, name: str) -> ModelConfig:
+def _matching_config(stored: ModelConfig, served: ModelConfig, name: str) -> ModelConfig:
     """Returns the config to read the new weights by. Raises InputError if they would need other compiled programs."""
     if served.quantization not in (stored.quantization, stored.quantized("int8").quantization):
         ours, theirs = (each.quantization or "none" for each in (served, stored))

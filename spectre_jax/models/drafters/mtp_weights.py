@@ -21,7 +21,7 @@ from spectre_jax.weights.loader import (
     parameters,
 )
 from spectre_jax.weights.name_map import mtp_map
-from spectre_jax.weights.staging import Part, matching_config
+from spectre_jax.weights.staging import Part
 from spectre_jax.weights.stored import Tensors
 
 logger = logging.getLogger(__name__)
@@ -75,6 +75,8 @@ def new_head(drafter: LocalDrafter | None, found: Tensors, stored: ModelConfig, 
     if block is None:
         logger.info("%s has no MTP head, so the one that is served drafts on", name)
         return []
-    block = matching_config(block, served, f"the MTP head of {name}")
+    theirs, ours = (each.quantization.dtype if each.quantization else None for each in (block, served))
+    if block.quantization != served.quantization and (ours != "int8" or theirs == "int8"):  # Any other can be rounded.
+        raise InputError(f"the MTP head of {name} is not quantized as the served one is: that takes a restart")
     tensors = take_mtp_inventory(found, block, name)
     return [Part(drafter, mtp_map(drafter.sharded), tensors, (block, served, drafter.as_model))]

@@ -241,6 +241,16 @@ def test_update_replaces_the_head_too_and_keeps_it_if_there_is_no_new_one(models
         assert_same((target, head), (expected, newer_head))
 
 
+def test_update_of_an_fp8_head_with_one_that_is_not_quantized_is_refused(tmp_path):
+    served, _ = write_fp8(tmp_path / "served", block=16, mtp=True, **HYBRID)
+    newer, _ = write_fp8(tmp_path / "newer", block=16, matrices=r"^model.*_proj(_qkv|_z)?\.weight$", mtp=True, **HYBRID)
+    target, head = load_both(served)
+    with pytest.raises(InputError, match=r"MTP head of .* is not quantized as the served one is"):
+        stage_weights(
+            target, open_checkpoint(served), EngineOptions(), newer, other_parts=functools.partial(new_head, head)
+        )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "options"), [("moe", {}), ("next", dict(quantization="int8")), ("tied text", {})])
 def test_conversion_keeps_the_model_and_its_head(models, tmp_path, kind, options):
