@@ -40,7 +40,7 @@ class PagedSequence:
     # The rest is for a model with recurrent layers.
     folded: int = 0  # leading tokens that its state covers. While a request decodes, only the device keeps count.
     snapshot: int | None = None  # that has this state, until its first pass has read it
-    branch_point: int = 0  # how far it matched cached pages, which may be past any snapshot
+    branch_point: int = 0  # where it parts from a cached text that goes on, which may be past any snapshot
     save_points: list[int] | None = None  # the counts of tokens after which its state is worth a snapshot
     unsettled: int = 0  # trailing tokens that no snapshot may cover, since a remote target may take them back
 

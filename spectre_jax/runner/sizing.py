@@ -31,8 +31,9 @@ _PREFILL_CHUNKS = {35: 2048, 60: 4096, 160: 8192, math.inf: 16384}  # SGLang's, 
 _SLACK_BYTES = 768 << 20  # for the allocator's gaps, and the small programs
 _TPU_SLACK = 0.03  # of a device, if that is more: a TPU keeps the programs' code there too
 _POOL_BITS = 6
-# Of the memory that the weights and steps leave, the most that a hybrid's recurrent states get by default.
-_SLOTS_SHARE, _SNAPSHOTS_SHARE = 0.4, 0.15
+# Of the memory that the weights and steps leave, the most that a hybrid's recurrent states get by default. For
+# Qwen3.5-27B that is about a snapshot for each running request, as conversations need.
+_SLOTS_SHARE, _SNAPSHOTS_SHARE = 0.36, 0.24
 _SNAPSHOTS_PER_REQUEST = 2
 
 
@@ -173,6 +174,7 @@ def footprint(model: Decoder, options: EngineOptions, card_bytes: float, *, draf
     most_tokens = _most_pages(steps, options, steps.context_length) * steps.page_size
     if steps.is_hybrid:  # Its recurrent states take their share of what it is given.
         token_bytes /= 1 - _SLOTS_SHARE - _SNAPSHOTS_SHARE
+        most_tokens = max(most_tokens, math.ceil(recurrent_bytes(steps, model) / _SLOTS_SHARE / token_bytes))
     if fraction := options.mem_fraction_static:
         return Footprint(weight_bytes / fraction, token_bytes / fraction, most_tokens)
     return Footprint(weight_bytes + reserve_bytes(model, steps, None, card_bytes, None), token_bytes, most_tokens)

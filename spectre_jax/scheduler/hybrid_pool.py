@@ -23,17 +23,20 @@ class HybridPool(PagePool):
         self._snapshot_of: collections.OrderedDict[bytes, int] = collections.OrderedDict()  # longest unused first
         self._readers = collections.Counter[int | None]()  # the sequences that have yet to start from each
         self._unwritten: set[int] = set()  # by the pass that is being planned
+        self._reused: set[bytes] = set()  # the pages whose snapshot has been started from
+        self._continued: set[bytes] = set()  # the pages after which another has been published
 
     def reuse_prefix(self, sequence: PagedSequence, limit: int | None = None) -> None:
         before = len(sequence.digests)
         super().reuse_prefix(sequence, limit)
-        pages, sequence.branch_point = len(sequence.digests), sequence.computed
+        pages = len(sequence.digests)
+        # Where it only extends what is cached, no other prompt has gone another way.
+        sequence.branch_point = sequence.computed if pages and sequence.digests[-1] in self._continued else 0
         while pages > before and sequence.digests[pages - 1] not in self._snapshot_of:
             pages -= 1
         super().roll_back(sequence, pages * self._page_size)
         if pages > before:
             self._start_from(sequence, self._snapshot_of[sequence.digests[-1]])
-            self._snapshot_of.move_to_end(sequence.digests[-1])
             sequence.folded = sequence.computed
 
     def can_start(self, sequence: PagedSequence) -> bool:
@@ -43,6 +46,7 @@ class HybridPool(PagePool):
         """A page that was computed again, for want of a snapshot, replaces its cached twin, which could be evicted."""
         before = len(sequence.digests)
         super().publish(sequence, settled)
+        self._continued.update(filter(self._page_of.__contains__, sequence.digests[max(0, before - 1) : -1]))
         for digest, page in zip(sequence.digests[before:], sequence.pages[before:], strict=False):
             if (twin := self._page_of[digest]) in self._cached:
                 del self._cached[twin], self._digest_of[twin]
@@ -64,6 +68,8 @@ class HybridPool(PagePool):
         saves = []
         if settled > start and sequence.save_points is None:
             sequence.save_points = self._save_points(sequence)
+        if sequence.snapshot is not None:
+            self._count_use(sequence)
         for point in sequence.save_points or ():
             if start < point <= min(settled, len(sequence.digests) * self._page_size):
                 digest = sequence.digests[point // self._page_size - 1]
@@ -82,8 +88,15 @@ class HybridPool(PagePool):
             self._start_from(sequence, None)
         self._unwritten.clear()
 
+    def _count_use(self, sequence: PagedSequence) -> None:
+        """A conversation moves on to a later snapshot with each turn, so one such use doesn't keep the old one."""
+        digest = sequence.digests[sequence.folded // self._page_size - 1]
+        if digest in self._reused or max(sequence.save_points or [0]) <= sequence.folded:
+            self._snapshot_of.move_to_end(digest)
+        self._reused.add(digest)
+
     def _save_points(self, sequence: PagedSequence) -> list[int]:
-        """Returns where it leaves the cached pages, where its first message ends, and where its last one starts.
+        """Returns where it branches from a cached text, where its first message ends, and where its last one starts.
 
         The last is where the next turn departs, if the template drops old thinking. A long last message, such as a
         prompt that is no conversation, also gets one at its end. The op takes no more than these four.
@@ -103,7 +116,7 @@ class HybridPool(PagePool):
             return self._unused.pop()
         for digest, snapshot in self._snapshot_of.items():
             if not self._readers[snapshot] and snapshot not in self._unwritten:
-                return self._snapshot_of.pop(digest)
+                return self._forget(digest)
         return None
 
     def _start_from(self, sequence: PagedSequence, snapshot: int | None) -> None:
@@ -111,7 +124,13 @@ class HybridPool(PagePool):
         self._readers[snapshot] += 1
         sequence.snapshot = snapshot
 
+    def _forget(self, digest: bytes) -> int | None:
+        self._reused.discard(digest)
+        return self._snapshot_of.pop(digest, None)
+
     def _evict(self) -> int:
-        if snapshot := self._snapshot_of.pop(self._digest_of[next(iter(self._cached))], None):
+        digest = self._digest_of[next(iter(self._cached))]
+        self._continued.discard(digest)
+        if snapshot := self._forget(digest):
             self._unused.append(snapshot)
         return super()._evict()

@@ -10,6 +10,7 @@ import torch
 from spectre_jax import SamplingParams
 from tests.support import overflow
 from tests.support.checkpoints import (
+    HYBRID,
     MOE,
     load_reference,
     reference_greedy,
@@ -22,6 +23,7 @@ from tests.support.heads import train_head, write_deep_target
 
 SHAPE = dict(hidden_size=256, intermediate_size=384, num_attention_heads=8, head_dim=128, max_position_embeddings=1024)
 EXPERTS = MOE | dict(moe_intermediate_size=128)
+RECURRENT = SHAPE | HYBRID | dict(head_dim=256, linear_key_head_dim=128, linear_value_head_dim=128)
 PROMPTS, TOKENS = [prompt(2), prompt(63), prompt(700)], 24  # The last spans pages, chunks and splits.
 GREEDY = SamplingParams(temperature=0, max_new_tokens=TOKENS, ignore_eos=True, logprobs=0)
 SIZES = dict(max_running_requests=2, chunked_prefill_size=16)
@@ -36,13 +38,19 @@ def speculate(target, drafter, prompts=PROMPTS, **options):
         assert runtime.attention.name == ("xla" if runtime.dtype == "float32" else "gpu")
         config = engine.model.config
         assert runtime.matmul.name == (runtime.attention.name if config.mixture or config.quantization else "xla")
+        assert not config.delta_net or runtime.dtype == "float32" or runtime.delta.name == "gpu"
         return completions
 
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [(SHAPE, TREES), (SHAPE, dict(draft_placement="process", mode="ordinary")), (SHAPE | EXPERTS, TREES)],
-    ids=["local drafter", "drafter process", "experts"],
+    [
+        (SHAPE, TREES),
+        (SHAPE, dict(draft_placement="process", mode="ordinary")),
+        (SHAPE | EXPERTS, TREES),
+        (RECURRENT, TREES),
+    ],
+    ids=["local drafter", "drafter process", "experts", "hybrid"],
 )
 def test_float32_gives_the_tokens_of_transformers(tmp_path, shape, options):
     target = write_checkpoint(tmp_path / "target", **shape)
@@ -83,8 +91,9 @@ def errors_against_float32(exact, completions):
         (SHAPE | EXPERTS, {}, 2),
         (SHAPE, dict(quantization="int8"), 4),
         (SHAPE, dict(kv_cache_dtype="fp8_e4m3"), 16),
+        (RECURRENT, {}, 2),
     ],
-    ids=["dense", "experts", "int8", "FP8 KV"],
+    ids=["dense", "experts", "int8", "FP8 KV", "hybrid"],
 )
 def test_bfloat16_is_about_as_close_to_float32_as_in_transformers(tmp_path, shape, options, allowed):
     target = write_checkpoint(tmp_path, **shape)

@@ -9,8 +9,8 @@ from launch.cli import main
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.families import parse_config
 from spectre_jax.tools.simulate import waits
-from spectre_jax.tools.simulate.costs import from_roofline
-from tests.support.configs import QWEN3_06B, QWEN3_32B, parameter_count
+from spectre_jax.tools.simulate.costs import Step, from_roofline
+from tests.support.configs import QWEN3_06B, QWEN3_32B, QWEN35_27B, parameter_count, write_config
 
 STORED = Path(__file__).with_name("format_1")
 TIMES = f"--times={STORED / 'sweep.json'}"  # A pass takes 1 s, and a drafter's step 0.1 s, whatever their sizes.
@@ -186,3 +186,16 @@ def test_each_mistake_gets_one_line(capsys, flags, message):
     assert main(["simulate", *flags]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_each_request_of_a_hybrid_costs_a_read_and_a_write_of_its_state(planted, tmp_path):
+    model = write_config(tmp_path, QWEN35_27B)
+    cost = from_roofline(model, "h200:1", EngineOptions(), drafts=False, efficiency=1, overhead=0)
+    one, many = (cost.seconds(Step("decode", 32, 32, requests, 0)) for requests in (1, 32))
+    assert (many - one) / 31 == pytest.approx(2 * 48 * 48 * 128 * 128 * 4 / 4.8e12, rel=0.03)
+
+
+def test_models_own_head_drafts_without_a_draft_model(simulate, tmp_path):
+    model = write_config(tmp_path, QWEN35_27B | dict(num_hidden_layers=16))
+    found = simulate(f"--model={model}", "--hardware=h200:1", "--acceptance=0.8", "--batch-sizes=1", "--num-prompts=1")
+    assert found["default"]["accept_length"] > 2

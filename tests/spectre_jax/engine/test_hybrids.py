@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.batch import Source
 from spectre_jax.core.samplers import Sampler
 from spectre_jax.engine.engine import Engine
@@ -22,6 +23,8 @@ from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.speculator import Speculator
+from spectre_jax.tools.bench.datasets import Example
+from spectre_jax.tools.simulate.recording import record
 from tests.support.chat_model import QWEN35_TEMPLATE, write_chat_model
 from tests.support.checkpoints import (
     HYBRID,
@@ -31,7 +34,18 @@ from tests.support.checkpoints import (
     reference_logits,
     write_checkpoint,
 )
-from tests.support.engines import TUNED, answers, assert_every_page_free, complete, deploy, pair, prompt, set_mode
+from tests.support.engines import (
+    TUNED,
+    answers,
+    assert_every_page_free,
+    compiling_on_demand,
+    complete,
+    deploy,
+    pair,
+    prompt,
+    set_mode,
+)
+from tests.support.gpu import on_gpu
 from tests.support.heads import write_head
 from tests.support.jobs import GREEDY, MIXED, SCORED
 from tests.support.knowing import JOBS, KnowingLink, request_for
@@ -79,6 +93,37 @@ def test_greedy_tokens_are_those_of_transformers(tmp_path, shape, tp_size):
             assert [each.output_ids for each in found] == [
                 reference_greedy(folder, each, 30, eos_token_id=None) for each in prompts
             ]
+
+
+@pytest.mark.parametrize("kernel", ["tpu", on_gpu("gpu")])
+def test_interpreted_kernels_give_those_tokens_with_trees_and_from_a_snapshot(tmp_path, kernel):
+    layers = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"], num_key_value_heads=1)
+    heads = dict(num_attention_heads=2, linear_num_key_heads=1, linear_num_value_heads=2, linear_value_head_dim=32)
+    folder = write_checkpoint(tmp_path, **HYBRID | layers | heads)
+    tokens, job = prompt(17), (prompt(17), dataclasses.replace(GREEDY, max_new_tokens=7))
+    wanted = reference_greedy(folder, tokens, 7, eos_token_id=None)
+    options = dict(speculative_algorithm="NGRAM", attention_backend="pallas", max_running_requests=1)
+    with contextlib.closing(deploy(folder, warm=False, context_length=64, **options)) as deployment:
+        assert deployment.model.runtime.delta.name == deployment.model.runtime.attention.name == kernel
+        engine, requests = knowing_engine(deployment, random.Random(1), {0: tokens + wanted, 1: tokens + wanted}), []
+        for number in range(2):
+            requests.append(request_for(deployment, number, job))
+            engine.add(requests[-1])
+            while engine.busy:
+                engine.step()
+        assert [(each.cached_tokens, each.sequence.tokens[17:]) for each in requests] == [(0, wanted), (16, wanted)]
+        assert engine.stats.accepted > 3
+        assert check_target_state(engine, folder, 0, tokens + wanted) > 17
+
+
+def knowing_engine(deployment, rng, known):
+    """Returns another engine on a deployment's devices, for a test to step. With `known` answers, it has a link."""
+    clock = (tick * 1e-4 for tick in itertools.count()).__next__
+    config, runner = deployment.scheduler_config, deployment.loop.engine.runner
+    links, mode = ([], Mode.ORDINARY) if known is None else ([KnowingLink(rng, known)], Mode.PARALLEL)
+    policy = ModePolicy(Overrides(mode=mode, draft_tokens=4, width=2, looks_up=False), config)
+    policy.target_steps.seed(1e-3, 1)
+    return Engine(runner, Speculator(links, policy, config, clock), clock)
 
 
 @contextlib.contextmanager
@@ -147,14 +192,7 @@ def test_states_stay_right_under_any_mix_of_arrivals_aborts_stops_preemption_and
     @given(seed=st.integers(0, 2**32))
     def run(seed):
         rng, known, requests, outputs = random.Random(seed), {}, {}, collections.defaultdict(list)
-        clock = (tick * 1e-4 for tick in itertools.count()).__next__
-        config, runner = deployment.scheduler_config, deployment.loop.engine.runner
-        config = runner.scheduler_config = dataclasses.replace(config, overlaps=True)
-        links = [KnowingLink(rng, known)] if source == "knowing" or seed % 2 else []
-        mode = Mode.PARALLEL if links else Mode.ORDINARY
-        policy = ModePolicy(Overrides(mode=mode, draft_tokens=4, width=2, looks_up=False), config)
-        policy.target_steps.seed(1e-3, 1)
-        engine = Engine(runner, Speculator(links, policy, config, clock), clock)
+        engine = knowing_engine(deployment, rng, known if source == "knowing" or seed % 2 else None)
         engine.send_outputs = lambda step: [outputs[output.request_id].append(output) for output in step]
         for step in itertools.takewhile(lambda step: step < 40 or engine.busy, itertools.count()):
             if step < 40 and rng.random() < 0.3:
@@ -177,7 +215,7 @@ def test_states_stay_right_under_any_mix_of_arrivals_aborts_stops_preemption_and
             assert [token for output in outputs[request.id] for token in output.tokens] == completion.output_ids
             seen.update(cached=request.cached_tokens > 0, stopped=completion.finish_reason == "stop")
         assert engine.pool.free_pages == engine.pool.num_pages
-        assert sorted(engine.scheduler.cache._free_indices) == list(range(config.max_running))
+        assert sorted(engine.scheduler.cache._free_indices) == list(range(SIZES["max_running_requests"]))
         seen.update(overlapped=engine.stats.overlapped, accepted=engine.stats.accepted)
         seen.update(preempted=engine.scheduler.preemptions)
 
@@ -246,7 +284,7 @@ def test_prompt_that_holds_a_speculated_answer_starts_from_no_state_that_a_verif
     with contextlib.closing(deploy(model, warm=False, **options)) as target:
         _, drafted = (complete(target, [(prompt(18), GREEDY)])[0] for _ in range(2))
         assert target.loop.engine.stats.accepted > 10
-        for ending, cached in ((1, 16), (2, 44)):
+        for ending, cached in ((1, 16), (2, 16), (3, 44)):
             longer = [*prompt(18), *drafted.output_ids[:28], *[ending] * 9]
             (found,) = complete(target, [(longer, GREEDY)])
             assert found.cached_tokens == cached
@@ -317,3 +355,14 @@ def test_next_turn_computes_at_most_a_page_again_before_the_last_answer(model, t
             assert before - found.cached_tokens < 4
             before = int(np.flatnonzero(np.array(tokens) == tokenizer.token_id("<|im_start|>"))[-1])
             messages.append({"role": "assistant", "reasoning_content": "Hm.", "content": "So."})
+
+
+def test_trace_has_the_top_tokens_of_a_hybrid_drafter(model, disturbed):
+    options = EngineOptions(draft_model=disturbed, max_running_requests=1, chunked_prefill_size=8, context_length=64)
+    with compiling_on_demand():
+        trace = record(
+            model, options, [Example("Why is it so?")], dataclasses.replace(GREEDY, max_new_tokens=9), raw=True
+        )
+    (answer,) = trace.answers
+    logits = reference_logits(disturbed, answer.prompt + answer.output)[len(answer.prompt) - 1 : -1]
+    assert [each[0][0] for each in answer.guesses] == logits.argmax(axis=1).tolist()

@@ -12,7 +12,7 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.engine.draft_placement import declared_head, with_own_head
 from spectre_jax.engine.ipc.messages import UpdateWeights
 from spectre_jax.weights.checkpoint import open_checkpoint
-from tests.support.checkpoints import HYBRID, edit_tensors, edited_copy, reference_greedy, write_checkpoint
+from tests.support.checkpoints import HYBRID, edit_tensors, edited_copy, in_bfloat16, reference_greedy, write_checkpoint
 from tests.support.engines import assert_every_page_free, complete, deploy, prompt
 from tests.support.mtp import mtp_reference, train_mtp
 from tests.support.sources import drafting, recorded_drafts
@@ -110,3 +110,19 @@ def test_weight_update_replaces_the_head(target, untrained, trained, answer):
         with drafting(target, **CHAINS) as stats:
             assert complete(target, [(PROMPT, GREEDY)])[0].output_ids == answer
         assert stats.accepted_by[Source.LOCAL] in accepted
+
+
+@pytest.mark.slow
+def test_head_of_a_deep_model_on_the_cpus_kernels_drafts_as_the_reference_does(tmp_path):
+    """Such a model's pass is several programs, of which the last has the head's input."""
+    exact = write_checkpoint(tmp_path / "exact", mtp=True, **HYBRID | dict(num_hidden_layers=12))
+    folder, sizes = in_bfloat16(exact, tmp_path / "rounded"), dict(max_running_requests=1, chunked_prefill_size=4)
+    edited_copy(folder, tmp_path / "served", dtype="bfloat16")
+    with contextlib.closing(deploy(str(tmp_path / "served"), warm=False, **sizes)) as target:
+        assert target.model.runtime.packs
+        with drafting(target, **CHAINS), recorded_drafts(target) as drafts:
+            (found,) = complete(target, [(prompt(7), dataclasses.replace(GREEDY, max_new_tokens=7))])
+    assert found.output_ids == reference_greedy(folder, prompt(7), 7, eos_token_id=None)
+    assert len(drafts) > 2
+    for tokens, draft in drafts:
+        assert draft == mtp_reference(folder).draft(tokens, len(draft))

@@ -77,9 +77,9 @@ def test_running_request_of_the_27b_takes_at_most_250_mb_beside_its_kv_with_a_tr
 def test_27b_on_an_h100_runs_as_many_requests_as_leave_room_for_kv_and_snapshots():
     hybrid = model(QWEN35_27B)
     config = choose_scheduler_config(hybrid, OPTIONS, H100_BYTES)
-    assert 32 <= config.max_running < 128
-    assert config.snapshots >= 16
-    assert config.num_pages * config.page_size > 128_000
+    assert 24 <= config.max_running < 128
+    assert config.snapshots >= config.max_running - 1
+    assert config.num_pages * config.page_size > 100_000
     assert 0.9 < bytes_per_device((hybrid, hybrid.state_specs(config))) / H100_BYTES < 0.98
     with pytest.raises(DoesNotFit, match=r"recurrent states \(--max-running-requests 128, --max-snapshots"):
         choose_scheduler_config(hybrid, dataclasses.replace(OPTIONS, max_running_requests=128), H100_BYTES)

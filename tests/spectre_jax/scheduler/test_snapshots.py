@@ -64,6 +64,17 @@ def test_longest_unused_snapshot_gives_way():
     assert [serve(simulation, each)[0] for each in (a, b, a, c, a, b)] == [0, 0, 8, 0, 8, 0]
 
 
+def test_conversations_that_take_turns_need_one_snapshot_each():
+    simulation = hybrid(snapshots=5)
+    conversations, last_turns = [question(100 * first) for first in range(1, 5)], [0] * 4
+    for turn in range(4):
+        for number, tokens in enumerate(conversations):
+            (cached,) = serve(simulation, tokens, new_tokens=9)
+            assert last_turns[number] - cached < 4
+            last_turns[number] = len(tokens) - 3
+            conversations[number] = simulation.requests[-1].sequence.tokens + question(500 + turn)
+
+
 def test_snapshot_goes_with_its_page_and_is_used_again():
     simulation, first = hybrid(snapshots=1, num_pages=6), list(range(9))
     assert [serve(simulation, each, new_tokens=2)[0] for each in (first, [50] * 22, first, first)] == [0, 0, 0, 8]
