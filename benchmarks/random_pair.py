@@ -75,7 +75,7 @@ def _norm(config: dict[str, Any], size: int, scale: float = 1.0) -> np.ndarray:
 def _attention(config: dict[str, Any]) -> tuple[Matrices, dict[str, np.ndarray]]:
     hidden, head_dim = config["hidden_size"], config["head_dim"]
     queries, keys = (config[heads] * head_dim for heads in ("num_attention_heads", "num_key_value_heads"))
-    matrices = {
+    matrices: Matrices = {
         "self_attn.q_proj": ((queries * (1 + _is_hybrid(config)), hidden), 1.0),
         "self_attn.k_proj": ((keys, hidden), 1.0),
         "self_attn.v_proj": ((keys, hidden), 1.0),
