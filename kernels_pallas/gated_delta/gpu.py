@@ -5,7 +5,8 @@
 3. `recur` reads each state once, folds the log and the chain, writes the state once, and answers the tail's queries.
 4. `finish` norms and gates the outputs, and logs the tails. It comes last, since it overwrites cells that were folded.
 
-`recur` is in `gpu_recurrence.py`. In the others a program takes one node, and each of its warps takes a key head.
+`recur` is in `gpu_recurrence.py`, and a large step may leave its long chains to `gpu_prefill.py`. In the other kernels
+a program takes one node, and each of its warps takes a key head.
 """
 
 import functools
@@ -17,8 +18,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from kernels_pallas.gated_delta import gpu_recurrence
-from kernels_pallas.gated_delta.gpu_recurrence import prefetching_loop
+from kernels_pallas.gated_delta.gpu_prefill import recur_in_chunks
+from kernels_pallas.gated_delta.gpu_recurrence import Operands, prefetching_loop, recur
 from kernels_pallas.gated_delta.gpu_tables import LOG, NODES, WINDOW, Node, Origin, Sequence, make_tables
 from kernels_pallas.gated_delta.plan import Plan
 from kernels_pallas.gated_delta.state import L2_EPS, Log, Sizes, State, Weights
@@ -110,7 +111,7 @@ def _prepare(
 def _gates(own: _Program, ba: Any, weights: Weights) -> Array:
     """Returns the program's `[heads, gates]`, as a log holds them."""
     group, layout = own.sizes.group, Layout.by_rows(own.count, own.sizes.gates)
-    column = layout.iota(1)
+    column, b = layout.iota(1), 0 if ba.shape[1] == 2 * group else own.sizes.projected
 
     def spread(ref: Any, first: int, to: int) -> Array:
         """Puts R columns of `ref [K, any]`, from the `first`, in as many of a row of zeros."""
@@ -120,9 +121,9 @@ def _gates(own: _Program, ba: Any, weights: Weights) -> Array:
             row = jnp.where(column == to + index, layout.across(each), row)
         return row
 
-    a = spread(ba, group, 0) + spread(weights.dt_bias, 0, 0)
+    a = spread(ba, b + group, 0) + spread(weights.dt_bias, 0, 0)
     g = -jnp.exp(spread(weights.a_log, 0, 0)) * (jnp.maximum(a, 0) + _log1p(jnp.exp(-jnp.abs(a))))
-    return jnp.where(column < group, g, _wide(_sigmoid(spread(ba, 0, group)).astype(ba.dtype)))
+    return jnp.where(column < group, g, _wide(_sigmoid(spread(ba, b, group)).astype(ba.dtype)))
 
 
 def _log1p(values: Array) -> Array:
@@ -211,8 +212,9 @@ def _finish(sizes: Sizes, eps: float, log: Log, qkvz: Any, o: Any, new: Log, nor
 
 
 def gated_delta(
-    qkvz: Array, ba: Array, weights: Weights, state: State, plan: Plan, eps: float, interpret: Any
+    qkvz: Array, ba: Array, weights: Weights, state: State, plan: Plan, eps: float, long_chain: int, interpret: Any
 ) -> tuple[Array, State]:
+    """`ba` may be the same array as `qkvz`, with b and a in the columns after z."""
     sizes, (nodes, sequences) = state.sizes, make_tables(plan, state)
     grid = {"block": len(qkvz) * sizes.key_heads // math.gcd(sizes.key_heads, _WARPS)}
     tails = min(len(qkvz), len(plan.first) * state.log_size)
@@ -230,6 +232,10 @@ def gated_delta(
     q, new = run(_prepare, prepared, windows, log, qkvz, ba, weights, nodes)
     pulled = [shape(tails, sizes.group, each) for each in (sizes.key_dim, sizes.value_dim)]
     queries, shares = run(_walk, pulled, windows, log, qkvz, q, new, nodes, sequences)
-    o = gpu_recurrence.recur(sizes, matrices, log, q, new, queries, shares, nodes.save, sequences, interpret)
+    operands = Operands(matrices, log, q, new, queries, shares, nodes.save)
+    if 0 < 2 * long_chain < len(qkvz):
+        o = recur_in_chunks(sizes, operands, sequences, long_chain, interpret)
+    else:
+        o = recur(sizes, operands, sequences, interpret)
     (out,) = run(_finish, [values], log, qkvz, o, new, weights.norm, nodes, eps=eps)
     return out, jax.tree.map(jax.freeze, State(matrices, windows, log))

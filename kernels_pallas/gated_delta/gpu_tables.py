@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -96,3 +97,11 @@ def make_tables(plan: Plan, state: State) -> tuple[Node, Sequence]:
         rows(places, plan.tail),
         origin(jnp.arange(len(plan.first)), runs.settled[:, None] + jnp.arange(-kept, 0)),
     )
+
+
+def split_long(sequences: Sequence, shortest: int, nodes: int) -> tuple[Sequence, Sequence]:
+    """Returns the table with its chains of `shortest` nodes or more left idle, and a shorter table of only those."""
+    is_long = sequences.tail - sequences.first >= shortest
+    chosen = (jnp.cumsum(is_long) <= jnp.arange(min(len(is_long), nodes // shortest))[:, None]).sum(axis=1)
+    long = jax.tree.map(lambda field: field.at[chosen].get(mode="fill", fill_value=0), sequences)
+    return sequences._replace(end=jnp.where(is_long, sequences.first, sequences.end)), long

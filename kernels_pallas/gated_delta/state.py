@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 L2_EPS = 1e-6  # of the norms of queries and keys, whatever the model's own epsilon is
 LANES = 128  # A cell's gates are padded to this, so that a TPU's rows and a GPU's warps divide it.
+_ALIGNMENT = 8  # values, which in bfloat16 make a GPU's widest load
 
 
 class Sizes(NamedTuple):
@@ -27,6 +28,16 @@ class Sizes(NamedTuple):
     def channels(self) -> int:
         """Returns C, the number of a key head's channels that pass through the conv."""
         return 2 * self.key_dim + self.values
+
+    @property
+    def projected(self) -> int:
+        """Returns the number of a key head's columns in `qkvz`."""
+        return self.channels + self.values
+
+    @property
+    def joined(self) -> int:
+        """Returns that number when b and a follow z. It is padded, so that each head's columns stay aligned."""
+        return self.projected + -(-2 * self.group // _ALIGNMENT) * _ALIGNMENT
 
     @property
     def gates(self) -> int:
@@ -67,8 +78,7 @@ class State(NamedTuple):
         return int(self.log.keys.shape[2])
 
 
-def state_shapes(sizes: Sizes, dtype: DTypeLike, slots: int, snapshots: int, log_size: int, *, sees_log: bool) -> State:
-    """A log is the same whether or not later passes see it."""
+def state_shapes(sizes: Sizes, dtype: DTypeLike, slots: int, snapshots: int, log_size: int) -> State:
     heads, group, key_dim, value_dim, taps = sizes
     if not 2 <= taps <= 32 or log_size < 1:
         raise ValueError(f"the op needs a conv of 2 to 32 taps and a log of 1 cell or more, not {taps} and {log_size}")

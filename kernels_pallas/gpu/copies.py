@@ -18,8 +18,15 @@ _CP_ASYNC_TILES = 4  # Each warp copies whole tiles.
 Copy = tuple[Any, Any]  # a source and a destination
 
 
-def shared(shape: tuple[int, ...], dtype: Any, card: Card | None = None, copied_rows: int = 0, columns: int = 0) -> Any:
-    """Declares shared memory as tensor cores read it: tiles up to 128 bytes wide, swizzled against bank conflicts.
+def shared(
+    shape: tuple[int, ...],
+    dtype: Any,
+    card: Card | None = None,
+    copied_rows: int = 0,
+    columns: int = 0,
+    widest: int = 128,
+) -> Any:
+    """Declares shared memory as tensor cores read it: tiles up to `widest` bytes, swizzled against bank conflicts.
 
     The tiles are narrower if `card` needs that: to fill it in copies of `copied_rows`, or for a product with so
     many `columns`, which `tcgen05` makes in two halves. Both operands of a product must have the same tiles.
@@ -27,7 +34,7 @@ def shared(shape: tuple[int, ...], dtype: Any, card: Card | None = None, copied_
     itemsize = jnp.dtype(dtype).itemsize
     row_bytes = shape[-1] * itemsize
     unit = _CP_ASYNC_TILES if card and not card.has_tma else 1
-    widest = columns // 2 * itemsize if card and card.product == "tcgen05" and columns else 128
+    widest = columns // 2 * itemsize if card and card.product == "tcgen05" and columns else widest
     for swizzle in (size for size in (128, 64, 32) if size <= widest):
         if row_bytes % swizzle == 0 and (copied_rows // TILE_ROWS) * (row_bytes // swizzle) % unit == 0:
             tiling = plgpu.TilingTransform((TILE_ROWS, swizzle // itemsize))

@@ -112,10 +112,6 @@ class SchedulerConfig:
         return MAX_NODES + MAX_GROWN if self.drafts else MAX_NODES if self.draft_tokens > 1 else 1
 
     @property
-    def sees_log(self) -> bool:
-        return self.drafts
-
-    @property
     def no_move(self) -> tuple[int, ...]:
         """Returns a move that is skipped, for padding."""
         return (self.no_kv_slot,) * 2 + (self.max_running * self.log_size,) * 2 * self.is_hybrid

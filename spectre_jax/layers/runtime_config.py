@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from kernels_pallas.gated_delta.api import XLA_DELTA, DeltaKernel
 from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.kernel import XLA, Kernel
 from kernels_pallas.tree_attention.api import Backend
@@ -18,8 +19,8 @@ from spectre_jax.parallel.mesh import sharding
 from spectre_jax.parallel.sharded_sizes import ShardedSizes
 
 # The fields of `RuntimeConfig` that the check at start-up fills in.
-KERNEL_TYPES = {"attention": Backend, "matmul": MatmulBackend} | dict.fromkeys(
-    ("rope", "merge", "norm", "routing", "delta"), Kernel
+KERNEL_TYPES = {"attention": Backend, "matmul": MatmulBackend, "delta": DeltaKernel} | dict.fromkeys(
+    ("rope", "merge", "norm", "routing"), Kernel
 )
 _SMALLEST_BUCKET = 8  # on an accelerator
 
@@ -36,7 +37,7 @@ class RuntimeConfig:
     merge: Kernel = XLA  # of attention's splits
     norm: Kernel = XLA  # the residual's addition, with the norm that follows it
     routing: Kernel = XLA  # of tokens to experts
-    delta: Kernel = XLA  # the gated delta rule
+    delta: DeltaKernel = XLA_DELTA  # the gated delta rule
     fp8_kv: bool = False
     ep_size: int | None = None  # None picks the fastest for the model, at up to `max_running` requests
     max_running: int = 1

@@ -27,9 +27,6 @@ class Pool(Protocol):
     @property
     def log_size(self) -> int: ...
 
-    @property
-    def sees_log(self) -> bool: ...
-
 
 class PoolSizes(NamedTuple):
     num_pages: int
@@ -37,7 +34,6 @@ class PoolSizes(NamedTuple):
     max_running: int = 0
     snapshots: int = 0  # of a recurrent state, for the prefix cache
     log_size: int = 1  # tokens past a request's recurrent state that can be taken back
-    sees_log: bool = False  # whether tokens attend to those of earlier passes before they are folded, as a drafter's do
 
 
 class TokenMixer(nnx.Module):
@@ -80,7 +76,7 @@ class StatefulModel(nnx.Module):
 
     def slot_bytes(self, pool: Pool) -> int:
         """Counts the state that goes by request, with its log."""
-        return self._state_bytes(PoolSizes(0, 1, 1, 0, pool.log_size, pool.sees_log))
+        return self._state_bytes(PoolSizes(0, 1, 1, 0, pool.log_size))
 
     @property
     def snapshot_bytes(self) -> int:

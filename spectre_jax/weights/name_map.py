@@ -15,6 +15,7 @@ from spectre_jax.parallel.sharded_sizes import ShardedSizes
 SCALES = "_scale_inv"  # follows a weight's name, as in Qwen's FP8 releases. Despite the name, it multiplies.
 MTP_PREFIX = "mtp."  # of the tensors of a draft head that comes with its model
 _MTP_LAYERS = f"{MTP_PREFIX}layers"
+_QKVZ = "blocks.delta_net.qkvz"
 
 
 class Piece(NamedTuple):
@@ -166,6 +167,12 @@ def _delta_ba(sharded: ShardedSizes, *names: str) -> Iterator[Piece]:
     return _delta_matrix(sharded, names, [[group], [group]])
 
 
+def _after_qkvz(sharded: ShardedSizes, pieces: list[Piece]) -> list[Piece]:
+    """Moves pieces to the rows after each key head's z. Unless it is quantized, that matrix holds b and a too."""
+    _, _, qkv = _delta_sizes(sharded)
+    return [each._replace(corner=(each.corner[0], sum(qkv) + qkv[2] + each.corner[1], 0)) for each in pieces]
+
+
 def _delta_conv(sharded: ShardedSizes, name: str) -> Iterator[Piece]:
     """Cuts `[key heads, taps, channels]` from `[all channels, 1, taps]`."""
     net, _, qkv = _delta_sizes(sharded)
@@ -226,7 +233,7 @@ _LAYOUTS = {
     "blocks.experts.shared.gate_up": _Layout(_shared_gate_up, is_projection=True),
     "blocks.experts.shared.down": _Layout(_shared_down, is_projection=True),
     "blocks.experts.shared.gate": _Layout(_shared_gate, is_bare=True),
-    "blocks.delta_net.qkvz": _Layout(_delta_qkvz, is_projection=True),
+    _QKVZ: _Layout(_delta_qkvz, is_projection=True),
     "blocks.delta_net.ba": _Layout(_delta_ba),
     "blocks.delta_net.conv": _Layout(_delta_conv, is_bare=True),
     "blocks.delta_net.a_log": _Layout(_delta_scalars, is_bare=True),
@@ -242,6 +249,8 @@ def weight_map(sharded: ShardedSizes) -> dict[str, list[Piece]]:
     """Returns the pieces of each parameter of a decoder, by its path, such as "blocks.3.mlp.down.weight"."""
     config, result = sharded.config, {}
     cuts = {module: module_pieces(module, sharded) for module in _weights(config) if _is_used(module, config)}
+    if config.delta_net and not config.at(_QKVZ).quantization:
+        cuts[_QKVZ] += _after_qkvz(sharded, cuts.pop("blocks.delta_net.ba"))
     for path, module, prefix in _modules(config, sorted(cuts)):
         layout = _LAYOUTS[module]
         if layout.is_bare:

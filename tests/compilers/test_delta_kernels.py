@@ -6,8 +6,7 @@ import re
 import jax
 import pytest
 
-from kernels_pallas.gated_delta.api import Sizes, gated_delta, make_plan, move_log
-from kernels_pallas.kernel import XLA, Kernel
+from kernels_pallas.gated_delta.api import XLA_DELTA, DeltaKernel, Sizes, gated_delta, make_plan, move_log
 from spectre_jax.compile.options import compiler_options
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.parallel.mesh import lowering_for, mesh_of, sharding
@@ -21,7 +20,8 @@ from tests.support.delta import EPS, abstract_step
 QWEN_27B = Sizes(key_heads=16, group=3, key_dim=128, value_dim=128, taps=4)
 QWEN_397B_ON_8 = Sizes(key_heads=2, group=4, key_dim=128, value_dim=128, taps=4)
 SLOTS = 5003  # The 27B's states and its log of values then each take over 4 GiB.
-GPU = Kernel("gpu")
+GPU = DeltaKernel("gpu")
+CHUNKED = DeltaKernel("gpu", long_chain=256)
 CARDS = ["a100", "h100", "b200"]
 
 
@@ -58,14 +58,23 @@ def test_the_kernels_compile_in_place_with_offsets_of_64_bits(card, kernel_dumps
 
 
 @pytest.mark.parametrize("card", ["h100"])
-def test_a_layer_adds_four_device_operations(card):
-    texts = [lowered_for(card, GPU, QWEN_397B_ON_8, layers, 2048, 8, 160).compile().as_text() for layers in (1, 2)]
+@pytest.mark.parametrize("sizes", [QWEN_27B, QWEN_397B_ON_8])
+def test_a_prefill_in_chunks_compiles_in_place_and_never_waits_for_the_host(card, sizes, kernel_dumps):
+    lowered = lowered_for(card, CHUNKED, sizes, 1, 1000, 8, 32)
+    assert not copied_states(lowered.compile().as_text())
+    assert "wgmma" in kernel_dumps("gated_delta_prefill*.ptx")
+    assert host_work(lambda: lowered).waits == 0
+
+
+@pytest.mark.parametrize("card", ["h100"])
+def test_a_layer_adds_four_device_operations_up_to_512_nodes(card):
+    texts = [lowered_for(card, CHUNKED, QWEN_397B_ON_8, layers, 512, 2, 160).compile().as_text() for layers in (1, 2)]
     one, two = (len(hlo.device_operations(text)) for text in texts)
     assert two - one == 4
 
 
 @pytest.mark.parametrize("card", ["h100"])
 def test_xlas_form_never_waits_for_the_host_or_copies_the_state(card):
-    lowered = lowered_for(card, XLA, QWEN_27B, 1, 8, 2, 32)
+    lowered = lowered_for(card, XLA_DELTA, QWEN_27B, 1, 8, 2, 32)
     assert host_work(lambda: lowered).waits == 0
     assert not copied_states(lowered.compile().as_text())

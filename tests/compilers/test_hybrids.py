@@ -44,8 +44,9 @@ def test_no_program_with_layers_waits_for_the_host_or_copies_a_state_or_a_weight
         assert [each for each in written if "mosaic_gpu" not in each.rest] == [], name
 
 
-@pytest.mark.parametrize(("hardware", "attention", "recurrent"), [("h100:1", 13, 13)])
+@pytest.mark.parametrize(("hardware", "attention", "recurrent"), [("h100:1", 13, 14)])
 def test_device_operations_of_each_kind_of_layer(hardware, attention, recurrent):
+    """A recurrent layer has 2 norms, 4 matmuls, 3 sums of their splits, the MLP's activation and our 4 kernels."""
     launches = Launches.count(parse_config(MODELS[hardware]), EngineOptions(), *parse_hardware(hardware))
     assert 7 <= launches.per_layer <= attention
     assert 7 <= launches.per_recurrent_layer <= recurrent

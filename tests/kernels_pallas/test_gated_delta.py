@@ -10,18 +10,24 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from kernels_pallas.gated_delta import reference, xla
-from kernels_pallas.gated_delta.api import Sizes, check_sizes, make_plan, state_shapes
-from kernels_pallas.kernel import XLA, Kernel, Unsupported
-from spectre_jax.platform.kernel_cases.delta import DeltaSizes
+from kernels_pallas.gated_delta.api import XLA_DELTA, DeltaKernel, Sizes, check_sizes, make_plan, state_shapes
+from kernels_pallas.kernel import Unsupported
+from spectre_jax.config.options import EngineOptions
+from spectre_jax.models.families import parse_config
+from spectre_jax.parallel.mesh import make_mesh
+from spectre_jax.platform.defaults import runtime_config_for
+from spectre_jax.platform.kernel_cases.case import Gpu
+from spectre_jax.platform.kernel_cases.delta import DeltaSizes, delta_jobs
 from spectre_jax.tools.preflight import hlo
-from tests.support.delta import EPS, Layer, Run, abstract_step, jitted_op, random_steps
+from tests.support.configs import QWEN35_27B
+from tests.support.delta import EPS, Layer, Run, abstract_step, jitted_op, joined_op, random_steps
 from tests.support.gpu import on_gpu
 from tests.support.sweeps import slow
 
 ODD = Sizes(key_heads=2, group=3, key_dim=12, value_dim=10, taps=4)
 WARP_WIDE = Sizes(key_heads=1, group=2, key_dim=64, value_dim=32, taps=4)
 QWEN_27B = Sizes(key_heads=16, group=3, key_dim=128, value_dim=128, taps=4)
-GPU, TPU = Kernel("gpu", True), Kernel("tpu", pltpu.InterpretParams(detect_races=True))
+GPU, TPU = DeltaKernel("gpu", True), DeltaKernel("tpu", pltpu.InterpretParams(detect_races=True))
 BACKENDS = ["xla", slow("static xla"), slow("tpu"), on_gpu("gpu")]
 
 
@@ -42,10 +48,10 @@ def tpu_op(*args):
 def layer_on(backend, dtype="float32", log_size=160, nodes=72, **options):
     """Tests that keep the defaults share a program."""
     kernel, sizes, step = {
-        "xla": (XLA, ODD, jitted_op),
-        "static xla": (XLA, ODD, static_op),
+        "xla": (XLA_DELTA, ODD, jitted_op),
+        "static xla": (XLA_DELTA, ODD, static_op),
         "tpu": (TPU, ODD, tpu_op),
-        "gpu": (GPU, WARP_WIDE, jitted_op),
+        "gpu": (GPU, WARP_WIDE, joined_op),
     }[backend]
     return Layer(kernel, options.pop("sizes", sizes), dtype, log_size=log_size, nodes=nodes, step=step, **options)
 
@@ -60,7 +66,10 @@ def test_a_drafters_random_steps_equal_the_reference(backend):
     [("xla", "float32", 1), slow("xla", "bfloat16", 32), slow("static xla", "float32", 1), slow("tpu", "bfloat16", 32)],
 )
 def test_a_targets_random_steps_equal_the_reference(backend, dtype, log_size):
-    random_steps(layer_on(backend, dtype, log_size), 10 if backend == "tpu" else 60, drafter=False)
+    layer = layer_on(backend, dtype, log_size)
+    if backend == "xla":  # A CPU keeps all of the state in float32.
+        layer.state = jax.tree.map(lambda each: each.astype(jnp.float32), layer.state)
+    random_steps(layer, 10 if backend == "tpu" else 60, drafter=False)
 
 
 @pytest.mark.parametrize(
@@ -156,20 +165,24 @@ def test_the_kernels_pass_the_check_at_start_up(kernel):
 @pytest.mark.slow
 def test_the_check_at_start_up_expects_the_right_prefill():
     case = DeltaSizes(ODD, jnp.dtype("float32")).cases(small=False)[-1]
-    assert case.error_of(case.result(XLA)) < case.tolerance
+    assert len(case.args[0]) > 512  # Smaller steps have no chunks.
+    assert case.error_of(case.result(XLA_DELTA)) < case.tolerance
 
 
 @pytest.mark.optimized
 @pytest.mark.parametrize(("nodes", "sequences", "log_size"), [(1, 1, 1), slow(24, 3, 32)])
 def test_a_cpu_updates_the_state_in_place(nodes, sequences, log_size):
     args = abstract_step(ODD, "float32", nodes, sequences, log_size, slots=37)
-    text, sizes = jitted_op.lower(XLA, *args).compile().as_text(), {each.size for each in jax.tree.leaves(args[3])}
+    text, sizes = (
+        jitted_op.lower(XLA_DELTA, *args).compile().as_text(),
+        {each.size for each in jax.tree.leaves(args[3])},
+    )
     assert not [each for each in hlo.instructions(text) if each.op in ("copy", "transpose") and each.sizes & sizes]
 
 
 def test_a_slot_of_the_27b_takes_at_most_240_megabytes():
     def size(slots):
-        shapes = state_shapes(QWEN_27B, "bfloat16", slots, 0, 32, sees_log=False)
+        shapes = state_shapes(QWEN_27B, "bfloat16", slots, 0, 32)
         return 48 * sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(shapes))
 
     assert size(0) == 0
@@ -178,12 +191,21 @@ def test_a_slot_of_the_27b_takes_at_most_240_megabytes():
 
 @pytest.mark.parametrize("name", ["gpu", "tpu"])
 def test_a_kernel_refuses_sizes_that_it_does_not_take(name):
-    check_sizes(QWEN_27B, Kernel(name))
+    check_sizes(QWEN_27B, DeltaKernel(name))
     with pytest.raises(Unsupported, match=re.escape("not (12, 10)")):
-        check_sizes(ODD, Kernel(name))
+        check_sizes(ODD, DeltaKernel(name))
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "chunks"), [(9.0, "bfloat16", True), (9.0, "float32", False), (10.0, "bfloat16", False)]
+)
+def test_hopper_also_checks_chunks_for_a_bfloat16_model(capability, dtype, chunks):
+    runtime = runtime_config_for(EngineOptions(dtype=dtype), make_mesh(1))
+    (job,) = delta_jobs(parse_config(QWEN35_27B), runtime, Gpu(capability, 132), interpret=False).values()
+    assert list(map(str, job.candidates)) == ["gpu with chunks"] * chunks + ["gpu"]
 
 
 def test_inputs_that_do_not_fit_the_state_are_refused():
     qkvz, ba, *others = abstract_step(ODD, "float32", 4, 2, 1)
     with pytest.raises(ValueError, match="do not fit 4 nodes"):
-        jitted_op.trace(XLA, ba, qkvz, *others)
+        jitted_op.trace(XLA_DELTA, ba, qkvz, *others)

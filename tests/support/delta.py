@@ -20,6 +20,12 @@ def op(kernel, qkvz, ba, weights, state, ragged, runs):
     return gated_delta(qkvz, ba, weights, state, make_plan(ragged, runs, kernel), eps=EPS, kernel=kernel)
 
 
+def joined_op(kernel, qkvz, ba, weights, state, ragged, runs):
+    """Passes b and a as columns of `qkvz`."""
+    padding = np.full((*ba.shape[:2], state.sizes.joined - state.sizes.projected - ba.shape[2]), np.nan, ba.dtype)
+    return jitted_op(kernel, np.concatenate([qkvz, ba, padding], axis=2), None, weights, state, ragged, runs)
+
+
 jitted_op = jax.jit(op, static_argnums=0, donate_argnums=4)
 jitted_move = jax.jit(move_log, static_argnums=3, donate_argnums=0)
 
@@ -32,7 +38,7 @@ def abstract_step(sizes, dtype, nodes, sequences, log_size, slots=3):
         shape((nodes, heads, sizes.channels + sizes.values), dtype),
         shape((nodes, heads, 2 * sizes.group), dtype),
         Weights(shape((heads, sizes.taps, sizes.channels), dtype), gate, gate, shape((sizes.value_dim,), dtype)),
-        state_shapes(sizes, dtype, slots, 6, log_size, sees_log=False),
+        state_shapes(sizes, dtype, slots, 6, log_size),
         RaggedBatch(rows, shape((sequences, 1), "int32"), each_node, each_node),
         Runs(*[rows] * 5, each_node),
     )
@@ -77,7 +83,7 @@ class Layer:
     def __init__(self, kernel, sizes, dtype, *, log_size, nodes, slots=3, snapshots=MAX_SAVES, seed=0, step=jitted_op):
         self.kernel, self.sizes, self.dtype, self.run_op = kernel, sizes, jnp.dtype(dtype), step
         self.log_size, self.nodes, self.slots, self.rng = log_size, nodes, slots, np.random.default_rng(seed)
-        shapes = state_shapes(sizes, dtype, slots, snapshots, log_size, sees_log=True)
+        shapes = state_shapes(sizes, dtype, slots, snapshots, log_size)
         self.state = jax.tree.map(lambda like: jnp.asarray(np.full(like.shape, np.nan, like.dtype)), shapes)
         self.snapshots = {}
         self.weights = Weights(

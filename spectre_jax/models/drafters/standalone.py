@@ -28,7 +28,7 @@ class DraftModel(LocalDrafter):
 
     def state_specs(self, pool: Pool) -> list[Any]:
         """Its recurrent layers log a tree's nodes, over several passes, and fold only committed tokens."""
-        sizes = PoolSizes(pool.num_pages, pool.page_size, pool.max_running, pool.snapshots, MAX_NODES, sees_log=True)
+        sizes = PoolSizes(pool.num_pages, pool.page_size, pool.max_running, pool.snapshots, MAX_NODES)
         return super().state_specs(sizes)
 
     @property

@@ -11,6 +11,7 @@ from jax import Array
 
 from kernels_pallas.gated_delta import reference
 from kernels_pallas.gated_delta.api import (
+    DeltaKernel,
     Sizes,
     State,
     Weights,
@@ -21,7 +22,6 @@ from kernels_pallas.gated_delta.api import (
     state_shapes,
 )
 from kernels_pallas.gated_delta.batch import Runs
-from kernels_pallas.kernel import Kernel
 from kernels_pallas.tree_attention.batch import RaggedBatch
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.layers.runtime_config import RuntimeConfig
@@ -29,6 +29,9 @@ from spectre_jax.platform.kernel_cases.case import AutotuneJob, Gpu, KernelCase,
 
 _EPS = 1e-6
 _START = 61  # the position of each case's first node, from which its log's ring wraps
+# A chain's two ends take 63 nodes by token on average, and steps of up to twice this are mostly decodes and verifies.
+_LONG_CHAIN = 256
+_PREFILL = 4 * _LONG_CHAIN - 2  # With its tail and the padding, it fills a bucket.
 _FLOAT32 = jnp.dtype("float32")
 
 
@@ -36,12 +39,16 @@ def delta_jobs(
     config: ModelConfig, runtime: RuntimeConfig, gpu: Gpu | None, *, interpret: bool
 ) -> dict[str, AutotuneJob]:
     """Raises Unsupported if no kernel takes these sizes."""
-    net, kernel = config.delta_net, Kernel("gpu" if gpu else "tpu", interpret)
+    net, kernel = config.delta_net, DeltaKernel("gpu" if gpu else "tpu", interpret)
     assert net
     heads = runtime.sharded_sizes(config).key_heads // runtime.mesh.size
     sizes = Sizes(heads, net.value_heads // net.key_heads, net.key_dim, net.value_dim, net.conv_taps)
     check_sizes(sizes, kernel)
-    return {"delta": AutotuneJob("gated delta rule", DeltaSizes(sizes, runtime.dtype), [kernel])}
+    kernels = [kernel]
+    # Chunks keep 16 bits of each operand, which is too few for a float32 model.
+    if gpu and int(gpu.capability) == 9 and sizes.key_dim >= 64 and runtime.dtype != _FLOAT32:
+        kernels.insert(0, dataclasses.replace(kernel, long_chain=_LONG_CHAIN))
+    return {"delta": AutotuneJob("gated delta rule", DeltaSizes(sizes, runtime.dtype), kernels)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +60,14 @@ class DeltaSizes:
         if small:
             return [self._case("verify", 2, [-1, 0, 0], 0)]
         tree = [-1, 0, 0, 1, 2, 4, 3, 5]
-        return [self._case("decode", 16, [-1], 0), self._case("verify", 8, tree, 0), self._case("prefill", 1, [-1], 99)]
+        shapes = {"decode": (16, [-1], 0), "verify": (8, tree, 0), "prefill": (1, [-1], _PREFILL)}
+        return [self._case(name, *shape) for name, shape in shapes.items()]
 
     def _case(self, name: str, sequences: int, tree: list[int], chain: int) -> KernelCase:
         """Each sequence has a `chain` of so many nodes, and then a tree with these parents. One row is padding."""
         sizes, shape = self.sizes, _Shape(sequences, chain, tree)
         nodes, slots = sequences * shape.each + 1, sequences + 1
-        like = state_shapes(sizes, self.dtype, slots, sequences, len(tree), sees_log=True)
+        like = state_shapes(sizes, self.dtype, slots, sequences, len(tree))
         state = jax.tree.map(lambda each: normal(each.shape, each.dtype, 0.1), like)
         weights = Weights(
             normal((sizes.key_heads, sizes.taps, sizes.channels), self.dtype, 0.5),
@@ -139,7 +147,7 @@ _move_log = jax.jit(move_log, static_argnums=3)
 
 @functools.partial(jax.jit, static_argnums=0)
 def _step(
-    kernel: Kernel,
+    kernel: DeltaKernel,
     qkvz: Array,
     matrices: Array,
     rest: State,
