@@ -105,7 +105,7 @@ def remember(qkvz: Array, tokens: Tokens, o: Array, state: State, plan: Plan) ->
     """Stores the windows of the states that the step has stored, and logs the tails. `o` is the recurrence's output."""
     runs, sizes, size = plan.runs, state.sizes, state.log_size
     sequences, slots, nowhere = len(plan.first), len(state.log.keys), len(state.windows)
-    saving = _nodes_where(runs.saves >= 0, min(sequences * MAX_SAVES, nowhere - slots))
+    saving = _nodes_where(runs.saves >= 0, min(sequences * MAX_SAVES, nowhere - slots), least=1)
     owners = jnp.concatenate([jnp.arange(sequences), rows(plan.sequence, saving)])
     ends = jnp.concatenate([runs.settled, rows(plan.lineage[:, 0], saving) + 1])
     saves = jnp.where(saving < len(qkvz), rows(runs.saves, saving), -1)
@@ -166,12 +166,12 @@ def _inputs_at(qkvz: Array, state: State, plan: Plan, sequence: Array, position:
     return select(position >= start, new, select(position >= folded, in_log, select(position >= 0, in_window, 0)))
 
 
-def _nodes_where(chosen: Array, most: int) -> Array:
+def _nodes_where(chosen: Array, most: int, least: int = 2) -> Array:
     """Returns nodes that include the `chosen [T]`, of which there are at `most` so many. Padding is T."""
-    # XLA would make slices of a single write, fuse them with the reads, and copy the array. So there are two at least.
+    # XLA would make slices of a single write, fuse them with the reads, and copy the array. So there must be two.
     if most >= len(chosen):
-        return jnp.arange(max(len(chosen), 2))
-    return (jnp.cumsum(chosen) <= jnp.arange(max(most, 2))[:, None]).sum(axis=1)
+        return jnp.arange(max(len(chosen), least))
+    return (jnp.cumsum(chosen) <= jnp.arange(max(most, least))[:, None]).sum(axis=1)
 
 
 def _after(indices: Array, *reads: Array) -> Array:

@@ -92,19 +92,25 @@ def _recur(q: Array, tokens: Tokens, state: State, plan: Plan) -> tuple[Array, A
     """Returns the outputs `[T, K, R, Dv]` before their norm, and the new `state.matrices`."""
     runs, folds, live = plan.runs, plan.folds, plan.live
     size, tile = min(_CHUNK, len(q)), min(_TAIL_TILE, state.log_size, len(q))
-    live_up_to = jnp.cumsum(live)
+    live_up_to, shape = jnp.cumsum(live), state.matrices.shape
+
+    def by_value_head(values: Array) -> Array:
+        """Joins the axes K and R, before the last one. Apart, they have XLA copy a state between layouts."""
+        *leading, _, _, width = values.shape
+        return jnp.broadcast_to(values, (*leading, *shape[1:3], width)).reshape(*leading, -1, width)
 
     def run_sequence(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         sequence, (out, stored) = (live_up_to <= turn).sum(), carry
         slot, folded, tail, end = (each[sequence] for each in (runs.slot, runs.folded, plan.tail, plan.end))
 
         def fold_token(index: Array, own: Array) -> Array:
-            return _fold(own, logged(state.log, state.sizes, slot, folded + index))
+            return jax.vmap(rule.fold)(own, *map(by_value_head, logged(state.log, state.sizes, slot, folded + index)))
 
         def run_chunk(carry: Any) -> Any:
             node, own, out, stored = carry
             stop = jnp.minimum(node + size, plan.stop[node])
-            own, out = _chunk(own, out, q, tokens, node + jnp.arange(size), stop, unrolled=False)
+            apart, out = _chunk(own.reshape(shape[1:]), out, q, tokens, node + jnp.arange(size), stop, unrolled=False)
+            own = apart.reshape(own.shape)
             if len(stored) > len(state.log.keys):
                 save = runs.saves[stop - 1]
                 # This loop has at most one trip. XLA updates a loop's arrays in place, and may copy a conditional's.
@@ -115,9 +121,12 @@ def _recur(q: Array, tokens: Tokens, state: State, plan: Plan) -> tuple[Array, A
             nodes = tail + index * tile + jnp.arange(tile)
             nodes = jnp.where(nodes < end, nodes, len(q))
             queries, shares = walk(jnp.minimum(nodes, end - 1), q, tokens, state, plan, counted_loop)
-            return out.at[nodes].set(shares + einsum("nhrk,hrkv->nhrv", queries, own), mode="drop")
+            answers = einsum("hnk,hkv->hnv", by_value_head(queries).swapaxes(0, 1), own).swapaxes(0, 1)
+            return out.at[nodes].set(shares + answers.reshape(shares.shape), mode="drop")
 
-        own = jnp.where(folded > 0, stored[runs.source[sequence]], 0)
+        own = lax.dynamic_index_in_dim(stored, runs.source[sequence]).reshape(-1, *shape[-2:])
+        # A select would cost every step another pass over the state.
+        own = lax.fori_loop(0, jnp.int32(folded == 0), lambda _, own: jnp.zeros_like(own), own)
         own = lax.fori_loop(0, folds[sequence], fold_token, own)
         chain = (plan.first[sequence], own, out, stored)
         _, own, out, stored = lax.while_loop(lambda carry: carry[0] < tail, run_chunk, chain)
@@ -172,4 +181,4 @@ def _run_chains(q: Array, tokens: Tokens, plan: Plan, own: Array, out: Array) ->
 
 
 def _put(states: Array, index: Array, one: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(states, one, index, 0)
+    return lax.dynamic_update_index_in_dim(states, one.reshape(states.shape[1:]), index, 0)
