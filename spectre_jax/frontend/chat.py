@@ -119,8 +119,8 @@ def _effort_variables(template: str, effort: Effort | None) -> dict[str, Any]:
     """Gives a template the nearest effort that it takes, and the higher of two. Qwen3.8's raises on "high"."""
     if effort in (None, "none"):
         return {"enable_thinking": False} if effort else {}
-    levels = get_args(Effort)[1:]
-    nearest = sorted(reversed(levels), key=lambda level: abs(levels.index(level) - levels.index(effort)))
+    levels = get_args(Effort)[:0:-1]  # highest first, and without none
+    nearest = sorted(levels, key=lambda level: abs(levels.index(level) - levels.index(effort)))
     for level in nearest if "reasoning_effort" in template else ():
         variables = {"enable_thinking": True, "reasoning_effort": level}
         with contextlib.suppress(jinja2.TemplateError):

@@ -10,7 +10,7 @@ from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.scheduler import LocalDrafterConfig
 from spectre_jax.layers import nnx
 from spectre_jax.layers.attention import AttentionMetadata, rope_angles
-from spectre_jax.layers.batch import ForwardBatch, forward_batch
+from spectre_jax.layers.batch import ForwardBatch
 from spectre_jax.layers.norm import RMSNorm
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.layers.state import TokenMixer
@@ -62,10 +62,7 @@ class Eagle3Head(HeadBase):
         self, target: Decoder, batch: DraftBatch, roots: Nodes, latest: Array, states: list[Array]
     ) -> tuple[list[Nodes], Array, list[Array]]:
         """Its cache lies one position behind the target's, and `extend` has stored the roots' KV already."""
-        counts = jnp.ones_like(batch.roots)
-        inputs = forward_batch(
-            batch.config, batch.page_table, counts, roots.tokens[:, 0], batch.roots - 1, stores=False
-        )
+        inputs = batch.paired_roots(roots)
         carry, states = self(target, latest, inputs, states)
         return batch.sprout(roots, self.logits(target, carry), self.token_ids()), carry, states
 

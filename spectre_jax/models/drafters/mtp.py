@@ -13,7 +13,7 @@ from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.scheduler import LocalDrafterConfig
 from spectre_jax.layers import nnx
 from spectre_jax.layers.attention import Attention, AttentionMetadata, rope_angles
-from spectre_jax.layers.batch import ForwardBatch, forward_batch
+from spectre_jax.layers.batch import ForwardBatch
 from spectre_jax.layers.linear import linear
 from spectre_jax.layers.norm import RMSNorm
 from spectre_jax.layers.runtime_config import RuntimeConfig
@@ -77,10 +77,7 @@ class MtpHead(LocalDrafter):
         self, target: Decoder, batch: DraftBatch, roots: Nodes, latest: Array, states: list[Array]
     ) -> tuple[list[Nodes], Array, list[Array]]:
         """Its cache lies one position behind the target's. `extend` has paired the roots, and stored their KV."""
-        counts = jnp.ones_like(batch.roots)
-        inputs = forward_batch(
-            batch.config, batch.page_table, counts, roots.tokens[:, 0], batch.roots - 1, stores=False
-        )
+        inputs = batch.paired_roots(roots)
         hidden, states = self(latest, inputs, states, decode_only=True)
         return batch.sprout(roots, target.logits(hidden)), hidden, states
 

@@ -131,6 +131,11 @@ class DraftBatch:
             runs = Runs._make([*self.states, start, jnp.full_like(roots, -1)])
         return forward_batch(self.config, self.page_table, rows.counts, nodes.tokens, kv_positions, runs=runs, **places)
 
+    def paired_roots(self, roots: Nodes) -> ForwardBatch:
+        """Lays out the roots for a head that has stored each token's KV already, at the position before its own."""
+        counts = jnp.ones_like(self.roots)
+        return forward_batch(self.config, self.page_table, counts, roots.tokens[:, 0], self.roots - 1, stores=False)
+
     def rank(self, rows: Rows, logits: Array, token_ids: Array | None = None) -> TopTokens:
         """Returns `[R, W, F]`, given the `logits [T, vocab]` of a frontier's rows."""
         top = self.top_tokens(logits, rows.sequence, rows.nodes.depths, token_ids)
