@@ -35,6 +35,7 @@ _POOL_BITS = 6
 # Qwen3.5-27B that is about a snapshot for each running request, as conversations need.
 _SLOTS_SHARE, _SNAPSHOTS_SHARE = 0.36, 0.24
 _SNAPSHOTS_PER_REQUEST = 2
+_SHARE_BESIDE_GIVEN_KV = 0.8  # The rest allows for an error in the estimate of the steps' memory.
 
 
 class DoesNotFit(InputError):
@@ -60,6 +61,10 @@ def choose_scheduler_config(
         spare = max(0, _memory(steps, model, options, local, device_bytes) - _weight_bytes(model, local))
         if model.runtime.platform == "cpu":  # The host's memory isn't ours alone.
             spare //= 2
+        # The states give way to a pool or a context that was asked for.
+        tokens = options.max_total_tokens or options.context_length or 0
+        left = max(0, spare - tokens * sum(each.kv_bytes_per_token for each in models))
+        spare = min(spare, int(_SHARE_BESIDE_GIVEN_KV * left / (_SLOTS_SHARE + _SNAPSHOTS_SHARE)))
         fitting = max(1, int(_SLOTS_SHARE * spare) // sum(each.slot_bytes(steps) for each in models))
         if not options.max_running_requests and fitting < steps.max_running:
             options = dataclasses.replace(options, max_running_requests=fitting)

@@ -83,3 +83,11 @@ def test_27b_on_an_h100_runs_as_many_requests_as_leave_room_for_kv_and_snapshots
     assert 0.9 < bytes_per_device((hybrid, hybrid.state_specs(config))) / H100_BYTES < 0.98
     with pytest.raises(DoesNotFit, match=r"recurrent states \(--max-running-requests 128, --max-snapshots"):
         choose_scheduler_config(hybrid, dataclasses.replace(OPTIONS, max_running_requests=128), H100_BYTES)
+
+
+def test_recurrent_states_give_way_to_a_context_that_was_asked_for():
+    config = choose_scheduler_config(
+        model(QWEN35_27B), dataclasses.replace(OPTIONS, context_length=262_144), H100_BYTES
+    )
+    assert config.context_length == 262_144
+    assert min(config.max_running, config.snapshots) >= 4
