@@ -50,6 +50,7 @@ SLOWEST_FILES = [
 def pytest_addoption(parser):
     parser.addoption("--require-hub", action="store_true", help="fail, not skip, if real weights can't be had")
     parser.addoption("--full-compile", action="store_true", help="compile every program as a user's server does")
+    parser.addoption("--exhaustive", action="store_true", help="also run the cases that take too long for CI")
     parser.addoption("--gpu", action="store_true", help="run tests/gpu and tests/kernels_pallas on an NVIDIA GPU")
 
 

@@ -130,6 +130,7 @@ def knowing_engine(deployment, rng, known):
 def drafted_by(source, model, disturbed, folder, **sizes):
     """Yields a target, and its remote drafter or None."""
     trees = dict(mode="ordinary", speculative_eagle_topk=2, speculative_num_steps=3, speculative_branches=None)
+    bushy = trees | dict(speculative_eagle_topk=4)  # An untrained head is right only by chance.
     if source.startswith("remote"):
         shape = dict(speculative_branches=0 if source == "remote chains" else 2, mode="parallel")
         own = {name: value for name, value in sizes.items() if name != "speculative_num_draft_tokens"}
@@ -140,8 +141,8 @@ def drafted_by(source, model, disturbed, folder, **sizes):
         return
     options = {
         "lookup": lambda: dict(speculative_algorithm="NGRAM"),
-        "mtp": lambda: trees | dict(speculative_algorithm="NEXTN", speculative_eagle_topk=4),
-        "head": lambda: trees | dict(speculative_draft_model_path=write_head(folder, model, "zlab-dflash")),
+        "mtp": lambda: bushy | dict(speculative_algorithm="NEXTN"),
+        "head": lambda: bushy | dict(speculative_draft_model_path=write_head(folder, model, "zlab-dflash")),
         "local": lambda: trees | dict(speculative_draft_model_path=disturbed),
     }[source]()
     with contextlib.closing(deploy(model, warm=False, **sizes | options)) as target:
@@ -160,23 +161,26 @@ def long_answer(model):
         tokens = job[0] + complete(deployment, [job])[0].output_ids
         assert check_target_state(deployment.loop.engine, model, 0, tokens) == len(tokens) - 2
     assert reference_logits(model, tokens)[8:-1].argmax(axis=1).tolist() == tokens[9:]
-    return job, tokens
+    return tokens
 
 
-@pytest.mark.optimized
+@pytest.mark.parametrize("length", ["short", pytest.param("long", marks=pytest.mark.optimized)])
 @pytest.mark.parametrize("source", SOURCES)
-def test_tokens_and_state_after_4000_tokens_are_those_of_plain_decoding(
-    model, disturbed, long_answer, tmp_path, source
+def test_tokens_and_state_after_a_long_answer_are_those_of_plain_decoding(
+    model, disturbed, long_answer, tmp_path, pytestconfig, source, length
 ):
-    job, tokens = long_answer
+    count = LONG if length == "long" else 1500 if source in ("mtp", "head") else 600
+    if (count == LONG) != (source == "remote trees") and not pytestconfig.getoption("--exhaustive"):
+        pytest.skip("it needs --exhaustive")
+    tokens = long_answer[: 9 + count]
     with drafted_by(source, model, disturbed, tmp_path, **LONG_SIZES) as (target, _):
         engine = target.loop.engine
-        if source == "lookup":  # It drafts from an earlier answer to the same prompt.
-            complete(target, [(job[0], dataclasses.replace(job[1], max_new_tokens=500))])
-        assert job[0] + complete(target, [job])[0].output_ids == tokens
+        for new_tokens in (200, count) if source == "lookup" else [count]:  # Lookup drafts from an earlier answer.
+            (found,) = complete(target, [(prompt(9), dataclasses.replace(GREEDY, max_new_tokens=new_tokens))])
+        assert found.output_ids == tokens[9:]
         assert_every_page_free(target)
         assert engine.stats.accepted_by[SOURCES[source]] > 10
-        assert check_target_state(engine, model, 0, tokens) > LONG - 32
+        assert check_target_state(engine, model, 0, tokens) > count - 32
 
 
 @pytest.mark.parametrize("source", ["knowing", "mtp", "local"])

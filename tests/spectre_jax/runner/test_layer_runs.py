@@ -75,9 +75,8 @@ def test_head_gets_the_hidden_states_of_transformers_from_inside_the_runs(model,
     assert {layer % 2 for layer in head.feature_layers} == {0, 1}
     config = choose_scheduler_config(model, OPTIONS, local=head)
     programs = ProgramSet(model, dataclasses.replace(config, drafts=True), head)
-    calls = [
-        remote.set_inputs.call(4, remote.pack_prefill({PagedSequence(prompt(4), pages=[1]): 4}, 4, programs.config))
-    ]
+    inputs = remote.pack_prefill({PagedSequence(prompt(4), computed=4, pages=[1]): 4}, [None], 4, programs.config)
+    calls = [remote.set_inputs.call(4, inputs)]
     calls += [program.call(4) for program in programs.passes[4]]
     worker = ModelWorker(programs, programs.compile((name, 4) for name in ("embed", *KINDS, "final_norm")).result())
     worker.run(calls)
