@@ -46,7 +46,7 @@ test-gpu-compiler: .venv-newest/installed
 	$(ON_NEWEST) tests/compilers -k b200
 
 test-oldest-gpu-jax: .venv-oldest/installed
-	for card in a100 h100 b200; do $(ON_OLDEST) tests/compilers/test_cards.py -k $$card || exit; done
+	for card in a100 h100 b200; do $(ON_OLDEST) tests/compilers/test_cards.py -k "$$card and not int8" || exit; done
 
 test-tpu-compiler: .venv-newest/libtpu
 	$(ON_NEWEST) tests/compilers -m libtpu

@@ -65,7 +65,10 @@ def pytest_configure(config):
         use_quick_code_generator()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    for item in () if config.getoption("--exhaustive") else items:
+        if item.get_closest_marker("exhaustive"):
+            item.add_marker(pytest.mark.skip("it needs --exhaustive"))
     ranks = {name: rank for rank, name in enumerate(SLOWEST_FILES)}
     items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
 

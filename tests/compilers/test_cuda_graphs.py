@@ -26,6 +26,7 @@ from spectre_jax.tools.preflight.rehearsal import cut_short, plan
 from spectre_jax.tools.preflight.topology import absent_devices
 from spectre_jax.tools.preflight.waits import HostWork, host_work
 from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head, dspark_head
+from tests.support.sweeps import exhaustive
 
 # The target, its local drafter, and whether it drafts for others. One with neither verifies a remote drafter's trees.
 ENGINES = {
@@ -63,9 +64,13 @@ def count_once():
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
-    "hardware", [pytest.param(name, marks=pytest.mark.xdist_group(f"waits {name}")) for name in ("h100:1", "h100:8")]
+    ("hardware", "engine"),
+    [
+        *(pytest.param("h100:8", engine, marks=pytest.mark.xdist_group("waits on 8")) for engine in ENGINES),
+        *(pytest.param("h100:1", engine, marks=pytest.mark.xdist_group("waits on 1")) for engine in [*ENGINES][:2]),
+        *(exhaustive("h100:1", engine) for engine in [*ENGINES][2:]),
+    ],
 )
 def test_no_program_makes_the_host_wait(hardware, engine, count_once):
     programs = programs_of(engine, hardware)

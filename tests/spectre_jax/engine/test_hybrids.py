@@ -51,6 +51,7 @@ from tests.support.jobs import GREEDY, MIXED, SCORED
 from tests.support.knowing import JOBS, KnowingLink, request_for
 from tests.support.logprobs import assert_logprobs
 from tests.support.recurrent import assert_states, check_drafter_state, check_target_state, own_layers, read_states
+from tests.support.sweeps import exhaustive
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_late_replies")]
 
@@ -81,9 +82,12 @@ def expected(plain):
     return [complete(plain, [job])[0] for job in JOBS]
 
 
-@pytest.mark.parametrize("shape", [HYBRID, HYBRID_MOE, NEXT], ids=["dense", "moe", "next"])
-@pytest.mark.parametrize("tp_size", [1, 8])
-def test_greedy_tokens_are_those_of_transformers(tmp_path, shape, tp_size):
+@pytest.mark.parametrize(
+    ("kind", "tp_size"),
+    [("dense", 8), ("moe", 8), ("next", 1), exhaustive("dense", 1), exhaustive("moe", 1), exhaustive("next", 8)],
+)
+def test_greedy_tokens_are_those_of_transformers(tmp_path, kind, tp_size):
+    shape = dict(dense=HYBRID, moe=HYBRID_MOE, next=NEXT)[kind]
     folder, prompts = write_checkpoint(tmp_path, **shape), [prompt(1), prompt(13)]
     options = dict(tp_size=tp_size, max_running_requests=2, chunked_prefill_size=4, page_size=4)
     with contextlib.closing(deploy(folder, **options)) as deployment:
@@ -164,14 +168,21 @@ def long_answer(model):
     return tokens
 
 
-@pytest.mark.parametrize("length", ["short", pytest.param("long", marks=pytest.mark.optimized)])
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(
+    ("source", "count"),
+    [
+        *{"lookup": 600, "remote chains": 600, "local": 600, "mtp": 1500}.items(),
+        pytest.param("remote trees", LONG, marks=pytest.mark.optimized),
+        *(
+            pytest.param(source, LONG, marks=[pytest.mark.optimized, pytest.mark.exhaustive])
+            for source in SOURCES
+            if source != "remote trees"
+        ),
+    ],
+)
 def test_tokens_and_state_after_a_long_answer_are_those_of_plain_decoding(
-    model, disturbed, long_answer, tmp_path, pytestconfig, source, length
+    model, disturbed, long_answer, tmp_path, source, count
 ):
-    count = LONG if length == "long" else 1500 if source in ("mtp", "head") else 600
-    if (count == LONG) != (source == "remote trees") and not pytestconfig.getoption("--exhaustive"):
-        pytest.skip("it needs --exhaustive")
     tokens = long_answer[: 9 + count]
     with drafted_by(source, model, disturbed, tmp_path, **LONG_SIZES) as (target, _):
         engine = target.loop.engine
