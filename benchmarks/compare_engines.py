@@ -26,6 +26,7 @@ from benchmarks.llama_drafted import DraftedLlama
 from benchmarks.script import chosen_prompts, pair_parser, run
 from spectre_jax import SamplingParams
 from spectre_jax.config.options import EngineOptions
+from spectre_jax.engine.build import RunningEngine
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import stream
 from spectre_jax.platform.cpu import kernel_threads
@@ -36,13 +37,17 @@ Generate = Callable[[list[int], int], Stamped]  # takes a prompt and a limit
 Decode = Callable[[list[int], int], tuple[str, int, float]]  # gives the whole text, the tokens timed, and their seconds
 
 
+def stamped_answer(engine: RunningEngine, prompt: list[int], limit: int) -> Stamped:
+    stamped: Stamped = []
+    for generation in stream(engine, [(prompt, SamplingParams(temperature=0, max_new_tokens=limit))]):
+        stamped += [(token, time.monotonic()) for token in generation.output_ids[len(stamped) :]]
+    return stamped
+
+
 def ours(contenders: Contenders, mode: str) -> Generate:
     def generate(prompt: list[int], limit: int) -> Stamped:
-        stamped: Stamped = []
         contenders.use(mode, RoundStats())
-        for generation in stream(contenders.target, [(prompt, SamplingParams(temperature=0, max_new_tokens=limit))]):
-            stamped += [(token, time.monotonic()) for token in generation.output_ids[len(stamped) :]]
-        return stamped
+        return stamped_answer(contenders.target, prompt, limit)
 
     return generate
 

@@ -9,18 +9,17 @@ Every engine has all the cores, and decodes greedily. They take turns on each pr
 import argparse
 import collections
 import contextlib
+import functools
 import random
 import time
 
 import torch
 import transformers
 
-from benchmarks.compare_engines import Stamped, hugging_face
+from benchmarks.compare_engines import Generate, hugging_face, stamped_answer
 from benchmarks.script import run
-from spectre_jax import SamplingParams
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.engine.build import build_engine
-from spectre_jax.frontend.generation import stream
 
 
 def main() -> bool:
@@ -32,14 +31,8 @@ def main() -> bool:
     args = parser.parse_args()
     options = EngineOptions(mode="plain", context_length=args.prompt_tokens + args.max_new_tokens + 1)
     with contextlib.closing(build_engine(args.model, options)) as engine:
-
-        def ours(prompt: list[int], limit: int) -> Stamped:
-            stamped: Stamped = []
-            for each in stream(engine, [(prompt, SamplingParams(temperature=0, max_new_tokens=limit))]):
-                stamped += [(token, time.monotonic()) for token in each.output_ids[len(stamped) :]]
-            return stamped
-
-        engines = {"ours": ours} | {
+        engines: dict[str, Generate] = {"ours": functools.partial(stamped_answer, engine)}
+        engines |= {
             f"transformers, {dtype}": hugging_face(
                 transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, dtype)), None
             )

@@ -1,11 +1,17 @@
 """A drafter that knows the answers, and is sometimes wrong or late, for tests that step an engine themselves."""
 
 import dataclasses
+import itertools
 
 from spectre_jax.core.draft_messages import DraftReply
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
 from spectre_jax.core.tree import TokenTree
+from spectre_jax.engine.engine import Engine
 from spectre_jax.grammar.matcher import check_grammar
+from spectre_jax.speculation.policy.mode_policy import ModePolicy
+from spectre_jax.speculation.policy.threshold import Mode
+from spectre_jax.speculation.policy.tuner import Overrides
+from spectre_jax.speculation.speculator import Speculator
 from tests.support.engines import prompt
 from tests.support.jobs import GREEDY, MIXED
 
@@ -56,3 +62,13 @@ def request_for(deployment, number, job):
     )
     sampling = SamplingMetadata(params, (params.seed or 0) % 2**64, len(tokens), stop_ids, grammar)
     return Request(number, PagedSequence(list(tokens)), sampling, len(tokens) + params.max_new_tokens)
+
+
+def knowing_engine(deployment, rng, known, draft_tokens=4, looks_up=False):
+    """Returns another engine on a deployment's devices, for a test to step. With `known` answers, it has a link."""
+    clock = (tick * 1e-4 for tick in itertools.count()).__next__
+    config, runner = deployment.scheduler_config, deployment.loop.engine.runner
+    links, mode = ([], Mode.ORDINARY) if known is None else ([KnowingLink(rng, known)], Mode.PARALLEL)
+    policy = ModePolicy(Overrides(mode=mode, draft_tokens=draft_tokens, width=2, looks_up=looks_up), config)
+    policy.target_steps.seed(1e-3, 1)
+    return Engine(runner, Speculator(links, policy, config, clock), clock)

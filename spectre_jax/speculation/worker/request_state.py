@@ -265,8 +265,12 @@ def _compaction_moves(request: DraftState, kept: list[int], config: SchedulerCon
     """Returns the moves that put a tree's `kept` KV slots side by side. They count from the root's slot."""
     sequence, page_size = request.sequence, config.page_size
 
-    def move(*positions: int) -> Move:
-        kv_slots = [sequence.pages[each // page_size] * page_size + each % page_size for each in positions]
-        return (*kv_slots, *(config.log_cell(request.slot, each) for each in positions if config.is_hybrid))
+    def kv_slot(position: int) -> int:
+        column, offset = divmod(position, page_size)
+        return sequence.pages[column] * page_size + offset
 
-    return [move(sequence.computed + old, sequence.computed + new) for new, old in enumerate(kept) if old != new]
+    moved = [(sequence.computed + old, sequence.computed + new) for new, old in enumerate(kept) if old != new]
+    if not config.is_hybrid:
+        return [(kv_slot(old), kv_slot(new)) for old, new in moved]
+    cell = functools.partial(config.log_cell, request.slot)
+    return [(kv_slot(old), kv_slot(new), cell(old), cell(new)) for old, new in moved]

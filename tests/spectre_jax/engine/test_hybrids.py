@@ -15,14 +15,10 @@ from hypothesis import strategies as st
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.batch import Source
 from spectre_jax.core.samplers import Sampler
-from spectre_jax.engine.engine import Engine
 from spectre_jax.engine.ipc.messages import UpdateWeights
 from spectre_jax.frontend.chat import encode_chat
 from spectre_jax.sampling.sampler import SAMPLERS, UNSETTLED
-from spectre_jax.speculation.policy.mode_policy import ModePolicy
-from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.policy.tuner import Overrides
-from spectre_jax.speculation.speculator import Speculator
 from spectre_jax.tools.bench.datasets import Example
 from spectre_jax.tools.simulate.recording import record
 from tests.support.chat_model import QWEN35_TEMPLATE, write_chat_model
@@ -48,7 +44,7 @@ from tests.support.engines import (
 from tests.support.gpu import on_gpu
 from tests.support.heads import write_head
 from tests.support.jobs import GREEDY, MIXED, SCORED
-from tests.support.knowing import JOBS, KnowingLink, request_for
+from tests.support.knowing import JOBS, knowing_engine, request_for
 from tests.support.logprobs import assert_logprobs
 from tests.support.recurrent import assert_states, check_drafter_state, check_target_state, own_layers, read_states
 from tests.support.sweeps import exhaustive
@@ -118,16 +114,6 @@ def test_interpreted_kernels_give_those_tokens_with_trees_and_from_a_snapshot(tm
         assert [(each.cached_tokens, each.sequence.tokens[17:]) for each in requests] == [(0, wanted), (16, wanted)]
         assert engine.stats.accepted > 3
         assert check_target_state(engine, folder, 0, tokens + wanted) > 17
-
-
-def knowing_engine(deployment, rng, known):
-    """Returns another engine on a deployment's devices, for a test to step. With `known` answers, it has a link."""
-    clock = (tick * 1e-4 for tick in itertools.count()).__next__
-    config, runner = deployment.scheduler_config, deployment.loop.engine.runner
-    links, mode = ([], Mode.ORDINARY) if known is None else ([KnowingLink(rng, known)], Mode.PARALLEL)
-    policy = ModePolicy(Overrides(mode=mode, draft_tokens=4, width=2, looks_up=False), config)
-    policy.target_steps.seed(1e-3, 1)
-    return Engine(runner, Speculator(links, policy, config, clock), clock)
 
 
 @contextlib.contextmanager

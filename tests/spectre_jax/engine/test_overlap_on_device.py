@@ -10,13 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectre_jax.engine.engine import Engine
-from spectre_jax.speculation.policy.mode_policy import ModePolicy
-from spectre_jax.speculation.policy.threshold import Mode
-from spectre_jax.speculation.policy.tuner import Overrides
-from spectre_jax.speculation.speculator import Speculator
 from tests.support.engines import complete, deploy
-from tests.support.knowing import JOBS, KnowingLink, request_for
+from tests.support.knowing import JOBS, knowing_engine, request_for
 
 
 @pytest.mark.slow
@@ -31,12 +26,7 @@ def test_any_mix_of_arrivals_aborts_stops_preemption_and_late_drafts_gives_plain
     @given(seed=st.integers(0, 2**32), draft_tokens=st.sampled_from([None, 4]))
     def run(seed, draft_tokens):
         rng, answers, requests, outputs = random.Random(seed), {}, {}, collections.defaultdict(list)
-        clock = (tick * 1e-4 for tick in itertools.count()).__next__
-        config = deployment.scheduler_config
-        policy = ModePolicy(Overrides(mode=Mode.PARALLEL, draft_tokens=draft_tokens, width=2), config)
-        policy.target_steps.seed(1e-3, 1)
-        speculator = Speculator([KnowingLink(rng, answers)], policy, config, clock)
-        engine = Engine(deployment.loop.engine.runner, speculator, clock)
+        engine = knowing_engine(deployment, rng, answers, draft_tokens, looks_up=True)
         engine.send_outputs = lambda step: [outputs[output.request_id].append(output) for output in step]
         for step in itertools.takewhile(lambda step: step < 40 or engine.busy, itertools.count()):
             if step < 40 and rng.random() < 0.3:
