@@ -5,6 +5,8 @@ program that runs a drafter has to be compiled for each sampler. The filters see
 logits, and the few others that have the most noise. They are exact wherever their cut lies among the former.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -68,6 +70,60 @@ def top_draft_tokens(
     total = jnp.where(is_greedy, total, jnp.exp(scale * (scores - best[:, :1])).sum(axis=1, keepdims=True))
     probs = jnp.exp(scale * (best - best[:, :1])) / total
     return jnp.take_along_axis(tokens, places, axis=1, mode="clip"), jnp.nan_to_num(probs)
+
+
+class Candidates(NamedTuple):
+    """The K tokens to which a drafter confines each row, before it scores them anew."""
+
+    tokens: Array  # [R, K]
+    noise: Array  # [R, K], the target's
+    coverage: Array  # [R, 1], the probability that the target's token is one of them
+    tempered_share: Array  # [R, 1], their share of the vocabulary's weight at the row's temperature, for top-p
+
+
+def top_candidates(
+    logits: Array, positions: Array, settings: Settings, logit_scale: Array, axis: Axis = (), *, count: int
+) -> tuple[Array, Candidates]:
+    """Returns each row's `count` highest logits and their tokens, with one collective.
+
+    The noise has no say in the choice, since a selector has learnt to score only the likeliest tokens.
+    """
+    values, columns = top_logits(logits, count)
+    peaks, slopes = jnp.maximum(values[:, :1], -1e30), (logit_scale[:, None], 1 / settings.divisor[:, None])
+    sums = [jnp.exp(slope * (logits - peaks)).sum(axis=1, keepdims=True) for slope in slopes]
+    values, tokens, peaks, *sums = from_all_shards(axis, values, columns + first_token(logits, axis), peaks, *sums)
+    if axis:
+        values, places = top_logits(values, count)
+        tokens = jnp.take_along_axis(tokens, places, axis=1, mode="clip")
+
+    def share(slope: Array, sums: Array) -> Array:
+        total = (sums * jnp.exp(slope * (peaks - values[:, :1]))).sum(axis=1, keepdims=True)
+        return jnp.exp(slope * (values - values[:, :1])).sum(axis=1, keepdims=True) / total
+
+    noise = gumbel_noise(settings.seed_high, settings.seed_low, positions, tokens)
+    return values, Candidates(tokens, noise, *map(share, slopes, sums))
+
+
+def top_rescored(
+    scores: Array, candidates: Candidates, settings: Settings, logit_scale: Array, *, count: int
+) -> tuple[Array, Array]:
+    """Does as `top_draft_tokens`, given new logits `scores [R, K]` for the candidates. Past K, the tokens are -1.
+
+    The scores only say how the candidates share their coverage. Without that factor, a row whose logits are spread
+    far beyond its candidates would look as sure as any other, and take nodes of the tree from likelier paths.
+    """
+    size, divisor = scores.shape[1], settings.divisor[:, None]
+    scaled = (scores - scores.max(axis=1, keepdims=True)) / divisor
+    total = jnp.exp(scaled).sum(axis=1, keepdims=True) / candidates.tempered_share
+    noisy = jnp.where(_kept(scaled, total, settings, size), scaled + candidates.noise, -jnp.inf)
+    ranked = jnp.where(settings.is_greedy[:, None], scaled, noisy)
+    best, places = top_logits(ranked, count)
+    scale = logit_scale[:, None] * divisor
+    total = jnp.exp(scale * (ranked - best[:, :1])).sum(axis=1, keepdims=True)
+    probs = candidates.coverage * jnp.exp(scale * (best - best[:, :1])) / total
+    tokens = jnp.take_along_axis(candidates.tokens, places, axis=1, mode="clip")
+    padding = ((0, 0), (0, max(0, count - size)))
+    return jnp.pad(tokens, padding, constant_values=-1), jnp.pad(jnp.nan_to_num(probs), padding)
 
 
 def _kept(scaled: Array, total: Array, settings: Settings, likeliest: int) -> Array:

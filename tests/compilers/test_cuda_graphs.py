@@ -25,7 +25,7 @@ from spectre_jax.tools.preflight.launches import smallest
 from spectre_jax.tools.preflight.rehearsal import cut_short, plan
 from spectre_jax.tools.preflight.topology import absent_devices
 from spectre_jax.tools.preflight.waits import HostWork, host_work
-from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head, dspark_head
+from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash2_head, dflash_head, dspark_head
 from tests.support.sweeps import exhaustive
 
 # The target, its local drafter, and whether it drafts for others. One with neither verifies a remote drafter's trees.
@@ -37,6 +37,7 @@ ENGINES = {
     "EAGLE-3": (QWEN3_32B, EAGLE3_HEAD, False),
     "DFlash": (QWEN3_32B, dflash_head(QWEN3_32B), False),
     "DSpark": (QWEN3_32B, dspark_head(QWEN3_32B), False),
+    "DFlash2": (QWEN3_32B, dflash2_head(QWEN3_32B), False),
 }
 # With pools of one size, engines have most of their programs in common.
 ONE_POOL = EngineOptions(max_total_tokens=8192, context_length=8192)
@@ -67,7 +68,8 @@ def count_once():
 @pytest.mark.parametrize(
     ("hardware", "engine"),
     [
-        *(pytest.param("h100:8", engine, marks=pytest.mark.xdist_group("waits on 8")) for engine in ENGINES),
+        *(pytest.param("h100:8", engine, marks=pytest.mark.xdist_group("waits on 8")) for engine in [*ENGINES][:-1]),
+        exhaustive("h100:8", "DFlash2"),
         *(pytest.param("h100:1", engine, marks=pytest.mark.xdist_group("waits on 1")) for engine in [*ENGINES][:2]),
         *(exhaustive("h100:1", engine) for engine in [*ENGINES][2:]),
     ],

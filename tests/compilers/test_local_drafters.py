@@ -18,7 +18,7 @@ from spectre_jax.runner.sizing import bytes_per_device
 from spectre_jax.tools.preflight import hlo
 from spectre_jax.tools.preflight.hardware import parse_hardware
 from spectre_jax.tools.preflight.rehearsal import local_keys, plan, usable_bytes
-from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head, dspark_head
+from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash2_head, dflash_head, dspark_head
 
 PAIRS = {
     "DFlash on h100:1": (QWEN3_32B, dflash_head(QWEN3_32B)),
@@ -26,11 +26,14 @@ PAIRS = {
     "0.6B on h100:8": (QWEN3_235B, QWEN3_06B),
     "EAGLE-3 on h100:8": (QWEN3_32B, EAGLE3_HEAD),
     "DSpark on h100:8": (QWEN3_32B, dspark_head(QWEN3_32B, num_layers=2)),
+    "DFlash2 on h100:8": (QWEN3_32B, dflash2_head(QWEN3_32B, num_layers=2)),
 }
+EXHAUSTIVE = ("DFlash2 on h100:8",)
 WITH_FORWARD = ("DFlash on h100:1", "EAGLE-3 on h100:8")  # The target's pass is alike for every head.
 TARGET_LAYERS = 4  # the fewest that have every layer a head reads by default
 DRAFT_MODEL_LAYERS = 2
 SHORTLIST = 2 * 40 + 2  # numbers from each shard for a node: logits and their ids, a peak, and a sum
+CANDIDATES = 2 * 16 + 3  # the same for a depth of DFlash2, which has two sums and sends every depth's at once
 PASSES_ON = ("parameter", "get-tuple-element", "bitcast", "tuple", "while")
 
 pytestmark = pytest.mark.timeout(900)
@@ -105,7 +108,11 @@ def elements(array):
     return math.prod(array.sharding.shard_shape(array.shape))
 
 
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in PAIRS])
+def marks(name):
+    return [pytest.mark.xdist_group(name), *[pytest.mark.exhaustive] * (name in EXHAUSTIVE)]
+
+
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=marks(name)) for name in PAIRS])
 def pair(request):
     return Pair(request.param)
 
@@ -125,11 +132,13 @@ def test_every_layer_that_attends_calls_the_pallas_kernel(pair):
 
 def test_only_activations_and_the_samplers_candidates_cross_between_devices(pair):
     config, hidden = pair.whole.scheduler_config, pair.whole.drafter.as_model.hidden_size
+    has_selector = pair.is_head and pair.whole.drafter.config.selector_rank
+    each_request = CANDIDATES * config.local_depth(config.max_running) if has_selector else SHORTLIST
     for name, program in pair.programs.items():
         assert not [each.op for each in program.unfused if re.match(".*all-to-all|collective|reduce-sc", each.op)]
         gathered = {max(each.sizes) for each in program.unfused if each.op in ("all-gather", "all-gather-start")}
         assert len(gathered) == (name in ("local_draft", "local_deepen") and pair.devices > 1), name
-        assert max(gathered, default=0) <= config.max_running * pair.devices * SHORTLIST, name
+        assert max(gathered, default=0) <= config.max_running * pair.devices * each_request, name
         reduced = [size for each in program.unfused if each.op.startswith("all-reduce") for size in each.sizes]
         assert max(reduced, default=0) <= config.step_nodes * hidden, name
 

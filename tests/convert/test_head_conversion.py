@@ -27,7 +27,9 @@ def assert_same_head(actual, expected):
         np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("layout", ["deepspec-dspark", slow("speculators-dflash")])
+@pytest.mark.parametrize(
+    "layout", ["deepspec-dspark", slow("speculators-dflash"), slow("zlab-dflash2"), slow("nvidia-eagle3")]
+)
 def test_a_converted_head_has_its_sources_parameters(convert, target_model, tmp_path, layout):
     source = write_head(tmp_path / "source", target_model, layout)
     convert(source, tmp_path / "out")

@@ -73,6 +73,39 @@ def dspark_head(target, num_layers=5):
     )
 
 
+def dflash2_head(target, num_layers=5):
+    """With the published block, convolutions and selector."""
+    settings = QWEN38_DFLASH2["dflash_config"] | dict(mask_token_id=151669, target_layer_ids=None)
+    return dflash_head(target, num_layers) | dict(architectures=["DFlash2DraftModel"], dflash_config=settings)
+
+
+QWEN38_DFLASH2 = dict(  # z-lab/Qwen3.8-27B-DFlash2
+    architectures=["DFlash2DraftModel"],
+    model_type="qwen3",
+    vocab_size=248_320,
+    hidden_size=5120,
+    intermediate_size=17_408,
+    num_hidden_layers=5,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    max_position_embeddings=262_144,
+    rope_parameters=dict(rope_theta=10_000_000, rope_type="default"),
+    layer_types=["sliding_attention"] * 5,
+    use_sliding_window=True,
+    sliding_window=2048,
+    is_causal=False,
+    num_target_layers=64,
+    dflash_config=dict(
+        block_size=8,
+        conv_group_size=16,
+        conv_kernel_size=2,
+        mask_token_id=248_070,
+        selector_rank=256,
+        selector_top_k=16,
+        target_layer_ids=[5, 19, 33, 47, 61],
+    ),
+)
 EAGLE3_HEAD = QWEN3_32B | dict(architectures=["Eagle3LlamaForCausalLM"], num_hidden_layers=1, draft_vocab_size=32000)
 
 

@@ -83,6 +83,28 @@ class ZLab(Reference):
         return hidden.view(len(anchors), size, -1)
 
 
+class ZLabDFlash2(ZLab):
+    def __init__(self, raw, target):
+        self.package = _package("dflash.model")
+        Reference.__init__(self, self.package.DFlash2DraftModel(_qwen3_config(raw)), target)
+
+    def tensors(self):
+        """Its published files spell the codebooks as bare parameters."""
+        return {name.replace("_codebook.weight", "_codebook"): each for name, each in super().tensors().items()}
+
+    def load(self, tensors):
+        self.module.load_state_dict({name.replace("_codebook", "_codebook.weight"): t for name, t in tensors.items()})
+
+    def transitions(self, hidden, previous):
+        """What every token's logit gains after `previous [N]`. It is only for training: `chain` is the package's."""
+        selector = self.module.candidate_selector
+        context = selector.predecessor_codebook(previous) * selector.hidden_projection(hidden)
+        return context @ selector.successor_codebook.weight.T
+
+    def chain(self, hidden, logits, anchor):
+        return self.module.candidate_selector.select(hidden[None], logits[None], anchor[None], 0)[0][0].tolist()
+
+
 class SpecForgeDFlash(ZLab):
     def __init__(self, raw, target):
         self.package = _package("specforge.modeling.draft.dflash")
@@ -159,6 +181,18 @@ class SpecForgeEagle3(Reference):
         return torch.stack(logits)
 
 
+class NvidiaEagle3(SpecForgeEagle3):
+    """ModelOpt's head is SpecForge's, but with the whole vocabulary it uses the target's output layer."""
+
+    def __init__(self, raw, target):
+        super().__init__(raw, target)
+        self.module.lm_head.requires_grad_(False).weight.copy_(target.lm_head.weight)
+        self.module.d2t = self.module.t2d = None
+
+    def _is_targets(self, name):
+        return name in ("embed_tokens.weight", "lm_head.weight")
+
+
 class Speculators(Reference):
     def __init__(self, raw, target):
         package = _package("speculators")
@@ -208,15 +242,64 @@ class Speculators(Reference):
         return torch.nn.functional.pad(features, (0, 0, 0, padding))
 
 
+class SpeculatorsDFlash2(Speculators):
+    def transitions(self, hidden, previous):
+        return self.module.candidate_selector.transition_scores(hidden, previous, torch.arange(self.target.vocab_size))
+
+    def chain(self, hidden, logits, anchor):
+        chain = [anchor]
+        for state, row in zip(hidden, logits, strict=True):
+            candidates, scores = self.module.candidate_selector.select(row, state, chain[-1])
+            chain.append(candidates[scores.argmax()])
+        return torch.stack(chain[1:]).tolist()
+
+
+class FlatEagle3(Speculators):
+    """A flat config whose authors have no package, run by speculators' model of the same layer."""
+
+    def __init__(self, raw, target, layer_outputs):
+        config = dict(
+            speculators_model_type="eagle3",
+            transformer_layer_config={key: value for key, value in raw.items() if key != "architectures"},
+            draft_vocab_size=raw.get("draft_vocab_size", raw["vocab_size"]),
+            eagle_aux_hidden_state_layer_ids=[layer + 1 for layer in layer_outputs],
+            norm_before_fc=raw.get("eagle_config", {}).get("norm_before_fc", False),
+            **{key: raw.get(key, False) for key in ("fc_norm", "norm_output", "norm_before_residual")},
+        )
+        super().__init__(config, target)
+
+
+class Eagle31(FlatEagle3):
+    def __init__(self, raw, target):
+        super().__init__(raw, target, raw["eagle_config"]["eagle_aux_hidden_state_layer_ids"])
+
+
+class DeepSpecEagle3(FlatEagle3):
+    """Its layer is Qwen3's, and it saves frozen copies of both of the target's tables."""
+
+    def __init__(self, raw, target):
+        super().__init__(raw, target, raw["target_layer_ids"])
+        self.module.lm_head.requires_grad_(False).weight.copy_(target.lm_head.weight)
+
+
 def build_reference(raw, target_folder):
     """With its weights as its package initialises them."""
     by_architecture = {
         "DFlashDraftModel": SpecForgeDFlash if "num_anchors" in raw.get("dflash_config", {}) else ZLab,
+        "DFlash2DraftModel": ZLabDFlash2,
         "DSparkDraftModel": SpecForgeDSpark,
         "Qwen3DSparkModel": DeepSpec,
+        "Qwen3Eagle3Model": DeepSpecEagle3,
     }
-    kind = Speculators if "speculators_model_type" in raw else by_architecture.get(raw["architectures"][0])
-    return (kind or SpecForgeEagle3)(raw, load_reference(target_folder).requires_grad_(False))
+    if "speculators_model_type" in raw:
+        kind = SpeculatorsDFlash2 if raw["speculators_model_type"] == "dflash2" else Speculators
+    elif raw["architectures"][0] in by_architecture:
+        kind = by_architecture[raw["architectures"][0]]
+    elif "norm_output" in raw:
+        kind = Eagle31
+    else:
+        kind = NvidiaEagle3 if "use_last_layernorm" in raw.get("eagle_config", {}) else SpecForgeEagle3
+    return kind(raw, load_reference(target_folder).requires_grad_(False))
 
 
 def open_reference(folder, target_folder):

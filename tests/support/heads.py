@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.head_references import ZLab, build_reference, open_reference
+from tests.support.head_references import ZLab, ZLabDFlash2, build_reference, open_reference
 
 DEEP = 7  # The fewest layers for which EAGLE-3's default taps are distinct.
 DRAFT_VOCAB = 203  # Eight devices don't divide it.
@@ -17,6 +17,8 @@ LAYOUTS = {
     "zlab-dflash": "DFLASH",
     "specforge-dflash": "DFLASH",
     "speculators-dflash": "DFLASH",
+    "zlab-dflash2": "DFLASH",
+    "speculators-dflash2": "DFLASH",
     "deepspec-dflash": "DSPARK",  # without a Markov head, so it may be named DFLASH too
     "deepspec-dspark": "DSPARK",
     "specforge-dspark": "DSPARK",
@@ -25,13 +27,20 @@ LAYOUTS = {
     "angelslim-eagle3": "EAGLE3",
     "eagle-eagle3": "EAGLE3",
     "speculators-eagle3": "EAGLE3",
+    "nvidia-eagle3": "EAGLE3",
+    "v3.1-eagle3": "EAGLE3",
+    "deepspec-eagle3": "EAGLE3",
 }
 _TRAINED = {"DFLASH": "zlab-dflash", "DSPARK": "deepspec-dspark", "EAGLE3": "specforge-eagle3"}
 _EAGLE3_NAMES = {
     "specforge": "LlamaForCausalLMEagle3",
     "angelslim": "Eagle3LlamaForCausalLM",
     "eagle": "LlamaForCausalLM",
+    "nvidia": "LlamaForCausalLMEagle3",
+    "v3.1": "LlamaForCausalLMEagle3",
+    "deepspec": "Qwen3Eagle3Model",
 }
+_DFLASH2 = dict(conv_kernel_size=2, conv_group_size=16, selector_rank=12, selector_top_k=6)
 _MARKOV = dict(
     markov_rank=12, markov_head_type="vanilla", enable_confidence_head=True, confidence_head_with_markov=True
 )
@@ -62,6 +71,7 @@ def head_config(target_folder, layout, **overrides):
     outputs = [0, 2, 5] if depth >= DEEP else [-1, 0, depth - 2]  # -1 is the embedding
     block = dict(target_layer_ids=outputs, mask_token_id=target["vocab_size"] - 2)
     markov = _MARKOV if method == "dspark" else {}
+    dflash2 = _DFLASH2 if method == "dflash2" else {}
     if authors == "speculators":
         config = dict(speculators_model_type=method, transformer_layer_config=layer, draft_vocab_size=DRAFT_VOCAB)
         inputs = [layer + 1 for layer in outputs]
@@ -71,10 +81,11 @@ def head_config(target_folder, layout, **overrides):
             config |= dict(
                 aux_hidden_state_layer_ids=inputs, block_size=6, mask_token_id=block["mask_token_id"], **markov
             )
+        if dflash2:
+            config |= dict(dflash2, draft_vocab_size=target["vocab_size"])
     elif method == "eagle3":
         config = layer | dict(architectures=[_EAGLE3_NAMES[authors]], draft_vocab_size=DRAFT_VOCAB)
-        if depth < DEEP:
-            config["eagle_config"] = dict(eagle_aux_hidden_state_layer_ids=outputs)
+        config = _merged(config, _eagle3_settings(authors, target, outputs))
     else:
         config = layer | dict(num_target_layers=depth, block_size=6, layer_types=["full_attention"] * 2)
         if authors == "deepspec":
@@ -84,8 +95,23 @@ def head_config(target_folder, layout, **overrides):
             name = "DSparkDraftModel" if markov else "DFlashDraftModel"
             config |= dict(architectures=[name], dflash_config=dict(num_anchors=512, **block, **markov))
         else:
-            config |= dict(architectures=["DFlashDraftModel"], dflash_config=block)
+            name = "DFlash2DraftModel" if dflash2 else "DFlashDraftModel"
+            config |= dict(architectures=[name], dflash_config=block | dflash2)
     return _merged(config, overrides)
+
+
+def _eagle3_settings(authors, target, outputs):
+    """What each flat layout has beyond EAGLE's own."""
+    depth, taps = target["num_hidden_layers"], dict(eagle_aux_hidden_state_layer_ids=outputs)
+    if authors == "deepspec":
+        five = [0, 1, 3, 4, 5] if depth >= DEEP else outputs
+        return dict(model_type="qwen3", target_layer_ids=five, num_target_layers=depth, draft_vocab_size=None)
+    if authors == "nvidia":
+        switches = dict(use_aux_hidden_state=True, use_last_layernorm=True, next_layer_regular=True)
+        return dict(eagle_config=taps | switches, draft_vocab_size=target["vocab_size"])
+    if authors == "v3.1":
+        return dict(eagle_config=taps, fc_norm=True, norm_output=True)
+    return dict(eagle_config=taps) if depth < DEEP else {}
 
 
 def _merged(config, overrides):
@@ -127,9 +153,13 @@ def _save(folder, config, head):
     return str(folder)
 
 
-def train_head(folder, target_folder, algorithm, sequences):
-    """Trains until every draft of each (prompt, answer) is right: in blocks of 6, or by EAGLE-3 to a depth of 5."""
-    config = head_config(target_folder, _TRAINED[algorithm])
+def train_head(folder, target_folder, kind, sequences):
+    """Trains until every draft of each (prompt, answer) is right: in blocks of 6, or by EAGLE-3 to a depth of 5.
+
+    The `kind` is a layout, or an algorithm in its commonest layout.
+    """
+    layout = _TRAINED.get(kind, kind)
+    config, algorithm = head_config(target_folder, layout), LAYOUTS[layout]
     head = _random_head(config, target_folder, 0.5, {token for _, answer in sequences for token in answer})
     examples = [(torch.tensor([*prompt, *answer]), len(prompt)) for prompt, answer in sequences]
     examples = [(head.states(tokens), tokens, start) for tokens, start in examples]
@@ -150,7 +180,7 @@ def train_head(folder, target_folder, algorithm, sequences):
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-    raise AssertionError(f"the {algorithm} head did not learn its answers")
+    raise AssertionError(f"the {layout} head did not learn its answers")
 
 
 def _block_predictions(head, states, tokens, start):
@@ -160,25 +190,29 @@ def _block_predictions(head, states, tokens, start):
     places = anchors[:, None] + torch.arange(1, hidden.shape[1] + 1)
     inside = places < len(tokens)
     hidden, logits, places = hidden[inside], logits[inside], places[inside]
+    previous, labels = tokens[places - 1], tokens[places]
+    if hasattr(head, "transitions"):
+        # With this handicap a label need only be among the five highest logits, which leaves work for the selector.
+        shortlisting = logits + 2 * functional.one_hot(labels, logits.shape[1])
+        return torch.cat([logits + head.transitions(hidden, previous), shortlisting]), labels.repeat(2)
     if not hasattr(head, "markov_bias"):
-        return logits, tokens[places]
-    previous = tokens[places - 1]
-    return logits + head.markov_bias(previous), tokens[places], head.confidence(hidden, previous)
+        return logits, labels
+    return logits + head.markov_bias(previous), labels, head.confidence(hidden, previous)
 
 
 def _eagle3_predictions(head, states, tokens, start, steps=5):
     rows = torch.arange(len(tokens))
     places = rows + 2 + torch.arange(steps)[:, None]
     inside = (rows >= start - 1) & (places < len(tokens))
-    column_of = head.module.t2d.cumsum(0) - 1
-    return head.depths(states, tokens, steps)[inside], column_of[tokens[places[inside]]]
+    labels, kept = tokens[places[inside]], head.module.t2d
+    return head.depths(states, tokens, steps)[inside], labels if kept is None else kept.cumsum(0)[labels] - 1
 
 
 @torch.no_grad()
 def reference_passes(head_folder, target_folder, prompt, new_tokens, steps=3):
     """The target's passes after prefill, for `new_tokens` greedy tokens. `steps` is EAGLE-3's depth."""
     head, passes = _cached_reference(head_folder, target_folder), []
-    if type(head) is ZLab:
+    if type(head) in (ZLab, ZLabDFlash2):
         with head.target.register_forward_hook(lambda *_: passes.append(1)):
             head.package.dflash_generate(head.module, head.target, torch.tensor([prompt]), new_tokens, None)
         return len(passes) - 1
@@ -209,7 +243,9 @@ _cached_reference = functools.cache(open_reference)
 
 def _block_draft(head, tokens):
     chain = torch.tensor(tokens)
-    _, logits = head.blocks(head.states(chain), chain, torch.tensor([len(tokens) - 1]))
+    hidden, logits = head.blocks(head.states(chain), chain, torch.tensor([len(tokens) - 1]))
+    if hasattr(head, "chain"):
+        return head.chain(hidden[0], logits[0], chain[-1])
     for row in logits[0]:
         bias = head.markov_bias(chain[-1]) if hasattr(head, "markov_bias") else 0
         chain = torch.cat([chain, head.token_of((row + bias).argmax())[None]])

@@ -1,5 +1,7 @@
 """DFlash and DSpark, which draft a whole block in one pass. R is the requests in a step, and B the block size."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,18 +24,23 @@ from spectre_jax.models.drafters.head import HeadAttention, HeadBase, padded
 from spectre_jax.models.drafters.head_config import HeadConfig, LayerMask
 from spectre_jax.models.drafters.trees import DraftBatch, Nodes, TopTokens
 
+# Given the tokens `[R * W]` of a frontier and its depth, it returns what may follow each of them, `[R * W, F]`.
+Ranker = Callable[[Array, Array], TopTokens]
+
 
 class BlockHead(HeadBase):
     def __init__(self, config: HeadConfig, target: ModelConfig, runtime: RuntimeConfig) -> None:
         super().__init__(config, target, runtime)
         layers, rank, table = config.layers, config.markov_rank, ("vocab", None)
         self.hidden_norm = RMSNorm(layers.hidden_size, layers, runtime)
-        mixers = [HeadAttention(self.sharded, runtime) for _ in range(layers.num_layers)]
-        self.blocks = nnx.List([Block(self.sharded, runtime, mixer, sparse=False) for mixer in mixers])
+        self.blocks = nnx.List([self._build_block() for _ in range(layers.num_layers)])
         self.markov_w1 = linear((self.sharded.vocab_size, rank), table, runtime) if rank else None
         self.markov_w2 = linear((padded(config.draft_vocab_size, runtime), rank), table, runtime) if rank else None
         inputs = layers.hidden_size + (rank if config.confidence_with_markov else 0)
         self.confidence_proj = linear((1, inputs), (None, None), runtime, True) if config.has_confidence else None
+
+    def _build_block(self) -> Block:
+        return Block(self.sharded, self.runtime, HeadAttention(self.sharded, self.runtime), sparse=False)
 
     @property
     def mixers(self) -> list[TokenMixer]:
@@ -59,30 +66,15 @@ class BlockHead(HeadBase):
     def start(
         self, target: Decoder, batch: DraftBatch, roots: Nodes, latest: Array, states: list[Array]
     ) -> tuple[list[Nodes], None, list[Array]]:
-        """One pass gives every depth. Only a Markov head makes a depth's tokens depend on their parent."""
+        """One pass gives every depth, and the trees then grow from its states a depth at a time."""
         config, requests, width = self.config, len(batch.roots), batch.width
-        deepest, sequence = batch.config.local_depth(requests), jnp.arange(requests)
-        hidden, states = self(target, roots.tokens[:, 0], batch.roots, batch.page_table, roots.probs[:, 0] > 0, states)
-        hidden = hidden[:, :deepest]
-        logits = self.logits(target, hidden.reshape(requests * deepest, -1))
-        if not config.markov_rank:
-            depths = jnp.tile(jnp.arange(deepest), requests)
-            every_depth = batch.top_tokens(logits, jnp.repeat(sequence, deepest), depths, self.token_ids())
+        deepest, anchors = batch.config.local_depth(requests), roots.tokens[:, 0]
+        hidden, states = self(target, anchors, batch.roots, batch.page_table, roots.probs[:, 0] > 0, states)
+        rank = self.ranker(target, batch, anchors, hidden[:, :deepest])
 
         def children(frontier: Nodes, depth: Array) -> Nodes:
-            def at_depth(values: Array) -> Array:
-                return jnp.repeat(values.reshape(requests, deepest, -1)[:, depth], width, axis=0)
-
-            previous = frontier.tokens.ravel()
-            if config.markov_rank:
-                biased = at_depth(logits) + self.markov_bias(previous)
-                tokens, probs = batch.top_tokens(biased, jnp.repeat(sequence, width), depth, self.token_ids())
-            else:
-                tokens, probs = map(at_depth, every_depth)
-            if config.has_confidence:
-                # The confidence head has learnt how far the target agrees, and only the scores know the noise.
-                probs = probs.at[:, 0].set((probs[:, 0] + self.confidence(at_depth(hidden), previous)) / 2)
-            return batch.children(frontier, TopTokens(*(part.reshape(requests, width, -1) for part in (tokens, probs))))
+            top = rank(frontier.tokens.ravel(), depth)
+            return batch.children(frontier, TopTokens(*(part.reshape(requests, width, -1) for part in top)))
 
         def deepen(frontier: Array, depth: Array) -> tuple[Array, Array]:
             level = children(Nodes.of(frontier), depth)
@@ -94,6 +86,30 @@ class BlockHead(HeadBase):
         first = jnp.pad(roots.table(), ((0, 0), (0, width - 1), (0, 0)))
         _, levels = lax.scan(deepen, first, jnp.arange(deepest), unroll=unrolls)
         return [roots, Nodes.of(levels.swapaxes(0, 1).reshape(requests, -1, levels.shape[-1]))], None, states
+
+    def ranker(self, target: Decoder, batch: DraftBatch, anchors: Array, hidden: Array) -> Ranker:
+        """Takes a block's states `[R, depths, H]`. Only a Markov head makes a depth's tokens depend on their parent."""
+        config, (requests, deepest, _), width = self.config, hidden.shape, batch.width
+        logits, sequence = self.logits(target, hidden.reshape(requests * deepest, -1)), jnp.arange(requests)
+        if not config.markov_rank:
+            depths = jnp.tile(jnp.arange(deepest), requests)
+            every_depth = batch.top_tokens(logits, jnp.repeat(sequence, deepest), depths, self.token_ids())
+
+        def rank(previous: Array, depth: Array) -> TopTokens:
+            def at_depth(values: Array) -> Array:
+                return jnp.repeat(values.reshape(requests, deepest, -1)[:, depth], width, axis=0)
+
+            if config.markov_rank:
+                biased = at_depth(logits) + self.markov_bias(previous)
+                tokens, probs = batch.top_tokens(biased, jnp.repeat(sequence, width), depth, self.token_ids())
+            else:
+                tokens, probs = map(at_depth, every_depth)
+            if config.has_confidence:
+                # The confidence head has learnt how far the target agrees, and only the scores know the noise.
+                probs = probs.at[:, 0].set((probs[:, 0] + self.confidence(at_depth(hidden), previous)) / 2)
+            return TopTokens(tokens, probs)
+
+        return rank
 
     def __call__(
         self, target: Decoder, anchors: Array, positions: Array, page_table: Array, live: Array, caches: list[Array]

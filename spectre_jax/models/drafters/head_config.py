@@ -13,21 +13,40 @@ from spectre_jax.models.families import family_named
 
 Algorithm = Literal["EAGLE3", "DFLASH", "DSPARK", "NEXTN"]
 MAX_BLOCK_SIZE = 32  # A block's rows see each other through one 32-bit word of the tree mask.
+_MAX_CANDIDATES = 256  # of a DFlash2 depth. Every pair from two depths is scored, so the work goes by its square.
 
+_DFLASH2 = ("DFlash2DraftModel", "dflash2")  # z-lab's architecture, and speculators' type
+_DEEPSPEC_EAGLE3 = "Qwen3Eagle3Model"
 _ARCHITECTURES: dict[str, Algorithm] = {
     "DFlashDraftModel": "DFLASH",  # z-lab and SpecForge
     "QwenDFlashDraftModel": "DFLASH",  # AngelSlim
+    "DFlash2DraftModel": "DFLASH",  # z-lab. SGLang and vLLM have no other algorithm name for it either.
     "Qwen3DSparkModel": "DSPARK",  # DeepSpec
     "DSparkDraftModel": "DSPARK",  # SpecForge
-    "LlamaForCausalLMEagle3": "EAGLE3",  # SpecForge
+    "LlamaForCausalLMEagle3": "EAGLE3",  # SpecForge and NVIDIA
+    _DEEPSPEC_EAGLE3: "EAGLE3",
     "Eagle3LlamaForCausalLM": "EAGLE3",  # AngelSlim
     "LlamaForCausalLM": "EAGLE3",  # EAGLE's own files. Only draft_vocab_size shows that they are heads.
 }
-_SPECULATORS_TYPES: dict[str, Algorithm] = {"dflash": "DFLASH", "dspark": "DSPARK", "eagle3": "EAGLE3"}
-_SPECULATORS_DEFAULTS: dict[Algorithm, Json] = {
-    "EAGLE3": {"draft_vocab_size": 32_000},
-    "DFLASH": {"draft_vocab_size": 32_000, "block_size": 8},
-    "DSPARK": {
+_SPECULATORS_TYPES: dict[str, Algorithm] = {
+    "dflash": "DFLASH",
+    "dflash2": "DFLASH",
+    "dspark": "DSPARK",
+    "eagle3": "EAGLE3",
+}
+_SPECULATORS_DEFAULTS: dict[str, Json] = {
+    "eagle3": {"draft_vocab_size": 32_000},
+    "dflash": {"draft_vocab_size": 32_000, "block_size": 8},
+    "dflash2": {
+        "draft_vocab_size": 32_000,
+        "block_size": 8,
+        "sliding_window_non_causal": True,
+        "conv_kernel_size": 2,
+        "conv_group_size": 16,
+        "selector_rank": 256,
+        "selector_top_k": 16,
+    },
+    "dspark": {
         "draft_vocab_size": 32_000,
         "block_size": 8,
         "markov_rank": 256,
@@ -37,8 +56,7 @@ _SPECULATORS_DEFAULTS: dict[Algorithm, Json] = {
 }
 # Settings of related methods, which change what a head computes.
 _UNSUPPORTED = {
-    "conv_kernel_size": "DFlash2",
-    "selector_rank": "DFlash2",
+    "attention_value_scale": "a scale on attention's values",
     "shift_label": "Domino",
     "pure_draft_prefix_len": "Domino",
     "parallel_drafting": "P-EAGLE",
@@ -78,6 +96,12 @@ class HeadConfig:
     markov_rank: int = 0
     has_confidence: bool = False
     confidence_with_markov: bool = False
+
+    # DFlash2.
+    conv_taps: int = 0
+    conv_groups: int = 0  # of channels, which share the projected part of a kernel
+    selector_rank: int = 0
+    selector_top_k: int = 0
 
     # EAGLE-3.
     norm_before_fc: bool = False
@@ -142,8 +166,8 @@ class HeadConfig:
             raise InputError(f"{head_name} was made for another target: it needs {'; and '.join(differences)}")
 
     def check_algorithm(self, given: str, head_name: str) -> None:
-        # DeepSeek publishes its DFlash heads as DSpark models without the Markov head.
         """Raises InputError unless `given`, the value of --speculative-algorithm, names this head's kind."""
+        # DeepSeek publishes its DFlash heads as DSpark models without the Markov head.
         also_dflash = self.algorithm == "DSPARK" and self.markov_rank == 0
         if given.upper() != self.algorithm and not (also_dflash and given.upper() == "DFLASH"):
             raise InputError(
@@ -176,10 +200,12 @@ def parse_head_config(raw: Json) -> HeadConfig:
     """Reads a head's config.json. Raises InputError, naming the field, for anything that we would compute wrongly."""
     speculators = "speculators_model_type" in raw
     if speculators:
-        algorithm = _algorithm("speculators_model_type", str(raw["speculators_model_type"]), _SPECULATORS_TYPES)
-        layer, settings = _section(raw, "transformer_layer_config"), _SPECULATORS_DEFAULTS[algorithm] | _given(raw)
+        kind = str(raw["speculators_model_type"])
+        algorithm = _algorithm("speculators_model_type", kind, _SPECULATORS_TYPES)
+        layer, settings = _section(raw, "transformer_layer_config"), _SPECULATORS_DEFAULTS[kind] | _given(raw)
     else:
-        algorithm = _algorithm("architecture", architecture(raw), _ARCHITECTURES)
+        kind = architecture(raw)
+        algorithm = _algorithm("architecture", kind, _ARCHITECTURES)
         layer, settings = raw, _given(raw) | _given(_section(raw, "dflash_config"))
     if (projector := settings.get("projector_type")) is not None:
         algorithm = _algorithm("projector_type", str(projector), {"dspark": "DSPARK"})
@@ -187,8 +213,11 @@ def parse_head_config(raw: Json) -> HeadConfig:
         if settings.get(key):
             raise InputError(f"config.json sets {key} to {settings[key]!r}: {method} is not supported")
 
-    layers = _layers(layer, algorithm, speculators=speculators)
     is_eagle3 = algorithm == "EAGLE3"
+    if is_eagle3 and not speculators and kind != _DEEPSPEC_EAGLE3:
+        layer = _one_layer(layer)
+    layers = _layers(layer, is_qwen3=not is_eagle3 or _is_qwen3_eagle3(layer, kind))
+    fields = _eagle3_fields(settings, layers, kind) if is_eagle3 else _block_fields(settings, layers, algorithm, kind)
     config = HeadConfig(
         algorithm=algorithm,
         layers=layers,
@@ -198,8 +227,13 @@ def parse_head_config(raw: Json) -> HeadConfig:
         draft_vocab_size=_integer(settings, "draft_vocab_size", layers.vocab_size, high=layers.vocab_size),
         own_embedding=False,
         own_output_layer=False,
-        **(_eagle3_fields if is_eagle3 else _block_fields)(settings, layers, algorithm, speculators),
+        **fields,
     )
+    if kind in _DFLASH2:
+        config = _with_dflash2_parts(config, settings)
+    elif stray := next((key for key in ("conv_kernel_size", "selector_rank") if settings.get(key)), None):
+        raise InputError(f"config.json sets {stray}, which a {kind} head doesn't have: only {' or '.join(_DFLASH2)}")
+    # Until the tensors are seen, an EAGLE-3 head is taken to have an output layer, as most do.
     return config.with_tables(embedding=False, output_layer=is_eagle3)
 
 
@@ -209,12 +243,25 @@ def _algorithm(field: str, name: str, known: dict[str, Algorithm]) -> Algorithm:
     return known[name]
 
 
-def _layers(layer: Json, algorithm: Algorithm, *, speculators: bool) -> ModelConfig:
+def _one_layer(layer: Json) -> Json:
+    """EAGLE and SpecForge build one layer whatever the config says, so it may still describe the target's."""
+    kinds = layer.get("layer_types")
+    is_targets = isinstance(kinds, list) and len(kinds) > 1
+    return layer | {"num_hidden_layers": 1, "layer_types": ["full_attention"] if is_targets else kinds}
+
+
+def _is_qwen3_eagle3(layer: Json, kind: str) -> bool:
+    """Tells whether an EAGLE-3 head's layer is Qwen3's, and not Llama's. Only speculators goes by `model_type`."""
+    if kind not in _SPECULATORS_TYPES:
+        return kind == _DEEPSPEC_EAGLE3
+    if (model_type := layer.get("model_type", "qwen3")) not in ("llama", "qwen3"):
+        raise InputError(f"an EAGLE-3 layer of model_type {model_type!r} is not supported; llama and qwen3 are")
+    return bool(model_type == "qwen3")
+
+
+def _layers(layer: Json, *, is_qwen3: bool) -> ModelConfig:
     """Reads the head's own layers. Its config often starts as a copy of the target's, so some keys are ignored."""
     model_type = layer.get("model_type", "qwen3")
-    if algorithm == "EAGLE3" and speculators and model_type not in ("llama", "qwen3"):
-        raise InputError(f"an EAGLE-3 layer of model_type {model_type!r} is not supported; llama and qwen3 are")
-    is_qwen3 = algorithm != "EAGLE3" or (speculators and model_type == "qwen3")
     dropped = ("layer_types", "use_sliding_window", "is_causal", "quantization_config", "tie_word_embeddings")
     kept = {key: value for key, value in _given(layer).items() if key not in dropped}
     if is_qwen3 and model_type != "qwen3":  # Only Qwen3's config has a head size of its own by default.
@@ -245,11 +292,10 @@ def _masks(layer: Json, settings: Json, count: int, *, speculators: bool) -> tup
     return tuple(masks)
 
 
-def _block_fields(settings: Json, layers: ModelConfig, algorithm: Algorithm, speculators: bool) -> Json:
-    if speculators:
-        taps = _taps(settings, "aux_hidden_state_layer_ids", 0)
-        if taps is None:
-            raise InputError("config.json lacks aux_hidden_state_layer_ids, the target's layers that the head reads")
+def _block_fields(settings: Json, layers: ModelConfig, algorithm: Algorithm, kind: str) -> Json:
+    taps: tuple[int, ...] | None
+    if kind in _SPECULATORS_TYPES:
+        taps = _required_taps(settings, "aux_hidden_state_layer_ids", 0)
     else:
         taps = _taps(settings, "target_layer_ids", 1)
     first_row = 0 if _switch(settings, "sample_from_anchor", algorithm == "DSPARK") else 1
@@ -276,29 +322,48 @@ def _block_fields(settings: Json, layers: ModelConfig, algorithm: Algorithm, spe
     }
 
 
-def _eagle3_fields(settings: Json, layers: ModelConfig, _: Algorithm, speculators: bool) -> Json:
+def _with_dflash2_parts(config: HeadConfig, settings: Json) -> HeadConfig:
+    hidden, vocab = config.layers.hidden_size, config.layers.vocab_size
+    if config.algorithm != "DFLASH":
+        raise InputError("config.json sets projector_type for a DFlash2 head, which is not supported")
+    if settings.get("no_rope_layers"):
+        raise InputError("config.json sets no_rope_layers: a DFlash2 head with layers without RoPE is not supported")
+    if config.reduced_vocab:
+        raise InputError(
+            f"config.json's draft_vocab_size is {config.draft_vocab_size}, "
+            f"but a DFlash2 head must have the whole vocabulary of {vocab}"
+        )
+    if hidden % (group_size := _integer(settings, "conv_group_size")):
+        raise InputError(f"config.json's conv_group_size ({group_size}) must divide its hidden_size ({hidden})")
+    return dataclasses.replace(
+        config,
+        conv_taps=_integer(settings, "conv_kernel_size", high=config.block_size),
+        conv_groups=hidden // group_size,
+        selector_rank=_integer(settings, "selector_rank"),
+        selector_top_k=_integer(settings, "selector_top_k", high=min(vocab, _MAX_CANDIDATES)),
+    )
+
+
+def _eagle3_fields(settings: Json, layers: ModelConfig, kind: str) -> Json:
     if layers.num_layers != 1:
         raise InputError(
             f"an EAGLE-3 head with {layers.num_layers} layers (num_hidden_layers) is not supported, only 1"
         )
-    nested = _section(settings, "eagle_config")
+    nested = _given(_section(settings, "eagle_config"))
     if not _switch(nested, "use_aux_hidden_state", True):
         raise InputError("config.json sets use_aux_hidden_state to false, which is not supported")
-    # SpecForge and AngelSlim name a layer by its output, and speculators by its input.
+    # Only speculators names a layer by its input. The others name it by its output.
     taps = (
-        _taps(settings, "eagle_aux_hidden_state_layer_ids", 0)
+        _required_taps(settings, "target_layer_ids", 1)
+        if kind == _DEEPSPEC_EAGLE3
+        else _taps(settings, "eagle_aux_hidden_state_layer_ids", 0)
         or _taps(nested, "eagle_aux_hidden_state_layer_ids", 1)
         or _taps(settings, "aux_hidden_states_layer_ids", 1)
     )
-    names = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
-    switches = {name: _switch(settings, name) for name in names}
-    if not speculators and "norm_output" in settings:
-        # SpecForge's key says whether the logits read a normed state, and speculators' what the next depth takes.
-        raise InputError(
-            "config.json sets norm_output, which is only supported in the speculators layout: elsewhere it has two "
-            "meanings. If the head was trained by SpecForge with norm_output true, remove the key"
-        )
-    return {"taps": taps, **switches}
+    # `norm_output` is read as SGLang and vLLM do. SpecForge 0.2 has a key of that name for the norm before the logits.
+    switches = {name: _switch(settings, name) for name in ("fc_norm", "norm_before_residual", "norm_output")}
+    norm_before_fc = _switch(nested, "norm_before_fc", _switch(settings, "norm_before_fc"))  # NVIDIA nests it.
+    return {"taps": taps, "norm_before_fc": norm_before_fc, **switches}
 
 
 def _taps(settings: Json, key: str, offset: int) -> tuple[int, ...] | None:
@@ -311,6 +376,12 @@ def _taps(settings: Json, key: str, offset: int) -> tuple[int, ...] | None:
     for layer in ids:
         check_int(f"a layer in config.json's {key}", layer, -offset)
     return tuple(layer + offset for layer in ids)
+
+
+def _required_taps(settings: Json, key: str, offset: int) -> tuple[int, ...]:
+    if (taps := _taps(settings, key, offset)) is None:
+        raise InputError(f"config.json lacks {key}, the target's layers that the head reads")
+    return taps
 
 
 def _given(settings: Json) -> Json:

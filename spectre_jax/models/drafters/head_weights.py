@@ -1,6 +1,7 @@
 """Opens a draft head's checkpoint, checks its tensors against its config, and loads them."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator
 from typing import NoReturn
 
@@ -13,7 +14,9 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.layers import nnx
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.drafters.block import BlockHead
+from spectre_jax.models.drafters.dflash2 import DFlash2Head
 from spectre_jax.models.drafters.eagle3 import Eagle3Head
+from spectre_jax.models.drafters.eagle3_sizes import corrected_keys, with_stored_sizes
 from spectre_jax.models.drafters.head_config import HeadConfig, parse_head_config
 from spectre_jax.parallel.mesh import abstract_mesh
 from spectre_jax.parallel.sharded_sizes import ShardedSizes
@@ -29,6 +32,8 @@ from spectre_jax.weights.name_map import Piece, finish_pieces, module_pieces, ta
 from spectre_jax.weights.snapshot import Snapshot
 from spectre_jax.weights.stored import Stored, Tensors
 from spectre_jax.weights.text_files import read_json
+
+logger = logging.getLogger(__name__)
 
 Head = BlockHead | Eagle3Head
 
@@ -47,7 +52,9 @@ _MODEL_FLAGS = {
 
 def build_head(config: HeadConfig, target: ModelConfig, runtime: RuntimeConfig) -> Head:
     """Builds a head with abstract parameters, which `load_head` fills in."""
-    return (Eagle3Head if config.algorithm == "EAGLE3" else BlockHead)(config, target, runtime)
+    if config.algorithm == "EAGLE3":
+        return Eagle3Head(config, target, runtime)
+    return (DFlash2Head if config.selector_rank else BlockHead)(config, target, runtime)
 
 
 def _parameters(head: Head) -> list[tuple[nnx.Param, list[Piece]]]:
@@ -59,6 +66,8 @@ def _pieces(path: list[str], config: HeadConfig, sharded: ShardedSizes) -> list[
     """Returns the pieces of the parameter at `path` in the head, such as ["blocks", "3", "mlp", "down", "weight"]."""
     if path == ["draft_tokens"]:
         return [whole(D2T, (config.draft_vocab_size,))]
+    if shape := _dflash2_shape(path, config):
+        return [whole(".".join(path).replace("blocks.", "layers."), shape)]
     *module, kind = path
     hidden, vocab, draft_vocab = config.layers.hidden_size, config.layers.vocab_size, config.draft_vocab_size
     features, rank = config.num_taps * config.target_hidden_size, config.markov_rank
@@ -84,6 +93,19 @@ def _pieces(path: list[str], config: HeadConfig, sharded: ShardedSizes) -> list[
     else:
         pieces = module_pieces(f"blocks.{name}", sharded)
     return finish_pieces(pieces, f"layers.{layer}.", kind)
+
+
+def _dflash2_shape(path: list[str], config: HeadConfig) -> tuple[int, ...] | None:
+    """Returns the stored shape of a convolution's or a selector's parameter. These keep their checkpoint's names."""
+    hidden, codebook = config.layers.hidden_size, (config.layers.vocab_size, config.selector_rank)
+    shapes = {
+        "base_kernel": (2, config.conv_taps, hidden),
+        "kernel_projection": (2 * config.conv_taps * config.conv_groups, hidden),
+        "predecessor_codebook": codebook,
+        "successor_codebook": codebook,
+        "hidden_projection": (config.selector_rank, hidden),
+    }
+    return next((shapes[part] for part in path if part in shapes), None)
 
 
 def _projection_pieces(module: str, sharded: ShardedSizes, inputs: int) -> Iterator[Piece]:
@@ -130,7 +152,10 @@ def fit_head(head: HeadCheckpoint, target: Checkpoint) -> HeadCheckpoint:
     def differs(name: str, original: Stored | None) -> bool:
         return name in ours and not (original and _is_copy(ours[name], original, head.config.mask_token_id))
 
-    config = head.config.with_tables(
+    config = _as_stored(head.config, ours, head.name)
+    if keys := corrected_keys(head.config, config):
+        logger.warning("config.json of %s disagrees with its tensors on %s; going by them", head.name, ", ".join(keys))
+    config = config.with_tables(
         embedding=differs(EMBEDDING, embedding), output_layer=differs(OUTPUT_LAYER, output_layer)
     )
     return dataclasses.replace(head, config=config)
@@ -152,15 +177,14 @@ def load_head(head: HeadCheckpoint, target: ModelConfig, runtime: RuntimeConfig,
 def take_head_inventory(found: Tensors, config: HeadConfig, name: str) -> Tensors:
     """Returns the tensors that the head can use, under one spelling. A missing, misshapen or unknown one raises."""
     found = {
-        key.removeprefix("logit_head."): tensor  # Early SpecForge files nest the Markov and confidence heads.
+        _plain_name(key): tensor
         for key, tensor in found.items()
         if key not in _UNUSED and not key.endswith("rotary_emb.inv_freq")
     }
     if any(tensor.dtype in ("float8_e4m3fn", "int8") or key.endswith(".qweight") for key, tensor in found.items()):
         raise InputError(f"{name} is a quantized head, which is not supported: use its original release")
-    # An EAGLE-3 head's output layer is trained with it, so the target's would not do in its place.
-    output_layer = OUTPUT_LAYER in found or config.algorithm == "EAGLE3"
-    config = config.with_tables(embedding=EMBEDDING in found, output_layer=output_layer)
+    config = _as_stored(config, found, name)
+    config = config.with_tables(embedding=EMBEDDING in found, output_layer=OUTPUT_LAYER in found)
     abstract = RuntimeConfig(abstract_mesh(1), "cpu", np.dtype("float32"), Backend("xla"), MatmulBackend("xla"))
     params = _parameters(build_head(config, config.layers, abstract))
     expected: Expected = {piece.name: (piece.stored_shape, FLOATS) for _, pieces in params for piece in pieces}
@@ -173,6 +197,15 @@ def take_head_inventory(found: Tensors, config: HeadConfig, name: str) -> Tensor
     if D2T in found:
         _check_d2t(found[D2T], config, name)
     return {key: found[spelling[key]] for key in expected}
+
+
+def _plain_name(stored: str) -> str:
+    """Early SpecForge files nest the Markov and confidence heads, and z-lab's modules hold codebooks as embeddings."""
+    return stored.removeprefix("logit_head.").replace("_codebook.weight", "_codebook")
+
+
+def _as_stored(config: HeadConfig, tensors: Tensors, name: str) -> HeadConfig:
+    return with_stored_sizes(config, tensors, name) if config.algorithm == "EAGLE3" else config
 
 
 def _draft_tokens(d2t: Stored) -> np.ndarray:

@@ -15,10 +15,11 @@ from spectre_jax.sampling.sampler import SAMPLERS, UNSETTLED
 from spectre_jax.speculation.policy.threshold import Mode
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import answers, assert_every_page_free, complete, deploy, prompt
-from tests.support.heads import reference_draft, reference_passes, train_head, write_deep_target, write_head
+from tests.support.heads import LAYOUTS, reference_draft, reference_passes, train_head, write_deep_target, write_head
 from tests.support.jobs import MIXED, SCORED
 from tests.support.logprobs import assert_logprobs
 from tests.support.sources import drafting, recorded_drafts
+from tests.support.sweeps import exhaustive
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_late_replies")]
 
@@ -44,9 +45,13 @@ def remote(tmp_path_factory):
         yield each
 
 
+@pytest.fixture(scope="module")
+def learnt(deep_model):
+    return [(each, reference_greedy(deep_model, each, 24, eos_token_id=None)) for each in PROMPTS]
+
+
 @pytest.fixture(scope="module", params=["DFLASH", "DSPARK", "EAGLE3"])
-def head(request, deep_model, tmp_path_factory):
-    learnt = [(each, reference_greedy(deep_model, each, 24, eos_token_id=None)) for each in PROMPTS]
+def head(request, deep_model, learnt, tmp_path_factory):
     return request.param, train_head(tmp_path_factory.mktemp("head"), deep_model, request.param, learnt)
 
 
@@ -106,12 +111,57 @@ def test_a_learnt_answer_takes_no_more_passes_than_in_the_authors_loop(target, d
             assert answer.spec_verify_ct <= theirs
 
 
+@pytest.mark.parametrize(
+    ("layout", "devices"),
+    [
+        ("zlab-dflash2", 1),
+        exhaustive("speculators-dflash2", 8),
+        *(exhaustive(layout, 1) for layout in ("nvidia-eagle3", "v3.1-eagle3", "deepspec-eagle3")),
+    ],
+)
+def test_another_layout_gives_plain_tokens_and_its_authors_drafts(deep_model, learnt, tmp_path, layout, devices):
+    folder, algorithm = train_head(tmp_path, deep_model, layout, learnt), LAYOUTS[layout]
+    flags = dict(speculative_algorithm=algorithm, speculative_draft_model_path=folder, speculative_eagle_topk=2)
+    chains = dict(fan=1, depth=3, draft_tokens=4) if algorithm == "EAGLE3" else dict(fan=1)
+    with contextlib.closing(deploy(deep_model, warm=False, tp_size=devices, **flags, **SIZES)) as target:
+        with drafting(target, mode=Mode.PLAIN):
+            expected = answers(target, LEARNT)
+        assert [each[0] for each in expected[:2]] == [answer for _, answer in learnt]
+        for jobs, accepted in ((slice(0, 2), 30), (slice(2, 4), 2)):  # A sampled answer soon leaves the learnt one.
+            with drafting(target) as stats:
+                assert answers(target, LEARNT[jobs]) == expected[jobs]
+            assert stats.accepted_by[Source.LOCAL] > accepted
+
+        for tokens in PROMPTS:
+            with drafting(target, **chains):
+                (answer,) = complete(target, [(tokens, GREEDY)])
+            assert answer.spec_verify_ct <= reference_passes(folder, deep_model, tokens, 24) <= 6
+
+        with drafting(target, **chains), recorded_drafts(target) as drafts:  # of a text that it has never seen
+            complete(target, [(prompt(5), dataclasses.replace(GREEDY, max_new_tokens=10))])
+    assert len(drafts) > 3
+    for tokens, draft in drafts:
+        assert draft == reference_draft(folder, deep_model, tokens)[: len(draft)]
+
+
+def test_dflash2_drafts_under_the_targets_noise_at_every_depth(target_model, tmp_path):
+    """At this temperature the noise alone picks each token, so even a random head is right if it has the candidate."""
+    folder = write_head(tmp_path, target_model, "zlab-dflash2", dflash_config=dict(selector_top_k=256))
+    jobs = [(each, dataclasses.replace(GREEDY, temperature=1e3, seed=seed)) for seed, each in enumerate(PROMPTS)]
+    with contextlib.closing(deploy(target_model, warm=False, draft_model=folder, **SIZES)) as target:
+        with drafting(target, mode=Mode.PLAIN):
+            expected = answers(target, jobs)
+        with drafting(target, fan=1) as stats:
+            assert answers(target, jobs) == expected
+    assert stats.accepted_by[Source.LOCAL] > 30
+
+
 def test_drafts_are_the_authors_after_accepted_branches_and_on_pages_that_another_text_left(target, deep_model, head):
     """The second prompt leaves the first one's answer at a page's end, where EAGLE's last row no longer holds."""
     target.loop.flush_cache().result()
     with drafting(target):
-        (learnt,) = complete(target, [(PROMPTS[0], GREEDY)])
-    known = (PROMPTS[0] + learnt.output_ids)[:40]
+        (first,) = complete(target, [(PROMPTS[0], GREEDY)])
+    known = (PROMPTS[0] + first.output_ids)[:40]
     jobs = [(tokens, dataclasses.replace(GREEDY, max_new_tokens=7)) for tokens in (known + prompt(1), prompt(3))]
     with drafting(target, overlap=True, draft_tokens=4, fan=1), recorded_drafts(target) as drafts:
         assert complete(target, jobs)[0].cached_tokens == (36 if head[0] == "EAGLE3" else 40)

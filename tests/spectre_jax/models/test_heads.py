@@ -9,16 +9,22 @@ import pytest
 import torch
 
 from kernels_pallas.tree_attention.batch import RaggedBatch
+from spectre_jax import SamplingParams
+from spectre_jax.core.tree import MAX_FAN
 from spectre_jax.layers.attention import CACHE_AXES
 from spectre_jax.layers.batch import ForwardBatch
 from spectre_jax.models.drafters.base import Committed
 from spectre_jax.models.drafters.head_weights import fit_head, load_head
 from spectre_jax.models.drafters.loading import open_draft
+from spectre_jax.models.drafters.trees import DraftBatch
 from spectre_jax.parallel.mesh import sharding
+from spectre_jax.sampling.noise import gumbel_noise
+from spectre_jax.sampling.settings import pack_settings
 from spectre_jax.weights.checkpoint import open_checkpoint
 from tests.support import forward
 from tests.support.head_references import open_reference
 from tests.support.heads import LAYOUTS, write_deep_target, write_head
+from tests.support.sweeps import exhaustive
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +47,14 @@ BLOCK_CASES = {
     "speculators' window, and the whole vocabulary": (
         "speculators-dflash",
         dict(transformer_layer_config=WINDOW, draft_vocab_size=264),
+    ),
+    "DFlash2 with speculators' window, and as many taps as rows": (
+        "speculators-dflash2",
+        dict(transformer_layer_config=WINDOW, conv_kernel_size=6, conv_group_size=1, sample_from_anchor=True),
+    ),
+    "DFlash2 with the published window, and one tap": (
+        "zlab-dflash2",
+        dict(WINDOW, is_causal=False, dflash_config=dict(SCALES, conv_kernel_size=1, conv_group_size=64)),
     ),
     "speculators' other switches": (
         "speculators-dspark",
@@ -67,6 +81,10 @@ EAGLE3_CASES = {
         "angelslim-eagle3",
         dict(aux_hidden_states_layer_ids=[0, 4, 5], draft_vocab_size=264),
     ),
+    "norm_output set to false, and NVIDIA's nested norm": (
+        "v3.1-eagle3",
+        dict(norm_output=False, fc_norm=False, eagle_config=dict(norm_before_fc=True)),
+    ),
     "a Qwen3 layer with a window, and speculators' norms": (
         "speculators-eagle3",
         dict(
@@ -78,6 +96,15 @@ EAGLE3_CASES = {
         ),
     ),
 }
+NEAR_TWINS = (
+    "speculators-dflash2",
+    "DFlash2 with the published window, and one tap",
+    "norm_output set to false, and NVIDIA's nested norm",
+)
+
+
+def on_one_device(cases):
+    return [exhaustive(case, 1) if case in NEAR_TWINS else (case, 1) for case in cases]
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +175,8 @@ def check_logits(head, reference, ours, theirs):
 
 
 @pytest.mark.parametrize(
-    ("case", "devices"), [*((case, 1) for case in BLOCK_CASES), ("zlab-dflash", 8), ("speculators-dspark", 8)]
+    ("case", "devices"),
+    [*on_one_device(BLOCK_CASES), ("zlab-dflash", 8), ("speculators-dspark", 8), ("speculators-dflash2", 8)],
 )
 @torch.no_grad()
 def test_block_head_matches_its_authors_package(target_folder, tmp_path, case, devices):
@@ -179,7 +207,46 @@ def test_block_head_matches_its_authors_package(target_folder, tmp_path, case, d
     assert all(np.isnan(np.asarray(cache)[TABLE[1]]).all() for cache in caches), "the unused row wrote to its pages"
 
 
-@pytest.mark.parametrize(("case", "devices"), [*((case, 1) for case in EAGLE3_CASES), ("specforge-eagle3", 8)])
+@pytest.mark.parametrize(("devices", "count"), [(1, 3), (8, 10), exhaustive(8, 40)])  # A shard has 33 tokens.
+@torch.no_grad()
+def test_dflash2_ranks_the_children_of_every_parent_by_speculators_scores(target_folder, tmp_path, devices, count):
+    """The first request is greedy, and the second is sampled. Each depth's frontier is all the candidates above it."""
+    overrides = dict(selector_top_k=count)
+    target, head, reference = load_both(tmp_path, target_folder, devices, "speculators-dflash2", overrides)
+    depths, temperature, seed, lengths = head.config.depth, 0.8, 7, np.array([11, 30])
+    hidden = torch.randn((2, depths, 64), generator=torch.Generator().manual_seed(0))
+    logits, anchors = reference.module.lm_head(hidden), torch.tensor([5, 200])
+    highest = logits.topk(count)
+    parents = torch.cat([anchors[:, None, None].expand(2, 1, count), highest.indices[:, :-1].flip(2)], dim=1)
+    each_parent = [each[:, :, None].expand(-1, -1, count, -1) for each in (logits, hidden)]
+    candidates, scores = reference.module.candidate_selector.select(*each_parent, parents)
+
+    @jax.jit
+    def draft(target, head, hidden, parents, children):
+        settings = jnp.array([pack_settings(SamplingParams(temperature=each), seed) for each in (0, temperature)])
+        unused = dict.fromkeys(("config", "page_table", "roots", "max_depths", "min_probs"))
+        given = dict(lengths=jnp.array(lengths), settings=settings, logit_scales=jnp.ones(2))
+        rank = head.ranker(
+            target, DraftBatch(mesh=head.runtime.mesh, width=count, **given, **unused), parents[:, 0, 0], hidden
+        )
+        top = jax.lax.map(lambda depth: rank(parents[:, depth].ravel(), depth), jnp.arange(depths))
+        steps = head.candidate_selector(*(each.reshape(2 * depths, -1) for each in (hidden, parents, children)))
+        return steps, [each.reshape(depths, 2, count, -1).swapaxes(0, 1) for each in top]
+
+    steps, (tokens, probs) = draft(target, head, hidden.numpy(), parents.int().numpy(), highest.indices.int().numpy())
+    np.testing.assert_allclose(np.reshape(steps, scores.shape), scores - highest.values[:, :, None], atol=1e-4)
+
+    keys = np.zeros(depths, np.uint32), np.full(depths, seed, np.uint32), lengths[1] + np.arange(depths)
+    scores[1] += temperature * torch.tensor(np.array(gumbel_noise(*keys, highest.indices[1].numpy())))[:, None]
+    best = scores.softmax(dim=3).topk(fan := min(count, MAX_FAN))
+    coverage = logits.softmax(dim=2).gather(2, highest.indices).sum(dim=2)[..., None, None]
+    np.testing.assert_array_equal(tokens[..., :fan], candidates.gather(3, best.indices))
+    np.testing.assert_allclose(probs[..., :fan], coverage * best.values, atol=1e-4)
+    assert (tokens[..., fan:] == -1).all()
+    assert len(np.unique(tokens[0, 1:, :, 0])) > depths - 1, "no parent made a difference"
+
+
+@pytest.mark.parametrize(("case", "devices"), [*on_one_device(EAGLE3_CASES), ("specforge-eagle3", 8)])
 @torch.no_grad()
 def test_eagle3_head_matches_its_authors_package_at_two_depths(target_folder, tmp_path, case, devices):
     target, head, reference = load_both(tmp_path, target_folder, devices, *EAGLE3_CASES[case])

@@ -115,7 +115,7 @@ def test_pair_gives_the_tokens_of_transformers_and_shares_the_cores(target, draf
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["speculators-dspark", "specforge-eagle3"])
+@pytest.mark.parametrize("layout", ["speculators-dspark", "zlab-dflash2", "specforge-eagle3"])
 def test_head_gives_what_it_does_in_float32(layout, tmp_path):
     deep = in_bfloat16(write_deep_target(tmp_path / "wide"), tmp_path / "target")
     folder = in_bfloat16(write_head(tmp_path / "wide head", deep, layout), tmp_path / "head")
@@ -129,6 +129,9 @@ def test_head_gives_what_it_does_in_float32(layout, tmp_path):
         if isinstance(head, BlockHead):
             _, caches = head.extend(model, Committed(ForwardBatch(slots, slots, slots, None), features), caches)
             hidden = head(model, jnp.array([7]), jnp.array([5]), table, jnp.array([True]), caches)[0][0, :5]
+            if head.config.selector_rank:
+                steps = head.candidate_selector(hidden, slots[:, None], jnp.tile(jnp.arange(264), (5, 1)))
+                return head.logits(model, hidden) + steps[:, 0]
             return head.logits(model, hidden) + head.markov_bias(slots) + head.confidence(hidden, slots)[:, None]
         nodes = ForwardBatch(slots, slots, slots, RaggedBatch(jnp.array([5]), table, slots + 1, 0 * slots))
         return head.logits(model, head(model, head.fuse(features), nodes, caches)[0])

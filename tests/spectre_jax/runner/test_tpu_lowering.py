@@ -17,7 +17,7 @@ from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.runner.sizing import choose_scheduler_config
 from spectre_jax.tools.preflight.rehearsal import local_keys, with_first_kernels
-from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash_head, dspark_head
+from tests.support.configs import EAGLE3_HEAD, QWEN3_06B, QWEN3_32B, QWEN3_235B, dflash2_head, dflash_head, dspark_head
 from tests.support.kernel_cases import SMEM_BYTES, equations, scalar_bytes
 
 pytestmark = pytest.mark.slow
@@ -28,6 +28,7 @@ DRAFTERS = {
     "draft model": QWEN3_06B | {"num_hidden_layers": 1},
     "EAGLE-3": EAGLE3_HEAD,
     "DFlash": dflash_head(TARGET, num_layers=1),
+    "DFlash2": dflash2_head(TARGET, num_layers=1),
     "DSpark": dspark_head(TARGET, num_layers=1),
 }
 
