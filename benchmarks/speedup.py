@@ -27,6 +27,7 @@ from spectre_jax.engine.build import RunningEngine
 from spectre_jax.frontend.chat import encode_question
 from spectre_jax.frontend.generation import Generation, stream
 from spectre_jax.frontend.meter import Meter
+from spectre_jax.speculation.gain import Gain
 from spectre_jax.speculation.history import Pass
 from spectre_jax.speculation.proposer import RoundStats
 
@@ -79,6 +80,7 @@ class _Score:
     stats: RoundStats = dataclasses.field(default_factory=RoundStats)
     passes: list[Pass] = dataclasses.field(default_factory=list)  # those on the meter's clock
     whole_seconds: float = 0.0
+    gain: Gain = dataclasses.field(default_factory=Gain)  # as the engine estimates it
 
 
 def _decode(target: RunningEngine, jobs: list[Job], score: _Score, show: bool) -> dict[int, list[int]]:
@@ -90,12 +92,14 @@ def _decode(target: RunningEngine, jobs: list[Job], score: _Score, show: bool) -
                 length = len(generation.stream.text)
             yield generation
 
+    engine, gain = target.loop.engine, target.loop.engine.gain.total
     start, meter, before = time.monotonic(), score.meter, score.meter.seconds
     outputs = {each.index: each.output_ids for each in meter.watch(shown(stream(target, jobs)), after=len(jobs))}
     end = time.monotonic()
-    passes = (Pass(**each) for each in target.loop.engine.history(start)["passes"])
+    passes = (Pass(**each) for each in engine.history(start)["passes"])
     score.passes += [each for each in passes if each.start + each.seconds / 2 > end - (meter.seconds - before)]
     score.whole_seconds += end - start
+    score.gain = score.gain.plus(engine.gain.total.since(gain))
     return outputs
 
 
@@ -135,7 +139,9 @@ def _report_speed(scores: dict[str, _Score]) -> None:
         return {mode: f"{rate / rates['plain']:.2f}x" if rates["plain"] else "-" for mode, rate in rates.items()}
 
     for mode, ratio in ratios({mode: score.meter.rate for mode, score in scores.items()}).items():
-        print(f"{mode:>8}: {ratio} | {scores[mode].meter.summary(scores[mode].stats)}")
+        score = scores[mode]
+        estimate = f" (estimated {score.gain.speed_up:.2f}x)" if mode != "plain" and score.gain.speed_up else ""
+        print(f"{mode:>8}: {ratio}{estimate} | {score.meter.summary(score.stats)}")
     stats = {mode: score.stats for mode, score in scores.items() if score.stats.speculated}
     print("Rounds without a draft: " + ", ".join(f"{m} {s.undrafted / s.speculated:.1%}" for m, s in stats.items()))
     excess = excess_seconds({mode: score.passes for mode, score in scores.items()})

@@ -15,7 +15,7 @@ from spectre_jax.engine import multihost
 from spectre_jax.engine.draft_layout import with_draft_layout
 from spectre_jax.engine.draft_placement import start_devices, with_own_head
 from spectre_jax.engine.drafter_process import DrafterProcess
-from spectre_jax.engine.engine import Engine
+from spectre_jax.engine.engine import Engine, kv_share
 from spectre_jax.engine.ipc.client import EngineClient, Hardware
 from spectre_jax.engine.ipc.dispatcher import Dispatcher
 from spectre_jax.engine.loop import EngineLoop
@@ -169,7 +169,8 @@ def build_engine(
         speculator = drafters.speculator(links, policy, config) if options.speculation.enabled else None
         if speculator:
             _seed_times(policy, runner)  # This comes last, when a drafter of ours no longer competes for cores.
-        engine = Engine(runner, speculator, time.monotonic, options, tokenizer.token_id(_TURN_START))
+        turn_token = tokenizer.token_id(_TURN_START)
+        engine = Engine(runner, speculator, time.monotonic, options, turn_token, kv_share(worker.model))
         loop = EngineLoop(engine, options.watchdog_timeout)
         updater = WeightUpdater(loop, checkpoint, options, followers)
         dispatcher = Dispatcher(loop, grammars, stop_drafting, updater)

@@ -8,9 +8,12 @@ from typing import Any
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.batch import Batch, Proposal, Source
 from spectre_jax.core.request import FIRST_WEIGHT_VERSION, EngineOutput, Request
+from spectre_jax.models.decoder import Decoder
 from spectre_jax.runner.model_runner import ModelRunner
 from spectre_jax.runner.results import PendingStep
+from spectre_jax.runner.sizing import bytes_per_device
 from spectre_jax.scheduler.scheduler import Scheduler
+from spectre_jax.speculation.gain import GainMeter, PassCosts
 from spectre_jax.speculation.history import REMEMBERED, Pass
 from spectre_jax.speculation.policy.estimates import Timings
 from spectre_jax.speculation.policy.threshold import Mode, overlap_pays
@@ -46,6 +49,9 @@ class Status:
     draft_tokens: int  # γ, in the latest round
     branches: int  # in the latest round
     waited_seconds: float  # for drafts, so far
+    decode_seconds: float  # of the rounds without a prefill, so far
+    plain_decode_seconds: float  # that plain decoding would have needed for their tokens, as estimated
+    estimated_speed_up: float | None  # their ratio, in an engine that speculates and has decoded
     drafters: list[DrafterStatus]
     lending: DraftingStatus  # its drafting for targets
 
@@ -58,6 +64,25 @@ class _InFlight:
     end: float | None = None  # known from the start, if its dispatch returned only once its pass had ended
 
 
+def kv_share(model: Decoder) -> float:
+    """Returns the size of a token's KV over that of the model's weights."""
+    return model.kv_bytes_per_token / (model.runtime.mesh.size * bytes_per_device(model))
+
+
+class _Stopwatch:
+    """Adds up the time that is spent inside its `with` blocks."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.seconds = 0.0
+        self._clock = clock
+
+    def __enter__(self) -> None:
+        self.seconds -= self._clock()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds += self._clock()
+
+
 class Engine:
     """Serves its own requests, and drafts for any target that asks. With a speculator it is a target itself."""
 
@@ -68,8 +93,12 @@ class Engine:
         clock: Callable[[], float],
         options: EngineOptions = _DEFAULTS,
         turn_token: int | None = None,
+        kv_share: float = 0.0,
     ) -> None:
-        """`turn_token` starts each message of a conversation. A recurrent state is worth a snapshot there."""
+        """`turn_token` starts each message of a conversation. A recurrent state is worth a snapshot there.
+
+        `kv_share` is as in `PassCosts`. The speculator's policy must have its times from start-up by now.
+        """
         config = runner.scheduler_config
         self.runner = runner
         self.speculator = speculator
@@ -81,6 +110,8 @@ class Engine:
         self.drafter = Drafter(runner, cache, clock, lambda: self._own_load, load_limit, isolates=self._isolates)
         cache.reclaim = self.drafter.requests.evict
         self.stats = RoundStats() if speculator is None else speculator.stats
+        seeds = speculator.policy.target_steps if speculator else Timings()
+        self.gain = GainMeter(config, PassCosts({rows: seeds.last_known(rows) for rows in config.buckets}, kv_share))
         self.priority_steps = options.draft_priority_steps
         # Called on the engine's thread with one list for each step, so it must be cheap and never block.
         self.send_outputs: Callable[[list[EngineOutput]], None] = lambda _: None
@@ -92,6 +123,8 @@ class Engine:
         self._passes_done = 0
         self._host_steps = Timings()
         self._blocked_seconds = 0.0  # on the device, so far
+        self._speculating = _Stopwatch(clock)  # the host's work on drafts, and its waits for them
+        self._free_since = clock()  # the end of the latest pass, or of the latest drafting for others
         self._owed_steps = 0  # of drafting, that this model's own users have sat through
 
     @property
@@ -101,6 +134,7 @@ class Engine:
     def status(self) -> Status:
         """Any thread may call it, and its figures may then be a step apart."""
         page_size, speculator, stats = self.runner.scheduler_config.page_size, self.speculator, self.stats
+        gain = self.gain.total
         return Status(
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
@@ -122,6 +156,9 @@ class Engine:
             draft_tokens=stats.shape[0],
             branches=max(0, stats.shape[1] - 1),
             waited_seconds=stats.waited_seconds,
+            decode_seconds=gain.seconds,
+            plain_decode_seconds=gain.plain_seconds,
+            estimated_speed_up=gain.speed_up if speculator else None,
             drafters=[session.status() for session in speculator.sessions] if speculator else [],
             lending=self.drafter.status(),
         )
@@ -185,6 +222,7 @@ class Engine:
         self._drain()
         if self.drafter.busy:
             self._owed_steps += self.drafter.step()
+            self._free_since = self._clock()
 
     @property
     def _own_load(self) -> int:
@@ -213,7 +251,8 @@ class Engine:
         speculator, previous = self.speculator, self._in_flight
         overlapped = previous is not None
         decoding = self.scheduler.decoding(overlapped=overlapped)
-        proposal = speculator.propose(decoding, overlapped=overlapped) if speculator else Proposal()
+        with self._speculating:
+            proposal = speculator.propose(decoding, overlapped=overlapped) if speculator else Proposal()
         batch = self.scheduler.schedule(proposal, overlapped=overlapped)
         if not batch.num_nodes:  # The step in flight ends every request that runs.
             self._drain()
@@ -229,7 +268,8 @@ class Engine:
         if current.step.awaits_masks:
             self.runner.sample(current.step)
         if speculator:
-            speculator.observe(batch)
+            with self._speculating:
+                speculator.observe(batch)
         if outputs:
             self.send_outputs(outputs)
 
@@ -249,8 +289,9 @@ class Engine:
             return False
         if not (self._passes and overlap_pays(self._host_steps.estimate(), self._passes[-1].seconds)):
             return False
-        if self.speculator and not self.speculator.ready_ahead(current.step.batch, current.start):
-            return False
+        with self._speculating:
+            if self.speculator and not self.speculator.ready_ahead(current.step.batch, current.start):
+                return False
         return self.scheduler.reserve_ahead()
 
     def _drain(self) -> None:
@@ -275,13 +316,27 @@ class Engine:
         outputs = self.scheduler.commit(batch, result)
         for output in outputs:
             output.weight_version = self.weight_version
+        exact = was_running or done.end is not None
         if speculator and done.round:
-            speculator.record_pass(done.round, batch, self._passes[-1], exact=was_running or done.end is not None)
-            speculator.learn(done.round, batch, result)
-            for request in batch.sampled:
-                if request.finished:
-                    speculator.release(request)
+            with self._speculating:
+                speculator.record_pass(done.round, batch, self._passes[-1], exact=exact)
+                speculator.learn(done.round, batch, result)
+                for request in batch.sampled:
+                    if request.finished:
+                        speculator.release(request)
+        self._record_gain(batch, outputs, exact=exact)
         return outputs
+
+    def _record_gain(self, batch: Batch, outputs: list[EngineOutput], *, exact: bool) -> None:
+        """Counts the step that was just committed. Idle time ends in a prefill, and so is left out with it."""
+        timed, local = self._passes[-1], batch.proposal.local
+        exact &= local.timed if local else not batch.catch_ups  # Or the local drafter's time is part of the pass's.
+        pass_seconds = None
+        if self.speculator:
+            pass_seconds = timed.seconds if exact else self.speculator.policy.target_steps.last_known(timed.rows)
+        end = max(timed.start + timed.seconds, self._free_since)
+        self.gain.record(batch, outputs, end - self._free_since, pass_seconds, exact=exact)
+        self._free_since = end
 
     def _pass(self, done: _InFlight, end: float) -> Pass:
         batch = done.step.batch
@@ -299,9 +354,12 @@ class Engine:
         """The host's time is what a round takes, less its waits for the device and for drafts."""
         speculator = self.speculator
         stats = speculator.stats if speculator else self.stats
-        start = self._clock() - self._blocked_seconds - stats.waited_seconds
+        start, waited = self._clock() - self._blocked_seconds, stats.waited_seconds
+        self._speculating.seconds = 0.0
         batch = self._round()
-        seconds = max(0.0, self._clock() - self._blocked_seconds - stats.waited_seconds - start)
+        unblocked = self._clock() - self._blocked_seconds - start
+        seconds = max(0.0, unblocked - (stats.waited_seconds - waited))
         self._host_steps.record(seconds)
+        self.gain.record_host(batch, max(0.0, unblocked - self._speculating.seconds))
         if speculator and batch.decodes:
             speculator.policy.host_steps[speculator.round.mode is not Mode.PLAIN].record(seconds, len(batch.decodes))

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from spectre_jax.core.batch import Source
 from spectre_jax.frontend.generation import Generation
+from spectre_jax.speculation.gain import Gain
 from spectre_jax.speculation.policy.threshold import Mode
 from spectre_jax.speculation.remote.breaker import State
 
@@ -102,6 +103,7 @@ def _engine(status: Status) -> Iterator[Metric]:
         ("max_total_num_tokens", "KV tokens in the pool.", status["kv_tokens"]),
         ("token_usage", "The share of the KV pool in use.", status["kv_tokens_used"] / status["kv_tokens"]),
         ("spec_rollback_ratio", "Rollbacks over wanted drafts, since the start.", rollback_ratio),
+        ("spec_estimated_speed_up", "Over plain decoding, since the start.", status["estimated_speed_up"]),
         ("spec_threshold", "r*: the rollback ratio up to which parallel rounds pay.", status["threshold"]),
         ("spec_num_draft_tokens", "Positions verified for a request, in the latest round.", status["draft_tokens"]),
         ("spec_branches", "Side branches in a step of the drafter, in the latest round.", status["branches"]),
@@ -116,6 +118,8 @@ def _engine(status: Status) -> Iterator[Metric]:
         ("spec_undrafted", "Times that no source gave it a draft.", status["undrafted"]),
         ("spec_looked_up", "Drafts that prompt lookup gave.", status["looked_up"]),
         ("draft_wait_seconds", "Time that rounds have waited for drafts.", status["waited_seconds"]),
+        ("decode_seconds", "Time that rounds without a prefill have taken.", status["decode_seconds"]),
+        ("plain_decode_seconds", "Estimated time of plain decoding for their tokens.", status["plain_decode_seconds"]),
         ("lending_steps", "Steps spent drafting for targets.", status["lending"]["steps"]),
         ("lending_refused", "Draft work refused for load.", status["lending"]["refused"]),
     ):
@@ -169,21 +173,26 @@ class Totals(NamedTuple):
     passes: int
     drafting_steps: int
     rounds: collections.Counter[str]  # by mode
+    decode_seconds: float = 0.0
+    plain_decode_seconds: float = 0.0
 
     @classmethod
     def of(cls, metrics: Metrics, status: Status) -> "Totals":
         counts = (metrics.generated_tokens, metrics.decoded_tokens, metrics.passes, status["lending"]["steps"])
-        return cls(time.monotonic(), *counts, collections.Counter(status["rounds"]))
+        seconds = (status["decode_seconds"], status["plain_decode_seconds"])
+        return cls(time.monotonic(), *counts, collections.Counter(status["rounds"]), *seconds)
 
 
 def describe(status: Status, before: Totals, now: Totals) -> str:
     gained = Totals._make(map(operator.sub, now, before))
+    speed_up = status["estimated_speed_up"] and Gain(gained.decode_seconds, gained.plain_decode_seconds).speed_up
     fields = [
         f"running {status['running']}",
         f"queued {status['waiting']}",
         f"KV {status['kv_tokens_used'] / status['kv_tokens']:.0%}",
         f"{gained.tokens / gained.time:.1f} tokens/s",
         f"accepted length {gained.decoded_tokens / gained.passes:.2f}" if gained.passes else "accepted length -",
+        *([f"estimated speed-up {speed_up:.2f}x"] if speed_up else []),
         f"mode {_modes(gained.rounds)}",
         *(f"drafter {drafter['address']} {_state(drafter)}" for drafter in status["drafters"]),
     ]

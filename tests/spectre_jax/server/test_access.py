@@ -184,3 +184,10 @@ def test_line_of_statistics_names_the_modes_of_its_own_rounds(client, rounds, sh
     before = Totals(0, 0, 0, 0, 0, Counter(plain=500))
     now = Totals(1, 30, 30, 10, 0, before.rounds + Counter(rounds))
     assert describe(client.service.status_now(), before, now).endswith(f"accepted length 3.00, mode {shown}")
+
+
+def test_line_of_statistics_estimates_the_speed_up_of_its_own_rounds(client):
+    before, now = Totals(0, 0, 0, 0, 0, Counter(), 50, 50), Totals(1, 30, 30, 10, 0, Counter(parallel=10), 52, 55)
+    status = client.service.status_now() | {"estimated_speed_up": 55 / 52}
+    assert describe(status, before, now).endswith("accepted length 3.00, estimated speed-up 2.50x, mode parallel")
+    assert "speed-up" not in describe(status, now, now._replace(time=2))

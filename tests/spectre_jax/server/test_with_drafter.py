@@ -132,6 +132,10 @@ def test_speculation_figures_agree_with_each_other_and_the_metrics(drafted):
         assert {name: client.metric(name) for name in expected} == expected
         assert client.metric("breaker_state", state="closed") == client.metric("mode", mode="ordinary") == 1
         assert client.metric("draft_latency_seconds_sum") > 0
+        assert_every_page_free(drafted.service.served)
+        speed_up = client.metric("plain_decode_seconds_total") / client.metric("decode_seconds_total")
+        state = client.http.get("/server_info").json()["internal_states"][0]
+        assert state["estimated_speed_up"] == client.metric("spec_estimated_speed_up") == speed_up > 0
 
 
 def test_metrics_count_each_sources_tokens(drafted):
