@@ -110,7 +110,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("check", "check and time this machine, and write a report", _check),
         ("bench", "measure a server, or sweep our modes", _bench),
         ("compare", "compare a server's tokens with a reference's", _compare),
-        ("trace", "record how often a drafter's tokens are accepted, for `simulate`", _trace),
+        ("trace", "record answers, and how often a drafter guesses them, for `simulate`", _trace),
         ("simulate", "predict speed on a simulated clock", _simulate),
     ):
         command = commands.add_parser(name, help=summary, description=summary, add_help=False, **style)
@@ -197,7 +197,7 @@ def _check(parser: CommandParser) -> None:
 def _bench(parser: CommandParser) -> None:
     server = parser.add_mutually_exclusive_group(required=True).add_argument
     server("--url", help="measure this running server")
-    server("--sweep", action="store_true", help="start --model with its drafter, and run each mode")
+    server("--sweep", action="store_true", help="start --model with any drafter, and run each mode")
     add = parser.add_argument
     apis = ("generate", "completions", "chat")
     add("--api", choices=apis, default="generate", help="the route to call (default: %(default)s)")
@@ -243,8 +243,8 @@ def _trace(parser: CommandParser) -> None:
 
 
 def _simulate(parser: CommandParser) -> None:
-    drafts = parser.add_mutually_exclusive_group(required=True).add_argument
-    drafts("--trace", type=Path, metavar="F.json", help="draft tokens that `spectre trace` recorded")
+    drafts = parser.add_mutually_exclusive_group().add_argument
+    drafts("--trace", type=Path, metavar="F.json", help="answers and drafts that `spectre trace` recorded")
     drafts("--acceptance", type=float, metavar="P", help="or assume that the drafter's top token is right this often")
     add = parser.add_argument
     add("--prompt-tokens", type=int, metavar="N", help="each prompt's length, with --acceptance (default: 1024)")
@@ -262,7 +262,9 @@ def _simulate(parser: CommandParser) -> None:
     placement = "where --draft-model runs; auto is a process for a model, and shared for a head"
     shape = declarations(EngineOptions)["speculative_num_steps"].group
     parser.add_options(EngineOptions, *_DRAFT_MODEL, "draft_placement", shape, draft_placement=placement)
-    parser.add_options(EngineOptions, "cuda_graph_collectives")
+    running = "the largest batch; a smaller one can verify larger drafts (default: the largest of --batch-sizes)"
+    parser.add_options(EngineOptions, "cuda_graph_collectives", "kv_cache_dtype")
+    parser.add_options(EngineOptions, "max_running_requests", max_running_requests=running)
 
     add = _load_flags(parser, "the sweep's, or 1 4 16 64 128")
     add("--host-ms", type=float, default=0.0, metavar="MS", help="a target's host work for a round (default: 0)")

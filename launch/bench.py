@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 from launch.arguments import engine_options, given_fields
-from launch.reports import ReportFiles, describe_command, shared_settings, sweep_modes
+from launch.reports import ReportFiles, describe_command, name_drafters, shared_settings, sweep_modes
 from launch.sweep_server import SweepServer
-from spectre_jax.config.options import MTP, EngineOptions
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, SpectreError
 from spectre_jax.tools.bench import servers
 from spectre_jax.tools.bench.client import Client
@@ -22,7 +22,6 @@ from spectre_jax.tools.bench.load import Background, Driver
 from spectre_jax.tools.bench.results import Method, Report, Run, StepTable, as_text, check_batches
 
 _BACKGROUND_PROMPTS = 256
-_PINNED = {True: ", a core for each model", False: ", one core for both models"}
 _ALWAYS_DRAFT = ("ordinary", "parallel")
 
 
@@ -48,33 +47,39 @@ def run(args: argparse.Namespace) -> None:
         if args.sweep:
             options = _sweep_options(args, max(batches))
             server = SweepServer(args.model, options, args.pin, stack)
-            own = [f"{options.draft_model}{' (shared)' * server.has_local}"] if options.draft_model else []
-            own = own or ["its MTP head"] * server.has_local
-            report.about["drafter"] = ", ".join([*own, *options.speculation.drafters])
-            modes = sweep_modes(args.modes, local=server.has_local, remote=server.has_remote)
+            own = name_drafters(options, local=server.has_local)
+            report.about["drafter"] = ", ".join([*own, *options.speculation.drafters]) or "none"
+            speculates = server.sizes["draft_tokens"] > 1
+            modes = sweep_modes(args.modes, local=server.has_local, remote=server.has_remote, speculates=speculates)
         report.runs = [Run(mode=mode, batch=batch) for batch in batches for mode in modes]
         try:
             asyncio.run(_measure(args, server, examples, report, histories.append))
         finally:  # What an error or an interruption leaves is still reported.
             if any(each.figures for each in report.runs):
                 report.add_speed_ups()
-                report.step_times = StepTable.of(server.sizes, histories) if server and not server.has_local else None
+                report.step_times = _step_times(server, histories) if server else None
                 files.write(report)
                 print(as_text(report))
     if errors := [error for each in report.runs for error in each.errors]:
         raise SpectreError(f"the figures are incomplete: {errors[0]}")
 
 
+def _step_times(server: SweepServer, histories: list[dict[str, Any]]) -> StepTable | None:
+    """Returns None if a drafter was never timed, since a simulation would then take the sweep to have had none."""
+    table = StepTable.of(server.sizes | server.tuned_times, histories)
+    return table if table and table.has_remote == server.has_remote else None
+
+
 def _check_flags(args: argparse.Namespace) -> None:
     draft_model = args.draft_model or args.speculative_draft_model_path
     if args.url and (args.model or args.modes or args.pin or given_fields(args, EngineOptions)):
         raise InputError("the model's flags, --modes and --pin go with --sweep; the server at --url has its own")
-    if args.sweep and not (args.model and (draft_model or args.drafter or args.speculative_algorithm == MTP)):
-        raise InputError(f"--sweep needs --model, and --draft-model or --drafter, or --speculative-algorithm {MTP}")
+    if args.sweep and not args.model:
+        raise InputError("--sweep needs --model")
     if args.mode:
         raise InputError("a sweep takes --modes, not --mode")
-    if args.pin and not draft_model:
-        raise InputError("--pin goes with --draft-model, on a CPU")
+    if args.pin and args.drafter and not draft_model:
+        raise InputError("--pin can't give a core to a drafter that runs already: use --draft-model")
     if not 0 <= (args.background_rate or 0) < math.inf or bool(args.background_url) != bool(args.background_rate):
         raise InputError("--background-url and a --background-rate above 0 go together")
     if args.raw and args.api == "chat":
@@ -126,7 +131,7 @@ async def _measure(
             background = Background(await driver_for(args.background_url), args.background_rate)
         await _describe(report, driver, background)
         if server and args.pin:
-            report.about["hardware"] += _PINNED[server.has_remote]
+            report.about["hardware"] += ", a core for each model" if server.has_remote else ", on one core"
         for batch, turns in method.turns(list(dict.fromkeys(each.batch for each in report.runs))).items():
             for turn, numbers in enumerate(turns):
                 for each in [each for each in report.runs if each.batch == batch][:: -1 if turn % 2 else 1]:
@@ -146,3 +151,5 @@ async def _measure(
                         each.errors.append(f"no drafter answered, so {each.mode} decoded plainly")
                     if each.history:
                         keep_history(each.history)
+                    if server:
+                        server.read_tuned_times()

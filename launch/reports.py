@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launch.arguments import SOURCE_MODES, SWEEP_MODES
+from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError
 from spectre_jax.tools.bench.comparison import Comparison
 from spectre_jax.tools.bench.files import new_file, now
@@ -18,16 +19,33 @@ _UNREPORTED = ("command", "output", "html", "record")
 _SECRET_ENDINGS = ("_key", "_token")
 
 
-def sweep_modes(given: Sequence[str] | None, *, local: bool, remote: bool) -> list[str]:
-    """Returns the modes to run with these sources of drafts, and refuses a `given` one that they can't serve."""
-    possible = [*SWEEP_MODES, *(SOURCE_MODES if local and remote else ())]
-    if not remote:
-        possible.remove("parallel")
-    if impossible := [mode for mode in given or () if mode not in possible]:
-        needs = "a remote drafter" if impossible[0] == "parallel" else "both a remote drafter and a shared one"
-        raise InputError(f"the mode {impossible[0]} needs {needs}")
-    usual = ["plain", *(SOURCE_MODES if remote else ()), "default"] if local else SWEEP_MODES
-    return list(dict.fromkeys(given or usual))
+def sweep_modes(given: Sequence[str] | None, *, local: bool, remote: bool, speculates: bool) -> list[str]:
+    """Returns the modes to run with these sources of drafts, and refuses a `given` one that they can't serve.
+
+    An engine that `speculates` with neither kind of drafter has lookup alone.
+    """
+    needs = {
+        **dict.fromkeys(("ordinary", "paper"), (local or remote, "a drafter")),
+        "parallel": (remote, "a remote drafter"),
+        **dict.fromkeys(SOURCE_MODES, (local and remote, "both a remote drafter and a shared one")),
+    }
+    for mode in given or ():
+        if mode in needs and not needs[mode][0]:
+            raise InputError(f"the mode {mode} needs {needs[mode][1]}")
+    if given:
+        return list(dict.fromkeys(given))
+    if remote:
+        return ["plain", *SOURCE_MODES, "default"] if local else list(SWEEP_MODES)
+    return ["plain", "default"] if speculates else ["plain"]
+
+
+def name_drafters(options: EngineOptions, *, local: bool) -> list[str]:
+    """Names an engine's own source of drafts for a report, if it has one besides the lookup that goes with any."""
+    if options.draft_model:
+        return [f"{options.draft_model}{' (shared)' * local}"]
+    if options.speculative_algorithm == "NGRAM":
+        return ["lookup alone"]
+    return ["its MTP head"] * local
 
 
 def describe_command(args: argparse.Namespace) -> dict[str, str]:

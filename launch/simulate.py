@@ -8,13 +8,13 @@ import re
 from collections.abc import Sequence
 
 from launch.arguments import given_fields
-from launch.reports import ReportFiles, describe_command, shared_settings, sweep_modes
+from launch.reports import ReportFiles, describe_command, name_drafters, shared_settings, sweep_modes
 from spectre_jax import logs
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import InputError, check_int, check_number
 from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.engine.draft_placement import check_drafter, declared_head, must_share
-from spectre_jax.models.drafters.loading import read_draft_config
+from spectre_jax.models.drafters.loading import DraftConfig, read_draft_config
 from spectre_jax.platform.bandwidth import ALL_REDUCE_SECONDS
 from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.tools.bench.files import read_model
@@ -30,10 +30,9 @@ from spectre_jax.weights.checkpoint import read_config
 _ROOFLINE_FLAGS = (
     *("model", "draft_model", "speculative_draft_model_path", "speculative_algorithm", "draft_placement"),
     *("remote_model", "remote_acceptance", "draft_hardware", "efficiency", "step_overhead_ms"),
-    "cuda_graph_collectives",
+    *("cuda_graph_collectives", "kv_cache_dtype"),
 )
 _MOST_ASSUMED_ANSWERS = 1024
-_NEEDS_MODELS = "--hardware needs --model and --draft-model, unless the model has an MTP head"
 _OWN_HEAD = "its MTP head"
 
 
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     method = sweep.method if sweep else Method(repeats=1, max_new_tokens=trace.new_tokens if trace else 128)
     method = dataclasses.replace(method, request_rate=None, **given_fields(args, Method))
     batches = check_batches(args.batch_sizes or ([each.batch for each in sweep.runs] if sweep else [1, 4, 16, 64, 128]))
-    trace = trace or _assumed_trace(args.acceptance, args, method, batches)
+    trace = trace or _assumed_trace(args.acceptance or 0.0, args, method, batches)
     remote = None if args.remote_acceptance is None else _assumed_trace(args.remote_acceptance, args, method, batches)
     if method.max_new_tokens > trace.new_tokens:
         raise InputError(f"the trace's answers have only {trace.new_tokens} tokens: lower --max-new-tokens")
@@ -57,7 +56,8 @@ def run(args: argparse.Namespace) -> None:
     context = longest + 2 * MAX_NODES  # Without room for drafts, the drafter would get a compressed prompt.
     drafter = "simulated:1" if sweep or args.remote_model else None
     flags = given_fields(args, EngineOptions)
-    options = EngineOptions(**flags, drafter=drafter, max_running_requests=max(batches), context_length=context)
+    flags.setdefault("max_running_requests", max(batches))
+    options = EngineOptions(**flags, drafter=drafter, context_length=context)
     layout, times = _from_sweep(args, sweep, options) if sweep else _from_roofline(args, options)
     layout = dataclasses.replace(
         layout,
@@ -67,15 +67,13 @@ def run(args: argparse.Namespace) -> None:
         drafters=args.drafters,
         background_rate=args.background_rate,
     )
-    has_local = layout.target.scheduler_config.local is not None
-    modes = sweep_modes(args.modes and ["plain", *args.modes], local=has_local, remote=layout.drafter is not None)
+    modes = _modes(args, layout, trace)
     drafters = f"on {args.drafters} drafter(s), each with {args.background_rate:g} requests a second of its own"
     about = {
-        **_subject(args, sweep),
+        **_subject(args, sweep, options, layout),
         "simulated": f"{args.targets} target(s) {drafters if layout.drafter else 'with no remote drafter'}; "
         "tokens/s are for each target, and per device counts those of every drafter in use",
-        "acceptance": f"{trace.acceptance:.1%} of first guesses ({trace.source})"
-        + (f", and {remote.acceptance:.1%} of the remote drafter's" if remote else ""),
+        **_drafts(args, layout, trace, remote),
         "step times": times + (f"; a round trip of {1e3 * layout.round_trip:.2g} ms" if layout.drafter else ""),
         **_charges(layout, on_roofline=not sweep),
         "load": f"{method.max_new_tokens} new tokens, in a context of up to {longest}",
@@ -96,17 +94,51 @@ def run(args: argparse.Namespace) -> None:
         print(as_text(report))
 
 
-def _subject(args: argparse.Namespace, sweep: Report | None) -> dict[str, str]:
+def _modes(args: argparse.Namespace, layout: Layout, trace: Trace) -> list[str]:
+    """Returns the modes to simulate, and refuses flags that say too little or too much about the drafts."""
+    config, remote = layout.target.scheduler_config, layout.drafter is not None
+    speculates = config.draft_tokens > 1
+    given = args.modes and ["plain", *args.modes]
+    modes = sweep_modes(given, local=config.local is not None, remote=remote, speculates=speculates)
+    if not remote and (
+        args.draft_hardware or args.background_rate or args.round_trip_ms is not None or args.drafters > 1
+    ):
+        raise InputError("there is no remote drafter, so its flags need --remote-model, or a sweep that had one")
+    if not speculates and args.acceptance is not None:
+        raise InputError("--acceptance needs a drafter: give --draft-model, or a model that has an MTP head")
+    if not speculates or modes == ["plain"]:
+        return modes
+    if not layout.has_drafter and not args.trace:
+        raise InputError("lookup drafts from real text, so it needs --trace")
+    if layout.has_drafter and not args.trace and args.acceptance is None:
+        raise InputError("a drafter needs --trace or --acceptance")
+    if layout.has_drafter and trace.acceptance is None:
+        raise InputError(f"{args.trace} was recorded with no drafter, so it can simulate only lookup or plain decoding")
+    return modes
+
+
+def _subject(args: argparse.Namespace, sweep: Report | None, options: EngineOptions, layout: Layout) -> dict[str, str]:
     if sweep:
         return {name: sweep.about.get(name, NOT_REPORTED) for name in ("model", "drafter", "hardware", "dtype")}
-    drafters = (args.draft_model or args.speculative_draft_model_path or _OWN_HEAD, args.remote_model)
+    own = name_drafters(options, local=layout.target.scheduler_config.local is not None)
     quantization = read_config(args.model, EngineOptions()).quantization
+    weights = f", with weights in {quantization.dtype}" if quantization else ""
     return {
         "model": args.model,
-        "drafter": ", ".join(filter(None, drafters)),
+        "drafter": ", ".join(filter(None, [*own, args.remote_model])) or "none",
         "hardware": args.hardware,
-        "dtype": "bfloat16" + (f", with weights in {quantization.dtype}" if quantization else ""),
+        "dtype": f"bfloat16{weights}"
+        + ("" if options.kv_cache_dtype == "auto" else f", KV in {options.kv_cache_dtype}"),
     }
+
+
+def _drafts(args: argparse.Namespace, layout: Layout, trace: Trace, remote: Trace | None) -> dict[str, str]:
+    """Says where the answers and the draft tokens come from."""
+    if not layout.has_drafter or trace.acceptance is None or not (args.trace or args.acceptance is not None):
+        return {"answers": trace.source if args.trace else "made up"}
+    kind = "; drawn at the head's measured rates by depth and rank" if trace.head else ""
+    others = f", and {remote.acceptance:.1%} of the remote drafter's" if remote else ""
+    return {"acceptance": f"{trace.acceptance:.1%} of first guesses ({trace.source}{kind}){others}"}
 
 
 def _charges(layout: Layout, *, on_roofline: bool) -> dict[str, str]:
@@ -129,9 +161,9 @@ def _charges(layout: Layout, *, on_roofline: bool) -> dict[str, str]:
 
 def _check_flags(args: argparse.Namespace) -> None:
     if args.hardware and not args.model:
-        raise InputError(_NEEDS_MODELS)
+        raise InputError("--hardware needs --model")
     if args.times and any(getattr(args, name) is not None for name in _ROOFLINE_FLAGS):
-        raise InputError("the models and the roofline's flags go with --hardware, not with --times")
+        raise InputError("the models and the roofline's flags go with --hardware; --times has the sweep's own")
     if args.trace and args.prompt_tokens is not None:
         raise InputError("--prompt-tokens goes with --acceptance; a trace has its own prompts")
     if args.remote_acceptance is not None and (args.trace or not args.remote_model):
@@ -155,12 +187,18 @@ def _assumed_trace(acceptance: float, args: argparse.Namespace, method: Method, 
 
 def _from_sweep(args: argparse.Namespace, sweep: Report, options: EngineOptions) -> tuple[Layout, str]:
     if not (table := sweep.step_times):
-        raise InputError(f"{args.times} has no step times: they come from a sweep with a mode that drafts")
+        raise InputError(
+            f"{args.times} has no step times: they come from a sweep, with a mode that uses any remote drafter"
+        )
     target, drafter = costs.measured(table, options)
     devices = re.match(r"\d+", sweep.about.get("hardware", ""))  # The sweep's drafter is taken to have had one.
     target = dataclasses.replace(target, devices=max(1, int(devices[0])) if devices else 1)
     where = f"measured, for {sweep.about.get('model')} on {sweep.about.get('hardware')}"
-    return Layout(target=target, drafter=drafter, round_trip=table.round_trip), where
+    without_local = dataclasses.replace(target.scheduler_config, local=None)
+    alone = dataclasses.replace(target, scheduler_config=without_local)
+    return Layout(
+        target=target, drafter=drafter, plain_target=alone, remote_target=alone, round_trip=table.round_trip
+    ), where
 
 
 def _from_roofline(args: argparse.Namespace, options: EngineOptions) -> tuple[Layout, str]:
@@ -168,30 +206,25 @@ def _from_roofline(args: argparse.Namespace, options: EngineOptions) -> tuple[La
     roofline = functools.partial(costs.from_roofline, efficiency=efficiency, overhead=overhead / 1e3)
     config, name = read_config(args.model, options), options.draft_model or _OWN_HEAD
     options, own_head = declared_head(options, config)
-    if not (options.draft_model or own_head):
-        raise InputError(_NEEDS_MODELS)
-    draft = own_head or read_draft_config(name)
-    if not own_head:
+    draft: DraftConfig | None = own_head
+    if options.draft_model:
+        draft = read_draft_config(name)
         check_drafter(draft, config, options, name, args.model)
-    is_shared = must_share(draft, options)
+    is_shared = draft is not None and must_share(draft, options)
     target = roofline(args.model, args.hardware, options, drafts=False, local=draft if is_shared else None)
     alone = functools.partial(roofline, args.model, args.hardware, drafts=False)
     plain = alone(dataclasses.replace(options, mode="plain"))
     where = f"{args.model} with {name} on {args.hardware}" if is_shared else f"{args.model} on {args.hardware}"
 
     drafter = None
-    if remote := args.remote_model if is_shared else name:
+    if remote := args.remote_model or (None if is_shared else options.draft_model):
         draft_hardware = args.draft_hardware or f"{args.hardware.partition(':')[0]}:1"
         max_running = max(128, (options.max_running_requests or 1) * -(-args.targets // args.drafters))
-        own = EngineOptions(
-            max_running_requests=max_running,
-            context_length=options.context_length,
-            cuda_graph_collectives=options.cuda_graph_collectives,
+        own = dataclasses.replace(
+            options.for_drafter(), max_running_requests=max_running, context_length=options.context_length
         )
         drafter = roofline(remote, draft_hardware, own, drafts=True)
         where += f" and {remote} on {draft_hardware}"
-    elif args.draft_hardware or args.background_rate or args.round_trip_ms is not None or args.drafters > 1:
-        raise InputError(f"{name} shares the target's devices, so a remote drafter's flags need --remote-model")
     assumed = f"assumed to reach {efficiency:.0%} of the roofline, plus {overhead:g} ms a step"
     without_local = alone(options) if is_shared and drafter else None
     layout = Layout(target=target, drafter=drafter, plain_target=plain, remote_target=without_local, round_trip=0.5e-3)

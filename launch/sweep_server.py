@@ -30,11 +30,18 @@ class SweepServer:
         theirs.close()
         stack.callback(self._close)
         self.url, self.sizes, self.has_local, self.has_remote = self._receive()
+        self.tuned_times: dict[str, Any] = {}  # as `Contenders.tuned_times` last gave them
 
     def use(self, mode: str) -> None:
+        self._ask(mode)
+
+    def read_tuned_times(self) -> None:
+        self.tuned_times = self._ask(None)
+
+    def _ask(self, mode: str | None) -> Any:
         with contextlib.suppress(OSError):
             self._pipe.send(mode)
-        self._receive()
+        return self._receive()
 
     def _receive(self) -> Any:
         try:
@@ -69,7 +76,8 @@ def _serve(pipe: Connection, model: str, options: EngineOptions, pin: bool) -> N
             has_remote = bool(target.drafters.process or target.options.speculation.drafters)
             pipe.send((f"http://127.0.0.1:{http.port}", sizes, config.local is not None, has_remote))
             while True:
-                contenders.use(pipe.recv(), RoundStats())
-                pipe.send(None)
+                if mode := pipe.recv():
+                    contenders.use(mode, RoundStats())
+                pipe.send(contenders.tuned_times())
         except SpectreError as error:
             pipe.send(SpectreError(str(error)))

@@ -19,4 +19,10 @@ def run(args: argparse.Namespace) -> None:
         trace = record(args.model, engine_options(args), examples, params, raw=args.raw)
         print(trace.model_dump_json(), file=file)
     tokens = len(trace.answers) * trace.new_tokens
-    print(f"The drafter's first guess was right for {trace.acceptance:.1%} of {tokens} tokens.")
+    if trace.acceptance is None:
+        print(f"Recorded {tokens} tokens with no drafter. They can simulate lookup, or plain decoding.")
+    elif trace.head:
+        for name, tallies in (("depth", trace.head.by_depth), ("rank", trace.head.by_rank)):
+            print(f"Accepted, by {name}: " + ", ".join(f"{each.accepted}/{each.tried}" for each in tallies))
+    else:
+        print(f"The drafter's first guess was right for {trace.acceptance:.1%} of {tokens} tokens.")

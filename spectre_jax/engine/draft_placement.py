@@ -57,14 +57,6 @@ def open_drafter(name: str, target: Checkpoint, tokenizer: Tokenizer, options: E
     return draft
 
 
-def open_whole_drafter(name: str, target: Checkpoint, tokenizer: Tokenizer, options: EngineOptions) -> Checkpoint:
-    """Opens a drafter that must be able to run without its target, as for a trace."""
-    draft = open_drafter(name, target, tokenizer, options)
-    if not isinstance(draft, Checkpoint):
-        raise InputError(f"{name} is a head, and a trace is a whole model's; `spectre simulate` takes --acceptance")
-    return draft
-
-
 def must_share(draft: DraftConfig, options: EngineOptions) -> bool:
     """Tells whether a drafter has to run on its target's devices."""
     return isinstance(draft, HeadConfig) or options.speculation.shares_devices

@@ -6,17 +6,20 @@ import importlib.metadata
 import json
 import shlex
 import threading
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from launch.arguments import build_parser
 from launch.cli import main
-from spectre_jax.tools.bench.results import Sample, figures
-from tests.support.engines import SMALL_FLAGS, eventually, pair
+from spectre_jax.tools.bench.page import render
+from spectre_jax.tools.bench.results import Report, Sample, figures
+from tests.support.engines import SMALL_FLAGS, compiling_on_demand, eventually, pair
 from tests.support.http import serving
 from tests.support.mock_server import closed_port, mock_server
 from tests.support.patience import serve_sweep_patiently
+from tests.support.sweeps import exhaustive
 
 MARKUP = '<script>alert(1)</script><img src="x">'
 QUICK = ["--max-new-tokens=8", "--repeats=2"]
@@ -174,7 +177,8 @@ def test_each_mistake_gets_one_line(closed, tmp_path, capsys):
         ([closed, "--repeats=0"], "repeats"),
         ([closed, "--background-rate=1"], "go together"),
         (["--url=ftp://"], "URL has the form"),
-        (["--sweep", "--model=m"], "--draft-model"),
+        (["--sweep"], "needs --model"),
+        (["--sweep", "--model=m", "--drafter=127.0.0.1:1", "--pin"], "--draft-model"),
     ]:
         assert main(["bench", *flags]) == 1
         (line,) = capsys.readouterr().err.splitlines()
@@ -204,7 +208,7 @@ def test_sweep_runs_each_mode_and_a_trace_replays_it(target_model, draft_model, 
     for mode in ("ordinary", "parallel"):  # The others go by their timings, and on a pair this tiny may not speculate.
         assert max(means(runs[mode, batch])["accept_length"] for batch in (1, 2)) > 1
     page = Page(tmp_path / "page")
-    assert (page.tags.count("svg"), page.links) == (9, [])
+    assert (page.tags.count("svg"), page.links) == (11, [])
 
     assert main(["trace", *models, "--num-prompts=5", f"--output={trace}"]) == 0
     assert main(["simulate", f"--trace={trace}", f"--times={sweep}", f"--output={predicted}"]) == 0
@@ -218,6 +222,56 @@ def test_sweep_runs_each_mode_and_a_trace_replays_it(target_model, draft_model, 
     assert (
         1.2 < means(simulated)["accept_length"] == pytest.approx(means(runs["ordinary", 1])["accept_length"], rel=0.15)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["lookup", exhaustive("none"), exhaustive("local")])
+def test_sweep_without_a_remote_drafter_is_plotted_and_simulated(target_model, draft_model, tmp_path, source):
+    sweep, trace, serial, overlapped, page = (tmp_path / name for name in ("sweep", "trace", "one", "two", "page"))
+    flags, modes = {
+        "lookup": (["--speculative-algorithm=NGRAM"], ["plain", "default"]),
+        "none": (["--kv-cache-dtype=fp8_e4m3"], ["plain"]),
+        "local": ([f"--draft-model={draft_model}", "--draft-placement=shared"], ["plain", "ordinary"]),
+    }[source]
+    models = [f"--model={target_model}", *SMALL_FLAGS, "--max-new-tokens=100", *flags]
+    chosen = ["--modes", *modes] if source == "local" else []
+    assert (
+        main(
+            [
+                "bench",
+                "--sweep",
+                *models,
+                *chosen,
+                "--batch-sizes=2",
+                "--repeats=1",
+                f"--output={sweep}",
+                f"--html={page}",
+            ]
+        )
+        == 0
+    )
+    with compiling_on_demand():
+        assert main(["trace", *models, "--num-prompts=5", f"--output={trace}"]) == 0
+    for output, host_ms in ((serial, 0), (overlapped, 1000)):
+        inputs = [f"--trace={trace}", f"--times={sweep}", f"--host-ms={host_ms}"]
+        assert main(["simulate", *inputs, *chosen, f"--output={output}"]) == 0
+
+    measured, *simulated = (json.loads(each.read_text())["runs"] for each in (sweep, serial, overlapped))
+    assert [[run["mode"] for run in runs] for runs in (measured, *simulated)] == [modes] * 3
+    assert ("by source" in Page(page).text) == ("Latency against" in Page(page).text) == (source != "none")
+    if source == "none":
+        assert "--kv-cache-dtype fp8_e4m3" in Page(page).text
+        return
+    found, share = means(measured[1]), f"accepted_from_{source}"
+    assert 0 < found[share] == pytest.approx(0.99 * (1 - 1 / found["accept_length"]))  # Prefill gives one in 100.
+    # Lookup finds less in overlapped rounds, and the machine's timing decides how many of those there are.
+    least, most = sorted(means(runs[1])[share] for runs in simulated)
+    assert 0.75 * least < found[share] < 1.25 * most
+
+
+def test_report_of_format_1_still_renders():
+    report = Report.model_validate_json((Path(__file__).with_name("format_1") / "sweep.json").read_text())
+    assert "<td>plain</td><td>1.00</td>" in render(report)
 
 
 def test_no_prompt_is_sent_twice_and_a_run_that_is_cut_short_says_so(tmp_path, capsys):

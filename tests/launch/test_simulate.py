@@ -179,7 +179,9 @@ def test_a_head_and_a_remote_drafter_are_shown_alone_and_together(simulate, conf
         ([TIMES, f"--trace={STORED / 'trace.json'}", "--max-new-tokens=5"], "only 4 tokens"),
         ([TIMES, f"--trace={STORED / 'sweep.json'}"], "is not a trace"),
         ([f"--times={STORED / 'trace.json'}", "--acceptance=0.5"], "is not a report"),
-        (["--hardware=h200:1", "--acceptance=0.5"], "--draft-model"),
+        (["--hardware=h200:1", "--acceptance=0.5"], "needs --model"),
+        ([TIMES], "needs --trace or --acceptance"),
+        ([TIMES, "--acceptance=0.5", "--kv-cache-dtype=fp8_e4m3"], "go with --hardware"),
     ],
 )
 def test_each_mistake_gets_one_line(capsys, flags, message):
@@ -199,3 +201,77 @@ def test_models_own_head_drafts_without_a_draft_model(simulate, tmp_path):
     model = write_config(tmp_path, QWEN35_27B | dict(num_hidden_layers=16))
     found = simulate(f"--model={model}", "--hardware=h200:1", "--acceptance=0.8", "--batch-sizes=1", "--num-prompts=1")
     assert found["default"]["accept_length"] > 2
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        (tmp_path / name).write_text(json.dumps(content))
+        return f"--{name}={tmp_path / name}"
+
+    return write
+
+
+def trace_of(output, **more):
+    return dict(format=1, source="made up", answers=[dict(prompt=[1, 2], output=output, **more)])
+
+
+def sweep_with(**step_times):
+    """The stored sweep, with no remote drafter."""
+    sweep = json.loads((STORED / "sweep.json").read_text())
+    return sweep | dict(step_times=sweep["step_times"] | dict(chain={}) | step_times)
+
+
+def test_lookup_alone_gains_on_text_that_repeats_and_on_no_other(simulate, configs, write):
+    flags = [f"--model={configs('model')}", "--hardware=h200:1", "--speculative-algorithm=NGRAM", "--batch-sizes=1"]
+    repeating = simulate(*flags, write("trace", trace_of([3, 4, 5, 6] * 25)))
+    assert list(repeating) == ["plain", "default"]
+    assert repeating["default"]["speed_up"] > 3
+    assert repeating["default"]["accepted_from_lookup"] > 0.7
+    assert repeating["default"]["estimated_speed_up"] == pytest.approx(repeating["default"]["speed_up"], rel=0.1)
+    fresh = simulate(write("times", sweep_with()), write("trace", trace_of(list(range(3, 7)))))
+    assert (fresh["default"]["speed_up"], fresh["default"]["accepted_from_lookup"]) == (pytest.approx(1), 0)
+
+
+def test_no_drafter_decodes_plainly_and_fp8_halves_the_kv_that_it_reads(simulate, configs):
+    flags = [f"--model={configs('model')}", "--hardware=h200:1", "--batch-sizes=1", "--efficiency=1"]
+    flags += ["--prompt-tokens=20000", "--max-new-tokens=4", "--num-prompts=1"]
+    wide, narrow = simulate(*flags), simulate(*flags, "--kv-cache-dtype=fp8_e4m3")
+    assert list(wide) == ["plain"]
+    saved = 20000 * 64 * 2 * 8 * 128  # a byte for each number of a key and a value, in 64 layers of 8 heads
+    assert wide["plain"]["tpot_p50"] - narrow["plain"]["tpot_p50"] == pytest.approx(1e3 * saved / 4.8e12, rel=0.05)
+
+
+def test_flags_that_say_too_little_or_too_much_about_drafts_are_refused(write, capsys):
+    answers = write("trace", trace_of([3, 4, 5, 6]))
+    for sweep, flags, message in [
+        (sweep_with(), ["--acceptance=0.5"], "needs --trace"),
+        (sweep_with(), [answers, "--modes=paper"], "needs a drafter"),
+        (sweep_with(), [answers, "--round-trip-ms=1"], "no remote drafter"),
+        (sweep_with(draft_tokens=1), ["--acceptance=0.5"], "--draft-model"),
+        (sweep_with(chain={1: 0.1}), [answers], "recorded with no drafter"),
+    ]:
+        assert main(["simulate", write("times", sweep), *flags]) == 1
+        assert message in capsys.readouterr().err
+
+
+def test_a_heads_chains_gain_what_its_rates_by_depth_say(simulate, write):
+    by_depth = [dict(accepted=accepted, tried=1000) for accepted in (900, 600, 300)]
+    trace = trace_of(list(range(3, 1003))) | dict(head=dict(by_depth=by_depth, by_rank=by_depth[:1]))
+    head = dict(drafter=dict(width=1, reads_hidden_states=True), passes={1: 0.1})
+    flags = [write("times", sweep_with(local=head)), write("trace", trace), "--max-new-tokens=1000"]
+    found = simulate(*flags, "--modes=ordinary")["ordinary"]
+    length = 1 + 0.9 + 0.9 * 0.6 + 0.9 * 0.6 * 0.3
+    assert found["accept_length"] == pytest.approx(length, rel=0.03)
+    assert found["speed_up"] == pytest.approx(length / (1 + 3 * 0.1), rel=0.03)
+    assert found["accepted_from_local"] == pytest.approx(1 - 1 / length, rel=0.03)
+
+
+@pytest.mark.parametrize("kept", [4, 8, 16])
+def test_trace_simulates_with_any_number_of_guesses(simulate, write, kept):
+    """The right token is the drafter's second guess, so only a tree can gain."""
+    output = list(range(100, 140))
+    guesses = [[(0, 0.4), (token, 0.4), *((other, 0.01) for other in range(1, kept - 1))] for token in output]
+    flags = [TIMES, write("trace", trace_of(output, guesses=guesses)), "--max-new-tokens=40"]
+    found = simulate(*flags, "--modes", "ordinary", "default")
+    assert found["default"]["accept_length"] > 1.3 > found["ordinary"]["accept_length"]

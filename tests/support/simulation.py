@@ -52,7 +52,7 @@ class MadeUpModel:
     def next_token(self, sampling, position, previous):
         return next_token(sampling.seed, position, previous)
 
-    def top_tokens(self, sampling, position, previous, logit_scale):
+    def top_tokens(self, sampling, position, previous, depth, logit_scale):
         probs, bounds = _probs(self.acceptance(sampling.seed) if callable(self.acceptance) else self.acceptance)
         rank = bisect.bisect(bounds, hash((previous, position, sampling.seed, 1)) // 11 % 10**6 / 10**6)
         right = next_token(sampling.seed, position, previous)

@@ -61,9 +61,26 @@ class Contenders:
         if speculator := self._switch(name, stats):
             speculator.lookup.flush()
 
+    def tuned_times(self) -> dict[str, Any]:
+        """Returns the fields of a `StepTable` that a history of passes lacks, as the tuner has measured them.
+
+        A history can't tell a local drafter's time from the target's, and lookup alone may try few sizes of pass.
+        """
+        config, speculators = self.target.scheduler_config, [each for each in self._speculators.values() if each]
+        if not (config.local or self.target.options.speculative_algorithm == "NGRAM"):
+            return {}
+        policy = next((each.policy for each in speculators[::-1] if each.policy.local or not config.local), None)
+        policy = policy or self.target.policy
+        rows = [size for size in config.buckets if size <= config.verified_rows]
+        times: dict[str, Any] = {"decode": {size: policy.target_steps.last_known(size) for size in rows}}
+        if policy.local:
+            passes = {count: policy.local.passes.last_known(count) for count in config.local_buckets}
+            times["local"] = {"drafter": config.local, "passes": passes}
+        return times
+
     def _switch(self, name: str, stats: RoundStats) -> Speculator | None:
         if name not in self._speculators:
-            self._speculators[name] = self._make_speculator(name)
+            self._speculators[name] = self._make_speculator(name) if self.target.options.speculation.enabled else None
         engine = self.target.loop.engine
         engine.speculator, engine.stats = self._speculators[name], stats
         if engine.speculator:

@@ -13,7 +13,7 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.tools.bench import servers
 from spectre_jax.tools.bench.client import Client, ServerError, request_body
 from spectre_jax.tools.bench.datasets import Example, fit
-from spectre_jax.tools.bench.results import WARMUP_TOKENS, Method, Run, Sample, figures
+from spectre_jax.tools.bench.results import WARMUP_TOKENS, Method, Run, Sample, figures, speculation_figures
 from spectre_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class Driver:
     async def repeat(self, run: Run, numbers: range, background: "Background | None", *, asks_server: bool) -> None:
         """Adds one repeat's figures to `run`. With `asks_server`, the server may supply the accepted length."""
         since = (await self.client.offered("/round_history?since=inf")).get("now")
+        before = await servers.engine_status(self.client)
         async with contextlib.AsyncExitStack() as stack:
             visits = await stack.enter_async_context(background.running()) if background else []
             absent = await stack.enter_async_context(servers.watching_drafters(self.client))
@@ -63,9 +64,10 @@ class Driver:
         if samples and all(sample.error for sample in samples):
             raise ServerError(f"every request failed: {samples[0].error}")
         history = None if since is None else await self.client.offered(f"/round_history?since={since}")
-        found = figures(samples, visits)
-        if asks_server and self._api != "generate" and (length := await self._reported_accept_length()):
-            found["accept_length"] = length
+        after = await servers.engine_status(self.client)
+        found = figures(samples, visits) | speculation_figures(before, after, sum(each.tokens for each in samples))
+        if asks_server and self._api != "generate" and isinstance(length := after.get("avg_spec_accept_length"), float):
+            found["accept_length"] = length  # OpenAI's answers don't report it, so it is the mean since the start.
         if background:
             found["background_unfinished"] = background.unfinished
         run.add(found, history or None)
@@ -100,13 +102,6 @@ class Driver:
 
         delays = itertools.accumulate(_gaps(rate, numbers.start), initial=0.0) if rate else itertools.repeat(0.0)
         return await asyncio.gather(*map(arrive, numbers, delays))
-
-    async def _reported_accept_length(self) -> float | None:
-        """Returns the server's mean accepted length since it started, which OpenAI's answers don't report."""
-        match await self.client.offered("/server_info"):
-            case {"internal_states": [{"avg_spec_accept_length": float(length)}, *_]}:
-                return length
-        return None
 
 
 class Background:

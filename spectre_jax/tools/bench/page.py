@@ -10,6 +10,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from spectre_jax.core.batch import Source
 from spectre_jax.tools.bench.comparison import Comparison
 from spectre_jax.tools.bench.results import Report, Run, footnote, table, warnings
 
@@ -21,6 +22,9 @@ _COLOURS = {
     "default": "#D55E00",
     "prefill": "#333333",
     "drafting": "#0072B2",
+    "local": "#CC79A7",
+    "remote": "#0072B2",
+    "lookup": "#E69F00",
 }
 _TIMELINE_PASSES = 14
 
@@ -36,9 +40,13 @@ def render(report: Report | Comparison) -> str:
 
 
 def plots(report: Report) -> Iterator[tuple[str, str]]:
-    """Yields captions and SVG. The first plot needs two batch sizes, and the others a server of ours that drafted."""
+    """Yields captions and SVG. Each plot appears only if the report has the figures for it."""
     if len({run.batch for run in report.runs if run.figures}) > 1:
         yield "Speed against batch size", _speed_up(report)
+    if len(timed := [run for run in report.runs if "tpot_p50" in run.figures]) > 1:
+        yield f"Latency against throughput, with each point's batch size ({report.kind})", _latency(timed)
+    if drafted := [run for run in report.runs if any(_accepted(run, source) for source in Source)]:
+        yield f"Accepted draft tokens, by source ({report.kind})", _sources(drafted)
     speculating = [run for run in report.runs if run.history and run.history["errands"]]
     shown = [run for run in speculating if run.mode in ("paper", "default")] or speculating[:1]
     for run in shown:
@@ -51,8 +59,8 @@ def plots(report: Report) -> Iterator[tuple[str, str]]:
 def _speed_up(report: Report) -> str:
     name = "speed_up" if any("speed_up" in run.figures for run in report.runs) else "throughput"
     axes, runs = _axes(3.4), [run for run in report.runs if name in run.figures]
-    for mode in dict.fromkeys(run.mode for run in runs):
-        _line(axes, sorted((run for run in runs if run.mode == mode), key=lambda run: run.batch), name)
+    for own in _by_mode(runs):
+        _line(axes, own, name)
     batches = sorted({run.batch for run in runs})
     axes.set_xscale("log", base=2)
     axes.set_xticks(batches, list(map(str, batches)))
@@ -60,6 +68,42 @@ def _speed_up(report: Report) -> str:
     axes.set_ylim(bottom=0)
     unit = "speed-up over plain decoding" if name == "speed_up" else "tokens/s"
     axes.set(xlabel="batch size", ylabel=f"{unit} ({report.kind})")
+    return _svg(axes)
+
+
+def _by_mode(runs: Sequence[Run]) -> Iterator[list[Run]]:
+    for mode in dict.fromkeys(run.mode for run in runs):
+        yield sorted((run for run in runs if run.mode == mode), key=lambda run: run.batch)
+
+
+def _latency(runs: Sequence[Run]) -> str:
+    axes = _axes(3.8)
+    for own in _by_mode(runs):
+        points = [(run.figures["throughput"].mean, run.figures["tpot_p50"].mean) for run in own]
+        (line,) = axes.plot(*zip(*points, strict=True), marker="o", label=own[0].mode, c=_COLOURS.get(own[0].mode))
+        for run, point in zip(own, points, strict=True):
+            axes.annotate(str(run.batch), point, (4, 4), textcoords="offset points", size=8, color=line.get_color())
+    axes.update_datalim([(0, 0)])
+    axes.margins(0.08)
+    axes.set(xlabel="tokens/s", ylabel="median ms per token", xlim=(0, None), ylim=(0, None))
+    return _svg(axes)
+
+
+def _accepted(run: Run, source: Source) -> float:
+    """Returns the percentage of a run's output that was drafted by one source."""
+    figure = run.figures.get(f"accepted_from_{source.name.lower()}")
+    return 100 * figure.mean if figure else 0.0
+
+
+def _sources(runs: Sequence[Run]) -> str:
+    axes, rows, left = _axes(1.0 + 0.28 * len(runs)), range(len(runs)), [0.0] * len(runs)
+    for source in Source:
+        if any(widths := [_accepted(run, source) for run in runs]):
+            axes.barh(rows, widths, left=left, label=source.name.lower(), color=_COLOURS[source.name.lower()])
+            left = [start + width for start, width in zip(left, widths, strict=True)]
+    axes.set_yticks(rows, [f"{run.mode}, batch {run.batch}" for run in runs])
+    axes.invert_yaxis()
+    axes.set(xlabel="% of output tokens; the target's passes gave the rest", xlim=(0, 100))
     return _svg(axes)
 
 

@@ -10,7 +10,10 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 import pydantic
 
+from spectre_jax.config.scheduler import LocalDrafterConfig
 from spectre_jax.core.errors import InputError, check_int
+from spectre_jax.core.tree import MAX_NODES
+from spectre_jax.speculation.gain import Gain
 
 WARMUP_TOKENS = 32
 
@@ -23,6 +26,7 @@ _COLUMNS = {
     "tokens/s": ("throughput",),
     "per device": ("throughput_per_device",),
     "speed-up": ("speed_up",),
+    "server's estimate": ("estimated_speed_up",),
     "accepted length": ("accept_length",),
     "first token, ms (p50 / p90 / p99)": ("ttft_p50", "ttft_p90", "ttft_p99"),
     "per token, ms (p50 / p90 / p99)": ("tpot_p50", "tpot_p90", "tpot_p99"),
@@ -81,50 +85,71 @@ def check_batches(batches: list[int]) -> list[int]:
     return list(dict.fromkeys(batches))
 
 
+class LocalSteps(pydantic.BaseModel):
+    """A drafter on the target's devices."""
+
+    drafter: LocalDrafterConfig
+    passes: _ByBucket = pydantic.Field(min_length=1)  # by the requests that it drafts for
+
+    @pydantic.model_validator(mode="after")
+    def _can_draft(self) -> Self:
+        if self.drafter.width < 1 or (self.drafter.drafts_in_one_pass and self.drafter.block_depth < 1):
+            raise ValueError("a local drafter's width and depth must be at least 1")
+        return self
+
+
 class StepTable(pydantic.BaseModel):
     max_running: _Size
     prefill_chunk: _Size
-    draft_tokens: int = pydantic.Field(ge=2, le=32)
+    draft_tokens: int = pydantic.Field(ge=1, le=MAX_NODES)  # 1 if the target didn't speculate
     buckets: list[_Size] = pydantic.Field(min_length=1)
     decode: _ByBucket = pydantic.Field(min_length=1)  # the target's passes, with drafts or without
     prefill: _ByBucket
-    chain: _ByBucket  # the drafter's steps
+    chain: _ByBucket  # a remote drafter's steps
     tree: _ByBucket
     read_token: _Seconds  # for the drafter to read a token of a prompt
     round_trip: _Seconds
+    local: LocalSteps | None = None
 
     @pydantic.model_validator(mode="after")
     def _is_usable(self) -> Self:
-        if not (self.chain or self.tree):
-            raise ValueError("no step of the drafter's was timed")
+        if self.draft_tokens == 1 and (self.has_remote or self.local):
+            raise ValueError("with a drafter, draft_tokens must be at least 2")
         self.buckets.sort()
         return self
 
+    @property
+    def has_remote(self) -> bool:
+        return bool(self.chain or self.tree)
+
     @classmethod
-    def of(cls, sizes: Mapping[str, Any], histories: Iterable[Mapping[str, Any]]) -> Self | None:
-        """Returns the median times in these answers of /round_history, or None if nothing was drafted."""
+    def of(cls, known: Mapping[str, Any], histories: Iterable[Mapping[str, Any]]) -> Self | None:
+        """Returns the median times in these answers of /round_history, or None if nothing was decoded.
+
+        `known` has the table's sizes, and any times of `Contenders.tuned_times`.
+        """
         seconds = collections.defaultdict[str, dict[int, list[float]]](lambda: collections.defaultdict(list))
         trips, reads = [], []
         for history in histories:
             for each in history["passes"]:
-                seconds["prefill" if each["prefill"] else "decode"][each["rows"]].append(each["seconds"])
+                if each["mode"] == "plain" or "local" not in known:  # Or it may include the local drafter's time.
+                    seconds["prefill" if each["prefill"] else "decode"][each["rows"]].append(each["seconds"])
             for each in history["errands"]:
                 trips.append(max(0.0, each["seconds"] - each["drafting_seconds"] - each["reading_seconds"]))
                 if each["tokens_sent"] > _PROMPT_TOKENS_PER_JOB * each["jobs"]:
                     reads.append(each["reading_seconds"] / each["tokens_sent"])
                 if each["steps"] and each["drafting_seconds"]:
                     wanted = each["jobs"] * (each["width"] or 1)
-                    bucket = next((size for size in sizes["buckets"] if size >= wanted), sizes["buckets"][-1])
+                    bucket = next((size for size in known["buckets"] if size >= wanted), known["buckets"][-1])
                     kind = "tree" if each["width"] else "chain"
                     seconds[kind][bucket].append(each["drafting_seconds"] / each["steps"])
-        if not (seconds["decode"] and (seconds["chain"] or seconds["tree"])):
-            return None
         medians = {
             kind: {bucket: statistics.median(times) for bucket, times in sorted(seconds[kind].items())}
             for kind in ("decode", "prefill", "chain", "tree")
         }
-        link = {"read_token": statistics.median(reads or [0.0]), "round_trip": statistics.median(trips)}
-        return cls.model_validate({**sizes, **medians, **link})
+        medians["decode"] = known.get("decode", {}) | medians["decode"]
+        link = {"read_token": statistics.median(reads or [0.0]), "round_trip": statistics.median(trips or [0.0])}
+        return cls.model_validate({**known, **medians, **link}) if medians["decode"] else None
 
 
 @dataclasses.dataclass
@@ -162,6 +187,17 @@ def figures(samples: Sequence[Sample], background: Sequence[Sample] = ()) -> dic
     if background:
         found["background_failed"] = sum(1 for sample in background if sample.error)
     return found
+
+
+def speculation_figures(before: Mapping[str, Any], after: Mapping[str, Any], tokens: int) -> dict[str, float]:
+    """Returns the figures that an engine's `Status` gives, from before and after it produced a repeat's `tokens`."""
+    if not (before.get("accepted_tokens") and after.get("estimated_speed_up")):  # It isn't ours, or doesn't speculate.
+        return {}
+    gained = {name: count - before["accepted_tokens"][name] for name, count in after["accepted_tokens"].items()}
+    found = {f"accepted_from_{name}": count / tokens for name, count in gained.items()}
+    earlier, later = (Gain(each["decode_seconds"], each["plain_decode_seconds"]) for each in (before, after))
+    speed_up = later.since(earlier).speed_up
+    return found | ({"estimated_speed_up": speed_up} if speed_up else {})
 
 
 def _token_times(samples: Sequence[Sample]) -> list[float]:

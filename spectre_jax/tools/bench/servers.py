@@ -76,10 +76,18 @@ async def context_length(client: Client) -> int | None:
     return min((limit for limit in limits if isinstance(limit, int)), default=None)
 
 
+async def engine_status(client: Client) -> dict[str, Any]:
+    """Returns what a server says of its engine, which for one of ours has the fields of `Status`."""
+    match await client.offered("/server_info"):
+        case {"internal_states": [dict(status), *_]}:
+            return status
+    return {}
+
+
 async def pool_status(client: Client) -> tuple[int, int]:
     """Returns the tokens that the KV pool of a server of ours holds, and its preemptions so far."""
-    match await client.offered("/server_info"):
-        case {"internal_states": [{"kv_tokens": int(tokens), "preemptions": int(preemptions)}, *_]}:
+    match await engine_status(client):
+        case {"kv_tokens": int(tokens), "preemptions": int(preemptions)}:
             return tokens, preemptions
     raise SpectreError("the server does not report its KV pool")
 
@@ -90,8 +98,8 @@ async def watching_drafters(client: Client) -> AsyncIterator[set[str]]:
     absent: set[str] = set()
 
     async def look() -> None:
-        match await client.offered("/server_info"):
-            case {"internal_states": [{"drafters": list(drafters)}, *_]}:
+        match await engine_status(client):
+            case {"drafters": list(drafters)}:
                 absent.update(each["address"] for each in drafters if not _is_in_use(each))
 
     async def poll() -> None:

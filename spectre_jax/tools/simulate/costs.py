@@ -8,6 +8,7 @@ import numpy as np
 
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.config.scheduler import SchedulerConfig, buckets_up_to
+from spectre_jax.engine.engine import kv_share
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.base import LocalDrafter
 from spectre_jax.models.drafters.loading import DraftConfig, build_local
@@ -42,14 +43,16 @@ class Cost:
     host_seconds: float = 0.0  # for each round
     local_seconds: Callable[[Step], float] | None = None  # of one pass of a local drafter
     devices: int = 1
+    kv_share: float = 0.0  # as in `PassCosts`
     blocks: bool = False  # whether a target's dispatch returns only when its pass has ended
     waits: StepWaits = dataclasses.field(default_factory=StepWaits)  # that `seconds` and `local_seconds` charge for
 
 
-def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost]:
-    """Returns a target's cost and its drafter's, from a sweep's step times. Each has a pool of a million tokens."""
+def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost | None]:
+    """Returns a target's cost and any remote drafter's, from a sweep's times. Each has a pool of a million tokens."""
     running = max(options.max_running_requests or 1, table.max_running)
-    draft_tokens, context = options.speculation.draft_tokens or table.draft_tokens, options.context_length or 1 << 20
+    draft_tokens = (options.speculation.draft_tokens or table.draft_tokens) if table.draft_tokens > 1 else 1
+    context = options.context_length or 1 << 20
     buckets = buckets_up_to(max(table.prefill_chunk, running * draft_tokens), table.buckets)
     scheduler_config = SchedulerConfig(0, context, 16, 1 << 16, running, table.prefill_chunk, draft_tokens, buckets)
 
@@ -62,7 +65,20 @@ def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost]:
             return max(table.read_token * step.tokens, _look_up(table.chain or table.tree, 1))
         return _look_up(table.tree, step.tokens) if step.kind == "tree" and table.tree else chain
 
-    return Cost(scheduler_config, target), Cost(dataclasses.replace(scheduler_config, drafts=True), drafter)
+    def local(step: Step) -> float:
+        assert table.local
+        if step.kind == "extend" and table.local.drafter.reads_hidden_states:
+            return 0.0  # The target's passes were timed with it.
+        seconds = _look_up(table.local.passes, step.sequences)
+        if step.kind == "draft" or step.tokens <= scheduler_config.verified_rows:
+            return seconds
+        # A draft model's reading of a prompt is not timed, and is taken to grow as the target's does.
+        return seconds * target(step._replace(kind="prefill")) / _look_up(table.decode, step.sequences)
+
+    remote = Cost(dataclasses.replace(scheduler_config, drafts=True), drafter) if table.has_remote else None
+    if table.local:
+        return Cost(dataclasses.replace(scheduler_config, local=table.local.drafter), target, 0.0, local), remote
+    return Cost(scheduler_config, target), remote
 
 
 def _look_up(seconds: Mapping[int, float], tokens: int) -> float:
@@ -94,7 +110,7 @@ def from_roofline(
     local_seconds = None
     if source is not None:
         local_seconds = _drafter_seconds(source, device, efficiency, overhead, config.num_layers, waits.local)
-    return Cost(sizes, seconds, local_seconds=local_seconds, devices=count, blocks=waits.target > 0, waits=waits)
+    return Cost(sizes, seconds, 0.0, local_seconds, count, kv_share(decoder), blocks=waits.target > 0, waits=waits)
 
 
 def _pass_seconds(model: Decoder, device: Hardware, efficiency: float, overhead: float) -> Callable[[Step], float]:

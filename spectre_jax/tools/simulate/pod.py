@@ -16,7 +16,7 @@ from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.tuner import Overrides
 from spectre_jax.speculation.speculator import Speculator
 from spectre_jax.tools.bench.contenders import overrides_for
-from spectre_jax.tools.bench.results import WARMUP_TOKENS, Method, Run, Sample, figures
+from spectre_jax.tools.bench.results import WARMUP_TOKENS, Method, Run, Sample, figures, speculation_figures
 from spectre_jax.tools.simulate.costs import Cost, Step
 from spectre_jax.tools.simulate.runner import SimulatedRunner
 from spectre_jax.tools.simulate.server import SimulatedLink, SimulatedServer
@@ -41,6 +41,10 @@ class Layout:
     @property
     def devices(self) -> int:
         return self.targets * self.target.devices + (self.drafters * self.drafter.devices if self.drafter else 0)
+
+    @property
+    def has_drafter(self) -> bool:
+        return bool(self.drafter or self.target.scheduler_config.local)
 
     def for_mode(self, mode: str) -> Self:
         """Leaves out the drafters that a mode of a sweep does not use."""
@@ -81,6 +85,10 @@ class Pod:
     def preemptions(self) -> float:
         """Counts the requests that have lost their KV so far, as a mean over the targets."""
         return sum(each.engine.status().preemptions for each in self._targets) / len(self._targets)
+
+    def status(self) -> dict[str, Any]:
+        """Returns the fields of the first target's `Status`."""
+        return vars(self._targets[0].engine.status())
 
     def history(self, since: float) -> dict[str, Any]:
         return self._targets[0].engine.history(since)
@@ -166,7 +174,8 @@ def predict(
     """Yields a run for each batch size and mode. `remote` is the remote drafter's trace, if it has its own."""
     for batch, turns in method.turns(batches).items():
         for mode in modes:
-            chosen = None if mode == "plain" else overrides_for(mode, overrides, layout.target.scheduler_config)
+            config = layout.target.scheduler_config
+            chosen = None if mode == "plain" or config.draft_tokens == 1 else overrides_for(mode, overrides, config)
             used = layout.for_mode(mode)
             pod = Pod(used, trace, chosen, method.max_new_tokens, remote)
             with contextlib.closing(pod.world):
@@ -180,7 +189,9 @@ def _run(pod: Pod, layout: Layout, method: Method, turns: list[range], run: Run)
     for numbers in turns:
         start, busy, preemptions = pod.world.now, pod.drafter_busy_seconds, pod.preemptions
         pod.background.clear()
+        before = pod.status()
         found = figures(pod.load(numbers, run.batch), pod.background)
+        found |= speculation_figures(before, pod.status(), len(numbers) * method.max_new_tokens)
         found["throughput_per_device"] = found["throughput"] / devices
         found["kv_tokens"] = sizes.num_pages * sizes.page_size
         found["preemptions"] = pod.preemptions - preemptions

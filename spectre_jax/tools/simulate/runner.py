@@ -16,11 +16,16 @@ from spectre_jax.tools.simulate.world import World
 
 
 class Model(Protocol):
-    """The target's token, and a drafter's top tokens, at `position` and after the token `previous`."""
+    """The target's token, and a drafter's top tokens, at `position` and after the token `previous`.
+
+    `depth` counts the draft tokens that lead up to that position.
+    """
 
     def next_token(self, sampling: SamplingMetadata, position: int, previous: int) -> int: ...
 
-    def top_tokens(self, sampling: SamplingMetadata, position: int, previous: int, logit_scale: float) -> TopTokens: ...
+    def top_tokens(
+        self, sampling: SamplingMetadata, position: int, previous: int, depth: int, logit_scale: float
+    ) -> TopTokens: ...
 
 
 @dataclasses.dataclass
@@ -155,7 +160,7 @@ class SimulatedRunner:
     def _top_tokens(self, job: GrowthJob, fan: int, node: Node) -> TopTokens:
         token, _, depth, *_ = node
         position = len(job.sequence.tokens) + job.sampling.skipped + depth
-        return self.model.top_tokens(job.sampling, position, token, job.logit_scale)[:fan]
+        return self.model.top_tokens(job.sampling, position, token, depth, job.logit_scale)[:fan]
 
     def _local_step(self, contexts: list[int], count: int) -> Step:
         return _step("draft", contexts, *self.scheduler_config.local_pass_size(count))

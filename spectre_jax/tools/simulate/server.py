@@ -21,7 +21,7 @@ class SimulatedServer:
         self, world: World, runner: SimulatedRunner, speculator: Speculator | None, options: EngineOptions
     ) -> None:
         self.runner = runner
-        self.engine = Engine(cast(ModelRunner, runner), speculator, world.clock, options)
+        self.engine = Engine(cast(ModelRunner, runner), speculator, world.clock, options, kv_share=runner.cost.kv_share)
         self.inbox = Mailbox[Callable[[], object]](world)
 
     def serve(self) -> None:
