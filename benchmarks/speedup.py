@@ -43,6 +43,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--speculative-num-draft-tokens", type=int)
     parser.add_argument("--speculative-eagle-topk", type=int)
     parser.add_argument("--speculative-branches", type=int)
+    parser.add_argument("--speculative-draft-model-quantization", default="auto")
     parser.add_argument("--draft-placement", choices=PLACEMENTS, default="auto")
     parser.add_argument("--remote-model", help="a drafter process, beside --draft-model on the target's device")
     parser.add_argument("--max-total-tokens", type=int, help="the KV pool, which must hold a batch")
@@ -114,6 +115,9 @@ def _compare(args: argparse.Namespace, target: RunningEngine, contenders: Conten
             contenders.use("plain", RoundStats())
             for prompt, params in jobs:
                 list(stream(target, [(prompt, dataclasses.replace(params, max_new_tokens=1))]))
+        if not number:  # The first to write to the KV pool would pay for its page faults.
+            contenders.use("plain", RoundStats())
+            list(stream(target, jobs))
         outputs = []
         for mode in list(scores)[:: -1 if number % 2 else 1]:
             print(f"[{number + 1}/{len(turns)}, {mode}]", flush=True)

@@ -184,7 +184,15 @@ def _preflight(parser: CommandParser) -> None:
     add("--json", action="store_true", help="print the report as JSON")
     add("--drafts", action="store_true", help="try a server that also drafts for others, as with `serve --draft-port`")
     _model_flag(parser)
-    parser.add_options(EngineOptions, "model", "types and kernels", "ep_size", *_DRAFT_MODEL, "batching and memory")
+    parser.add_options(
+        EngineOptions,
+        "model",
+        "types and kernels",
+        "ep_size",
+        *_DRAFT_MODEL,
+        "speculative_draft_model_quantization",
+        "batching and memory",
+    )
 
 
 def _check(parser: CommandParser) -> None:

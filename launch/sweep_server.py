@@ -71,7 +71,8 @@ def _serve(pipe: Connection, model: str, options: EngineOptions, pin: bool) -> N
             http.serve(target)
             config = target.scheduler_config
             sizes = {
-                name: getattr(config, name) for name in ("max_running", "prefill_chunk", "draft_tokens", "buckets")
+                name: getattr(config, name)
+                for name in ("max_running", "prefill_chunk", "draft_tokens", "buckets", "tree_nodes", "least_rows")
             }
             has_remote = bool(target.drafters.process or target.options.speculation.drafters)
             pipe.send((f"http://127.0.0.1:{http.port}", sizes, config.local is not None, has_remote))

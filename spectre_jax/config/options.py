@@ -16,7 +16,7 @@ from spectre_jax.core.addresses import split_address
 from spectre_jax.core.declarations import declarations, option, public_fields, validate
 from spectre_jax.core.draft_messages import MAX_WIDTH
 from spectre_jax.core.errors import InputError, check_int, check_token
-from spectre_jax.core.tree import MAX_NODES
+from spectre_jax.core.tree import MAX_CHAIN, MAX_NODES
 
 MODES = ("hybrid", "ordinary", "parallel", "plain")
 LOCAL_ALGORITHMS = ("STANDALONE", "EAGLE3", "DFLASH", "DSPARK")
@@ -110,6 +110,12 @@ class EngineOptions:
     speculative_draft_model_path: Name = _speculation(
         None, "--draft-model, always on the target's own devices", "MODEL", aliases=("--speculative-draft-model",)
     )
+    speculative_draft_model_quantization: str = _speculation(
+        "auto",
+        "a drafter's weights; auto is int8 where that is faster",
+        choices=("auto", "int8", "unquant"),
+        inherited=True,
+    )
     speculative_algorithm: str | None = _speculation(
         None,
         "NGRAM drafts by lookup alone, and NEXTN by the model's MTP head (default: the draft model's, or NEXTN)",
@@ -122,9 +128,9 @@ class EngineOptions:
         "hybrid", "ordinary waits for drafts, parallel doesn't, plain has none, and hybrid chooses", choices=MODES
     )
 
-    speculative_num_steps: int | None = _shape(None, "the greatest depth of a draft", ge=1, le=MAX_NODES - 1)
+    speculative_num_steps: int | None = _shape(None, "the greatest depth of a draft", ge=1, le=MAX_CHAIN)
     speculative_num_draft_tokens: int | None = _shape(None, "positions verified for each request", ge=2, le=MAX_NODES)
-    speculative_eagle_topk: int | None = _shape(None, "a node's most children; 1 makes chains", ge=1, le=MAX_NODES - 1)
+    speculative_eagle_topk: int | None = _shape(None, "a node's most children; 1 makes chains", ge=1, le=MAX_CHAIN)
     speculative_branches: int | None = _shape(
         None, "side branches in a draft step; 0 is the paper's method", ge=0, le=MAX_WIDTH - 1
     )
@@ -202,7 +208,7 @@ class EngineOptions:
         elif steps and tokens:
             chains = tokens == steps + 1
         else:  # A size that a chain can have asks for one, and so does having no branches.
-            chains = bool(steps or tokens or self.speculative_branches == 0)
+            chains = bool(steps or (tokens and tokens <= 1 + MAX_CHAIN) or self.speculative_branches == 0)
         as_in_sglang = self.speculative_draft_model_path or algorithm in LOCAL_ALGORITHMS
         must_share = self.draft_placement == "shared" or as_in_sglang or self.drafter
         process_flags = {
@@ -279,6 +285,10 @@ class EngineOptions:
         steps, tokens = self.speculative_num_steps, self.speculative_num_draft_tokens
         if steps and tokens and tokens != steps + 1 and self.speculative_eagle_topk == 1:
             raise InputError(f"a chain of {steps} steps makes speculative_num_draft_tokens {steps + 1}, not {tokens}")
+        if tokens and tokens > 1 + MAX_CHAIN and (self.speculation.verifies_chains or algorithm == "NGRAM"):
+            raise InputError(
+                f"these flags draft chains, so speculative_num_draft_tokens is at most {1 + MAX_CHAIN}, not {tokens}"
+            )
 
 
 def parse_overrides(given: object) -> dict[str, Any]:

@@ -6,11 +6,19 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from spectre_jax.core.tree import MAX_DRAFT, MAX_GROWN, MAX_NODES, MAX_SENT
+from spectre_jax.core.tree import MAX_CHAIN, MAX_GROWN, MAX_SENT
 
-_WIDEST_LOCAL_STEP = 128  # tokens, up to which a wider tree costs a small model next to nothing
+SMALLEST_TREE = 32  # nodes, which one word of a mask covers
+_MERGED_NODES = 1024  # of a batch, up to which its trees may be larger than that
+_NARROW_WIDTH = 8  # serves the fewer nodes that each request of a batch gets
+_WIDE_TREES_STEP = 64  # tokens in a pass, up to which trees are wider than that
 _COPIED_PAGES = 8
 _LARGEST_DOUBLED = 64  # tokens, up to which a step's time is mostly that of reading the weights
+
+
+def whole_words(nodes: int) -> int:
+    """Rounds a tree's size up to what the words of a mask cover."""
+    return -(-nodes // SMALLEST_TREE) * SMALLEST_TREE
 
 
 def buckets_up_to(nodes: int, first: Sequence[int]) -> tuple[int, ...]:
@@ -26,6 +34,8 @@ class LocalDrafterConfig:
     """What the host needs to plan for a drafter on the target's devices. Each kind in `models.drafters` gives one."""
 
     width: int  # the nodes that it continues at each depth
+    widest_step: int = 128  # tokens, up to which a wider tree costs it next to nothing
+    narrows: bool = False  # whether the flags let trees narrow as the batch grows, and as they get deeper
     # If so, it extends its KV after every step. Otherwise it reads tokens, and catches up only when it is to draft.
     reads_hidden_states: bool = False
     hash_lookahead: int = 0  # tokens past a page's end on which its KV in that page depends
@@ -63,6 +73,9 @@ class SchedulerConfig:
     overlaps: bool = True  # whether a step may be queued while the one before it runs
     is_hybrid: bool = False  # whether the model or its local drafter has recurrent layers
     snapshots: int = 0  # of their state, that the prefix cache holds
+    tree_nodes: int = SMALLEST_TREE  # the most positions verified for one request, in whole words of a mask
+    least_rows: int = 1  # that a step can verify, however few requests may run
+    has_remote: bool = True  # whether remote drafters may offer it trees
 
     @property
     def step_nodes(self) -> int:
@@ -71,7 +84,17 @@ class SchedulerConfig:
     @functools.cached_property
     def verified_rows(self) -> int:
         """Returns the most logit rows that a step can sample from."""
-        return self.bucket(self.max_running * self.draft_tokens)
+        return self.bucket(max(self.max_running * self.draft_tokens, self.least_rows))
+
+    @property
+    def chain_tokens(self) -> int:
+        """Returns γ, or the positions of the longest chain if γ is only for trees."""
+        return min(self.draft_tokens, 1 + MAX_CHAIN)
+
+    def most_nodes(self, requests: int) -> int:
+        """Returns the most positions that one of so many requests can have verified. Merging is quadratic in it."""
+        share = _MERGED_NODES // self.candidate_bucket(requests)
+        return min(self.tree_nodes, max(SMALLEST_TREE, self.draft_tokens, share))
 
     @property
     def scored_rows(self) -> int:
@@ -104,12 +127,12 @@ class SchedulerConfig:
 
     @property
     def tree_slots(self) -> int:
-        return MAX_GROWN if self.drafts else MAX_NODES
+        return MAX_GROWN if self.drafts else self.tree_nodes
 
     @property
     def log_size(self) -> int:
         """Returns how many tokens a recurrent state may lag behind. A remote target's context may end in a draft."""
-        return MAX_NODES + MAX_GROWN if self.drafts else MAX_NODES if self.draft_tokens > 1 else 1
+        return 1 + MAX_CHAIN + MAX_GROWN if self.drafts else self.tree_nodes if self.draft_tokens > 1 else 1
 
     @property
     def no_move(self) -> tuple[int, ...]:
@@ -132,13 +155,13 @@ class SchedulerConfig:
 
     @functools.cached_property
     def candidate_shapes(self) -> dict[int, int]:
-        """Returns how many nodes a tree of candidates may have, for each count of trees that a step is padded to."""
+        """Returns how many nodes a remote tree may have, for each count of requests that a proposal is padded to."""
         most = max(8, self.max_running)
         counts = sorted({min(count, most) for count in (8, 32, most)})
-        return {count: min(max(8192 // count, 64), MAX_SENT) for count in counts}
+        return {count: min(max(8192 // count, 64, 2 * self.draft_tokens), MAX_SENT) for count in counts}
 
-    def candidate_bucket(self, trees: int) -> int:
-        return next(count for count in self.candidate_shapes if count >= trees)
+    def candidate_bucket(self, requests: int) -> int:
+        return next(count for count in self.candidate_shapes if count >= requests)
 
     @property
     def extends_every_step(self) -> bool:
@@ -150,6 +173,14 @@ class SchedulerConfig:
         """Tells whether a local drafter reads tokens, in passes that the scheduler plans."""
         return bool(self.local and self.local.catch_up_passes)
 
+    @property
+    def drafts_in_a_loop(self) -> bool:
+        """Tells whether the device chooses how deep a local drafter goes. That is for the CPU's kernels.
+
+        A GPU makes the host wait at each test of a loop, and overlapped rounds must know their length beforehand.
+        """
+        return not self.overlaps
+
     @functools.cached_property
     def local_buckets(self) -> tuple[int, ...]:
         """Returns the counts of requests that the local drafter's batch is padded to."""
@@ -159,16 +190,20 @@ class SchedulerConfig:
     def local_bucket(self, requests: int) -> int:
         return self.local_buckets[bisect.bisect_left(self.local_buckets, requests)]
 
-    def local_width(self, requests: int) -> int:
+    def local_width(self, requests: int, steps: int = 1) -> int:
+        """Returns the leaves that a pass runs for each request. All of a tree's must find a bit in its mask."""
         assert self.local
-        return max(1, min(self.local.width, _WIDEST_LOCAL_STEP // self.local_bucket(requests)))
+        padded, deepenings = self.local_bucket(requests), max(1, self.local.passes(steps) - 1)
+        width = min(self.local.width, self.local.widest_step // padded, (self.tree_nodes - 1) // deepenings)
+        return max(1, min(width, max(_NARROW_WIDTH, _WIDE_TREES_STEP // padded)) if self.local.narrows else width)
 
     def local_depth(self, requests: int) -> int:
         """Returns the deepest tree. A block is limited by a verify's logit rows, and other trees by a mask's bits."""
         assert self.local
         if self.local.drafts_in_one_pass:
-            return min(self.local.block_depth, MAX_DRAFT, max(2, self.verified_rows // self.local_bucket(requests)))
-        return min(MAX_DRAFT, 1 + MAX_DRAFT // self.local_width(requests))
+            return min(self.local.block_depth, MAX_CHAIN, max(2, self.verified_rows // self.local_bucket(requests)))
+        width = self.local_width(requests)
+        return min(MAX_CHAIN, 1 + (self.tree_nodes - 1) // (min(width, _NARROW_WIDTH) if self.local.narrows else width))
 
     def local_pass_size(self, requests: int) -> tuple[int, int]:
         """Returns the tokens and the logit rows in one of the local drafter's passes, with padding."""
@@ -178,12 +213,12 @@ class SchedulerConfig:
             return padded * self.local.block_size, padded * self.local_depth(requests)
         return padded * width, padded * width
 
-    def local_slots(self, steps: int) -> int:
+    def local_slots(self, steps: int, width: int) -> int:
         """Returns the most KV slots past a request's last token that drafting writes to."""
         assert self.local
         if self.local.drafts_in_one_pass:
             return self.local.block_size - 1
-        return min(MAX_DRAFT, (steps - 1) * self.local.width)
+        return min(self.tree_nodes - 1, (steps - 1) * width)
 
     def bucket(self, count: int) -> int:
         return self.buckets[bisect.bisect_left(self.buckets, count)]

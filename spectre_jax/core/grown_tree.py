@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from spectre_jax.core.request import PagedSequence, Run, SamplingMetadata
-from spectre_jax.core.tree import MAX_GROWN, NO_DRAFT, ROOT, TokenTree
+from spectre_jax.core.tree import MAX_GROWN, NO_DRAFT, REMOTE_FAN, ROOT, TokenTree
 
 LEAF = -1  # as the KV offset of a node that the model has not run
 MIN_SIDE_PROB = 0.005  # to run a leaf that is not on the spine, which is the path that always takes the first child
@@ -101,3 +101,4 @@ class GrowthJob(NamedTuple):
     min_prob: float = MIN_PROB_TO_KEEP  # for a node that isn't a first child. Above 1, the tree is a chain.
     logit_scale: float = 1.0  # multiplies the scores, before a softmax makes probabilities of them
     run: Run | None = None  # of the first step, with recurrent layers
+    fan: int = REMOTE_FAN  # the most children of a node

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Self
 
 ROOT = -1
-MAX_NODES = 32  # in a verify, where a node's ancestors travel to the attention kernel as one 32-bit mask
+MAX_NODES = 128  # in a verify, with the root. A node's ancestors travel to the kernels as a mask of 32-bit words.
 MAX_DRAFT = MAX_NODES - 1  # draft tokens in a verify: every node but the root
+MAX_CHAIN = 31  # draft tokens on one path, so that two steps commit no more than MAX_DEPTH
 MAX_DEPTH = 64  # of a tree of candidates, which is as far back as the device remembers a request's tokens
 MAX_GROWN = 128  # nodes whose KV a drafter holds for one request, which takes a mask of four 32-bit words
 MAX_SENT = 256  # nodes in a drafter's reply for one request
-MAX_FAN = 4  # children that a drafter gives a node
+MAX_FAN = 8  # children that a drafter gives a node
+REMOTE_FAN = 4  # and that a remote one does, since each node costs both hosts time
 _CHAIN = tuple(range(ROOT, MAX_SENT))
 
 

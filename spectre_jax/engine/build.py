@@ -23,9 +23,9 @@ from spectre_jax.engine.weight_updates import WeightUpdater
 from spectre_jax.grammar.matcher import Grammars
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.base import LocalDrafter
-from spectre_jax.models.drafters.loading import DraftCheckpoint
+from spectre_jax.models.drafters.loading import DraftCheckpoint, build_local
 from spectre_jax.parallel.mesh import make_mesh
-from spectre_jax.platform.autotuning import choose_kernels, describe
+from spectre_jax.platform.autotuning import autotune, choose_kernels, choose_rounding, describe
 from spectre_jax.platform.bandwidth import BYTES_PER_SECOND
 from spectre_jax.platform.cpu import describe_weights, with_cpu_kernels
 from spectre_jax.platform.defaults import runtime_config_for
@@ -239,11 +239,20 @@ def _measure(
 ) -> WorkerConfig:
     """Picks the kernels that pass their check, and then sizes the pool by the compiler's figures."""
     runtime, local_runtime = choose_kernels(target.config, options, estimated.runtime), estimated.local_runtime
+    sizes = estimated.scheduler_config
+    if not sizes.serves:
+        runtime = choose_rounding(target.config, options, runtime, autotune)
     if draft and local_runtime:
-        as_long = dataclasses.replace(options, context_length=estimated.scheduler_config.context_length)
-        local_runtime = choose_kernels(draft.config, as_long, local_runtime)
+        as_long = dataclasses.replace(options, context_length=sizes.context_length)
+        drafter = build_local(draft.config, target.config, local_runtime).as_model
+        local_runtime = choose_rounding(
+            drafter, options, choose_kernels(draft.config, as_long, local_runtime), autotune
+        )
     model, local = abstract_models(target, draft, runtime, local_runtime)
-    sizes = fit_pool_to_steps(model, options, estimated.scheduler_config, local)
+    if any(each and (each.int8_layers or each.int8_output) for each in (runtime, local_runtime)):
+        resized = choose_scheduler_config(model, options, drafts=sizes.drafts, local=local)
+        sizes = dataclasses.replace(resized, serves=sizes.serves)
+    sizes = fit_pool_to_steps(model, options, sizes, local)
     if sizes.context_length < (wanted := options.context_length or model.config.max_positions):
         logger.warning(
             "the KV pool holds %d tokens, so that is the context length, not %d", sizes.context_length, wanted

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kernels_pallas.grouped_matmul.api import matmul
+from kernels_pallas.grouped_matmul.api import MatmulBackend, matmul
 from kernels_pallas.packed_matmul.api import packed_matmul, packed_rows, packed_shape
 from kernels_pallas.products import precision_for
 from spectre_jax.config.model import ModelConfig
@@ -61,6 +61,7 @@ class Linear(nnx.Module):
     ) -> None:
         self.weight = runtime.param(shape, *axes)
         self.bias = runtime.param(shape[:-1], *axes[:-1]) if bias else None
+        self.axes = axes
         self.on_cpu = runtime.platform == "cpu"
 
     def __call__(self, x: Array, dtype: jax.typing.DTypeLike | None = None) -> Array:
@@ -85,26 +86,28 @@ class QuantizedLinear(nnx.Module):
         axes: tuple[str | None, ...],
         runtime: RuntimeConfig,
         bias: bool,
-        config: ModelConfig,
+        dtype: str,
+        block: int,
+        kernel: MatmulBackend,
     ) -> None:
-        assert config.quantization
-        self.weight = runtime.param(shape, *axes, dtype=config.quantization.dtype)
-        self.scales = _scales(shape, axes, runtime, config.scale_block)
+        self.weight = runtime.param(shape, *axes, dtype=dtype)
+        self.scales = _scales(shape, axes, runtime, block)
         self.bias = runtime.param(shape[:-1], *axes[:-1]) if bias else None
         self.axes = axes
+        self.kernel = kernel
         self.runtime = runtime
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, dtype: jax.typing.DTypeLike | None = None) -> Array:
         *outputs, inputs = self.axes
 
         def on_device(x: Array, weight: Array, scales: Array) -> Array:
-            y = matmul(x, weight.reshape(-1, x.shape[1]), scales.reshape(len(scales), -1), self.runtime.matmul)
+            y = matmul(x, weight.reshape(-1, x.shape[1]), scales.reshape(len(scales), -1), self.kernel)
             return lax.psum(y.reshape(len(x), *weight.shape[:-1]), spec(inputs)[0] or ())
 
         in_specs = (spec(None, inputs), spec(*self.axes), spec(inputs, *outputs))
         on_each = self.runtime.on_each_device(on_device, in_specs, spec(None, *outputs))
         y = on_each(x, self.weight[...], self.scales[...])
-        return y if self.bias is None else y + self.bias[...]
+        return (y if self.bias is None else y + self.bias[...]).astype(dtype or x.dtype)
 
 
 class PackedLinear(nnx.Module):
@@ -158,7 +161,7 @@ def _scales(shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: Runti
 def linear(
     shape: tuple[int, ...], axes: tuple[str | None, ...], runtime: RuntimeConfig, bias: bool = False
 ) -> Linear | PackedLinear:
-    """Builds a matrix that is never quantized."""
+    """Builds a matrix that no checkpoint quantizes."""
     return (PackedLinear if runtime.packs_bfloat16 else Linear)(shape, axes, runtime, bias)
 
 
@@ -170,4 +173,4 @@ def projection(
         return linear(shape, axes, runtime, bias)
     if runtime.packs_int8:
         return PackedLinear(shape, axes, runtime, bias, config.scale_block)
-    return QuantizedLinear(shape, axes, runtime, bias, config)
+    return QuantizedLinear(shape, axes, runtime, bias, config.quantization.dtype, config.scale_block, runtime.matmul)

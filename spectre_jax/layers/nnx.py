@@ -12,6 +12,6 @@ class _PytreeTypes:
 
 vars(jax._src.tree_util).setdefault("_registry", _PytreeTypes())
 
-from flax.nnx import List, Module, Param, iter_graph  # noqa: E402
+from flax.nnx import List, Module, Param, data, iter_graph  # noqa: E402
 
-__all__ = ["List", "Module", "Param", "iter_graph"]
+__all__ = ["List", "Module", "Param", "data", "iter_graph"]

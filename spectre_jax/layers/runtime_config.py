@@ -22,6 +22,7 @@ from spectre_jax.parallel.sharded_sizes import ShardedSizes
 KERNEL_TYPES = {"attention": Backend, "matmul": MatmulBackend, "delta": DeltaKernel} | dict.fromkeys(
     ("rope", "merge", "norm", "routing"), Kernel
 )
+ROUNDING_FIELDS = ("int8_layers", "int8_output")
 _SMALLEST_BUCKET = 8  # on an accelerator
 
 
@@ -46,6 +47,9 @@ class RuntimeConfig:
     copies_mlps: bool = False  # whether each device holds whole dense MLPs, which then need no all-reduce
     packs_bfloat16: bool = False  # whether unquantized matrices stay bfloat16, packed for the CPU's kernel
     packs_int8: bool = False  # the same, for int8 ones
+    # The kernels by which a drafter's matrices, and its output layer, are rounded to int8. None leaves them.
+    int8_layers: MatmulBackend | None = None
+    int8_output: MatmulBackend | None = None
 
     @property
     def packs(self) -> bool:

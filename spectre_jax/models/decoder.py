@@ -89,7 +89,7 @@ class Decoder(StatefulModel):
             ]
         )
         self.norm = RMSNorm(config.hidden_size, config, runtime)
-        self.head = None if config.tied_embeddings else linear(*table, runtime)
+        self.head: Any = None if config.tied_embeddings else linear(*table, runtime)
         self.config = config
         self.sharded = sharded
         self.runtime = runtime
@@ -126,9 +126,12 @@ class Decoder(StatefulModel):
     def final_norm(self, stream: Stream) -> Array:
         return self.norm.after_adding(*stream)[1]
 
-    def logits(self, hidden: Array) -> Array:
-        """Maps `[R, hidden]` to float32 `[R, vocab]`, with -inf for the padding that evens out the shards."""
-        logits = self.output_layer(hidden, jnp.float32)
+    def logits(self, hidden: Array, layer: Any = None) -> Array:
+        """Maps `[R, hidden]` to float32 `[R, vocab]`, with -inf for the padding that evens out the shards.
+
+        A drafter may give a cheaper `layer` in place of the output layer.
+        """
+        logits = (self.output_layer if layer is None else layer)(hidden, jnp.float32)
         return jnp.where(jnp.arange(self.sharded.vocab_size) < self.config.vocab_size, logits, -jnp.inf)
 
 

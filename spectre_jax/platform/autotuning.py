@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,10 +17,12 @@ from kernels_pallas.digests import KERNELS, digest_of, digest_sources
 from kernels_pallas.gpu.card import cards_for
 from kernels_pallas.kernel import Unsupported
 from kernels_pallas.private_files import read_private, write_private
+from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.core.errors import SpectreError, first_line
-from spectre_jax.layers.runtime_config import RuntimeConfig
+from spectre_jax.layers.runtime_config import ROUNDING_FIELDS, RuntimeConfig
 from spectre_jax.models.drafters.loading import DraftConfig, layers_of
+from spectre_jax.platform.cpu import has_fast_int8
 from spectre_jax.platform.crash_marker import CrashMarker
 from spectre_jax.platform.host import NVIDIA_DRIVER, cache_folder, read_system_file
 from spectre_jax.platform.kernel_cases.attention import AttentionSizes, attention_jobs
@@ -28,6 +30,7 @@ from spectre_jax.platform.kernel_cases.case import AutotuneJob, Gpu, KernelCase,
 from spectre_jax.platform.kernel_cases.delta import delta_jobs
 from spectre_jax.platform.kernel_cases.experts import expert_jobs
 from spectre_jax.platform.kernel_cases.fusions import fusion_jobs
+from spectre_jax.platform.kernel_cases.rounding import UNROUNDED, rounding_jobs
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +85,24 @@ def choose_kernels(model: DraftConfig, options: EngineOptions, portable: Runtime
     """Replaces XLA's back ends in `portable`. Each stays if no kernel of its op passes."""
     chosen = {field: autotune(job) for field, job in autotune_jobs(model, options, portable).items()}
     return dataclasses.replace(portable, **{field: kernel for field, kernel in chosen.items() if kernel})
+
+
+def choose_rounding(
+    drafter: ModelConfig, options: EngineOptions, runtime: RuntimeConfig, pick: Callable[[AutotuneJob], Any]
+) -> RuntimeConfig:
+    """Returns a drafter's `runtime`, with a kernel for each part of it that is to have 8-bit weights."""
+    choice, gpu, on_cpu = options.speculative_draft_model_quantization, gpu_of(runtime), runtime.platform == "cpu"
+    if choice == "unquant" or (choice == "auto" and options.dtype == "float32"):
+        return runtime
+    chosen: dict[str, Any]
+    if wants_kernel(options.moe_runner_backend, runtime.platform) and not (gpu and not cards_for(gpu.capability)):
+        jobs = rounding_jobs(drafter, runtime, gpu, forced=choice == "int8", interpret=on_cpu)
+        chosen = {field: pick(job) for field, job in jobs.items() if choice == "int8" or not on_cpu}
+    elif choice == "int8" or (runtime.packs and has_fast_int8()):
+        chosen = dict.fromkeys(ROUNDING_FIELDS, runtime.matmul)
+    else:
+        return runtime
+    return dataclasses.replace(runtime, **{field: kernel for field, kernel in chosen.items() if kernel != UNROUNDED})
 
 
 def autotune(job: AutotuneJob) -> Any:

@@ -38,6 +38,11 @@ def with_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions, runtim
     )
 
 
+def has_fast_int8() -> bool:
+    """Tells whether the kernel multiplies int8 faster than bfloat16. With AVX2, widening costs more than it saves."""
+    return library.supported()[0].name == "avx512"
+
+
 def runs_on_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions) -> bool:
     """Tells whether this checkpoint would use the CPU's kernels if it ran on a CPU."""
     if not _suits_kernels(checkpoint, options):
@@ -52,7 +57,7 @@ def runs_on_cpu_kernels(checkpoint: DraftCheckpoint, options: EngineOptions) -> 
 def describe_weights(runtime: RuntimeConfig) -> str:
     if not runtime.packs:
         return runtime.dtype.name
-    stored = "int8" if runtime.packs_int8 else "bfloat16"
+    stored = "int8" if runtime.packs_int8 or runtime.int8_layers else "bfloat16"
     return f"{runtime.dtype} from {stored} weights ({library.supported()[0].name} kernel)"
 
 

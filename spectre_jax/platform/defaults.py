@@ -8,6 +8,7 @@ from jax.sharding import AbstractMesh, Mesh
 from kernels_pallas.grouped_matmul.api import MatmulBackend
 from kernels_pallas.tree_attention.api import Backend
 from spectre_jax.config.options import EngineOptions
+from spectre_jax.core.tree import MAX_NODES
 from spectre_jax.layers.runtime_config import RuntimeConfig
 
 # JAX's own default of 0.75 is too little for a large model. The rest is for CUDA contexts and NCCL.
@@ -21,13 +22,26 @@ class PlatformDefaults:
     max_running: int
     draft_tokens: int
     local_width: int
+    tree_nodes: int  # the most that the tuner may verify for one request
+    least_rows: int  # that a pass has room for, since they cost little more than one
 
 
+_ACCELERATOR = PlatformDefaults(
+    "bfloat16",
+    page_size=64,
+    max_running=128,
+    draft_tokens=4,
+    local_width=16,
+    tree_nodes=MAX_NODES,
+    least_rows=MAX_NODES,
+)
 PLATFORM_DEFAULTS = {
-    "cpu": PlatformDefaults("float32", page_size=16, max_running=16, draft_tokens=8, local_width=1),
-    "gpu": PlatformDefaults("bfloat16", page_size=64, max_running=128, draft_tokens=4, local_width=4),
+    "cpu": PlatformDefaults(
+        "float32", page_size=16, max_running=16, draft_tokens=8, local_width=1, tree_nodes=32, least_rows=16
+    ),
+    "gpu": _ACCELERATOR,
     # Large pages make few, long DMAs, and keep the page table within a TPU's scalar memory.
-    "tpu": PlatformDefaults("bfloat16", page_size=128, max_running=128, draft_tokens=4, local_width=4),
+    "tpu": dataclasses.replace(_ACCELERATOR, page_size=128),
 }
 
 

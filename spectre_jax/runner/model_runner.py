@@ -1,7 +1,6 @@
 """Turns the scheduler's batches into calls of the compiled programs."""
 
 import collections
-import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from spectre_jax.config.scheduler import SMALLEST_TREE
 from spectre_jax.core.batch import Batch, Call, CatchUp, LocalDraft, Move, Proposal, RunnerOutput
 from spectre_jax.core.grown_tree import GrownTree, GrowthJob
 from spectre_jax.core.params import MAX_LISTED_LOGPROBS
@@ -22,6 +22,7 @@ from spectre_jax.sampling.penalties import pack_loads
 
 _TIMED_STEPS = 4  # of the local drafter, in one call
 _TIMED_RUNS = 3  # A GPU builds a graph on its first run, or with collectives on its second.
+_LARGEST_REPEATED = 16  # tokens, on a CPU
 
 Results = dict[str, list[Any]]  # by program, in the order of the calls
 
@@ -54,12 +55,11 @@ class ModelRunner:
         step.awaits_masks = any(each.grammar for each in special)
         if proposal.local and proposal.local.timed:
             self._run(calls)
-            step.local_seconds, calls = self._time_local_draft(batch), []
+            (step.local_seconds, step.local_steps), calls = self._time_local_draft(batch), []
         elif config.local:
             calls += self._draft_locally(batch)
         if proposal.candidates or proposal.local:
-            trees = selection.trees_bucket(proposal, config)
-            calls.append(selection.select.call(trees, selection.pack_proposal(proposal, trees, config)))
+            calls.append(selection.select.call(*selection.pack_proposal(proposal, config)))
 
         calls += self._pass(batch, size, tells_rows=step.awaits_masks)
         last_of_pass = calls[-1].program
@@ -145,7 +145,7 @@ class ModelRunner:
         if config.extends_every_step and extend is not local.local_extend:  # It makes the moves itself.
             yield from () if batch.sampled else [passes.set_moves.idle_call(config, size)]
         # An accepted chain lies where plain decoding would have put it already.
-        elif proposal.max_fan > 1 and (proposal.local or not all(each.tree.is_chain for each in proposal.candidates)):
+        elif proposal.may_branch:
             yield from self._commit(step.row_bucket) if batch.sampled else ()
         # The drafter comes last, so that the step's tokens don't wait for it.
         if config.extends_every_step:
@@ -214,12 +214,19 @@ class ModelRunner:
             yield local.local_draft.call(count, local.pack_local_draft(batch.proposal, draft, count, config))
             assert config.local
             depths = config.local.passes(min(draft.steps, config.local_depth(count), batch.proposal.max_depth))
-            yield from [local.local_deepen.call(count)] * (depths - 1)
+            if depths > 1 and config.drafts_in_a_loop:
+                yield local.local_deepen_all.call(count)
+            else:
+                yield from [local.local_deepen.call(count)] * (depths - 1)
 
-    def _time_local_draft(self, batch: Batch, count: int = 0) -> float:
-        start, calls = time.perf_counter(), list(self._draft_locally(batch, count))
-        self._run(calls)[calls[-1].program][-1].block_until_ready()
-        return time.perf_counter() - start
+    def _time_local_draft(self, batch: Batch) -> tuple[float, int]:
+        """Drafts and waits. Returns the seconds, and the depth at which the trees stopped growing."""
+        start, calls, draft = time.perf_counter(), list(self._draft_locally(batch)), batch.proposal.local
+        assert draft
+        results = self._run(calls)
+        results[calls[-1].program][-1].block_until_ready()
+        depths = results[local.local_deepen_all.name]
+        return time.perf_counter() - start, int(depths[0]) if depths else draft.steps
 
     # Drafting for remote targets.
 
@@ -265,15 +272,18 @@ class ModelRunner:
     def time_passes(self) -> dict[int, float]:
         """Returns the seconds of an idle step, for each bucket that a verify can have. Call it after `warm_up`."""
         config, timed = self.scheduler_config, {}
-        for size in config.coarse_buckets_for(config.verified_rows):
-            calls = self._pass(Batch(), size) + ([] if config.is_short(size) else [passes.logits.call(size)])
-            calls.append(sampling.SAMPLE[Sampler.GREEDY].call(size))
+        sizes = [size for size in config.buckets if size <= config.verified_rows]
+        for size in (size for size in sizes if size in config.coarse_buckets or size <= SMALLEST_TREE):
+            rows = config.coarse_bucket(size)
+            calls = self._pass(Batch(), size) + ([] if config.is_short(size) else [passes.logits.call(rows)])
+            calls.append(sampling.SAMPLE[Sampler.GREEDY].call(rows))
             if config.extends_every_step:
                 extend = self._programs.short_extend if config.is_short(size) else local.local_extend
                 calls.append(extend.idle_call(config, size))
-            timed[size] = self._quickest(functools.partial(self._seconds_of, calls))
-        sizes = [size for size in config.buckets if size <= config.verified_rows]
-        return dict(zip(sizes, np.interp(sizes, list(timed), list(timed.values())).tolist(), strict=True))
+            timed[size] = self._quickest(calls, size)
+        # No pass takes longer than a larger one, so a time that does has met a stall.
+        seconds = np.minimum.accumulate(list(timed.values())[::-1])[::-1]
+        return dict(zip(sizes, np.interp(sizes, list(timed), seconds).tolist(), strict=True))
 
     def time_local_passes(self) -> dict[int, float]:
         """Returns the seconds of one pass of the local drafter, by the count of requests. Call it after `warm_up`."""
@@ -282,10 +292,9 @@ class ModelRunner:
         for count in config.local_buckets:
             steps = min(config.local_depth(count), max(_TIMED_STEPS, config.local.block_depth))
             catch_ups = [CatchUp(num_nodes=count)] if config.catches_up else []
-            batch = Batch(proposal=Proposal(local=LocalDraft((), steps, 1)), catch_ups=catch_ups)
-            seconds[count] = self._quickest(
-                functools.partial(self._time_local_draft, batch, count)
-            ) / config.local.passes(steps)
+            batch = Batch(proposal=Proposal(local=LocalDraft((), steps)), catch_ups=catch_ups)
+            calls = list(self._draft_locally(batch, count))
+            seconds[count] = self._quickest(calls, count) / config.local.passes(steps)
         return seconds
 
     def _seconds_of(self, calls: Sequence[Call]) -> float:
@@ -293,6 +302,7 @@ class ModelRunner:
         jax.block_until_ready(list(self._run(calls).values()))
         return time.perf_counter() - start
 
-    def _quickest(self, seconds: Callable[[], float]) -> float:
-        """A CPU builds no graphs, and its passes are too slow to repeat."""
-        return min(seconds() for _ in range(1 if self.worker.model.runtime.platform == "cpu" else _TIMED_RUNS))
+    def _quickest(self, calls: Sequence[Call], size: int) -> float:
+        """A CPU builds no graphs, and only its small passes are quick enough to repeat."""
+        runs = _TIMED_RUNS if self.worker.model.runtime.platform != "cpu" else 1 + (size <= _LARGEST_REPEATED)
+        return min(self._seconds_of(calls) for _ in range(runs))

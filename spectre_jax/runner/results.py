@@ -34,6 +34,7 @@ class PendingStep:
     prompt_logprobs: list[Any] = dataclasses.field(default_factory=list)  # a table for each block of rows
     errors: dict[int, SpectreError] = dataclasses.field(default_factory=dict)  # of grammars that gave no masks
     local_seconds: float = 0.0  # for which the host waited, to time the local drafter
+    local_steps: int = 0  # the depth that it reached then
     blocked_seconds: float = 0.0  # that queueing it took, if its pass had ended by then
 
     @property
@@ -57,7 +58,7 @@ def read_output(step: PendingStep) -> RunnerOutput:
     sequences = rows.sequence.tolist()
     output = RunnerOutput([[] for _ in sampled], [0] * len(sampled), [NO_SOURCE] * len(sampled))
     output.prompt_logprobs = scores
-    output.local_seconds = step.local_seconds
+    output.local_seconds, output.local_steps = step.local_seconds, step.local_steps
     # Lists, since after a wait for the device each kind of NumPy call costs as much as a hundred rows.
     for index, token in zip(sequences, chosen, strict=True):
         if token >= UNSETTLED:
@@ -69,9 +70,11 @@ def read_output(step: PendingStep) -> RunnerOutput:
         for index, token, source, rank, prob in zip(sequences, chosen, *columns, strict=True):
             if index == PADDING:
                 break
-            output.sources[index], output.drafted[index] = source, rank + 1
-            if rank != ROOT:
-                output.nodes.setdefault(source, []).append((rank, prob, token >= 0))
+            if rank == ROOT:
+                output.sources[index] = source
+            else:
+                output.drafted[index] = rank + 1
+                output.nodes.setdefault(index, []).append((source, prob, token >= 0))
     if not step.special:
         return output
 

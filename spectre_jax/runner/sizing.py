@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.config.scheduler import SchedulerConfig, buckets_up_to
+from spectre_jax.config.scheduler import SMALLEST_TREE, LocalDrafterConfig, SchedulerConfig, buckets_up_to, whole_words
 from spectre_jax.core.errors import InputError, SpectreError, first_line
-from spectre_jax.core.tree import MAX_GROWN, MAX_NODES
+from spectre_jax.core.tree import MAX_CHAIN, MAX_GROWN, MAX_NODES
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.layers.state import StatefulModel
 from spectre_jax.models.decoder import Decoder
@@ -26,6 +26,7 @@ from spectre_jax.runner.programs.program_set import ProgramSet
 
 _CPU_POOL_BYTES = 1 << 30
 _CPU_PREFILL_CHUNK = 128
+_CPU_WIDTH, _CPU_WIDEST_STEP = 2, 4
 _PREFILL_CHUNKS = {35: 2048, 60: 4096, 160: 8192, math.inf: 16384}  # SGLang's, for a device of fewer GiB than the key
 
 _SLACK_BYTES = 768 << 20  # for the allocator's gaps, and the small programs
@@ -65,10 +66,18 @@ def choose_scheduler_config(
         tokens = options.max_total_tokens or options.context_length or 0
         left = max(0, spare - tokens * sum(each.kv_bytes_per_token for each in models))
         spare = min(spare, int(_SHARE_BESIDE_GIVEN_KV * left / (_SLOTS_SHARE + _SNAPSHOTS_SHARE)))
-        fitting = max(1, int(_SLOTS_SHARE * spare) // sum(each.slot_bytes(steps) for each in models))
-        if not options.max_running_requests and fitting < steps.max_running:
-            options = dataclasses.replace(options, max_running_requests=fitting)
-            steps = _without_pool(model, options, device_bytes, drafts, local)
+
+        def slots_that_fit() -> int:
+            return max(1, int(_SLOTS_SHARE * spare) // sum(each.slot_bytes(steps) for each in models))
+
+        # A slot logs a whole tree, so large trees give way to running requests. A TPU reads every log in full.
+        nodes = steps.tree_nodes
+        while nodes > SMALLEST_TREE and (slots_that_fit() < steps.max_running or model.runtime.platform == "tpu"):
+            nodes //= 2
+            steps = _without_pool(model, options, device_bytes, drafts, local, nodes)
+        if not options.max_running_requests and slots_that_fit() < steps.max_running:
+            options = dataclasses.replace(options, max_running_requests=slots_that_fit())
+            steps = _without_pool(model, options, device_bytes, drafts, local, nodes)
         fitting = int(_SNAPSHOTS_SHARE * spare) // sum(each.snapshot_bytes for each in models)
         usual = 0 if options.disable_radix_cache else min(fitting, _SNAPSHOTS_PER_REQUEST * steps.max_running)
         steps = dataclasses.replace(steps, snapshots=usual if options.max_snapshots is None else options.max_snapshots)
@@ -186,18 +195,27 @@ def footprint(model: Decoder, options: EngineOptions, card_bytes: float, *, draf
 
 
 def _without_pool(
-    model: Decoder, options: EngineOptions, device_bytes: float | None, drafts: bool, local: LocalDrafter | None
+    model: Decoder,
+    options: EngineOptions,
+    device_bytes: float | None,
+    drafts: bool,
+    local: LocalDrafter | None,
+    tuned_nodes: int = MAX_NODES,
 ) -> SchedulerConfig:
+    """Trees have room for what the flags pin, and otherwise for at most `tuned_nodes`."""
     config, runtime = model.config, model.runtime
     defaults = PLATFORM_DEFAULTS[runtime.platform]
     max_running = options.max_running_requests or defaults.max_running
     prefill_chunk = options.chunked_prefill_size or _prefill_chunk(runtime, device_bytes)
     draft_tokens = (options.speculation.draft_tokens or defaults.draft_tokens) if options.speculation.enabled else 1
-    source = None if local is None else local.plan(_tree_shape(options, defaults))
+    shape = _tree_shape(options, defaults, min(tuned_nodes, defaults.tree_nodes))
+    source = None if local is None else _plan(local, shape)
+    is_tuned = options.speculation.enabled and not options.speculation.draft_tokens
+    least_rows = min(defaults.least_rows, shape.nodes) if is_tuned else 1
     if source and source.block_depth and not options.speculation.draft_tokens:
         # Room for a whole block: for every request if all rounds speculate, and otherwise for one.
         sharing = 1 if options.mode == "ordinary" else max_running
-        draft_tokens = max(draft_tokens, min(MAX_NODES, 1 + -(-source.block_depth // sharing)))
+        draft_tokens = max(draft_tokens, min(1 + MAX_CHAIN, 1 + -(-source.block_depth // sharing)))
     context = options.context_length or config.max_positions
     if context > config.max_positions:
         raise InputError(f"context_length {context} is more than the model's {config.max_positions} positions")
@@ -209,7 +227,9 @@ def _without_pool(
         max_running=max_running,
         prefill_chunk=prefill_chunk,
         draft_tokens=draft_tokens,
-        buckets=_buckets(max(prefill_chunk, max_running * draft_tokens), runtime, verifies=draft_tokens > 1),
+        buckets=_buckets(
+            max(prefill_chunk, max_running * draft_tokens, least_rows), runtime, verifies=draft_tokens > 1
+        ),
         drafts=drafts,
         local=source,
         longest_short_step=longest_short_step(model),
@@ -217,7 +237,20 @@ def _without_pool(
         # the tuner would take for the host's work.
         overlaps=not (runtime.packs and options.speculation.enabled),
         is_hybrid=any(each is not None and each.snapshot_bytes for each in (model, local)),
+        tree_nodes=shape.nodes,
+        least_rows=least_rows,
+        has_remote=bool(options.speculation.drafters) or (local is None and options.speculation.algorithm != "NGRAM"),
     )
+
+
+def _plan(local: LocalDrafter, shape: TreeShape) -> LocalDrafterConfig:
+    if shape.width:
+        return local.plan(shape)
+    # On the CPU's kernels, a pass of 8-bit weights takes as long for a few tokens as for one.
+    has_spare_rows = local.runtime.packs and local.runtime.int8_layers
+    plan = local.plan(shape._replace(default_width=_CPU_WIDTH) if has_spare_rows else shape)
+    widest_step = _CPU_WIDEST_STEP if has_spare_rows and not plan.drafts_in_one_pass else plan.widest_step
+    return dataclasses.replace(plan, widest_step=widest_step, narrows=True)
 
 
 def _prefill_chunk(runtime: RuntimeConfig, device_bytes: float | None) -> int:
@@ -231,14 +264,16 @@ def _most_pages(steps: SchedulerConfig, options: EngineOptions, context: int) ->
     """Returns the pages that were asked for, or else all that the running requests could fill."""
     if options.max_total_tokens:
         return options.max_total_tokens // steps.page_size
-    longest = context + (MAX_GROWN if steps.drafts else MAX_NODES if steps.local else steps.draft_tokens)
+    longest = context + (MAX_GROWN if steps.drafts else steps.tree_nodes if steps.local else steps.draft_tokens)
     return steps.max_running * -(-longest // steps.page_size)
 
 
-def _tree_shape(options: EngineOptions, defaults: PlatformDefaults) -> TreeShape:
-    branches = options.speculative_branches
-    width = 1 if options.speculation.verifies_chains else options.speculative_eagle_topk or (branches and branches + 1)
-    return TreeShape(width, defaults.local_width, options.speculative_num_steps)
+def _tree_shape(options: EngineOptions, defaults: PlatformDefaults, tuned_nodes: int) -> TreeShape:
+    branches, speculation, steps = options.speculative_branches, options.speculation, options.speculative_num_steps
+    width = 1 if speculation.verifies_chains else options.speculative_eagle_topk or (branches and branches + 1)
+    is_small = not speculation.enabled or speculation.verifies_chains or speculation.algorithm == "NGRAM"
+    nodes = max(speculation.draft_tokens or (1 if is_small else tuned_nodes), 1 + ((steps or 1) - 1) * (width or 1))
+    return TreeShape(width, defaults.local_width, steps, min(whole_words(nodes), MAX_NODES))
 
 
 def _bytes_limit(runtime: RuntimeConfig) -> int:
@@ -263,7 +298,7 @@ def _buckets(most_nodes: int, runtime: RuntimeConfig, *, verifies: bool) -> tupl
     if runtime.platform != "cpu":
         return buckets_up_to(most_nodes, [8])
     if runtime.packs:  # Past two tokens, each may cost the kernel its arithmetic. So a verify gets finer sizes.
-        sizes = sorted({*buckets_up_to(most_nodes, [1]), *((3, 6) if verifies else ())})
+        sizes = sorted({*buckets_up_to(most_nodes, [1]), *((3, 6, 12, 24) if verifies else ())})
         return tuple(sizes[: bisect.bisect_left(sizes, most_nodes) + 1])
     if runtime.dtype == jnp.float32:
         return buckets_up_to(most_nodes, [1, 4] if most_nodes > 1 else [1])  # 2 tokens take as long as 4.

@@ -10,6 +10,7 @@ import numpy as np
 
 from kernels_pallas.cpu.zeros import lazy_zeros
 from spectre_jax.core.batch import Call
+from spectre_jax.models.drafters.cheap import refresh
 from spectre_jax.runner.programs.program import Program, Register, registers_of
 from spectre_jax.runner.programs.program_set import Key, ProgramSet
 from spectre_jax.weights.staging import StagedWeights
@@ -90,6 +91,8 @@ class ModelWorker:
         self.wait()
         self.staged.install()
         self.staged = None
+        if (drafter := self.programs.context.drafter) is not None:
+            refresh(drafter, self.model)
         self._load_weights()
 
     def _allocate(self, spec: Any, fill: Any) -> Any:

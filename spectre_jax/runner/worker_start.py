@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from kernels_pallas.gpu.card import Card
+from kernels_pallas.grouped_matmul.backend import MatmulBackend
 from spectre_jax.config.scheduler import LocalDrafterConfig, SchedulerConfig
-from spectre_jax.layers.runtime_config import KERNEL_TYPES, RuntimeConfig
+from spectre_jax.layers.runtime_config import KERNEL_TYPES, ROUNDING_FIELDS, RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.base import LocalDrafter
+from spectre_jax.models.drafters.cheap import cheapen, cheapen_model
 from spectre_jax.models.drafters.loading import DraftCheckpoint, build_local, load_local
 from spectre_jax.parallel.mesh import make_mesh
 from spectre_jax.platform.cpu import load_cpu_kernels
@@ -24,6 +26,7 @@ from spectre_jax.weights.loader import load_decoder
 logger = logging.getLogger(__name__)
 
 Models = tuple[Decoder, LocalDrafter | None]
+_KERNELS = KERNEL_TYPES | dict.fromkeys(ROUNDING_FIELDS, MatmulBackend)
 
 
 class WorkerConfig(NamedTuple):
@@ -35,7 +38,7 @@ class WorkerConfig(NamedTuple):
 def write_worker_config(worker: WorkerConfig) -> str:
     def describe(runtime: RuntimeConfig) -> dict[str, Any]:
         fields = {name: value for name, value in vars(runtime).items() if name != "mesh"}
-        kernels = {name: dataclasses.asdict(fields[name]) for name in KERNEL_TYPES}
+        kernels = {name: dataclasses.asdict(fields[name]) for name in _KERNELS if fields[name]}
         return fields | kernels | {"dtype": runtime.dtype.name}
 
     plan = {
@@ -52,10 +55,10 @@ def read_worker_config(text: str) -> WorkerConfig:
     mesh, config = make_mesh(plan["tp_size"]), plan["config"]
 
     def read_runtime(own: dict[str, Any]) -> RuntimeConfig:
-        for name in KERNEL_TYPES:
+        for name in filter(own.get, _KERNELS):
             if card := own[name].get("card"):
                 own[name]["card"] = Card(**card)
-        own |= {name: kind(**own[name]) for name, kind in KERNEL_TYPES.items()}
+            own[name] = _KERNELS[name](**own[name])
         own["dtype"] = jnp.dtype(own["dtype"])
         return RuntimeConfig(mesh, **own)
 
@@ -90,7 +93,14 @@ def abstract_models(
     target: Checkpoint, draft: DraftCheckpoint | None, runtime: RuntimeConfig, local_runtime: RuntimeConfig | None
 ) -> Models:
     local = build_local(draft.config, target.config, local_runtime) if draft and local_runtime else None
-    return Decoder(target.config, runtime), local
+    return _cheapened(Decoder(target.config, runtime), local)
+
+
+def _cheapened(model: Decoder, local: LocalDrafter | None) -> Models:
+    cheapen_model(model)  # Only the runtime of a model that does nothing but draft has the kernels for that.
+    if local is not None:
+        cheapen(local, model)
+    return model, local
 
 
 def _configs(models: Models) -> list[object]:
@@ -100,6 +110,6 @@ def _configs(models: Models) -> list[object]:
 def _load_models(target: Checkpoint, draft: DraftCheckpoint | None, plan: WorkerConfig, *, progress: bool) -> Models:
     model = load_decoder(target, plan.runtime, progress=progress)
     if not (draft and plan.local_runtime):
-        return model, None
+        return _cheapened(model, None)
     logger.info("%s drafts on the target's own devices", draft.name)
-    return model, load_local(draft, target.config, plan.local_runtime, progress=progress)
+    return _cheapened(model, load_local(draft, target.config, plan.local_runtime, progress=progress))

@@ -188,30 +188,43 @@ class Scheduler:
 
     def _reserve_drafts(self, decodes: list[Request], proposal: Proposal, overlapped: bool) -> Proposal:
         """Returns the candidates that have pages. A draft is not worth a preemption."""
-        page_size, most_nodes = self._config.page_size, dict.fromkeys(decodes, 0)
+        config, local = self._config, proposal.local
+        if not (local or proposal.candidates):
+            for request in decodes:
+                request.in_flight = 1
+            return proposal._replace(budget=0)
+        nodes, depths, grown = (dict.fromkeys(decodes, 0) for _ in range(3))
+        for each in proposal.candidates:
+            if each.request in nodes:  # It may have been preempted since.
+                nodes[each.request] += each.max_nodes
+                depths[each.request] = max(depths[each.request], each.max_nodes)
+        most = min(proposal.max_nodes, config.most_nodes(len(decodes)) - 1)
+        if local and proposal.budget:
+            local = local._replace(width=config.local_width(len(local.requests), local.steps))
+            for request in filter(nodes.__contains__, local.requests):
+                nodes[request] = most
+                depths[request] = max(depths[request], local.steps)
+                grown[request] = config.local_slots(local.steps, local.width)
 
-        def reserve(request: Request, nodes: int, kv_slots: int) -> bool:
-            longest = len(request.sequence.tokens) + request.in_flight * overlapped
-            has_pages = longest + kv_slots <= len(request.sequence.pages) * page_size
-            if not (
-                request.decoding
-                and (has_pages or self.cache.reserve(request, min(longest, request.max_len) + kv_slots))
-            ):
-                return False
-            if nodes > most_nodes[request]:
-                most_nodes[request] = nodes
-            return True
+        drafted = {}
+        for request, offered in nodes.items():
+            size, longest = (
+                min(offered, most, proposal.budget),
+                len(request.sequence.tokens) + request.in_flight * overlapped,
+            )
+            kv_slots = max(size, grown[request])
+            has_pages = longest + kv_slots <= len(request.sequence.pages) * config.page_size
+            if offered and (has_pages or self.cache.reserve(request, min(longest, request.max_len) + kv_slots)):
+                drafted[request] = size
+            request.in_flight = 1 + min(drafted.get(request, 0), depths[request], proposal.max_depth)
 
-        candidates = [each for each in proposal.candidates if reserve(each.request, each.max_nodes, each.max_nodes)]
-        if local := proposal.local:
-            nodes = min(local.max_nodes, proposal.budget)
-            kv_slots = max(nodes, self._config.local_slots(local.steps))
-            requests = [request for request in local.requests if reserve(request, nodes, kv_slots)]
-            local = local._replace(requests=requests, max_nodes=nodes) if requests and nodes else None
-        budget = min(proposal.budget, sum(most_nodes.values()))
-        for request, nodes in most_nodes.items():
-            request.in_flight = 1 + (nodes if nodes < budget else budget)
-        return proposal._replace(candidates=candidates, budget=budget, local=local)
+        requests = [request for request in local.requests if request in drafted] if local and proposal.budget else []
+        return proposal._replace(
+            candidates=[each for each in proposal.candidates if each.request in drafted],
+            budget=min(proposal.budget, sum(drafted.values())),
+            max_nodes=most,
+            local=local._replace(requests=requests) if local and requests else None,
+        )
 
     def _give_way(self, proposal: Proposal, others: int) -> Proposal:
         """The least likely drafts make room for the step's `others` tokens, or spare it a larger bucket."""

@@ -2,13 +2,12 @@
 
 from spectre_jax.core.batch import Batch, Candidates, LocalDraft, Proposal, RunnerOutput, Source
 from spectre_jax.core.request import Request
-from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
-from spectre_jax.speculation.proposer import Round, learn_acceptance
+from spectre_jax.speculation.proposer import Round, drafts_of, learn_acceptance
 
 
 class LocalProposer:
-    """The last `Proposer`. It drafts for requests that have no remote draft, unless lookup has a better one."""
+    """The last `Proposer`. It drafts for requests that have no remote draft, unless lookup promises more for all."""
 
     def __init__(self, policy: ModePolicy) -> None:
         assert policy.local
@@ -35,28 +34,27 @@ class LocalProposer:
             if served.issuperset(requests):
                 self._was_plain = True
                 return proposal
-        local = LocalDraft(
-            requests,
-            cost.steps,
-            size,
-            max_nodes=size if overrides.draft_tokens else MAX_DRAFT,
-            logit_scale=self._local.logit_scale,
-            timed=not (round_.overlapped or was_plain),
-        )
+        timed = not (round_.overlapped or was_plain)
+        local = LocalDraft(requests, cost.steps, logit_scale=self._local.logit_scale, timed=timed)
+        if cost.least_gain:
+            deepest = self._local.deepest(len(requests), proposal.budget)
+            local = local._replace(steps=deepest, least_gain=cost.least_gain)
         return proposal._replace(local=local)
 
     def observe(self, round_: Round, batch: Batch) -> None:
         """Does nothing: the drafting happens on the device, between passes."""
 
     def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
-        local, drafts = batch.proposal.local, output.sources.count(Source.LOCAL)
-        if not (local and drafts):
+        local, drafts = batch.proposal.local, drafts_of(Source.LOCAL, output)
+        if not (local and round_.local and drafts):
             return
+        steps = output.local_steps or round_.local.steps
         if output.local_seconds:
-            self._local.record_time(output.local_seconds, len(local.requests), local.steps)
-        nodes = output.nodes.get(Source.LOCAL, [])
-        learn_acceptance(self._local.acceptance, nodes, drafts, shared=not self._policy.overrides.draft_tokens)
-        self._local.calibrate(sum([is_accepted - prob for rank, prob, is_accepted in nodes if not rank]), drafts)
+            self._local.record_time(output.local_seconds, len(local.requests), steps)
+        self._local.record_depth(steps)
+        size, shared = round_.local.draft_tokens - 1, not self._policy.overrides.draft_tokens
+        learn_acceptance(self._local.acceptance, drafts, size, shared=shared)
+        self._local.calibrate(sum([draft[0][2] - draft[0][1] for draft in drafts if draft]), len(drafts))
 
     def release(self, request: Request) -> None:
         """Does nothing: the drafter's KV lies in the request's own pages."""

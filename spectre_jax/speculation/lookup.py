@@ -8,10 +8,9 @@ import operator
 import sys
 from collections.abc import Mapping
 
-from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Batch, Candidates, Proposal, RunnerOutput, Source
 from spectre_jax.core.request import Request, common_prefix
-from spectre_jax.core.tree import MAX_DEPTH, TokenTree
+from spectre_jax.core.tree import MAX_CHAIN, MAX_DEPTH, TokenTree
 from spectre_jax.speculation.policy.estimates import Acceptance
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import Mode
@@ -24,16 +23,16 @@ _WINDOW = 8192  # tokens searched
 _SCORED_DEPTH = 7  # tokens of a draft that are scored in hindsight
 _SCORED_EACH_ROUND = 4  # requests, where rounds are slow enough not to overlap
 _SCORING_GAP = 4  # rounds, where the host's time counts and lookup only backs a drafter up
+_MOST_BESIDE_REMOTE = 16  # requests. In a larger batch, the host's time is worth more than their few extra nodes.
 _NEGLIGIBLE = 0.01  # a node's probability
 
 
 class LookupProposer:
-    """A `Proposer`, for the requests to which no earlier source gives a draft."""
+    """A `Proposer`. Its chains are merged with any drafter's trees."""
 
-    def __init__(self, policy: ModePolicy, config: SchedulerConfig, *, alone: bool) -> None:
+    def __init__(self, policy: ModePolicy, *, alone: bool) -> None:
         """A pinned γ applies only if lookup is `alone`. Beside a drafter, it verifies only the tokens that pay."""
         self._policy = policy
-        self._config = config
         self._alone = alone
         self._lookup = Lookup()
         self._suffixes = SuffixLookup(AnswerIndex(), across_prompts=policy.overrides.looks_across_prompts)
@@ -44,7 +43,8 @@ class LookupProposer:
         if not self._enabled:
             return proposal
         covered = {each.request for each in proposal.candidates}
-        requests = self._needing_lookup(round_, covered)
+        requests = [request for request in round_.requests if request not in covered]
+        requests += [request for request in round_.requests if request in covered][:_MOST_BESIDE_REMOTE]
         matches = self._matches(requests, round_.overlapped) if requests else []
         if not matches:
             return proposal
@@ -54,11 +54,11 @@ class LookupProposer:
         candidates = list(proposal.candidates)
         probs_of = {kind: _path_probs(self._kinds[kind].probs) for kind in {kind for _, kind, _ in matches}}
         for request, kind, match in matches:
-            # A fallback draft takes over the budget of the remote draft that it replaces.
+            # Beside a drafter's tree, it competes for that tree's budget.
             depth = round_.costs.draft_tokens - 1 if round_.costs and request in covered else depths.get(kind, 0)
-            if round_.local:  # So does a draft that beats the local drafter's.
+            if round_.local:
                 depth = max(depth, round_.local.draft_tokens - 1)
-            if depth := min(depth, request.remaining - 1):
+            if depth := min(depth, request.remaining - 1, MAX_CHAIN):
                 tokens = request.sequence.tokens
                 count = min(depth + request.in_flight * round_.overlapped, MAX_DEPTH)
                 if isinstance(match, Match):
@@ -85,8 +85,7 @@ class LookupProposer:
         self._suffixes.learn(scored)
 
     def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
-        if nodes := output.nodes.get(Source.LOOKUP):
-            round_.stats.looked_up += sum([not rank for rank, _, _ in nodes])
+        """Does nothing: `observe` scores matches in hindsight, whether or not they were verified."""
 
     def release(self, request: Request) -> None:
         self._lookup.release(request)
@@ -134,18 +133,6 @@ class LookupProposer:
             depths = self._policy.depths_to_verify(offers, round_.batch, proposal.budget, round_.costs)
         total = sum([count * depth for (count, _), depth in zip(offers, depths, strict=True)])
         return dict(zip(kinds, depths, strict=True)), total
-
-    def _needing_lookup(self, round_: Round, covered: set[Request]) -> list[Request]:
-        """Returns the requests that have no candidates, and some that may need a fallback draft.
-
-        While a step is in flight, any request may turn out to have rolled back. The count of trees is padded to a
-        bucket, so as many fallback drafts as fit in the padding cost nothing.
-        """
-        requests = [request for request in round_.requests if request not in covered]
-        if round_.overlapped and round_.costs:
-            room = self._config.candidate_bucket(round_.batch) - round_.batch
-            requests += [request for request in round_.requests if request in covered][:room]
-        return requests
 
 
 class Lookup:

@@ -2,13 +2,16 @@
 
 import collections
 import dataclasses
+import operator
 from typing import Protocol
 
+from spectre_jax.config.scheduler import SMALLEST_TREE
 from spectre_jax.core.batch import Batch, Proposal, RunnerOutput, Source, VerifiedNode
 from spectre_jax.core.request import Request
-from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.speculation.policy.estimates import Acceptance
 from spectre_jax.speculation.policy.threshold import CostModel, LocalCost, Mode
+
+_BY_PROB = operator.itemgetter(1)
 
 
 @dataclasses.dataclass
@@ -17,7 +20,7 @@ class RoundStats:
     overlapped: int = 0  # rounds that were queued before the last one's tokens were read
     wanted_drafts: int = 0  # requests in rounds that use a remote drafter
     rolled_back: int = 0  # of those requests, the ones that began the round without a remote draft
-    looked_up: int = 0  # drafts that prompt lookup gave
+    looked_up: int = 0  # drafts to which prompt lookup added nodes
     speculated: int = 0  # requests in speculative rounds, with any source
     undrafted: int = 0  # of those requests, the ones that got no draft at all
     drafted_by: collections.Counter[Source] = dataclasses.field(default_factory=collections.Counter)  # tokens verified
@@ -60,18 +63,28 @@ class Proposer(Protocol):
         """Forgets a request that has ended."""
 
 
-def learn_acceptance(acceptance: Acceptance, nodes: list[VerifiedNode], drafts: int, *, shared: bool) -> None:
-    """Records which nodes of a step's `drafts` drafts were accepted.
+def drafts_of(source: Source, output: RunnerOutput) -> list[list[VerifiedNode]]:
+    """Returns a drafter's own nodes in each draft that it came first for. Only those show what it could do alone."""
+    value, nodes = source.value, output.nodes
+    firsts = [index for index, first in enumerate(output.sources) if first == value]
+    return [[node for node in nodes.get(index, ()) if node[0] == value] for index in firsts]
 
-    Under a `shared` budget, raising γ by one adds the batch's next `drafts` likeliest nodes. So those count as one
-    rank, whichever requests they belong to.
+
+def learn_acceptance(acceptance: Acceptance, drafts: list[list[VerifiedNode]], size: int, *, shared: bool) -> None:
+    """Records which nodes of a step's drafts were accepted. Each draft had room for `size`, on average.
+
+    Under a `shared` budget, raising γ by one adds as many of the batch's likeliest nodes as it has drafts. So those
+    count as one rank, whichever requests they belong to.
     """
-    if shared and drafts > 1:
-        ordered = sorted(nodes, key=lambda node: (-node[1], node[0]))
-        nodes = [(place // drafts, prob, is_accepted) for place, (_, prob, is_accepted) in enumerate(ordered)]
-    verified, accepted = [0] * MAX_DRAFT, [0] * MAX_DRAFT
-    for rank, _, is_accepted in nodes:
-        verified[rank] += 1
-        accepted[rank] += is_accepted
-    ranks = MAX_DRAFT - verified.count(0)
-    acceptance.record_counts(verified[:ranks], accepted[:ranks])
+    if shared:
+        nodes, count = sorted([node for draft in drafts for node in draft], key=_BY_PROB, reverse=True), len(drafts)
+        ranks = [nodes[start : start + count] for start in range(0, len(nodes), count or 1)]
+    else:
+        longest = max(map(len, drafts), default=0)
+        ranks = [[draft[rank] for draft in drafts if rank < len(draft)] for rank in range(longest)]
+    if not ranks:
+        return
+    verified, accepted = [*map(len, ranks)], [sum([node[2] for node in rank]) for rank in ranks]
+    # Large trees run out of nodes, and the tuner must learn that room beyond those gains nothing.
+    unused = size - len(ranks) if size > SMALLEST_TREE else 0
+    acceptance.record_counts(verified + [len(drafts)] * unused, accepted + [0] * unused)

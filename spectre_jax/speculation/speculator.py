@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import NO_SOURCE, Batch, Proposal, RunnerOutput, Source
 from spectre_jax.core.request import Request
-from spectre_jax.core.tree import MAX_DRAFT
+from spectre_jax.core.tree import MAX_CHAIN, MAX_DRAFT
 from spectre_jax.speculation.history import Pass
 from spectre_jax.speculation.local import LocalProposer
 from spectre_jax.speculation.lookup import LookupProposer
@@ -34,7 +34,7 @@ class Speculator:
         self.policy = policy
         self.round = Round(Mode.PLAIN, None, 0, [], False, self.stats)  # the latest
         self._remote = RemoteProposer(self.drafters, policy, config, clock)
-        self.lookup = LookupProposer(policy, config, alone=not (links or policy.local))
+        self.lookup = LookupProposer(policy, alone=not (links or policy.local))
         self._proposers: list[Proposer] = [self._remote, self.lookup]
         if policy.local:
             self._proposers.append(LocalProposer(policy))
@@ -44,7 +44,11 @@ class Speculator:
         """Picks the round's mode, waits for drafts if the mode calls for it, and gathers every source's candidates."""
         self.round = self._begin_round(decoding, overlapped)
         overrides = self.policy.overrides
-        proposal = Proposal(max_depth=overrides.depth or MAX_DRAFT, max_fan=overrides.fan or MAX_DRAFT)
+        proposal = Proposal(
+            max_depth=overrides.depth or MAX_CHAIN,
+            max_fan=overrides.fan or MAX_DRAFT,
+            max_nodes=overrides.draft_tokens - 1 if overrides.draft_tokens else MAX_DRAFT,
+        )
         for proposer in self._proposers:
             proposal = proposer.propose(self.round, proposal)
         if proposal.budget and not overrides.draft_tokens:
@@ -109,7 +113,7 @@ class Speculator:
             self.stats.threshold = costs.threshold
             if mode is not Mode.PLAIN:
                 return mode, costs, costs.fill if alone else None
-        if alone and policy.local and (pinned or policy.local.drafts_alone(speed_up)):
+        if alone and policy.local and (pinned or policy.local.drafts_alone(alone, speed_up, len(remaining))):
             return Mode.ORDINARY, None, alone
         return Mode.PLAIN, None, None
 
@@ -122,16 +126,20 @@ def _untimed_drafting(round_: Round, batch: Batch) -> float:
 
 def _count(round_: Round, batch: Batch, output: RunnerOutput) -> None:
     stats = round_.stats
-    for value, nodes in output.nodes.items():
-        source = Source(value)
-        stats.drafted_by[source] += len(nodes)
-        stats.accepted_by[source] += sum([is_accepted for _, _, is_accepted in nodes])
-    if output.nodes:
-        for index, kept in output.cut_to.items():
-            if output.drafted[index]:  # Tokens after a stop are no gain, and a pass after the end doesn't count.
-                source = Source(output.sources[index])
-                stats.accepted_by[source] -= len(output.tokens[index][kept:-1])
-                stats.drafted_by[source] -= 0 if kept else output.drafted[index]
+    drafted, accepted = [0] * len(Source), [0] * len(Source)
+    for index, nodes in output.nodes.items():
+        # Tokens after a stop are no gain, and a pass after the end doesn't count.
+        if kept := output.cut_to.get(index, MAX_DRAFT):
+            looked_up = drafted[Source.LOOKUP]
+            for value, _, is_accepted in nodes:
+                drafted[value] += 1
+                if is_accepted and kept:
+                    accepted[value] += 1
+                    kept -= 1
+            stats.looked_up += drafted[Source.LOOKUP] > looked_up
+    for source in Source if output.nodes else ():
+        stats.drafted_by[source] += drafted[source]
+        stats.accepted_by[source] += accepted[source]
     if round_.mode is not Mode.PLAIN:
         stats.speculated += len(round_.requests)
         sources = zip(batch.decodes, output.sources, strict=False)

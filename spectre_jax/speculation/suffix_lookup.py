@@ -13,7 +13,7 @@ import numpy as np
 
 from spectre_jax.core.batch import Batch
 from spectre_jax.core.request import Request, common_prefix
-from spectre_jax.core.tree import MAX_DRAFT
+from spectre_jax.core.tree import MAX_CHAIN
 from spectre_jax.speculation.policy.estimates import Acceptance
 
 CAPACITY = 1 << 20  # tokens, of all tenants together
@@ -239,7 +239,7 @@ class SuffixLookup:
             state = self._states[request.id]
             state.shadow_drafts = [shadow for shadow in state.shadow_drafts if not self._score(shadow, request)]
             if match:
-                state.shadow_drafts.append(_ShadowDraft(match.kind, match.base, self.draft(match, MAX_DRAFT)))
+                state.shadow_drafts.append(_ShadowDraft(match.kind, match.base, self.draft(match, MAX_CHAIN)))
 
     def release(self, request: Request) -> None:
         if state := self._states.pop(request.id, None):

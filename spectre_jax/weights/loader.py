@@ -54,7 +54,8 @@ def named_parameters(model: nnx.Module) -> dict[str, nnx.Param]:
 
 def parameters(model: nnx.Module, pieces: dict[str, list[Piece]]) -> list[tuple[nnx.Param, list[Piece]]]:
     """Pairs each of a model's parameters with the pieces of stored tensors that fill it."""
-    params = named_parameters(model)
+    # What a drafter has copied from its target is in no checkpoint.
+    params = {path: param for path, param in named_parameters(model).items() if not path.startswith("borrowed_")}
     assert params.keys() == pieces.keys(), f"the model and its weight map differ in {params.keys() ^ pieces.keys()}"
     return [(param, pieces[path]) for path, param in params.items()]
 

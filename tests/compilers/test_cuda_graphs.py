@@ -77,6 +77,7 @@ def count_once():
 def test_no_program_makes_the_host_wait(hardware, engine, count_once):
     programs = programs_of(engine, hardware)
     lowerings = {name: lowering() for name, lowering in smallest(programs).items()}
+    assert all(lowered.in_avals for lowered in lowerings.values())  # It fails if a constant has become an argument.
     work = {name: count_once(lowered) for name, lowered in lowerings.items()}
     assert work.keys() == {name for name, _ in programs.lowerings}
     # For larger arrays XLA may call a library that no graph can hold, and so leave the conditional around it outside.
@@ -86,6 +87,15 @@ def test_no_program_makes_the_host_wait(hardware, engine, count_once):
     assert all(each.graphs + each.launches for each in work.values())  # A dump that was misread would show no wait.
     waiting = {name: each for name, each in work.items() if each.waits}
     assert not waiting, "\n".join(f"{name}: {each}" for name, each in waiting.items())
+
+
+@pytest.mark.parametrize("engine", ["local 0.6B", exhaustive("DFlash2")])
+def test_drafter_with_8_bit_weights_reads_those_and_makes_the_host_wait_for_nothing(engine):
+    programs = programs_of(engine, "h100:1", dataclasses.replace(ONE_POOL, speculative_draft_model_quantization="int8"))
+    lowering = programs.lowerings["local_draft" if engine == "DFlash2" else "local_deepen", 1]
+    lowered = lowering()
+    assert f"tensor<151936x{programs.context.drafter.as_model.hidden_size}xi8>" in lowered.as_text()
+    assert host_work(lambda: lowered) == HostWork(graphs=1)
 
 
 @pytest.mark.parametrize(("engine", "hardware", "collectives"), [("dense", "h100:1", False), ("MoE", "h100:8", True)])

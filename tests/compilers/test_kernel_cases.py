@@ -8,13 +8,14 @@ import pytest
 from spectre_jax.config.options import EngineOptions
 from spectre_jax.models.families import parse_config
 from spectre_jax.parallel.mesh import lowering_for, mesh_of, sharding
-from spectre_jax.platform.autotuning import autotune_jobs
+from spectre_jax.platform.autotuning import autotune_jobs, gpu_of
 from spectre_jax.platform.defaults import runtime_config_for
 from spectre_jax.platform.kernel_cases.case import repeated
+from spectre_jax.platform.kernel_cases.rounding import rounding_jobs
 from spectre_jax.tools.preflight import hlo
 from spectre_jax.tools.preflight.hardware import HARDWARE
 from spectre_jax.tools.preflight.topology import absent_devices
-from tests.support.configs import FP8, QWEN3_32B, QWEN3_235B, QWEN35_397B
+from tests.support.configs import FP8, QWEN3_06B, QWEN3_32B, QWEN3_235B, QWEN35_397B
 from tests.support.kernel_cases import abstract_cases, compiled_for
 
 ATTENTION, EXPERTS = dict(moe_runner_backend="xla"), dict(attention_backend="xla")
@@ -72,6 +73,15 @@ def test_heads_of_256_and_routing_to_512_experts_spill_no_registers(card, op, ti
     for kernel in (kernel for kernel in job.candidates if kernel.name != "xla"):
         text = compiled_for(mesh_of(absent_devices(HARDWARE[card], 1)), functools.partial(case.op, kernel), *args)
         assert "mosaic_gpu" in text  # `kernel_dumps` looks for spills afterwards.
+
+
+@pytest.mark.exhaustive
+def test_cases_that_decide_on_a_drafters_8_bits_compile(card):
+    runtime = runtime_config_for(EngineOptions(), mesh_of(absent_devices(HARDWARE[card], 1)), "gpu")
+    jobs = rounding_jobs(parse_config(QWEN3_06B), runtime, gpu_of(runtime), forced=False, interpret=False)
+    assert len(jobs) == 2
+    for _, _, _, instructions in timing_loops(card, jobs):
+        assert any(each.op == "custom-call" and "mosaic_gpu" in each.rest for each in instructions)
 
 
 @pytest.mark.parametrize("asked", [False, True])

@@ -228,7 +228,8 @@ def test_lookup_alone_gains_on_text_that_repeats_and_on_no_other(simulate, confi
     assert list(repeating) == ["plain", "default"]
     assert repeating["default"]["speed_up"] > 3
     assert repeating["default"]["accepted_from_lookup"] > 0.7
-    assert repeating["default"]["estimated_speed_up"] == pytest.approx(repeating["default"]["speed_up"], rel=0.1)
+    decoding = repeating["plain"]["tpot_p50"] / repeating["default"]["tpot_p50"]  # The estimate leaves out prefill.
+    assert repeating["default"]["estimated_speed_up"] == pytest.approx(decoding, rel=0.02)
     fresh = simulate(write("times", sweep_with()), write("trace", trace_of(list(range(3, 7)))))
     assert (fresh["default"]["speed_up"], fresh["default"]["accepted_from_lookup"]) == (pytest.approx(1), 0)
 

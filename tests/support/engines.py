@@ -8,9 +8,11 @@ import time
 from unittest import mock
 
 from spectre_jax.config.options import EngineOptions
+from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.request import PagedSequence
 from spectre_jax.engine.build import build_engine
 from spectre_jax.frontend.generation import stream
+from spectre_jax.runner import sizing
 from spectre_jax.runner.model_runner import ModelRunner
 from spectre_jax.runner.programs.program_set import ProgramSet
 from spectre_jax.speculation.policy.threshold import Mode
@@ -57,6 +59,13 @@ def compiling_on_demand():
         mock.patch.object(ProgramSet, "compile", compile_later),
         mock.patch.multiple(ModelRunner, warm_up=lambda _: None, **times),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def taking_any_link():
+    """An engine that is built in here has room for remote trees, though its options name no remote drafter."""
+    with mock.patch.object(sizing, "SchedulerConfig", lambda **sizes: SchedulerConfig(**sizes | dict(has_remote=True))):
         yield
 
 

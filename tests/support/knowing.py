@@ -25,8 +25,9 @@ JOBS = [
 class KnowingLink:
     address, connection, context_length = "test", 1, 256
 
-    def __init__(self, rng, answers):
-        self.rng, self.answers = rng, answers
+    def __init__(self, rng, answers, decoys=0):
+        """Each right token has so many more `decoys` before it, which push it into the later words of a mask."""
+        self.rng, self.answers, self.decoys = rng, answers, decoys
         self.reply = None
 
     def send(self, order):
@@ -45,13 +46,16 @@ class KnowingLink:
         due = self.answers.get(job.request_id, [1] * 9)[job.keep + len(job.tokens) :][:8]
         tokens, parents, tip = [], [], -1
         for token in due:
+            for decoy in range(self.decoys):
+                tokens.append((token + 4 + decoy) % 256)
+                parents.append(tip)
             if self.rng.random() < 0.3:
                 tokens.append(token ^ 2)
                 parents.append(tip)
             tokens.append(token ^ (self.rng.random() < 0.05))
             parents.append(tip)
             tip = len(tokens) - 1
-        return TokenTree(tuple(tokens), tuple(parents))
+        return TokenTree(tuple(tokens), tuple(parents), (1.0,) * len(tokens) if self.decoys else ())
 
 
 def request_for(deployment, number, job):
@@ -64,11 +68,11 @@ def request_for(deployment, number, job):
     return Request(number, PagedSequence(list(tokens)), sampling, len(tokens) + params.max_new_tokens)
 
 
-def knowing_engine(deployment, rng, known, draft_tokens=4, looks_up=False):
+def knowing_engine(deployment, rng, known, draft_tokens=4, looks_up=False, decoys=0):
     """Returns another engine on a deployment's devices, for a test to step. With `known` answers, it has a link."""
     clock = (tick * 1e-4 for tick in itertools.count()).__next__
     config, runner = deployment.scheduler_config, deployment.loop.engine.runner
-    links, mode = ([], Mode.ORDINARY) if known is None else ([KnowingLink(rng, known)], Mode.PARALLEL)
+    links, mode = ([], Mode.ORDINARY) if known is None else ([KnowingLink(rng, known, decoys)], Mode.PARALLEL)
     policy = ModePolicy(Overrides(mode=mode, draft_tokens=draft_tokens, width=2, looks_up=looks_up), config)
     policy.target_steps.seed(1e-3, 1)
     return Engine(runner, Speculator(links, policy, config, clock), clock)

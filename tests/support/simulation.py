@@ -126,7 +126,7 @@ class AuditedRunner(SimulatedRunner):
         for request in local.requests if local else ():
             assert request in caught_up
             if len(tokens := self._tokens[request.index]) < request.max_len:
-                scratch = [None] * config.local_slots(local.steps)
+                scratch = [None] * config.local_slots(local.steps, local.width)
                 self._write(self.page_table[request.index], tokens + scratch, len(tokens), self.draft_memory)
         for request, start, end, *_ in batch.prefills:
             if end > start:

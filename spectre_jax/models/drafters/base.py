@@ -6,7 +6,6 @@ from jax import Array
 
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.scheduler import LocalDrafterConfig
-from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.layers.batch import ForwardBatch
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.layers.state import StatefulModel
@@ -20,11 +19,12 @@ class TreeShape(NamedTuple):
     width: int | None  # the nodes to continue at each depth
     default_width: int  # the platform's
     steps: int | None
+    nodes: int  # that a tree may have
 
     @property
     def width_by_depth(self) -> int:
         """Returns the width for a drafter that runs a pass for each depth. Each node in those takes a bit of a mask."""
-        return min(self.width or self.default_width, MAX_DRAFT // max(1, (self.steps or 1) - 1))
+        return min(self.width or self.default_width, (self.nodes - 1) // max(1, (self.steps or 1) - 1))
 
 
 class Committed(NamedTuple):
@@ -47,6 +47,9 @@ class LocalDrafter(StatefulModel):
     algorithm: str  # as `--speculative-algorithm` names it
     feature_layers: tuple[int, ...]  # the target's layers whose inputs it reads
     carries = False  # whether `expand` needs a hidden state of each node's parent
+    follows_updates = False  # whether a weight update of the target replaces its weights too
+    output_layer: Any = None  # if a head has its own
+    borrowed_output: Any = None  # an 8-bit copy of the target's
 
     @property
     def as_model(self) -> ModelConfig:
@@ -57,6 +60,10 @@ class LocalDrafter(StatefulModel):
     def extend_weights(self) -> int | None:
         """Counts the weights that `extend` multiplies by, if that is less than a whole pass."""
         return None
+
+    def output_layer_in(self, target: Decoder) -> Any:
+        """Returns the output layer of a head, which may be its target's."""
+        return next(each for each in (self.output_layer, self.borrowed_output, target.output_layer) if each is not None)
 
     def plan(self, wanted: TreeShape) -> LocalDrafterConfig:
         """Tells the host how to schedule it."""

@@ -27,6 +27,8 @@ from spectre_jax.models.drafters.trees import DraftBatch, Nodes, TopTokens
 # Given the tokens `[R * W]` of a frontier and its depth, it returns what may follow each of them, `[R * W, F]`.
 Ranker = Callable[[Array, Array], TopTokens]
 
+_LEAST_WIDTH = 4
+
 
 class BlockHead(HeadBase):
     def __init__(self, config: HeadConfig, target: ModelConfig, runtime: RuntimeConfig) -> None:
@@ -47,7 +49,9 @@ class BlockHead(HeadBase):
         return [block.attention for block in self.blocks]
 
     def plan(self, wanted: TreeShape) -> LocalDrafterConfig:
-        width = min(wanted.width or MAX_FAN, MAX_FAN)  # A wider tree costs no further pass.
+        """A wider tree costs no further pass. Only a Markov head ranks the whole vocabulary for each node."""
+        usual = _LEAST_WIDTH if self.config.markov_rank else max(wanted.default_width, _LEAST_WIDTH)
+        width = min(wanted.width or usual, MAX_FAN)
         size, depth = self.config.block_size, self.config.depth
         return LocalDrafterConfig(width, reads_hidden_states=True, block_size=size, block_depth=depth)
 

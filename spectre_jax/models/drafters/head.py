@@ -77,8 +77,7 @@ class HeadBase(LocalDrafter):
     def logits(self, target: Decoder, hidden: Array) -> Array:
         """Maps `[N, H]` to float32 `[N, draft vocab]`, with -inf for the padding that evens out the shards."""
         config = self.config
-        layer = target.output_layer if self.output_layer is None else self.output_layer
-        logits = layer(hidden, jnp.float32) * config.output_multiplier
+        logits = self.output_layer_in(target)(hidden, jnp.float32) * config.output_multiplier
         if config.softcap:
             logits = jnp.tanh(logits / config.softcap) * config.softcap
         return jnp.where(jnp.arange(logits.shape[1]) < config.draft_vocab_size, logits, -jnp.inf)

@@ -44,7 +44,7 @@ _UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 _BANDS, _BAND_ROWS = 8, 16  # of a table, compared with the target's
 # Why each of these flags is refused for a head.
 _MODEL_FLAGS = {
-    "--quantization": "a head is never quantized, whatever its target is",
+    "--quantization": "a head is stored unquantized, whatever its target is",
     "--verify": "transformers cannot run a head",
     "--json-model-override-args": "edit its config.json",
 }

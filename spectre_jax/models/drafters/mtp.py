@@ -31,7 +31,7 @@ class MtpHead(LocalDrafter):
 
     config: HeadConfig
     algorithm = "NEXTN"
-    carries = True
+    carries = follows_updates = True
 
     def __init__(self, config: HeadConfig, target: ModelConfig, runtime: RuntimeConfig) -> None:
         layers = dataclasses.replace(config.layers, quantization=None) if runtime.widens else config.layers
@@ -79,7 +79,7 @@ class MtpHead(LocalDrafter):
         """Its cache lies one position behind the target's. `extend` has paired the roots, and stored their KV."""
         inputs = batch.paired_roots(roots)
         hidden, states = self(latest, inputs, states, decode_only=True)
-        return batch.sprout(roots, target.logits(hidden)), hidden, states
+        return batch.sprout(roots, target.logits(hidden, self.output_layer_in(target))), hidden, states
 
     def expand(
         self, target: Decoder, batch: DraftBatch, rows: Rows, above: Array | None, states: list[Array]
@@ -87,7 +87,7 @@ class MtpHead(LocalDrafter):
         assert above is not None
         inputs = dataclasses.replace(batch, roots=batch.roots - 1).inputs(rows)
         hidden, states = self(self.pair(target, inputs.tokens, above), inputs, states, decode_only=batch.width == 1)
-        return batch.rank(rows, target.logits(hidden)), hidden, states
+        return batch.rank(rows, target.logits(hidden, self.output_layer_in(target))), hidden, states
 
     def pair(self, target: Decoder, tokens: Array, hidden: Array) -> Array:
         """Returns the block's input `[T, H]`, for `tokens [T]` and the hidden states `[T, H]` that led to them."""

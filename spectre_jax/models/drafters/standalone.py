@@ -6,8 +6,7 @@ from jax import Array
 
 from spectre_jax.config.model import ModelConfig
 from spectre_jax.config.scheduler import LocalDrafterConfig
-from spectre_jax.core.tree import MAX_NODES
-from spectre_jax.layers.state import Pool, PoolSizes, TokenMixer
+from spectre_jax.layers.state import TokenMixer
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.base import Committed, LocalDrafter, TreeShape
 from spectre_jax.models.drafters.trees import DraftBatch, Nodes, Rows, TopTokens
@@ -25,11 +24,6 @@ class DraftModel(LocalDrafter):
     @property
     def mixers(self) -> list[TokenMixer]:
         return self.model.mixers
-
-    def state_specs(self, pool: Pool) -> list[Any]:
-        """Its recurrent layers log a tree's nodes, over several passes, and fold only committed tokens."""
-        sizes = PoolSizes(pool.num_pages, pool.page_size, pool.max_running, pool.snapshots, MAX_NODES)
-        return super().state_specs(sizes)
 
     @property
     def as_model(self) -> ModelConfig:

@@ -47,11 +47,11 @@ class Nodes(NamedTuple):
         return cls._make([tokens, bits.view(jnp.float32), *others, table[..., cls.width(0) :]])
 
     @classmethod
-    def roots(cls, tokens: Array, live: Array) -> Self:
+    def roots(cls, tokens: Array, live: Array, words: int) -> Self:
         """Returns `[R, 1]`: roots that the model has run."""
         zeros = jnp.zeros((len(tokens), 1), jnp.int32)
-        probs = live[:, None].astype(jnp.float32)
-        return cls(tokens[:, None], probs, zeros, zeros + ROOT, zeros, live[:, None], zeros[..., None])
+        probs, masks = live[:, None].astype(jnp.float32), jnp.zeros((len(tokens), 1, words), jnp.int32)
+        return cls(tokens[:, None], probs, zeros, zeros + ROOT, zeros, live[:, None], masks)
 
     def table(self) -> Array:
         columns = self._replace(probs=self.probs.view(jnp.int32))[:-1]
@@ -98,7 +98,7 @@ class DraftBatch:
     logit_scales: Array
     max_depths: Array
     min_probs: Array  # A node that isn't a first child is dropped if its path is less likely.
-    max_fan: Array | int = MAX_FAN  # []
+    max_fan: Array | int = MAX_FAN  # [] or [R, 1, 1], the children that are kept
     states: Array | None = None  # [4, R]: the slot, source, folded and settled of a hybrid's `Runs`
 
     def choose(self, nodes: Nodes, grown: Array, widths: Any, floors: Any = 0.0) -> tuple[Nodes, Nodes]:

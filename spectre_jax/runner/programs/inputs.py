@@ -19,9 +19,10 @@ from spectre_jax.core.batch import Batch, PrefillChunk
 from spectre_jax.core.tree import MAX_DEPTH, ROOT
 from spectre_jax.layers.batch import ForwardBatch, forward_batch, kv_slots, run_starts, unpack_counts
 from spectre_jax.runner.buffers import Layout
+from spectre_jax.runner.programs.merging import DraftNodes
 from spectre_jax.runner.programs.program import Context, Register, program
 from spectre_jax.runner.programs.requests import REQUESTS, RequestState
-from spectre_jax.runner.programs.selection import DRAFTS, DraftNodes, Drafts
+from spectre_jax.runner.programs.selection import DRAFTS, Drafts
 
 PADDING = -1  # as a logit row's sequence
 _DECODE = -1  # as a sequence's start: wherever the device has got to
@@ -35,11 +36,11 @@ class LogitRows(NamedTuple):
 
     sequence: Any  # an index into `Batch.sampled`, or PADDING
     request_index: Any
-    source: Any  # of the sequence's draft
+    source: Any  # of the node; a root has that of its `Drafts`
     rank: Any  # within the draft, or ROOT
     token: Any
     parent: Any  # a row; a root is its own parent
-    mask: Any  # as in `DraftNodes`
+    depth: Any  # 0 for a root
     prob: Any  # as bits
     position: Any  # of the token that is sampled after it
     kv_slot: Any  # where the pass writes its KV
@@ -144,7 +145,7 @@ def prepare(context: Context, bucket: int, state: RequestState, drafts: Drafts, 
 
     def draft_nodes(sequence: Array, rank: Array) -> DraftNodes:
         """Gives zeros where `rank` is negative."""
-        return DraftNodes(*jnp.where(rank < 0, 0, drafts.nodes.at[:, indices[sequence], rank].get(mode="clip")))
+        return DraftNodes.of(jnp.where(rank[:, None] < 0, 0, drafts.nodes.at[indices[sequence], rank].get(mode="clip")))
 
     counts = known + drafted
     sequence, offset, live = unpack_counts(counts, bucket)
@@ -178,11 +179,11 @@ def prepare(context: Context, bucket: int, state: RequestState, drafts: Drafts, 
     rows = LogitRows(
         sequence=jnp.where(live, sequence, PADDING),
         request_index=indices[sequence],
-        source=drafts.sources[indices[sequence]],
+        source=jnp.where(rank < 0, drafts.sources[indices[sequence]], draft.sources),
         rank=rank,
         token=draft.tokens,
         parent=jnp.where(rank < 0, row, row - rank + draft.parents),
-        mask=draft.masks,
+        depth=draft.depths,
         prob=draft.probs,
         position=position,
         kv_slot=kv_slots(config, page_table, sequence, end[sequence] + rank, live),

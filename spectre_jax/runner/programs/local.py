@@ -2,7 +2,8 @@
 
 One that reads the target's hidden states takes them in after every step, in `local_extend`. One that reads tokens does
 so only when the scheduler says, in `local_catch_up`. To draft, the host queues `local_draft`, and then `local_deepen`
-for each further pass that it wants.
+for each further pass that it wants. Where a loop costs the host no wait, `local_deepen_all` takes the place of those,
+and stops by itself when the trees have become unlikely.
 """
 
 import functools
@@ -11,12 +12,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import CatchUp, LocalDraft, PrefillChunk, Proposal
-from spectre_jax.core.grown_tree import MIN_PROB_TO_KEEP
-from spectre_jax.core.tree import MAX_DEPTH, MAX_NODES, ROOT
+from spectre_jax.core.grown_tree import LEAF, MIN_PROB_TO_KEEP
+from spectre_jax.core.tree import MAX_DEPTH, ROOT
 from spectre_jax.layers.batch import forward_batch, run_starts, unpack_counts
 from spectre_jax.layers.state import commit_layers
 from spectre_jax.models.decoder import Decoder
@@ -38,6 +39,8 @@ from spectre_jax.runner.programs.program import Context, Program, Register, fuse
 from spectre_jax.runner.programs.requests import REQUESTS, RequestState
 from spectre_jax.runner.programs.selection import LOCAL_TREES
 from spectre_jax.sampling.acceptance import accepted_rows
+
+_CHILD_SHARE = 0.6  # of a leaf's probability, that its first child is expected to add; fitted to SmolLM2 on GSM8K
 
 
 class DrafterState(NamedTuple):
@@ -178,23 +181,28 @@ def local_compact(context: Context, _size: int, state: DrafterState, moves: Arra
 
 @functools.cache
 def _draft_layout(requests: int) -> Layout:
-    return Layout({"bounds": (3,), "indices": (requests,)})
+    return Layout({"bounds": (6,), "indices": (requests,)})
 
 
 def pack_local_draft(proposal: Proposal, local: LocalDraft, requests: int, config: SchedulerConfig) -> np.ndarray:
     """Padding has a request index that is out of range."""
     buffer, parts = _draft_layout(requests).allocate()
-    parts["bounds"][:2] = min(proposal.max_depth, local.steps), proposal.max_fan
-    parts["bounds"].view(np.float32)[2] = local.logit_scale
+    steps = min(proposal.max_depth, local.steps, config.local_depth(requests))
+    parts["bounds"][:4] = steps, min(config.local_width(requests), local.width), proposal.max_fan, proposal.budget
+    parts["bounds"].view(np.float32)[4:] = local.logit_scale, local.least_gain
     parts["indices"][:] = config.max_running
     parts["indices"][: len(local.requests)] = [request.index for request in local.requests]
     return buffer
 
 
+def _kv_offsets(config: SchedulerConfig, count: int) -> int:
+    return min(config.tree_nodes, 1 + (config.local_depth(count) - 1) * config.local_width(count))
+
+
 def _carried_spec(context: Context, count: int) -> Any:
     drafter = context.drafter
     assert drafter is not None
-    shape = (count, MAX_NODES, drafter.as_model.hidden_size)
+    shape = (count, _kv_offsets(context.config, count), drafter.as_model.hidden_size)
     return context.array(shape, drafter.runtime.dtype) if drafter.carries else None
 
 
@@ -205,7 +213,7 @@ _CARRIED = Register(_carried_spec)  # a hidden state for each KV offset
 def _draft_batch(context: Context, count: int, requests: RequestState, plan: Array) -> tuple[DraftBatch, Array]:
     """Also returns the request indices. A request that has no use for a draft gets a depth of 0."""
     config, parts = context.config, _draft_layout(count).split(plan)
-    max_depth, max_fan, logit_scale = parts["bounds"]
+    max_depth, _, max_fan, _, logit_scale, _ = parts["bounds"]
     indices = jnp.minimum(parts["indices"], config.max_running - 1)
     room = requests.max_length[indices] - requests.length[indices] - 1  # The last token is the target's own.
     live = (parts["indices"] < config.max_running) & (room > 0)
@@ -227,8 +235,12 @@ def _draft_batch(context: Context, count: int, requests: RequestState, plan: Arr
     return batch, indices
 
 
+def _deepening_buckets(config: SchedulerConfig) -> Sequence[int]:
+    return config.local_buckets if config.local and not config.local.drafts_in_one_pass else ()
+
+
 def _local_trees(parts: list[Nodes], config: SchedulerConfig) -> Array:
-    table = attach(parts, MAX_NODES).table()
+    table = attach(parts, config.tree_nodes).table()
     return jnp.pad(table, ((0, config.max_running - len(table)), (0, 0), (0, 0)))
 
 
@@ -237,7 +249,7 @@ def _local_trees(parts: list[Nodes], config: SchedulerConfig) -> Array:
     reads=_COMMON,
     writes=(LOCAL_TREES, _PLAN, _CARRIED, DRAFTER_STATE),
     donates=(DRAFTER_STATE,),
-    idle=lambda config, count: pack_local_draft(Proposal(), LocalDraft((), steps=1, size=1), count, config),
+    idle=lambda config, count: pack_local_draft(Proposal(), LocalDraft((), steps=1), count, config),
     result=LOCAL_TREES,
 )
 def local_draft(
@@ -250,14 +262,15 @@ def local_draft(
     plan: Array,
 ) -> tuple[Any, ...]:
     batch, indices = _draft_batch(context, count, requests, plan)
-    roots = Nodes.roots(requests.recent[indices, batch.roots % MAX_DEPTH], live=batch.max_depths > 0)
+    size, words = _kv_offsets(context.config, count), context.config.tree_nodes // 32
+    roots = Nodes.roots(requests.recent[indices, batch.roots % MAX_DEPTH], batch.max_depths > 0, words)
     parts, hidden, layers = drafter.start(target, batch, roots, state.latest[indices], state.layers)
-    carried = None if hidden is None else jnp.pad(hidden[:, None], ((0, 0), (0, MAX_NODES - 1), (0, 0)))
+    carried = None if hidden is None else jnp.pad(hidden[:, None], ((0, 0), (0, size - 1), (0, 0)))
     return _local_trees(parts, context.config), plan, carried, state._replace(layers=layers)
 
 
 @program(
-    buckets=lambda config: config.local_buckets if config.local and not config.local.drafts_in_one_pass else (),
+    buckets=lambda config: () if config.drafts_in_a_loop else _deepening_buckets(config),
     reads=(*_COMMON, LOCAL_TREES, _PLAN, _CARRIED),
     writes=(LOCAL_TREES, _CARRIED, DRAFTER_STATE),
     donates=(DRAFTER_STATE, _CARRIED),
@@ -275,11 +288,44 @@ def local_deepen(
     carried: Array | None,
 ) -> tuple[Any, ...]:
     batch, nodes = _draft_batch(context, count, requests, plan)[0], Nodes.of(trees[:count])
-    frontier, nodes = batch.choose(nodes, grown(nodes), batch.width)
+    frontier, nodes = batch.choose(nodes, grown(nodes), _draft_layout(count).split(plan)["bounds"][1])
     rows = Rows.of(frontier)
     above = None if carried is None else carried[rows.sequence, rows.nodes.parents]
     top, hidden, layers = drafter.expand(target, batch, rows, above, state.layers)
     if carried is not None:
-        offsets = jnp.where(rows.nodes.probs > 0, rows.nodes.kv_offsets, MAX_NODES)
+        offsets = jnp.where(rows.nodes.probs > 0, rows.nodes.kv_offsets, carried.shape[1])
         carried = carried.at[rows.sequence, offsets].set(hidden, mode="drop")
     return _local_trees([nodes, batch.children(frontier, top)], context.config), carried, state._replace(layers=layers)
+
+
+_DEPTH = Register(lambda context, _: context.array(()))  # that the trees have reached
+
+
+@program(
+    buckets=lambda config: _deepening_buckets(config) if config.drafts_in_a_loop else (),
+    reads=local_deepen.reads,
+    writes=(*local_deepen.writes, _DEPTH),
+    donates=local_deepen.donates,
+    result=_DEPTH,
+)
+def local_deepen_all(context: Context, count: int, *args: Any) -> tuple[Any, ...]:
+    target, drafter, state, requests, trees, plan, carried = args
+    steps, _, _, budget, _, least_gain = _draft_layout(count).split(plan)["bounds"]
+
+    def pays(carry: tuple[Any, ...]) -> Array:
+        gain = _gain_of_deepening(Nodes.of(carry[0][:count, 1:]), context.config.local_width(count), budget)
+        return (carry[-1] < steps) & (gain >= as_float(least_gain))
+
+    def deepen(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        trees, carried, state, depth = carry
+        assert local_deepen.function
+        return *local_deepen.function(context, count, target, drafter, state, requests, trees, plan, carried), depth + 1
+
+    return lax.while_loop(pays, deepen, (trees, carried, state, jnp.int32(1)))
+
+
+def _gain_of_deepening(nodes: Nodes, width: int, budget: Array) -> Array:
+    """Estimates the tokens that another pass would add. A new node is worth what it has over the one it pushes out."""
+    least_kept = jnp.sort(nodes.probs.ravel(), descending=True).at[budget - 1].get(mode="fill", fill_value=0)
+    leaves, _ = lax.top_k(jnp.where(nodes.kv_offsets == LEAF, nodes.probs, 0), width)
+    return jnp.maximum(_CHILD_SHARE * leaves - least_kept, 0).sum()

@@ -69,7 +69,7 @@ def _layout(size: int, config: SchedulerConfig) -> Layout:
     """The jobs and their trees, which each step rewrites. `steps` counts those that have had a node to run."""
     sequences, node = min(size, config.max_running), Nodes.width(_WORDS)
     trees = {"nodes": (sequences, MAX_SENT, node), "frontier": (sequences, min(size, MAX_WIDTH), node)}
-    jobs = {"limits": (7, sequences), "floats": (3, sequences), "settings": (sequences, SETTINGS_WIDTH)}
+    jobs = {"limits": (8, sequences), "floats": (3, sequences), "settings": (sequences, SETTINGS_WIDTH)}
     jobs |= {"states": (4, sequences)} if config.is_hybrid else {}
     return Layout({**trees, "steps": (sequences,), **jobs, "page_table": (sequences, config.pages_per_sequence)})
 
@@ -85,7 +85,7 @@ def pack_jobs(jobs: Sequence[GrowthJob], size: int, config: SchedulerConfig) -> 
         own = [(*node[:-1], node[-1].to_bytes(4 * _WORDS, "little")) for node in job.tree.nodes(sequence.tokens[-1])]
         nodes[row, : len(own)] = own
         lengths = (sequence.computed, sequence.computed + 1 + sampling.skipped)
-        parts["limits"][:, row] = *lengths, job.steps, job.least_steps, job.max_depth, job.width, job.room
+        parts["limits"][:, row] = *lengths, job.steps, job.least_steps, job.max_depth, job.width, job.room, job.fan
         parts["floats"].view(np.float32)[:, row] = job.logit_scale, job.min_prob, min(job.floor, 2)
         parts["settings"][row] = pack_settings(sampling.params, sampling.seed)
         if job.run:
@@ -117,19 +117,19 @@ class _Growth:
 
     @functools.cached_property
     def batch(self) -> DraftBatch:
-        parts, (roots, lengths, _, _, max_depths, _, _) = self.parts, self.parts["limits"]
+        parts, (roots, lengths, _, _, max_depths, _, _, fans) = self.parts, self.parts["limits"]
         logit_scales, min_probs, _ = as_float(parts["floats"])
         given = (parts["page_table"], roots, lengths, parts["settings"], logit_scales, max_depths, min_probs)
         if (states := parts.get("states")) is not None:  # The first step leaves the state in its slot, and settled.
             slots, _, _, settled = states
             states = jnp.where(parts["steps"] > 0, jnp.stack([slots, slots, settled, settled]), states)
-        context = self.context
-        return DraftBatch(context.config, context.runtime.mesh, parts["frontier"].shape[1], *given, states=states)
+        context, width = self.context, parts["frontier"].shape[1]
+        return DraftBatch(context.config, context.runtime.mesh, width, *given, fans[:, None, None], states=states)
 
     def next_step(self, nodes: Nodes) -> tuple[Array, Any]:
         """Chooses a frontier, and returns the values for `_GROWTH` and `INPUTS`."""
         config, parts, taken = self.context.config, self.parts, self.parts["steps"]
-        _, _, steps, least_steps, _, widths, rooms = parts["limits"]
+        _, _, steps, least_steps, _, widths, rooms, _ = parts["limits"]
         used, floors = grown(nodes), jnp.where(taken < least_steps, 0, as_float(parts["floats"][2]))
         widths = jnp.where(taken < steps, jnp.minimum(widths, rooms - used), 0)
         frontier, nodes = self.batch.choose(nodes, used, widths, floors)

@@ -14,14 +14,13 @@ from spectre_jax.compile.options import SMALL_KERNELS, WIDE_VECTORS
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.params import MAX_LISTED_LOGPROBS
 from spectre_jax.core.samplers import Sampler
-from spectre_jax.core.tree import MAX_DRAFT
 from spectre_jax.parallel.mesh import TENSOR, spec
 from spectre_jax.runner.programs.inputs import PADDING, ROWS, LogitRows
 from spectre_jax.runner.programs.passes import LOGITS, MOVES
 from spectre_jax.runner.programs.program import Context, Program, Register, program
 from spectre_jax.runner.programs.requests import REQUESTS, RequestState
 from spectre_jax.sampling import penalties
-from spectre_jax.sampling.acceptance import accepted_rows
+from spectre_jax.sampling.acceptance import accepted_rows, path_tokens
 from spectre_jax.sampling.candidates import by_vocab
 from spectre_jax.sampling.logprobs import logprob_table
 from spectre_jax.sampling.masks import apply_masks, pack_masks
@@ -83,10 +82,7 @@ def penalize(
         logits: Array, state: PenaltyState, requests: RequestState, rows: LogitRows
     ) -> tuple[Array, PenaltyState]:
         state = penalties.count_tokens(state, requests.length * requests.penalized, requests.recent, TENSOR)
-        ranks, indices = jnp.arange(MAX_DRAFT), rows.request_index
-        first_draft_row = jnp.arange(size) - rows.rank
-        draft = rows.token.at[first_draft_row[:, None] + ranks].get(mode="clip")
-        paths = jnp.where(rows.mask[:, None] >> ranks & 1, draft, -1)
+        indices, paths = rows.request_index, path_tokens(rows.token, rows.parent)
         applies = requests.penalized[indices] > 0
         return penalties.apply_penalties(logits, state, indices, applies, rows.position, paths, TENSOR), state
 
@@ -125,7 +121,7 @@ def _sample(
     misplaced = accepted & (rows.kv_slot != rows.accepted_kv_slot)
     places = [rows.kv_slot, rows.accepted_kv_slot]
     if config.is_hybrid:
-        root = rows.position - 1 - lax.population_count(rows.mask)
+        root = rows.position - 1 - rows.depth
         places += [config.log_cell(rows.request_index, each) for each in (root + 1 + rows.rank, rows.position - 1)]
         indices = jnp.where(accepted, rows.request_index, config.max_running)
         requests = requests._replace(folded=requests.folded.at[indices].set(root, mode="drop"))

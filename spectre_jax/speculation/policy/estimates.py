@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from spectre_jax.core.draft_messages import MAX_DRAFT_STEPS
-from spectre_jax.core.tree import MAX_DRAFT, MAX_NODES
+from spectre_jax.core.tree import MAX_CHAIN, MAX_DRAFT
 
-_DECAY = 0.99  # of counts, each time that more are recorded
+DECAY = 0.99  # of counts, each time that more are recorded
 _NOISE = 0.5  # roughly the standard deviation of a speed-up that is estimated from one draft
 _KEPT = 7  # samples of a duration, for each size
 _MAX_CALIBRATING_REQUESTS = 4
@@ -93,10 +93,13 @@ class Acceptance:
     """
 
     _BORROWED = 2.0  # the weight of the neighbour's share, in samples
+    # A tree's later nodes are each accepted too seldom to learn from, so those are pooled. These ranks end the pools.
+    _TREE_POOLS = (*range(1, 8), 11, 15, 23, 31, 47, 63, 95, MAX_DRAFT)
 
-    def __init__(self, prior: float = 0.75) -> None:
+    def __init__(self, prior: float = 0.75, *, of_trees: bool = False) -> None:
         """The default prior is optimistic, so that a new drafter is tried."""
-        self._tried, self._accepted = [0.0] * MAX_NODES, [0.0] * MAX_NODES
+        self._pools = list(itertools.pairwise((0, *(self._TREE_POOLS if of_trees else range(1, MAX_CHAIN + 1)))))
+        self._tried, self._accepted = [0.0] * len(self._pools), [0.0] * len(self._pools)
         self._tried[0], self._accepted[0] = 4.0, 4.0 * prior
         self._probs: list[float] = []
         self._sums: list[float] = []
@@ -107,9 +110,13 @@ class Acceptance:
         if not self._probs:
             prob = share = self.top1_rate
             self._probs.append(prob)
-            for accepted, tried in zip(self._accepted[1:-1], self._tried[1:-1], strict=True):
+            before = 2  # twice the last pool's mean rank, counted from 1
+            for (start, end), accepted, tried in zip(self._pools[1:], self._accepted[1:], self._tried[1:], strict=True):
+                if end > start + 1:  # A tree's n-th node is accepted about as often as 1 / n says.
+                    share = max(before / (start + 1 + end), share**2)
                 share = min(1.0, (accepted + self._BORROWED * share) / (tried + self._BORROWED))
-                self._probs.append(prob := prob * share)
+                self._probs += [prob := prob * share] * (end - start)
+                before = start + 1 + end
         return self._probs
 
     @property
@@ -120,7 +127,7 @@ class Acceptance:
         """Returns the mean number that are accepted of a draft's likeliest `nodes`."""
         if not self._sums:
             self._sums = [0.0, *itertools.accumulate(self.probs)]
-        return self._sums[min(nodes, MAX_DRAFT)]
+        return self._sums[min(nodes, len(self._probs))]
 
     @property
     def break_even(self) -> float:
@@ -129,22 +136,22 @@ class Acceptance:
 
     def record(self, drafts: Sequence[tuple[int, Sequence[int]]]) -> None:
         """Records drafts, each as its size and the ranks of its accepted nodes."""
-        for size, accepted in drafts:
-            self._tried[0] += 1
-            for node in accepted:
-                self._accepted[node] += 1
-                if node + 1 < size:
-                    self._tried[node + 1] += 1
-        if drafts:
-            self._update(_DECAY)
+        ranks = range(max([size for size, _ in drafts], default=0))
+        verified = [sum([rank < size for size, _ in drafts]) for rank in ranks]
+        self.record_counts(verified, [sum([rank in accepted for _, accepted in drafts]) for rank in ranks])
 
     def record_counts(self, verified: Sequence[float], accepted: Sequence[float]) -> None:
         """Records, for each rank, how many nodes were verified and how many of them were accepted."""
-        for rank, (count, accepted_count) in enumerate(zip(verified, accepted, strict=True)):
-            self._tried[rank] += count * accepted[rank - 1] / verified[rank - 1] if rank else count
-            self._accepted[rank] += accepted_count
+        rate_before = 1.0
+        for pool, (start, end) in enumerate(self._pools):
+            if not (count := sum(verified[start:end])):
+                break
+            accepted_count = sum(accepted[start:end])
+            self._tried[pool] += count * rate_before
+            self._accepted[pool] += accepted_count
+            rate_before = accepted_count / count
         if verified:
-            self._update(_DECAY)
+            self._update(DECAY)
 
     def age(self) -> None:
         """Makes all evidence so far count for less against what comes next."""
@@ -168,8 +175,8 @@ class BranchOdds:
 
     def record(self, expected: float, missed: int, doublings: float) -> None:
         """Records a round in which `missed` requests rolled back, and `expected` would have without branches."""
-        self._caught = _DECAY * self._caught + (expected - missed) / doublings
-        self._missed = _DECAY * self._missed + missed
+        self._caught = DECAY * self._caught + (expected - missed) / doublings
+        self._missed = DECAY * self._missed + missed
 
 
 def calibrated(logit_scale: float, error: float, requests: int, rate: float) -> float:

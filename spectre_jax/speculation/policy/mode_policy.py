@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Source
-from spectre_jax.core.tree import MAX_DRAFT, MAX_NODES
+from spectre_jax.core.tree import MAX_CHAIN
 from spectre_jax.speculation.history import Pass
 from spectre_jax.speculation.policy import tuner
 from spectre_jax.speculation.policy.estimates import Acceptance, BranchOdds, Timings
@@ -49,7 +49,7 @@ class _Search:
 class ModePolicy:
     def __init__(self, overrides: Overrides, config: SchedulerConfig) -> None:
         self.overrides = overrides
-        self.acceptance = Acceptance()
+        self.acceptance = Acceptance(of_trees=True)
         self.branch_odds = BranchOdds()
         self.local = LocalPolicy(config) if config.local else None
         self.target_steps = Timings(config.bucket)
@@ -96,7 +96,7 @@ class ModePolicy:
         return self.local.tune(measured, self.overrides, search=self._search_due(Source.LOCAL, remaining))
 
     def _search_due(self, source: Source, remaining: list[int]) -> bool:
-        batch, room = len(remaining) or 1, min(max(remaining, default=MAX_NODES) - 1, MAX_DRAFT)
+        batch, room = len(remaining) or 1, min(max(remaining, default=1 + MAX_CHAIN) - 1, MAX_CHAIN)
         saves_host_time = self._config.overlaps and overlap_pays(self.host_steps[True].estimate(batch), self.last_step)
         return self._searches[source].due((batch, self.overrides), room, saves_host_time=saves_host_time)
 
@@ -118,7 +118,7 @@ class ModePolicy:
         self, offers: Sequence[tuple[int, Sequence[float]]], batch: int, drafted: int, costs: CostModel | None
     ) -> list[int]:
         """Calls `tuner.depths_to_verify` for a pass that has `drafted` nodes already."""
-        most = min((self.overrides.draft_tokens or MAX_NODES) - 1, self.overrides.depth or MAX_NODES)
+        most = min((self.overrides.draft_tokens or 1 + MAX_CHAIN) - 1, self.overrides.depth or MAX_CHAIN)
         offers = [(count, probs[:most]) for count, probs in offers]
         tokens = batch + (drafted * (costs.accept_length - 1) / (costs.draft_tokens - 1) if costs else 0)
         room = tuner.max_draft_budget(batch, self._config) - drafted
@@ -139,7 +139,8 @@ class ModePolicy:
 
         def rate(nodes: int) -> float:
             ranks = nodes / drafts  # of each draft
-            accepted = sum(prob * min(max(ranks - rank, 0), 1) for rank, prob in enumerate(self.acceptance.probs))
+            probs = self.acceptance.probs[: math.ceil(ranks)]
+            accepted = sum(prob * min(ranks - rank, 1) for rank, prob in enumerate(probs))
             return (batch + accepted * drafts) / max(self.target_steps.estimate(batch + nodes), 1e-9)
 
         return max(larger, smaller, key=rate)

@@ -49,6 +49,7 @@ class LocalCost(NamedTuple):
     steps: int
     accept_length: float
     seconds: float
+    least_gain: float = 0.0  # the tokens that a pass must promise, if the depth is chosen as it drafts
 
 
 @dataclasses.dataclass(frozen=True)

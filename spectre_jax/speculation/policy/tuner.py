@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.config.scheduler import SchedulerConfig
-from spectre_jax.core.draft_messages import Growth
-from spectre_jax.core.tree import MAX_DRAFT, MAX_NODES
+from spectre_jax.config.scheduler import SMALLEST_TREE, SchedulerConfig
+from spectre_jax.core.draft_messages import MAX_WIDTH, Growth
+from spectre_jax.core.tree import MAX_CHAIN, MAX_DRAFT
 from spectre_jax.speculation.policy.threshold import CostModel, LocalCost, Mode, better_mode
 
 _MARGIN = 1.03  # by which a change must win, so that noise causes none
 _SIZES = (2, 3, 4, 6, 8)  # values of γ that are always compared
 _WIDTHS = (2, 4, 8)
+_LARGE_TREE_WIDTHS = (4, 8, MAX_WIDTH)
+_USUAL_DEPTH = 15  # Nodes of later ranks mostly widen a tree, and so need no more room before a request's end.
 _SPARE_TIME = 0.05  # The drafter is asked to finish this share of a pass before the target does.
 
 
@@ -76,17 +78,24 @@ def accept_length(probs: Sequence[float], usable: Sequence[float]) -> float:
 
 def sizes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[int]:
     """Returns the values of γ worth comparing, ascending: small ones, and the ones that fill a bucket."""
-    most = min(MAX_NODES, max_draft_budget(batch, config) // batch + 1)
-    if overrides.fan == 1 and overrides.depth:
-        most = min(most, overrides.depth + 1)
-    fitting = {size for size in (*_SIZES, *(bucket // batch for bucket in config.buckets)) if 2 <= size <= most}
+    most = min(config.most_nodes(batch), max_draft_budget(batch, config) // batch + 1)
+    if overrides.fan == 1 or overrides.width == 0:
+        most = min(most, 1 + (overrides.depth if overrides.fan == 1 and overrides.depth else MAX_CHAIN))
+    filling = {bucket // batch for bucket in config.buckets if bucket <= SMALLEST_TREE * batch}
+    filling |= {min(bucket // batch, most) for bucket in config.coarse_buckets if most > SMALLEST_TREE}
+    fitting = {size for size in (*_SIZES, *filling) if 2 <= size <= most}
     return [overrides.draft_tokens] if overrides.draft_tokens else sorted(fitting) or [2]
 
 
 def shapes(batch: int, config: SchedulerConfig, overrides: Overrides) -> list[Shape]:
     """Returns the shapes worth comparing, simplest first, so that the simplest wins a tie."""
-    widths = (int((overrides.fan or 1) > 1), *_WIDTHS) if overrides.width is None else (overrides.width,)
-    return [Shape(size, width) for size in sizes(batch, config, overrides) for width in widths]
+
+    def widths(size: int) -> tuple[int, ...]:
+        if overrides.width is not None:
+            return (overrides.width,)
+        return _LARGE_TREE_WIDTHS if size > SMALLEST_TREE else (int((overrides.fan or 1) > 1), *_WIDTHS)
+
+    return [Shape(size, width) for size in sizes(batch, config, overrides) for width in widths(size)]
 
 
 def cost_model(shape: Shape, measured: Measurements, overrides: Overrides) -> CostModel:
@@ -137,10 +146,11 @@ def tune(measured: Measurements, config: SchedulerConfig, overrides: Overrides, 
 
 def usable_shares(remaining: Sequence[int]) -> list[float]:
     """Returns, for each rank of a draft, the share of requests that have room for it before their last token."""
-    if min(remaining, default=MAX_NODES) >= MAX_NODES:
+    if min(remaining, default=MAX_DRAFT) > _USUAL_DEPTH:
         return [1.0] * MAX_DRAFT
     ordered = sorted(remaining)
-    return [1 - bisect.bisect_right(ordered, rank + 1) / len(ordered) for rank in range(MAX_DRAFT)]
+    shares = [1 - bisect.bisect_right(ordered, rank + 1) / len(ordered) for rank in range(_USUAL_DEPTH)]
+    return shares + shares[-1:] * (MAX_DRAFT - _USUAL_DEPTH)
 
 
 def growth_ahead(costs: CostModel, pass_seconds: float, mode: Mode) -> Growth:
@@ -153,7 +163,7 @@ def growth_ahead(costs: CostModel, pass_seconds: float, mode: Mode) -> Growth:
 def depth_ahead(costs: CostModel, overrides: Overrides) -> int:
     """Returns how deep a draft may be. Under a shared budget, a predictable request can use more than the mean."""
     share = 1 if costs.fixed_size or costs.batch == 1 else 4
-    return min(overrides.depth or MAX_DRAFT, share * (costs.draft_tokens - 1))
+    return min(overrides.depth or MAX_CHAIN, share * (costs.draft_tokens - 1))
 
 
 def growth_waited(costs: CostModel, overrides: Overrides) -> Growth | None:

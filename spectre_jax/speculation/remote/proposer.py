@@ -8,11 +8,11 @@ from spectre_jax.config.scheduler import SchedulerConfig
 from spectre_jax.core.batch import Batch, Candidates, Proposal, RunnerOutput, Source
 from spectre_jax.core.draft_messages import Growth
 from spectre_jax.core.request import Request
-from spectre_jax.core.tree import MAX_DRAFT
+from spectre_jax.core.tree import MAX_CHAIN, MAX_DRAFT
 from spectre_jax.speculation.policy import tuner
 from spectre_jax.speculation.policy.mode_policy import ModePolicy
 from spectre_jax.speculation.policy.threshold import CostModel, Mode
-from spectre_jax.speculation.proposer import Round, RoundStats, learn_acceptance
+from spectre_jax.speculation.proposer import Round, RoundStats, drafts_of, learn_acceptance
 from spectre_jax.speculation.remote.request_state import Compression, DraftRequestState, DraftSpec
 from spectre_jax.speculation.remote.session import Session
 
@@ -139,9 +139,8 @@ class RemoteProposer:
         if not round_.costs:  # A probe is scored in hindsight.
             return
         remote = Source.REMOTE.value
-        if nodes := output.nodes.get(remote):
-            shared = not self._policy.overrides.draft_tokens
-            learn_acceptance(self._policy.acceptance, nodes, output.sources.count(remote), shared=shared)
+        size, shared = round_.costs.draft_tokens - 1, not self._policy.overrides.draft_tokens
+        learn_acceptance(self._policy.acceptance, drafts_of(Source.REMOTE, output), size, shared=shared)
         if round_.overlapped:  # Only the device has seen who rolled back.
             sources = dict(zip(batch.sampled, output.sources, strict=True))
             self._count_rollbacks(
@@ -181,7 +180,7 @@ class RemoteProposer:
         rolled_back = [request for request, had_draft in self._had_draft.items() if not had_draft]
         if round_.mode is Mode.ORDINARY and rolled_back:
             overrides = self._policy.overrides
-            steps = min(overrides.depth or MAX_DRAFT, costs.draft_tokens - 1)
+            steps = min(overrides.depth or MAX_CHAIN, costs.draft_tokens - 1)
             specs: Iterable[DraftSpec] = ((request, len(request.sequence.tokens), [], steps) for request in rolled_back)
             self._drafters.request_drafts(specs, tuner.growth_waited(costs, overrides))
             self.wait_until(math.inf, round_.stats)
@@ -213,7 +212,7 @@ class RemoteProposer:
         """Asks for the next drafts. A chain assumes that this draft is accepted whole; a tree grows below all of it."""
         costs, growth = round_.costs, None
         spines: dict[Request, list[int]] = {}
-        steps = costs.draft_tokens if costs else self._config.draft_tokens
+        steps = costs.draft_tokens if costs else self._config.chain_tokens
         draft_depth = 0  # that a tree must reach past, for a request that may have a draft in this pass
         if costs and costs.width:
             growth = tuner.growth_ahead(costs, self._policy.target_steps.estimate(batch.num_nodes), round_.mode)
@@ -235,7 +234,7 @@ class RemoteProposer:
 
     def _score_probes(self) -> None:
         """Compares the probes' drafts with what plain decoding has gone on to commit."""
-        depth = self._config.draft_tokens - 1
+        depth = self._config.chain_tokens - 1
         scores = (state.score_probe(depth) for state in self._drafters.states() if state.probed)
         self._policy.acceptance.record([(depth, range(score)) for score in scores if score is not None])
 

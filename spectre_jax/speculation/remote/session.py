@@ -151,7 +151,7 @@ class Session:
     def jobs(self, specs: list[DraftSpec], rule: Compression, *, probe: bool) -> list[DraftJob]:
         """Builds the jobs for `specs`. A request is sent afresh if the drafter has forgotten it, or has no room."""
         jobs, now = [], self._clock()
-        room = max(3, self._link.context_length - 2 * self._config.draft_tokens)
+        room = max(3, self._link.context_length - 2 * self._config.chain_tokens)
         for request, committed, assumed, steps in specs:
             state, length = self.states[request.id], len(request.sequence.tokens)
             too_long = length > room and state.cut.kept(length) > room
@@ -188,7 +188,7 @@ class Session:
             self.release(list(self.states))
             cooldown = max(_FIRST_COOLDOWN_STEPS * self._policy.last_step, _MIN_COOLDOWN_SECONDS)
             if self._connection is not None and self.breaker.start_probe(self._clock(), cooldown):
-                self.send([DraftJob(_PROBE_ID, 0, [0], self._config.draft_tokens, _PROBE_SAMPLING)])
+                self.send([DraftJob(_PROBE_ID, 0, [0], self._config.chain_tokens, _PROBE_SAMPLING)])
         if (before is State.CLOSED) != self.usable:
             logger.info("the drafter at %s is %s", self._link.address, "in use" if self.usable else "left to rest")
 
@@ -219,7 +219,7 @@ class Session:
             drafting = min(drafting, max(growth.seconds, growth.least_steps * step))
         expected = drafting + self.round_trip(self._last_drafted)
         # A stall raises the estimates, and must not make us wait out the next one.
-        expected = min(expected, _LONGEST_EXPECTED * self._config.draft_tokens * last_step)
+        expected = min(expected, _LONGEST_EXPECTED * self._config.chain_tokens * last_step)
         return _DEADLINE_FACTOR * (expected + last_step) + _JITTER_SECONDS
 
     def _failure_timeout(self, pending: _PendingRpc) -> float:
@@ -231,7 +231,7 @@ class Session:
         return self._deadline(pending) + max(as_the_target, _DEADLINE_FACTOR * self._prefills.estimate(unread))
 
     def _prefill_tokens(self, pending: _PendingRpc) -> int:
-        return sum([size for size in pending.sizes if size > self._config.draft_tokens])
+        return sum([size for size in pending.sizes if size > self._config.chain_tokens])
 
     def _take_reply(self, pending: _PendingRpc, reply: DraftReply, arrived_at: float) -> None:
         elapsed, self._other_load = arrived_at - pending.sent_at, reply.load

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from spectre_jax.core.batch import Move
 from spectre_jax.core.draft_messages import MAX_DRAFT_STEPS, DraftReply, DraftRequest, Growth
 from spectre_jax.core.grown_tree import GrownTree, GrowthJob
-from spectre_jax.core.tree import MAX_DRAFT, TokenTree
+from spectre_jax.core.tree import MAX_CHAIN, TokenTree
 from spectre_jax.runner.model_runner import ModelRunner
 from spectre_jax.scheduler.cache_manager import CacheManager
 from spectre_jax.speculation.policy.estimates import Timings, UsefulSteps
@@ -176,7 +176,7 @@ class Drafter:
                 counts[request] = min(budget, request.sequence.num_uncomputed - 1)
                 budget -= counts[request]
         # The few tokens that a target has committed past a tree are read without a wait, ahead of the drafting.
-        waits = any(count > MAX_DRAFT or not request.steps for request, count in counts.items())
+        waits = any(count > MAX_CHAIN or not request.steps for request, count in counts.items())
         start = self._clock()
         runs = self.requests.record_reads(counts)
         self._runner.prefill({request.sequence: count for request, count in counts.items()}, runs, waits=waits)

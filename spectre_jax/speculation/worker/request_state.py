@@ -12,7 +12,7 @@ from spectre_jax.core.draft_messages import IDLE_SECONDS, MAX_DRAFT_STEPS, Draft
 from spectre_jax.core.grown_tree import GrownTree
 from spectre_jax.core.params import tenant_of
 from spectre_jax.core.request import PagedSequence, Run, SamplingMetadata, common_prefix
-from spectre_jax.core.tree import MAX_DRAFT, MAX_GROWN
+from spectre_jax.core.tree import MAX_CHAIN, MAX_GROWN
 from spectre_jax.scheduler.cache_manager import CacheManager
 from spectre_jax.speculation.policy.estimates import calibrated
 
@@ -40,7 +40,7 @@ class DraftState:
     @property
     def settled(self) -> int:
         """Counts the leading tokens that its target won't take back. A context may end in a draft."""
-        return self.context_len - MAX_DRAFT
+        return self.context_len - MAX_CHAIN
 
     @property
     def is_grown(self) -> bool:
@@ -82,7 +82,7 @@ class DraftStates:
         if job.sampling and job.tokens:
             self.release(target, job.request_id)
             within_target = b" request %d;" % job.request_id if self._isolates else tenant_of(job.sampling.params)
-            sequence = PagedSequence([], tenant=b"target %d" % target + within_target, unsettled=MAX_DRAFT)
+            sequence = PagedSequence([], tenant=b"target %d" % target + within_target, unsettled=MAX_CHAIN)
             held[job.request_id] = DraftState(target, job.request_id, sequence, job.sampling)
         request = held.get(job.request_id)
         if not (

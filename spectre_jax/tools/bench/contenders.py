@@ -34,7 +34,7 @@ def overrides_for(name: str, given: Overrides, config: SchedulerConfig) -> Overr
     if name not in ("paper", "ordinary", "parallel"):
         return given
     mode = None if name == "paper" else Mode(name)
-    return Overrides(mode=mode, draft_tokens=config.draft_tokens, fan=1, width=0, looks_up=False)
+    return Overrides(mode=mode, draft_tokens=config.chain_tokens, fan=1, width=0, looks_up=False)
 
 
 class Contenders:

@@ -110,6 +110,8 @@ class StepTable(pydantic.BaseModel):
     read_token: _Seconds  # for the drafter to read a token of a prompt
     round_trip: _Seconds
     local: LocalSteps | None = None
+    tree_nodes: Literal[32, 64, 96, 128] = 32
+    least_rows: _Size = 1
 
     @pydantic.model_validator(mode="after")
     def _is_usable(self) -> Self:

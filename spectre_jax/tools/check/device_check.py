@@ -34,7 +34,7 @@ from spectre_jax.tools.bench.timeline import IDLE_GOAL
 from spectre_jax.tools.check import rivals
 from spectre_jax.tools.check.random_models import with_random_weights
 from spectre_jax.tools.check.serving import serve_plainly, serve_with_local_drafter, serve_with_remote_drafter
-from spectre_jax.tools.check.step_times import TREE, longest_context, step_seconds
+from spectre_jax.tools.check.step_times import longest_context, step_seconds
 from spectre_jax.tools.check.supervisor import Run
 from spectre_jax.tools.check.timed_runner import Served
 from spectre_jax.tools.check.workload import Load, Workload, workload_for
@@ -46,6 +46,7 @@ _VARIABLES = re.compile(r"(XLA|JAX|NCCL|LIBTPU)_.*|CUDA_VISIBLE_DEVICES")
 BANDWIDTH_GOAL = 0.86  # Ragged Paged Attention's published share of the bandwidth, in decode
 ROOFLINE_GOAL = 0.85  # for a plain step, at batch 1
 VERIFY_GOAL = 1.15  # for an 8-node verify against a plain step, at batch 1
+_USUAL_TREE = (8,)  # nodes
 _ACCEPTANCE = 0.75  # the share of tokens after which the random drafter is right
 
 
@@ -233,11 +234,14 @@ class _DeviceCheck:
         return f"{name:<48}{seconds * 1e6:10.1f} µs{rate / 1e9:8.0f} GB/s{share}"
 
     def _time_steps(self, model: Decoder) -> None:
-        load = self._workload.steps
-        for batch, (plain, verify) in step_seconds(model, load.batches, load.context).items():
-            timed = functools.partial(self._against_roofline, model, batch, load.context)
-            self._run.say(f"  batch {batch:<3} plain {timed(1, plain)}")
-            self._run.say(f"    8-node verify {timed(1 + len(TREE), verify)}, {verify / plain:.2f}× the plain step")
+        load, larger = self._workload.steps, self._workload.tree_sizes
+        for batches, sizes in [(load.batches, _USUAL_TREE), *([((1,), larger)] if larger else [])]:
+            for batch, seconds in step_seconds(model, batches, load.context, sizes).items():
+                timed, plain = functools.partial(self._against_roofline, model, batch, load.context), seconds.pop(1)
+                self._run.say(f"  batch {batch:<3} plain {timed(1, plain)}")
+                for nodes, verify in seconds.items():
+                    ratio = f"{verify / plain:.2f}× the plain step"
+                    self._run.say(f"    {nodes}-node verify {timed(nodes, verify)}, {ratio}")
 
     def _serve(self, model: Decoder) -> None:
         load = self._workload.served
@@ -304,7 +308,7 @@ def _time_rival(lay_out: Callable[..., Any], attend: Callable[..., Any], case: K
 
 def _cut_to_fit(config: ModelConfig, runtime: RuntimeConfig, load: Load) -> ModelConfig:
     """Halves the model's layers until its weights and the load's KV leave room for the steps."""
-    memory, tokens = _memory_limit(), max(load.batches) * longest_context(load.batches, load.context)
+    memory, tokens = _memory_limit(), max(load.batches) * longest_context(load.batches, load.context, _USUAL_TREE)
 
     def needed(model: Decoder) -> float:
         return bytes_per_device(model) + tokens * model.kv_bytes_per_token / runtime.mesh.size

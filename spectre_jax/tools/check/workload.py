@@ -40,6 +40,7 @@ class Workload:
     speculated: Load  # Its context is short, since a drafter has to read all of it.
     probe_bytes: int  # read to measure the bandwidth: several times any cache
     probe_side: int  # the side of the square matrices that measure the FLOP/s
+    tree_sizes: tuple[int, ...] = ()  # whose verify is timed for one request, besides the usual size at every batch
 
 
 def workload_for(platform: str) -> Workload:
@@ -72,4 +73,5 @@ def workload_for(platform: str) -> Workload:
         speculated=Load((1, 16), 32, 384),
         probe_bytes=1 << 30,
         probe_side=8192,
+        tree_sizes=(16, 32, 64, 128),
     )

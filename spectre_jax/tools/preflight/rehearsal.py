@@ -14,10 +14,11 @@ from spectre_jax.engine.draft_layout import with_draft_layout
 from spectre_jax.layers.runtime_config import RuntimeConfig
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.base import LocalDrafter
+from spectre_jax.models.drafters.cheap import cheapen
 from spectre_jax.models.drafters.head_config import HeadConfig
 from spectre_jax.models.drafters.loading import DraftConfig, build_local, layers_of
 from spectre_jax.parallel.mesh import abstract_mesh, mesh_of
-from spectre_jax.platform.autotuning import autotune_jobs
+from spectre_jax.platform.autotuning import autotune_jobs, choose_rounding
 from spectre_jax.platform.defaults import GPU_MEMORY_SHARE, runtime_config_for
 from spectre_jax.runner.programs import local
 from spectre_jax.runner.programs.program_set import Key, ProgramSet
@@ -100,7 +101,9 @@ def plan(
     drafter = None
     if draft and sized.drafter is not None:
         laid_out = dataclasses.replace(portable, copies_mlps=sized.drafter.runtime.copies_mlps)
-        drafter = build_local(draft, config, with_first_kernels(draft, options, laid_out))
+        own = with_first_kernels(draft, options, laid_out)
+        own = choose_rounding(sized.drafter.as_model, options, own, lambda job: job.candidates[0])
+        cheapen(drafter := build_local(draft, config, own), model)
     return Plan(model, sized.scheduler_config, drafter)
 
 
@@ -108,6 +111,7 @@ def cut_short(planned: Plan, layers: int) -> Plan:
     """Returns the same engine with at most so many `layers` of each kind in each model, to compile quickly."""
     model, sizes, drafter = planned
     target = with_layers(model.config, min(layers, model.config.num_layers))
+    model = Decoder(target, model.runtime)
     if drafter is not None:
         draft = drafter.config
         own = with_layers(layers_of(draft), min(layers, layers_of(draft).num_layers))
@@ -116,8 +120,8 @@ def cut_short(planned: Plan, layers: int) -> Plan:
             draft = dataclasses.replace(draft, layers=own, masks=draft.masks[: own.num_layers], taps=taps)
         else:
             draft = own
-        drafter = build_local(draft, target, drafter.runtime)
-    return Plan(Decoder(target, model.runtime), sizes, drafter)
+        cheapen(drafter := build_local(draft, target, drafter.runtime), model)
+    return Plan(model, sizes, drafter)
 
 
 def with_layers(config: ModelConfig, layers: int, recurrent: int | None = None) -> ModelConfig:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.config.scheduler import SchedulerConfig, buckets_up_to
+from spectre_jax.config.scheduler import SchedulerConfig, buckets_up_to, whole_words
 from spectre_jax.engine.engine import kv_share
 from spectre_jax.models.decoder import Decoder
 from spectre_jax.models.drafters.base import LocalDrafter
@@ -53,8 +53,10 @@ def measured(table: StepTable, options: EngineOptions) -> tuple[Cost, Cost | Non
     running = max(options.max_running_requests or 1, table.max_running)
     draft_tokens = (options.speculation.draft_tokens or table.draft_tokens) if table.draft_tokens > 1 else 1
     context = options.context_length or 1 << 20
-    buckets = buckets_up_to(max(table.prefill_chunk, running * draft_tokens), table.buckets)
+    buckets = buckets_up_to(max(table.prefill_chunk, running * draft_tokens, table.least_rows), table.buckets)
     scheduler_config = SchedulerConfig(0, context, 16, 1 << 16, running, table.prefill_chunk, draft_tokens, buckets)
+    tree_nodes = max(table.tree_nodes, whole_words(draft_tokens))
+    scheduler_config = dataclasses.replace(scheduler_config, tree_nodes=tree_nodes, least_rows=table.least_rows)
 
     def target(step: Step) -> float:
         return _look_up((step.kind == "prefill" and table.prefill) or table.decode, step.tokens)

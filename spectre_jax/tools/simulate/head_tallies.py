@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from spectre_jax.config.options import EngineOptions
-from spectre_jax.core.batch import Batch, RunnerOutput, Source
+from spectre_jax.core.batch import Batch, RunnerOutput
 from spectre_jax.core.tree import MAX_FAN
 from spectre_jax.engine.build import RunningEngine
 from spectre_jax.speculation.policy.threshold import Mode
@@ -30,11 +30,12 @@ class _CountingSpeculator(Speculator):
 
     def learn(self, round_: Round, batch: Batch, output: RunnerOutput) -> None:
         super().learn(round_, batch, output)
-        follows_accepted = False
-        for place, _, is_accepted in output.nodes.get(Source.LOCAL, []):
-            self.reached[place] += not place or follows_accepted
-            self.accepted[place] += is_accepted
-            follows_accepted = is_accepted
+        for nodes in output.nodes.values():
+            follows_accepted = True
+            for place, (_, _, is_accepted) in enumerate(nodes):
+                self.reached[place] += follows_accepted
+                self.accepted[place] += is_accepted
+                follows_accepted = is_accepted
 
 
 def options_for_head(options: EngineOptions) -> EngineOptions:

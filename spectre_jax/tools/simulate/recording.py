@@ -12,6 +12,7 @@ from spectre_jax.core.errors import InputError
 from spectre_jax.core.grown_tree import GrownTree, GrowthJob
 from spectre_jax.core.params import SamplingParams
 from spectre_jax.core.request import PagedSequence, Run, SamplingMetadata
+from spectre_jax.core.tree import MAX_FAN
 from spectre_jax.engine.build import RunningEngine, build_engine
 from spectre_jax.engine.draft_placement import open_drafter, with_own_head
 from spectre_jax.engine.engine import Engine
@@ -111,7 +112,10 @@ def _record_top_tokens(idle: Engine, prompt: list[int], output: list[int], sampl
         ends = range(first, min(first + positions, len(tokens)))
         prefixes = [PagedSequence(tokens[:end], end - 1, sequence.pages) for end in ends]
         run = next_run(first - 1, first - 1)
-        jobs = [GrowthJob(each, sampling, GrownTree(), steps=1, max_depth=1, min_prob=0, run=run) for each in prefixes]
+        jobs = [
+            GrowthJob(each, sampling, GrownTree(), steps=1, max_depth=1, min_prob=0, fan=MAX_FAN, run=run)
+            for each in prefixes
+        ]
         top_tokens += [list(zip(tree.draft.tokens, tree.draft.probs, strict=True)) for tree, _ in runner.grow(jobs)]
     idle.pool.roll_back(sequence, 0)
     rounded = [[(token, round(prob, 6)) for token, prob in each] for each in top_tokens]

@@ -8,7 +8,7 @@ from typing import Protocol
 from spectre_jax.core.batch import NO_SOURCE, Batch, Move, Proposal, RunnerOutput, TopTokens
 from spectre_jax.core.grown_tree import GrownTree, GrowthJob, Node
 from spectre_jax.core.request import PagedSequence, Request, SamplingMetadata
-from spectre_jax.core.tree import MAX_FAN, NO_DRAFT, TokenTree
+from spectre_jax.core.tree import NO_DRAFT, TokenTree
 from spectre_jax.tools.simulate.costs import Cost, Step
 from spectre_jax.tools.simulate.growth import grow
 from spectre_jax.tools.simulate.selection import select_drafts
@@ -80,16 +80,16 @@ class SimulatedRunner:
             self._queue_extend([each.start for each in chunks], sum(each.end - each.start for each in chunks))
 
         output = RunnerOutput([], [], [], local_seconds=self._world.now - start)
-        for request in batch.sampled:
-            source, draft = drafts.get(request, (NO_SOURCE, NO_DRAFT))
+        for index, request in enumerate(batch.sampled):
+            source, draft, sources = drafts.get(request, (NO_SOURCE, NO_DRAFT, []))
             new = self.verify(request, tokens[request], draft) if len(tokens[request]) < request.max_len else []
             tokens[request] += new
             output.tokens.append(new)
             output.drafted.append(len(draft))
             output.sources.append(source)
             path = draft.follow(new[:-1])
-            for rank, prob in enumerate(draft.probs):
-                output.nodes.setdefault(source, []).append((rank, prob, rank in path))
+            if sources:
+                output.nodes[index] = [(sources[rank], prob, rank in path) for rank, prob in enumerate(draft.probs)]
         step = SimulatedStep(batch, output, ends_at, self._world, local_seconds=output.local_seconds)
         if self.cost.blocks:
             step.blocked_seconds = ends_at - self._world.now
@@ -125,7 +125,7 @@ class SimulatedRunner:
         return trees
 
     def run_node(self, job: GrowthJob, node: Node) -> TopTokens:
-        return self._top_tokens(job, MAX_FAN, node)
+        return self._top_tokens(job, job.fan, node)
 
     def move(self, moves: list[Move]) -> None:
         """There is no KV to move."""
@@ -149,8 +149,10 @@ class SimulatedRunner:
         step = self._local_step([len(tokens[request]) for request in local.requests], count)
         self._occupy(passes * self.cost.local_seconds(step))
 
+        width = min(config.local_width(count), local.width)
+
         def draft(request: Request, known: list[int]) -> TokenTree:
-            depth, width = min(steps, proposal.max_depth, request.max_len - len(known) - 1), config.local_width(count)
+            depth = min(steps, proposal.max_depth, request.max_len - len(known) - 1)
             job = GrowthJob(PagedSequence(known), request.sampling, GrownTree(), steps, depth, width)
             job = job._replace(logit_scale=local.logit_scale)
             return grow(job, functools.partial(self._top_tokens, job, proposal.max_fan))[0].draft

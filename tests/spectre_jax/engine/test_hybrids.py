@@ -40,6 +40,7 @@ from tests.support.engines import (
     pair,
     prompt,
     set_mode,
+    taking_any_link,
 )
 from tests.support.gpu import on_gpu
 from tests.support.heads import write_head
@@ -103,7 +104,7 @@ def test_interpreted_kernels_give_those_tokens_with_trees_and_from_a_snapshot(tm
     tokens, job = prompt(17), (prompt(17), dataclasses.replace(GREEDY, max_new_tokens=7))
     wanted = reference_greedy(folder, tokens, 7, eos_token_id=None)
     options = dict(speculative_algorithm="NGRAM", attention_backend="pallas", max_running_requests=1)
-    with contextlib.closing(deploy(folder, warm=False, context_length=64, **options)) as deployment:
+    with taking_any_link(), contextlib.closing(deploy(folder, warm=False, context_length=64, **options)) as deployment:
         assert deployment.model.runtime.delta.name == deployment.model.runtime.attention.name == kernel
         engine, requests = knowing_engine(deployment, random.Random(1), {0: tokens + wanted, 1: tokens + wanted}), []
         for number in range(2):
@@ -222,7 +223,7 @@ def test_states_stay_right_under_any_mix_of_arrivals_aborts_stops_preemption_and
 
     sizes = SIZES | dict(context_length=128, max_total_tokens=144, max_snapshots=3)
     kind = "lookup" if source == "knowing" else source
-    with drafted_by(kind, model, disturbed, tmp_path, **sizes) as (deployment, _):
+    with taking_any_link(), drafted_by(kind, model, disturbed, tmp_path, **sizes) as (deployment, _):
         run()
     assert min(seen.values()) > 0, seen
     assert min(seen["checked"], seen["overlapped"], seen["accepted"]) > 50, seen

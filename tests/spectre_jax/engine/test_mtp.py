@@ -13,6 +13,7 @@ from spectre_jax.engine.draft_placement import declared_head, with_own_head
 from spectre_jax.engine.ipc.messages import UpdateWeights
 from spectre_jax.weights.checkpoint import open_checkpoint
 from tests.support.checkpoints import HYBRID, edit_tensors, edited_copy, in_bfloat16, reference_greedy, write_checkpoint
+from tests.support.compiling import nothing_compiled
 from tests.support.engines import assert_every_page_free, complete, deploy, prompt
 from tests.support.mtp import mtp_reference, train_mtp
 from tests.support.sources import drafting, recorded_drafts
@@ -118,7 +119,8 @@ def test_head_of_a_deep_model_on_the_cpus_kernels_drafts_as_the_reference_does(t
     exact = write_checkpoint(tmp_path / "exact", mtp=True, **HYBRID | dict(num_hidden_layers=12))
     folder, sizes = in_bfloat16(exact, tmp_path / "rounded"), dict(max_running_requests=1, chunked_prefill_size=4)
     edited_copy(folder, tmp_path / "served", dtype="bfloat16")
-    with contextlib.closing(deploy(str(tmp_path / "served"), warm=False, **sizes)) as target:
+    exactly = dict(speculative_draft_model_quantization="unquant")
+    with contextlib.closing(deploy(str(tmp_path / "served"), warm=False, **sizes | exactly)) as target:
         assert target.model.runtime.packs
         with drafting(target, **CHAINS), recorded_drafts(target) as drafts:
             (found,) = complete(target, [(prompt(7), dataclasses.replace(GREEDY, max_new_tokens=7))])
@@ -126,3 +128,19 @@ def test_head_of_a_deep_model_on_the_cpus_kernels_drafts_as_the_reference_does(t
     assert len(drafts) > 2
     for tokens, draft in drafts:
         assert draft == mtp_reference(folder).draft(tokens, len(draft))
+
+
+@pytest.mark.slow
+def test_8_bit_copy_of_the_output_layer_follows_a_weight_update(trained, answer, tmp_path):
+    def reverse_output_layer(tensors):
+        tensors["lm_head.weight"] = tensors["lm_head.weight"].flip(0)
+
+    other = edit_tensors(edited_copy(trained, tmp_path), reverse_output_layer)
+    options = dict(speculative_draft_model_quantization="int8", max_running_requests=1, chunked_prefill_size=8)
+    with contextlib.closing(deploy(other, warm=False, **options)) as target:
+        assert target.local_model.borrowed_output.weight[...].dtype == "int8"
+        with nothing_compiled():
+            target.client.ask(UpdateWeights(trained)).result(120)
+        with drafting(target, **CHAINS) as stats:
+            assert complete(target, [(PROMPT, GREEDY)])[0].output_ids == answer
+    assert stats.accepted_by[Source.LOCAL] == 15

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.engines import complete, deploy
+from tests.support.engines import complete, deploy, taking_any_link
 from tests.support.knowing import JOBS, knowing_engine, request_for
 
 
@@ -50,7 +50,7 @@ def test_any_mix_of_arrivals_aborts_stops_preemption_and_late_drafts_gives_plain
         seen.update(preempted=engine.scheduler.preemptions)
 
     options = dict(speculative_algorithm="NGRAM", max_total_tokens=144, page_size=4, tp_size=tp_size)
-    with contextlib.closing(deploy(target_model, warm=False, **options)) as deployment:
+    with taking_any_link(), contextlib.closing(deploy(target_model, warm=False, **options)) as deployment:
         run()
     assert min(seen["aborted"], seen["preempted"]) > 0, seen
     assert min(seen["overlapped"], seen["accepted"]) > 200, seen

@@ -1,6 +1,7 @@
 """bfloat16 and int8 checkpoints on the CPU's kernels, against `transformers` in float32 on the same values."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import subprocess
@@ -23,6 +24,7 @@ from spectre_jax.models.drafters.base import Committed
 from spectre_jax.models.drafters.head_weights import BlockHead, fit_head, load_head
 from spectre_jax.models.drafters.loading import open_draft
 from spectre_jax.parallel.mesh import make_mesh, sharding
+from spectre_jax.platform import autotuning
 from spectre_jax.platform import cpu as cpu_kernels
 from spectre_jax.platform.host import cache_folder
 from spectre_jax.weights.checkpoint import open_checkpoint
@@ -173,3 +175,22 @@ def test_compiler_that_fails_is_quoted(tmp_path):
     (tmp_path / "broken.c").write_text("#error not today")
     with pytest.raises(library.Unavailable, match=r"failed: .*not today"):
         library.build([tmp_path / "broken.c"], tmp_path / "broken.so", library.supported()[0])
+
+
+@pytest.mark.slow
+def test_drafter_has_8_bits_by_default_and_stops_deepening_where_it_is_unsure(target, drafter, monkeypatch):
+    monkeypatch.setattr(autotuning, "has_fast_int8", lambda: True)
+    sizes = dict(max_running_requests=1, chunked_prefill_size=4, speculative_num_draft_tokens=None)
+    job, depths = (prompt(20), dataclasses.replace(GREEDY, max_new_tokens=60)), []
+    with contextlib.closing(deploy(target, draft_model=drafter, warm=False, **sizes)) as engine:
+        assert weight_bytes(engine.local_model.model.blocks) < 0.6 * weight_bytes(engine.model.blocks)
+        assert engine.model.blocks[0].mlp.down.scales is None
+        with drafting(engine, mode=None) as stats:
+            policy = engine.loop.engine.speculator.policy
+            policy.target_steps.estimate, policy.local.passes.estimate = (lambda _: 1.0), (lambda _: 0.03)
+            policy.local.record_depth = depths.append
+            (answer,) = complete(engine, [job])
+    assert answer.output_ids == reference_greedy(target, prompt(20), 60, eos_token_id=None)
+    assert stats.accepted_by[Source.LOCAL] > 20
+    assert len(set(depths[1:-3])) > 1
+    assert max(depths) < engine.scheduler_config.local_depth(1)

@@ -91,3 +91,14 @@ def test_recurrent_states_give_way_to_a_context_that_was_asked_for():
     )
     assert config.context_length == 262_144
     assert min(config.max_running, config.snapshots) >= 4
+
+
+def test_hybrid_gets_large_trees_only_where_their_logs_cost_no_running_request():
+    def sizes(shape, **options):
+        config = choose_scheduler_config(model(shape), dataclasses.replace(OPTIONS, **options), H100_BYTES)
+        return config.tree_nodes, config.log_size, config.verified_rows >= config.tree_nodes
+
+    assert sizes(QWEN35_27B) == (32, 32, True)
+    assert sizes(QWEN35_27B, max_running_requests=8) == (128, 128, True)
+    assert sizes(QWEN35_27B, speculative_num_draft_tokens=64) == (64, 64, True)
+    assert sizes(QWEN3_32B) == sizes(QWEN3_32B, max_running_requests=1) == (128, 128, True)

@@ -95,7 +95,7 @@ def test_head_warms_up_where_the_largest_step_is_short_and_a_smaller_one_is_not(
     """A CPU has such buckets. The stand-in fails any call whose inputs are of another size."""
     worker = StandInWorker(EAGLE3_HEAD, draft_model="any")
     context = worker.programs.context
-    config = dataclasses.replace(worker.programs.config, max_running=8, buckets=(4, 6, 8, 32))
+    config = dataclasses.replace(worker.programs.config, max_running=8, buckets=(4, 6, 8, 32), least_rows=1)
     worker.programs = ProgramSet(context.model, config, context.drafter)
     ModelRunner(worker).warm_up()
     assert worker.calls["local_extend", 6] == worker.calls["local_extend_short", 32] == 1

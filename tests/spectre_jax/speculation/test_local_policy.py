@@ -132,3 +132,13 @@ def test_in_ordinary_mode_it_drafts_in_every_round_until_the_remote_drafter_is_b
     simulation.rate(60)
     assert set(stats.rounds) == {Mode.ORDINARY}
     assert stats.accepted_by[Source.REMOTE] > 100
+
+
+def test_fresh_tuner_loses_nothing_where_every_row_costs_its_share():
+    conditions = dict(drafters=0, batch=32, target_step=by_rows, overrides=TUNED, buckets=BUCKETS)
+    simulation = Simulation("hybrid", local=MODEL, local_step=0.1, **conditions)
+    for rows in BUCKETS:
+        simulation.target.speculator.policy.target_steps.seed(by_rows(rows), rows)
+    simulation.target.speculator.policy.local.passes.seed(0.1, 32)
+    simulation.fill().rate(1)
+    assert simulation.rate(50) > 0.99 * 32 / by_rows(32)
