@@ -1,6 +1,7 @@
 """Turns the scheduler's batches into calls of the compiled programs."""
 
 import collections
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -271,7 +272,7 @@ class ModelRunner:
 
     def time_passes(self) -> dict[int, float]:
         """Returns the seconds of an idle step, for each bucket that a verify can have. Call it after `warm_up`."""
-        config, timed = self.scheduler_config, {}
+        config, steps = self.scheduler_config, {}
         sizes = [size for size in config.buckets if size <= config.verified_rows]
         for size in (size for size in sizes if size in config.coarse_buckets or size <= SMALLEST_TREE):
             rows = config.coarse_bucket(size)
@@ -280,29 +281,33 @@ class ModelRunner:
             if config.extends_every_step:
                 extend = self._programs.short_extend if config.is_short(size) else local.local_extend
                 calls.append(extend.idle_call(config, size))
-            timed[size] = self._quickest(calls, size)
+            steps[size] = calls
+        timed = self._quickest(steps)
         # No pass takes longer than a larger one, so a time that does has met a stall.
         seconds = np.minimum.accumulate(list(timed.values())[::-1])[::-1]
         return dict(zip(sizes, np.interp(sizes, list(timed), seconds).tolist(), strict=True))
 
     def time_local_passes(self) -> dict[int, float]:
         """Returns the seconds of one pass of the local drafter, by the count of requests. Call it after `warm_up`."""
-        config, seconds = self.scheduler_config, {}
+        config, drafts, passes_in = self.scheduler_config, {}, {}
         assert config.local
         for count in config.local_buckets:
             steps = min(config.local_depth(count), max(_TIMED_STEPS, config.local.block_depth))
             catch_ups = [CatchUp(num_nodes=count)] if config.catches_up else []
             batch = Batch(proposal=Proposal(local=LocalDraft((), steps)), catch_ups=catch_ups)
-            calls = list(self._draft_locally(batch, count))
-            seconds[count] = self._quickest(calls, count) / config.local.passes(steps)
-        return seconds
+            drafts[count], passes_in[count] = list(self._draft_locally(batch, count)), config.local.passes(steps)
+        return {count: seconds / passes_in[count] for count, seconds in self._quickest(drafts).items()}
 
     def _seconds_of(self, calls: Sequence[Call]) -> float:
         start = time.perf_counter()
         jax.block_until_ready(list(self._run(calls).values()))
         return time.perf_counter() - start
 
-    def _quickest(self, calls: Sequence[Call], size: int) -> float:
-        """A CPU builds no graphs, and only its small passes are quick enough to repeat."""
-        runs = _TIMED_RUNS if self.worker.model.runtime.platform != "cpu" else 1 + (size <= _LARGEST_REPEATED)
-        return min(self._seconds_of(calls) for _ in range(runs))
+    def _quickest(self, by_size: dict[int, list[Call]]) -> dict[int, float]:
+        """Sizes take turns, so that a slow spell spoils none. A CPU repeats only its small passes, which are quick."""
+        on_cpu, seconds = self.worker.model.runtime.platform == "cpu", dict.fromkeys(by_size, math.inf)
+        for turn in range(_TIMED_RUNS):
+            for size, calls in by_size.items():
+                if not (turn and on_cpu and size > _LARGEST_REPEATED):
+                    seconds[size] = min(seconds[size], self._seconds_of(calls))
+        return seconds

@@ -21,8 +21,11 @@ class Timings:
     _FIRST_GAP, _LONGEST_GAP = 256, 4096  # records for which a size goes unused before it ages
     _AGING = 0.8
 
-    def __init__(self, bucket: Callable[[int], int] = lambda _: 0) -> None:
+    def __init__(self, bucket: Callable[[int], int] = lambda _: 0, *, drifts: bool = False) -> None:
+        """On a machine that `drifts`, whatever slows one bucket is taken to slow all the others in proportion."""
         self._bucket = bucket
+        self._drifts = drifts
+        self._latest, self._in_a_row = 0, 0  # the bucket of the last records, and their count
         self._samples = collections.defaultdict[int, collections.deque[float]](lambda: collections.deque(maxlen=_KEPT))
         self._medians: dict[int, float] = {}
         self._unaged: dict[int, float] = {}  # each bucket's seed, or its median when it was last measured
@@ -41,11 +44,14 @@ class Timings:
 
     def record(self, seconds: float, size: int = 1) -> None:
         bucket = self._bucket(size)
-        samples = self._samples[bucket]
+        samples, before = self._samples[bucket], self._medians.get(bucket)
         samples.append(seconds)
         self._medians[bucket] = self._unaged[bucket] = sorted(samples)[(len(samples) - 1) // 2]
         if len(samples) == _KEPT:
             self._gaps.pop(bucket, None)
+        self._latest, self._in_a_row = bucket, self._in_a_row + 1 if bucket == self._latest else 1
+        if self._drifts and before and self._in_a_row > _KEPT // 2 + 1:  # Until then, it is the bucket that is learnt.
+            self._scale_others(bucket, self._medians[bucket] / before)
         self._correct_seeds(bucket)
         self._touched[bucket] = self._records = self._records + 1
         if not self._records % 16:
@@ -68,8 +74,16 @@ class Timings:
         self._untried.discard(measured)
         added = max(0.0, self._medians[measured] - self._seeds.get(measured, math.inf))
         for bucket in self._untried:
-            if bucket > measured:
+            if self._drifts and measured in self._seeds:
+                seconds = self._seeds[bucket] * self._medians[measured] / self._seeds[measured]
+                self._samples[bucket][0] = self._medians[bucket] = seconds
+            elif bucket > measured:
                 self._samples[bucket][0] = self._medians[bucket] = self._seeds[bucket] + added
+
+    def _scale_others(self, measured: int, factor: float) -> None:
+        for bucket in self._medians.keys() - {measured}:
+            self._medians[bucket] *= factor
+            self._samples[bucket] = collections.deque([factor * each for each in self._samples[bucket]], _KEPT)
 
     def _age(self) -> None:
         """Lowers an unused bucket's estimate until it is tried, or one slow spell would rule it out for good.

@@ -52,7 +52,7 @@ class ModePolicy:
         self.acceptance = Acceptance(of_trees=True)
         self.branch_odds = BranchOdds()
         self.local = LocalPolicy(config) if config.local else None
-        self.target_steps = Timings(config.bucket)
+        self.target_steps = Timings(config.bucket, drifts=not config.overlaps)  # A CPU's cores and memory are shared.
         self.host_steps = {speculative: Timings(int.bit_length) for speculative in (False, True)}  # by batch
         self.last_step = 0.0  # the seconds of the target's latest pass
         self._config = config

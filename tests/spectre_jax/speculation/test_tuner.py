@@ -236,3 +236,13 @@ def test_a_new_request_does_not_inherit_the_short_drafts_of_one_that_was_ending(
 
     ending, following = sizes(2, 1000)
     assert ending < following == sizes(1000)[0]
+
+
+def test_on_a_machine_that_drifts_every_bucket_follows_the_one_in_use():
+    timings = Timings(lambda size: size, drifts=True)
+    for size in (1, 8, 16):
+        timings.seed(size, size)
+    for size, seconds in ((16, 40), (8, 16), (8, 8)):  # It runs at half speed, and 16 is slower than its seed said.
+        for _ in range(8):
+            timings.record(seconds, size)
+    assert [timings.estimate(size) for size in (1, 8, 16)] == pytest.approx([1, 8, 20])
